@@ -1,0 +1,1 @@
+"""DeepSpeed ZeRO for models with several optimizers, with the result of plain PyTorch."""
