@@ -1,0 +1,53 @@
+"""The error that a faulty schedule raises, and the parts of its message."""
+
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+
+_SHOWN_CHARACTERS = 40
+
+
+class ScheduleError(ValueError):
+    """A schedule that can't be run. The message gives the place, the fault and, on its own line, the fix."""
+
+
+class BadValue(ScheduleError):
+    """A fault in the value of one key, which the parser moves to that key's line."""
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def fault(where: str, problem: str, fix: str = "") -> ScheduleError:
+    place = f"{where}: " if where else ""
+    return ScheduleError(f"{place}{problem}\n{fix}".rstrip())
+
+
+def closest(word: object, choices: Iterable[str]) -> str | None:
+    """The choice that `word` is probably a misspelling or the beginning of."""
+    typed = str(word).lower()
+    by_lower_case = {choice.lower(): choice for choice in sorted(choices)}
+    matches = get_close_matches(typed, by_lower_case, n=1, cutoff=0.7)
+    matches += [choice for choice in by_lower_case if typed and choice.startswith(typed)]
+    return by_lower_case[matches[0]] if matches else None
+
+
+def did_you_mean(word: object, choices: Iterable[str]) -> str:
+    """A sentence to put before the fix, or nothing if no choice is close."""
+    match = closest(word, choices)
+    return f'Did you mean "{match}"? ' if match else ""
+
+
+def show(value: object) -> str:
+    """A value as a message quotes it: short, whatever its size."""
+    if value is None:
+        return "empty"
+    if isinstance(value, Mapping):
+        return "a mapping"
+    if isinstance(value, list | tuple):
+        return "a list"
+    text = value if isinstance(value, str) else repr(value)
+    if len(text) > _SHOWN_CHARACTERS:
+        text = text[:_SHOWN_CHARACTERS] + "..."
+    text = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+    return f'"{text}"' if isinstance(value, str) else text
