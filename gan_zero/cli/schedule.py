@@ -1,0 +1,142 @@
+"""`gan-zero schedule FILE`: check a schedule and draw which phase runs when."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator, Sequence
+
+from gan_zero.schedule import Phase, Schedule
+
+_DEFAULT_ITERATIONS = 50
+_MAX_ITERATIONS = 1000
+_MAX_CHARTS = 8
+_TICK = 10
+
+
+def add_parsers(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = subparsers.add_parser(
+        "schedule",
+        help="check a schedule file and draw which phase runs when",
+        description="Check a schedule file, list its phases, and draw them from iteration 0 and around each "
+        "iteration where one first runs or stops.",
+    )
+    parser.add_argument("file", metavar="FILE", help="the schedule, in YAML or JSON")
+    parser.add_argument(
+        "--players",
+        metavar="NAME,NAME",
+        help="your module's players, to check the phases against (default: those that the phases name)",
+    )
+    parser.add_argument("--from", dest="first", type=int, metavar="N", help="draw one chart, from this iteration")
+    parser.add_argument(
+        "--iterations",
+        type=int,
+        default=_DEFAULT_ITERATIONS,
+        metavar="N",
+        help="iterations in each chart (default: %(default)s)",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not 1 <= arguments.iterations <= _MAX_ITERATIONS:
+        raise ValueError(f"--iterations is {arguments.iterations}. Pass a number from 1 to {_MAX_ITERATIONS}.")
+    if arguments.first is not None and arguments.first < 0:
+        raise ValueError(f"--from is {arguments.first}, but iterations count from 0. Pass 0 or more.")
+    schedule = Schedule.load(arguments.file)
+    players = _players(schedule, arguments.players)
+    schedule.check(players, losses={phase.name for phase in schedule.phases})
+
+    firsts = _chart_starts(schedule, arguments.iterations) if arguments.first is None else [arguments.first]
+    blocks = [
+        _table([("phase", "player", "runs", "options"), *map(_phase_row, schedule.phases)]),
+        _table([("player", "rules"), *((player, _describe_player(schedule, player)) for player in players)]),
+        *(_chart(schedule, range(first, first + arguments.iterations)) for first in firsts[:_MAX_CHARTS]),
+        "# one update   2-9 that many   + ten or more   . not due",
+    ]
+    if len(firsts) > _MAX_CHARTS:
+        blocks.append(f"Later changes are not drawn. For the next, pass --from {firsts[_MAX_CHARTS]}.")
+    print("\n\n".join(blocks))
+    return 0
+
+
+def _players(schedule: Schedule, option: str | None) -> list[str]:
+    if option is None:
+        return list(dict.fromkeys(phase.player for phase in schedule.phases))
+    players = list(dict.fromkeys(option.replace(",", " ").split()))
+    if not players:
+        raise ValueError("--players names nobody. Pass the names with commas: --players generator,discriminator.")
+    return players
+
+
+def _phase_row(phase: Phase) -> tuple[str, str, str, str]:
+    return phase.name, phase.player, ", ".join(_when(phase)), ", ".join(_options(phase))
+
+
+def _when(phase: Phase) -> Iterator[str]:
+    if phase.every == 1:
+        yield "every iteration"
+    elif phase.offset == (0,):
+        yield f"every {phase.every}"
+    else:
+        yield f"every {phase.every} at offset {' and '.join(map(str, phase.offset))}"
+    if phase.start:
+        yield f"from {phase.start}"
+    if phase.stop is not None:
+        yield f"before {phase.stop}"
+    if phase.repeat > 1:
+        yield f"{phase.repeat} times"
+
+
+def _options(phase: Phase) -> Iterator[str]:
+    if phase.lazy:
+        yield "lazy"
+    if phase.loss_factor != 1:
+        yield f"loss x {phase.loss_factor:.10g}"
+    if phase.micro_batches > 1:
+        yield f"{phase.micro_batches} micro-batches"
+    if phase.compile:
+        yield "compiled"
+    if phase.cuda_graph:
+        yield "CUDA graph"
+
+
+def _describe_player(schedule: Schedule, player: str) -> str:
+    if all(phase.player != player for phase in schedule.phases):
+        return "never updated: no phase has this player"
+    rules, correction = schedule.rules(player), schedule.lazy_correction(player)
+    limits = {"clip_norm": rules.clip_norm, "clip_value": rules.clip_value}
+    parts = [f"{key} {limit:.10g}" for key, limit in limits.items() if limit is not None]
+    parts.append(f"nonfinite {rules.nonfinite}")
+    if correction != 1:
+        parts.append(f"lr x {correction:.4g} and betas ^ {correction:.4g} (lazy)")
+    return ", ".join(parts)
+
+
+def _chart_starts(schedule: Schedule, width: int) -> list[int]:
+    """Where charts begin, so that each phase's first run and each stop is seen with what comes after it."""
+    changes = {phase.first_iteration for phase in schedule.phases}
+    changes |= {phase.stop for phase in schedule.phases if phase.stop is not None}
+    margin = width // 5
+    starts = [0]
+    for change in sorted(changes):
+        if change + margin >= starts[-1] + width:
+            first = change - margin
+            starts.append(first - first % _TICK if margin >= _TICK else first)
+    return starts
+
+
+def _chart(schedule: Schedule, iterations: range) -> str:
+    spacing = _TICK if len(str(iterations[-1])) < _TICK else 2 * _TICK
+    rows = [("iteration", "".join(f"{tick:<{spacing}}" for tick in iterations[::spacing]))]
+    for phase in schedule.phases:
+        mark = "#" if phase.repeat == 1 else str(phase.repeat) if phase.repeat < 10 else "+"
+        rows.append((phase.name, "".join(mark if phase.is_due(iteration) else "." for iteration in iterations)))
+    idle = [not schedule.due(iteration) for iteration in iterations]
+    if any(idle):
+        rows.append(("(no update)", "".join("^" if is_idle else " " for is_idle in idle)))
+    return _table(rows)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
