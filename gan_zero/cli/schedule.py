@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from collections.abc import Iterator, Sequence
 
 from gan_zero.schedule import Phase, Schedule
+from gan_zero.schedule.errors import did_you_mean
 
+_DEFAULT_PLAYERS = ("generator", "discriminator")
 _DEFAULT_ITERATIONS = 50
 _MAX_ITERATIONS = 1000
 _MAX_CHARTS = 8
@@ -56,6 +59,9 @@ def run(arguments: argparse.Namespace) -> int:
     if len(firsts) > _MAX_CHARTS:
         blocks.append(f"Later changes are not drawn. For the next, pass --from {firsts[_MAX_CHARTS]}.")
     print("\n\n".join(blocks))
+    if arguments.players is None:
+        for note in _notes_on_players(schedule):
+            print(note, file=sys.stderr)
     return 0
 
 
@@ -66,6 +72,18 @@ def _players(schedule: Schedule, option: str | None) -> list[str]:
     if not players:
         raise ValueError("--players names nobody. Pass the names with commas: --players generator,discriminator.")
     return players
+
+
+def _notes_on_players(schedule: Schedule) -> Iterator[str]:
+    """Without the module, a misspelt or forgotten `player` can't be told from a player with an unusual name."""
+    seen = set(_DEFAULT_PLAYERS)
+    for phase in schedule.phases:
+        if phase.player not in seen:
+            seen.add(phase.player)
+            yield (
+                f'{phase.where}: note: "{phase.player}" is not a default player, so the module must list it in '
+                f"`players`. {did_you_mean(phase.player, _DEFAULT_PLAYERS)}Pass --players to check."
+            )
 
 
 def _phase_row(phase: Phase) -> tuple[str, str, str, str]:

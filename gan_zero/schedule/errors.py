@@ -24,11 +24,13 @@ def fault(where: str, problem: str, fix: str = "") -> ScheduleError:
 
 
 def closest(word: object, choices: Iterable[str]) -> str | None:
-    """The choice that `word` is probably a misspelling or the beginning of."""
+    """The choice that `word` is probably a misspelling of, or a shorter or longer form of."""
     typed = str(word).lower()
     by_lower_case = {choice.lower(): choice for choice in sorted(choices)}
     matches = get_close_matches(typed, by_lower_case, n=1, cutoff=0.7)
-    matches += [choice for choice in by_lower_case if typed and choice.startswith(typed)]
+    matches += [
+        choice for choice in by_lower_case if typed and (choice.startswith(typed) or typed.startswith(f"{choice}_"))
+    ]
     return by_lower_case[matches[0]] if matches else None
 
 

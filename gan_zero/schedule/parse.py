@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from gan_zero.schedule.errors import BadValue, ScheduleError, closest, did_you_mean, fault, show
 from gan_zero.schedule.phase import Phase, PlayerRules
-from gan_zero.schedule.values import COMMA_FIX
+from gan_zero.schedule.values import COMMA_FIX, OPTIONAL_KEYS
 from gan_zero.schedule.yaml_file import place_of
 
 Entry = TypeVar("Entry", Phase, PlayerRules)
@@ -14,7 +14,6 @@ Entry = TypeVar("Entry", Phase, PlayerRules)
 PHASE_KEYS = tuple(field.name for field in fields(Phase) if field.compare)
 RULE_KEYS = tuple(field.name for field in fields(PlayerRules) if field.compare)
 _TOP_KEYS = ("phases", "players")
-_NULLABLE_KEYS = ("stop", "clip_norm", "clip_value")
 
 _HOMES = {
     _TOP_KEYS: "It belongs at the top level, with no indentation.",
@@ -80,10 +79,16 @@ def _players(items: object, where: str) -> dict[str, PlayerRules]:
     if not isinstance(items, Mapping):
         fix = "Write `generator: {clip_norm: 1.0}` under it, or remove it: only players with rules need listing."
         raise fault(where, f"`players` must be a mapping from names to rules, but is {show(items)}.", fix)
-    return {name: _rules(name, item, place_of(items, name, f"player {show(name)}")) for name, item in items.items()}
+    players = {}
+    for name, item in items.items():
+        place = place_of(items, name, f"player {show(name)}")
+        if not isinstance(name, str):
+            raise fault(place, "a player's name must be a string.", "Use its name in the module's `players`.")
+        players[name] = _rules(name, item, place)
+    return players
 
 
-def _rules(player: object, item: object, where: str) -> PlayerRules:
+def _rules(player: str, item: object, where: str) -> PlayerRules:
     if isinstance(item, PlayerRules):
         return item
     if item is None:
@@ -99,7 +104,7 @@ def _rules(player: object, item: object, where: str) -> PlayerRules:
 
 def _build(kind: type[Entry], item: Mapping[str, Any], where: str) -> Entry:
     for key, value in item.items():
-        if value in (None, "") and not (value is None and key in _NULLABLE_KEYS):
+        if (value is None and key not in OPTIONAL_KEYS) or (isinstance(value, str) and not value):
             raise fault(place_of(item, key, where), f"`{key}` has no value.", "Give it one, or remove the key.")
     try:
         return kind(**item, where=where)

@@ -28,9 +28,6 @@ class Schedule:
 
     def __post_init__(self) -> None:
         phases, players = parse({"phases": self.phases, "players": self.players}, where="")
-        for player, rules in players.items():
-            if not isinstance(player, str):
-                raise fault(rules.where, f"a player's name must be a word, but is {show(player)}.", "Use its name.")
         object.__setattr__(self, "phases", phases)
         object.__setattr__(self, "players", players)
 
@@ -98,4 +95,4 @@ def _no_player(phase: Phase, players: Sequence[str]) -> tuple[str, str]:
     problem = f'phase "{phase.name}" has no player, and "{phase.name}" is not one ({listed}).'
     if suggestion:
         return problem, f"{suggestion}Change `name`, or add `player: {example}`."
-    return problem, f"Add `player: {example}`."
+    return problem, f"Add `player: {example}`. If the phase updates another player, name that one."

@@ -51,7 +51,9 @@ def _read_bytes(path: str) -> bytes:
         raise fault(path, f"can't be read: {error.strerror}.", "Pass the path of a readable YAML file.") from None
     if len(data) > MAX_FILE_BYTES:
         limit = f"{MAX_FILE_BYTES // 1024} KiB"
-        raise fault(path, f"the file is larger than {limit}, the limit for a schedule.", "Check that it is the one.")
+        raise fault(
+            path, f"the file is larger than {limit}, the limit for a schedule.", "Check the path, or shorten the file."
+        )
     return data
 
 

@@ -5,12 +5,14 @@ YAML's own guesses are not used: they make `1e3` a string, `010` eight, `1:30` n
 
 import math
 import re
+import unicodedata
 from decimal import Decimal
 from numbers import Integral, Real
 
 from gan_zero.schedule.errors import BadValue, show
 
 MAX_WHOLE_NUMBER = 10**15
+OPTIONAL_KEYS = ("stop", "clip_norm", "clip_value")
 
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _NUMBER = re.compile(rf"[+-]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][+-]?[0-9]{{1,4}})?")
@@ -25,9 +27,10 @@ def is_unset(value: object) -> bool:
 
 
 def text(key: str, value: object) -> str:
-    if not isinstance(value, str) or not value.strip():
+    if not isinstance(value, str) or not value.strip() or not value.isprintable():
         raise BadValue(f"`{key}` must be a word, but is {show(value)}.\nWrite one word after `{key}:`.", key)
-    return value.strip()
+    # Python normalises the names of methods in this way, so full-width letters still find theirs.
+    return unicodedata.normalize("NFKC", value).strip()
 
 
 def flag(key: str, value: object) -> bool:
@@ -69,6 +72,8 @@ def _decimal(key: str, value: object, expected: str) -> Decimal:
     fix = "Write one finite number in digits, such as 16, 1_000 or 1e3."
     if isinstance(value, str) and "," in value:
         fix = "Put several offsets in brackets: `offset: [0, 2]`." if key == "offset" else COMMA_FIX
+    elif key in OPTIONAL_KEYS:
+        fix += " For no limit, remove the key."
     raise BadValue(f"`{key}` must be {expected}, but is {show(value)}.\n{fix}", key)
 
 

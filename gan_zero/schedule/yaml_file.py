@@ -3,6 +3,7 @@
 Only PyYAML's composer runs, never a constructor, so a file can build no object.
 """
 
+import re
 from typing import Any
 
 import yaml
@@ -43,6 +44,7 @@ def read_yaml(path: str) -> tuple[object, str]:
     if text.lstrip().startswith("{"):
         # JSON may be indented with tabs, and between braces indentation means nothing.
         text = text.replace("\t", " ")
+    _refuse_foreign_lines(text, path)
     try:
         root = _Composer(text, path).only_document()
     except yaml.reader.ReaderError as error:
@@ -57,6 +59,15 @@ def read_yaml(path: str) -> tuple[object, str]:
 
 def _line(path: str, index: int) -> str:
     return f"{path}, line {index + 1}"
+
+
+def _refuse_foreign_lines(text: str, path: str) -> None:
+    """YAML would take these for the start of a value, and report a puzzling fault somewhere after them."""
+    for index, line in enumerate(text.split("\n")):
+        if line.lstrip().startswith(("```", "~~~")):
+            raise fault(_line(path, index), "found a Markdown fence.", "Remove it, and the one that closes it.")
+        if re.search(r"(^|\s)(//|/\*)", line.partition("#")[0]):
+            raise fault(_line(path, index), "found a comment in the style of C.", "Begin comments with `#`.")
 
 
 def _too_deep(where: str) -> ScheduleError:
@@ -112,6 +123,13 @@ class _Composer(yaml.SafeLoader):
                 raise fault(where, "a second YAML document begins here.", "Remove the `---` and join the two.")
             document = node
         return document
+
+    def fetch_more_tokens(self) -> None:
+        try:
+            super().fetch_more_tokens()
+        except (ValueError, OverflowError):
+            # PyYAML lets these out for an escape past the last character, such as "\UFFFFFFFF".
+            raise fault(_line(self._path, self.line), "found an escape that is out of range.", "Remove it.") from None
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         event = self.peek_event()
