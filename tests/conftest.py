@@ -1,0 +1,28 @@
+"""What all tests share: one thread per process, the `ranks` fixture and the `gpu` mark."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+os.environ["OMP_NUM_THREADS"] = "1"  # Read when torch is first imported.
+sys.path.insert(0, str(Path(__file__).parent))
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(n).run(function, *args)` gives each rank's result; see `ranks_harness`."""
+    from ranks_harness import Pools
+
+    pools = Pools()
+    yield pools
+    pools.close()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
