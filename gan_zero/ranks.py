@@ -1,0 +1,338 @@
+"""Agreement between ranks that fails with names instead of hanging.
+
+Everything here goes through the default process group's key-value store, never through its collectives. A collective
+that only some ranks enter blocks for half an hour and then leaves the group unusable; a roll call on the store can give
+up early, say who is missing, and be followed by another.
+"""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+_log = logging.getLogger(__name__)
+
+_MESSAGE_CHARACTERS = 4000  # Of another rank's error: every rank receives every rank's.
+_LINGER_SECONDS = 5.0  # The longest that a rank waits for the others to collect a result.
+_ROUNDS_SKIPPED = 2**20  # Far more than can pass while one rank tries to close a round.
+
+
+class CollectiveError(RuntimeError):
+    """Ranks failed to do something together. `missing` lists those that never arrived, or died."""
+
+    def __init__(self, message: str, missing: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.missing = tuple(missing)
+
+
+class Ranks:
+    """The ranks of the default process group, or this process alone if there is none.
+
+    Instances hold only their settings, so any two take part in the same roll calls. Calls from the main thread meet the
+    other ranks' main threads, and calls from any other thread meet their other threads. A thread that must not meet
+    either names a `channel` of its own.
+    """
+
+    def __init__(self, timeout: float = 60.0, *, channel: str | None = None) -> None:
+        if not timeout > 0:
+            raise ValueError(f"The collective timeout must be a positive number of seconds, not {timeout!r}.")
+        self.timeout = timeout
+        self._channel = channel
+
+    @property
+    def rank(self) -> int:
+        return dist.get_rank() if _has_group() else 0
+
+    @property
+    def world_size(self) -> int:
+        return dist.get_world_size() if _has_group() else 1
+
+    def meet(self, what: str, value: Any = None) -> list[Any]:
+        """Wait for all ranks to arrive for `what`, and return each one's small, JSON-able `value` in rank order.
+
+        Raises `CollectiveError` if some are not there within the timeout, or came for something else.
+        """
+        call = _Call(self.rank, what, value, level=2 * _open_blocks.count)
+        if self.world_size == 1:
+            return [json.loads(json.dumps(value))]
+        deadline = time.monotonic() + self.timeout
+        with _store_errors(what):
+            calls = self._roll_call().attend(call, lambda: time.monotonic() > deadline)
+        if missing := self._missing(calls):
+            raise CollectiveError(
+                f"{name_ranks(missing).capitalize()} did not reach {what} within {self.timeout:g} s "
+                f"({_who_called_what(calls)}). It is collective: call {what} on every rank, not only under a "
+                "condition such as `if rank == 0`. If a rank was merely slow, raise `collective_timeout`.",
+                missing,
+            )
+        _require_same_call(calls)
+        return [call.value for call in calls]
+
+    @contextlib.contextmanager
+    def together(self, what: str, *, error_type: Callable[[str], Exception] = CollectiveError) -> Iterator[None]:
+        """Run a block on all ranks, and leave it only when all have finished.
+
+        A rank on which the block raised gets its own exception, and the others an `error_type` that quotes it. The
+        block may take any time: the timeout applies to entering it, and to a rank whose heartbeat has stopped.
+        """
+        if self.world_size == 1:
+            yield
+            return
+        with _store_errors(what):
+            store = self._roll_call().store
+            store.add(f"heartbeat/{self.rank}", 1)  # The key must exist before anyone reads it.
+        self.meet(what)
+        level = 2 * _open_blocks.count + 1
+        with _heartbeat(store, self.rank, self.timeout):
+            _open_blocks.count += 1
+            try:
+                yield
+            except Exception as error:
+                # With a rank known to be missing, another roll call would only wait for it again.
+                if not (isinstance(error, CollectiveError) and error.missing):
+                    with contextlib.suppress(CollectiveError):
+                        self._finish(what, level, f"{type(error).__name__}: {error}"[:_MESSAGE_CHARACTERS])
+                raise
+            finally:
+                _open_blocks.count -= 1
+            if failures := _describe_failures(self._finish(what, level, None)):
+                raise error_type(f"{what} failed on {failures}")
+
+    def _finish(self, what: str, level: int, failure: str | None) -> list["_Call"]:
+        """The roll call that ends a `together` block."""
+        call = _Call(self.rank, f"the end of {what}", None, level, failure)
+        with _store_errors(what):
+            roll_call = self._roll_call()
+            watch = _Watch(roll_call.store, self.world_size, self.timeout, failure)
+            while True:
+                calls = roll_call.attend(call, watch.someone_is_silent)
+                if missing := self._missing(calls):
+                    silent = watch.silent(self.timeout / 2).intersection(missing) or missing
+                    failures = _describe_failures(calls)
+                    also = f" It also failed on {failures}" if failures else ""
+                    raise CollectiveError(
+                        f"{name_ranks(silent).capitalize()} gave no sign of life for {self.timeout:g} s during {what}. "
+                        f"Look in its log for a crash or a kill.{also}",
+                        sorted(silent),
+                    )
+                # Ranks at a roll call inside this block are raising now, and will come here next.
+                levels = {other.level for other in calls}
+                if len(levels) == 1 or level != min(levels):
+                    _require_same_call(calls)
+                    return calls
+
+    def _missing(self, calls: list["_Call"]) -> list[int]:
+        return sorted(set(range(self.world_size)) - {call.rank for call in calls})
+
+    def _roll_call(self) -> "_RollCall":
+        channel = self._channel or ("main" if threading.current_thread() is threading.main_thread() else "background")
+        return _RollCall(dist.PrefixStore(f"gan_zero/{channel}", _connection()), self.world_size, self.timeout)
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Ranks in words, such as "rank 1" or "ranks 0, 2, 4-7"."""
+    ordered = sorted(ranks)
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    return f"{'rank' if len(ordered) == 1 else 'ranks'} {', '.join(parts)}"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    rank: int
+    what: str
+    value: Any
+    level: int  # Twice the number of enclosing `together` blocks; the end of one lies between inside and outside.
+    failure: str | None = None
+
+
+class _RollCall:
+    """Rounds of arrivals, numbered by the store so that a rank which missed one is not out of step for the next.
+
+    Each arrival draws a ticket from one counter, and every `size` tickets make a round. Exactly one rank closes a round
+    and publishes who came: the one that draws its last ticket, or one that gives up and moves the counter past it.
+    """
+
+    def __init__(self, store: dist.Store, size: int, timeout: float) -> None:
+        self.store, self.size, self.timeout = store, size, timeout
+
+    def attend(self, call: _Call, give_up: Callable[[], bool]) -> list[_Call]:
+        """The calls of this round, in rank order: all ranks' unless one gave up."""
+        message = json.dumps(vars(call))
+        ticket = self.store.add("tickets", 1) - 1
+        first = ticket - ticket % self.size
+        result = f"result/{first}"
+        self.store.set(f"call/{ticket}", message)
+        if ticket == first + self.size - 1:
+            self._publish(first, self.size)
+        else:
+            try:
+                _poll(lambda: self.store.check([result]) or give_up())
+            except (KeyboardInterrupt, SystemExit):
+                self._close_early(first, call.rank)  # Or this ticket would stand for us in the next roll call.
+                raise
+            if not self.store.check([result]):
+                self._close_early(first, call.rank)
+                if not _poll(lambda: self.store.check([result]), self.timeout):
+                    return [call]  # The rank that closed the round died before it published.
+        calls = sorted((_Call(**fields) for fields in json.loads(self.store.get(result))), key=lambda c: c.rank)
+        with contextlib.suppress(dist.DistError):
+            self._leave(ticket, first, len(calls), last_out=call.rank == calls[0].rank)
+        return calls
+
+    def _close_early(self, first: int, rank: int) -> None:
+        end = first + self.size
+        # compare_set answers only with the resulting value, so each rank must propose one that no other can reach.
+        proposal = end + (rank + 1) * self.size * _ROUNDS_SKIPPED
+        while (drawn := self.store.add("tickets", 0)) < end:
+            if int(self.store.compare_set("tickets", str(drawn), str(proposal))) == proposal:
+                self._publish(first, drawn - first)
+                return
+
+    def _publish(self, first: int, count: int) -> None:
+        keys = [f"call/{ticket}" for ticket in range(first, first + count)]
+        if not _poll(lambda: self.store.check(keys), self.timeout):
+            keys = [key for key in keys if self.store.check([key])]
+        self.store.set(f"result/{first}", f"[{b','.join(self.store.multi_get(keys)).decode()}]")
+
+    def _leave(self, ticket: int, first: int, count: int, last_out: bool) -> None:
+        self.store.delete_key(f"call/{ticket}")
+        self.store.add(f"left/{first}", 1)
+        # The lowest rank stays to clear up. That also keeps rank 0, which usually hosts the store, from exiting early.
+        if last_out and _poll(lambda: self.store.add(f"left/{first}", 0) >= count, min(self.timeout, _LINGER_SECONDS)):
+            self.store.delete_key(f"result/{first}")
+            self.store.delete_key(f"left/{first}")
+
+
+class _Watch:
+    """Follows the ranks' heartbeats, on this rank's clock alone."""
+
+    def __init__(self, store: dist.Store, size: int, timeout: float, failure: str | None) -> None:
+        self._store, self._timeout, self._failure = store, timeout, failure
+        self._keys = [f"heartbeat/{rank}" for rank in range(size)]
+        self._started = self._looked = time.monotonic()
+        self._beats = [b""] * size
+        self._heard = [self._started] * size
+
+    def silent(self, seconds: float) -> set[int]:
+        return {rank for rank, heard in enumerate(self._heard) if self._looked - heard > seconds}
+
+    def someone_is_silent(self) -> bool:
+        now = time.monotonic()
+        if now - self._looked < _beat_interval(self._timeout):
+            return False
+        self._looked = now
+        for rank, beat in enumerate(self._store.multi_get(self._keys)):
+            if beat != self._beats[rank]:
+                self._beats[rank], self._heard[rank] = beat, now
+        if self._failure and now - self._started > self._timeout:
+            # The others may be stuck in a collective that this rank never reached.
+            _log.error("Still waiting for the other ranks after this one failed with %s", self._failure)
+            self._failure = None
+        return bool(self.silent(self._timeout))
+
+
+@contextlib.contextmanager
+def _heartbeat(store: dist.Store, rank: int, timeout: float) -> Iterator[None]:
+    stop = threading.Event()
+
+    def beat() -> None:
+        with contextlib.suppress(dist.DistError):  # The roll call at the block's end reports a lost store.
+            while not stop.wait(_beat_interval(timeout)):
+                store.add(f"heartbeat/{rank}", 1)
+
+    thread = threading.Thread(target=beat, name="gan-zero-heartbeat", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+def _beat_interval(timeout: float) -> float:
+    return min(timeout / 10, 1.0)
+
+
+def _poll(done: Callable[[], bool], seconds: float = float("inf")) -> bool:
+    """Polling leaves the connection free for other threads, which `Store.wait` would not."""
+    started = time.monotonic()
+    while not done():
+        waited = time.monotonic() - started
+        if waited > seconds:
+            return False
+        time.sleep(min(max(waited / 10, 1e-4), 0.05))
+    return True
+
+
+def _require_same_call(calls: list[_Call]) -> None:
+    if len({(call.what, call.level) for call in calls}) == 1:
+        return
+    if failures := _describe_failures(calls):
+        raise CollectiveError(f"Stopped by a failure on {failures}")
+    raise CollectiveError(
+        f"The ranks are out of step: {_who_called_what(calls)}. "
+        "Make the same collective calls, in the same order, on every rank."
+    )
+
+
+def _group(pairs: Iterable[tuple[str, int]]) -> list[tuple[str, str]]:
+    ranks: dict[str, list[int]] = {}
+    for text, rank in pairs:
+        ranks.setdefault(text, []).append(rank)
+    return [(name_ranks(group), text) for text, group in ranks.items()]
+
+
+def _who_called_what(calls: list[_Call]) -> str:
+    return "; ".join(f"{ranks} reached {what}" for ranks, what in _group((call.what, call.rank) for call in calls))
+
+
+def _describe_failures(calls: list[_Call]) -> str:
+    groups = _group((call.failure, call.rank) for call in calls if call.failure)
+    return "\nand on ".join(f"{ranks}: {failure}" for ranks, failure in groups[:4])
+
+
+@contextlib.contextmanager
+def _store_errors(what: str) -> Iterator[None]:
+    try:
+        yield
+    except dist.DistError as error:
+        raise CollectiveError(
+            f"Lost the process group's store during {what}: rank 0, or the launcher that hosts the store, has ended. "
+            f"If it finished normally, call {what} on every rank. If not, look in its log.",
+            missing=[0],
+        ) from error
+
+
+class _OpenBlocks(threading.local):
+    count = 0
+
+
+_open_blocks = _OpenBlocks()
+_connections: "weakref.WeakKeyDictionary[Any, dist.Store]" = weakref.WeakKeyDictionary()
+_connections_lock = threading.Lock()
+
+
+def _has_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _connection() -> dist.Store:
+    """Our own connection to the default group's store: torch blocks its one while it sets up a communicator."""
+    with _connections_lock:
+        if dist.group.WORLD not in _connections:
+            store: Any = dist.distributed_c10d._get_default_store()
+            _connections[dist.group.WORLD] = store.clone()
+        return _connections[dist.group.WORLD]
