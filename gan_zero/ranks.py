@@ -36,15 +36,13 @@ class Ranks:
     """The ranks of the default process group, or this process alone if there is none.
 
     Instances hold only their settings, so any two take part in the same roll calls. Calls from the main thread meet the
-    other ranks' main threads, and calls from any other thread meet their other threads. A thread that must not meet
-    either names a `channel` of its own.
+    other ranks' main threads, and calls from any other thread meet their other threads; see also `pinned`.
     """
 
-    def __init__(self, timeout: float = 60.0, *, channel: str | None = None) -> None:
+    def __init__(self, timeout: float = 60.0) -> None:
         if not timeout > 0:
             raise ValueError(f"The collective timeout must be a positive number of seconds, not {timeout!r}.")
         self.timeout = timeout
-        self._channel = channel
 
     @property
     def rank(self) -> int:
@@ -105,6 +103,10 @@ class Ranks:
             if failures := _describe_failures(self._finish(what, level, None)):
                 raise error_type(f"{what} failed on {failures}")
 
+    def pinned(self, channel: str) -> "Ranks":
+        """These ranks, for a thread that meets only its like on `channel` and may outlive the process group."""
+        return _PinnedRanks(self, channel)
+
     def _finish(self, what: str, level: int, failure: str | None) -> list["_Call"]:
         """The roll call that ends a `together` block."""
         call = _Call(self.rank, f"the end of {what}", None, level, failure)
@@ -132,8 +134,29 @@ class Ranks:
         return sorted(set(range(self.world_size)) - {call.rank for call in calls})
 
     def _roll_call(self) -> "_RollCall":
-        channel = self._channel or ("main" if threading.current_thread() is threading.main_thread() else "background")
+        channel = "main" if threading.current_thread() is threading.main_thread() else "background"
         return _RollCall(dist.PrefixStore(f"gan_zero/{channel}", _connection()), self.world_size, self.timeout)
+
+
+class _PinnedRanks(Ranks):
+    def __init__(self, ranks: Ranks, channel: str) -> None:
+        super().__init__(ranks.timeout)
+        self._rank, self._world_size = ranks.rank, ranks.world_size
+        if self._world_size > 1:
+            # On rank 0 the store's server lives only as long as the original store.
+            self._original = dist.distributed_c10d._get_default_store()
+            self._store = dist.PrefixStore(f"gan_zero/pinned/{channel}", _connection())
+
+    @property
+    def rank(self) -> int:
+        return self._rank
+
+    @property
+    def world_size(self) -> int:
+        return self._world_size
+
+    def _roll_call(self) -> "_RollCall":
+        return _RollCall(self._store, self._world_size, self.timeout)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

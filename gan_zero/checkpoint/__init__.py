@@ -1,0 +1,28 @@
+"""Sharded checkpoints on disk. They know nothing of ZeRO stages, DeepSpeed or Lightning."""
+
+from gan_zero.checkpoint.directory import is_checkpoint, remove
+from gan_zero.checkpoint.errors import CheckpointError
+from gan_zero.checkpoint.keys import buffer_key, ema_key, optimizer_key, weight_key
+from gan_zero.checkpoint.manifest import FORMAT_VERSION, TensorInfo
+from gan_zero.checkpoint.plain import load_weights, to_lightning
+from gan_zero.checkpoint.reader import Reader
+from gan_zero.checkpoint.snapshot import Piece, Snapshot
+from gan_zero.checkpoint.writer import Writer
+
+__all__ = [
+    "FORMAT_VERSION",
+    "CheckpointError",
+    "Piece",
+    "Reader",
+    "Snapshot",
+    "TensorInfo",
+    "Writer",
+    "buffer_key",
+    "ema_key",
+    "is_checkpoint",
+    "load_weights",
+    "optimizer_key",
+    "remove",
+    "to_lightning",
+    "weight_key",
+]

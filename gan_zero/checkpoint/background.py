@@ -1,0 +1,81 @@
+"""Runs a save on a thread, and sees to it that its failure is never missed."""
+
+import atexit
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import ClassVar
+
+from gan_zero.checkpoint.errors import CheckpointError
+
+_log = logging.getLogger(__name__)
+
+
+class BackgroundSave:
+    """The thread is not a daemon, so the interpreter finishes the save before it exits."""
+
+    _unreported: ClassVar[list["BackgroundSave"]] = []
+
+    def __init__(self, name: str, work: Callable[[], None]) -> None:
+        self._name = name
+        self._error: BaseException | None = None
+        self._lock = threading.Lock()
+        self._follow_ups: list[Callable[[], None]] | None = []  # None once the thread has run them.
+        self._thread = threading.Thread(target=self._run, args=(work,), name="gan-zero-save", daemon=False)
+        self._thread.start()
+        self._unreported.append(self)
+
+    def after_success(self, action: Callable[[], None]) -> None:
+        """Run `action` once the save has succeeded, which may be now or never."""
+        with self._lock:
+            if self._follow_ups is not None:
+                self._follow_ups.append(action)
+                return
+        if self._error is None:
+            action()
+
+    def join(self) -> None:
+        self._thread.join()
+
+    def report(self) -> None:
+        """After `join`, raise the save's failure if it had one."""
+        self._unreported.remove(self)
+        if self._error is not None:
+            raise CheckpointError(self._describe()) from self._error
+
+    @classmethod
+    def join_all(cls) -> None:
+        for save in list(cls._unreported):
+            save.join()
+
+    @classmethod
+    def exit_if_any_failed(cls) -> None:
+        cls.join_all()
+        if failures := [save._describe() for save in cls._unreported if save._error is not None]:
+            try:
+                print(*failures, sep="\n", file=sys.stderr, flush=True)
+                sys.stdout.flush()
+            finally:
+                os._exit(1)  # An exit handler has no other way to change the exit status.
+
+    def _run(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+            with self._lock:
+                for action in self._follow_ups or ():
+                    action()
+                self._follow_ups = None
+        except BaseException as error:
+            self._error = error
+            self._follow_ups = None
+            _log.error("%s", self._describe())  # The next save may be hours away.
+
+    def _describe(self) -> str:
+        return f"The background save to {self._name} failed. {self._error}"
+
+
+# Handlers run last to first, so registering on import lets most others run before `os._exit`.
+atexit.register(BackgroundSave.exit_if_any_failed)
+os.register_at_fork(after_in_child=BackgroundSave._unreported.clear)

@@ -1,0 +1,127 @@
+"""Writes a checkpoint out as one file."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gan_zero.checkpoint.directory import PathLike, local_path, sweep_temporaries, sync_directory, temporary_beside
+from gan_zero.checkpoint.errors import CheckpointError, naming
+from gan_zero.checkpoint.plain import Selection, byte_bar, read_tensors, to_lightning
+from gan_zero.checkpoint.reader import Reader
+from gan_zero.checkpoint.shards import BLOCK_BYTES, SAFETENSORS_DTYPES, ChecksummedFile, create_file, safetensors_header
+
+
+def export(
+    reader: Reader,
+    output: PathLike,
+    *,
+    submodule: str | None = None,
+    ema: bool | str = False,
+    optimizers: bool = True,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> None:
+    """Write weights (`.safetensors`, `.pt`, `.pth`) or a Lightning checkpoint (`.ckpt`), whole or not at all."""
+    output = local_path(output)
+    if output.suffix not in (".safetensors", ".pt", ".pth", ".ckpt"):
+        raise CheckpointError(
+            f"Can't tell the format from the name {output.name}. End it in .safetensors or .pt for weights, "
+            "or in .ckpt for a Lightning checkpoint."
+        )
+    if output.suffix == ".ckpt" and submodule:
+        raise CheckpointError(
+            "A Lightning checkpoint holds the whole module. Export a submodule to .safetensors or .pt instead."
+        )
+    if output.is_dir() or output in reader.files:
+        raise CheckpointError(f"{output} is a directory or a part of the checkpoint. Choose another name.")
+    if not overwrite:
+        _require_absent(output)
+
+    with _atomic_file(output, overwrite) as file:
+        if output.suffix == ".ckpt":
+            _torch_save(to_lightning(reader, ema=ema, optimizers=optimizers, progress=progress), file, progress)
+        elif output.suffix == ".safetensors":
+            _stream_safetensors(reader, Selection.of(reader, submodule, ema), file, progress)
+        else:
+            selection = Selection.of(reader, submodule, ema)
+            tensors = read_tensors(reader, selection.sources.values(), progress)
+            _torch_save(selection.state_dict(tensors), file, progress)
+
+
+def _stream_safetensors(reader: Reader, selection: Selection, file: ChecksummedFile, progress: bool) -> None:
+    """A tied parameter is written under each of its names, so that a strict `load_state_dict` takes the file."""
+    infos = {name: reader.tensors[key] for name, key in selection.sources.items()}
+    for name, info in infos.items():
+        if info.dtype not in SAFETENSORS_DTYPES:
+            raise CheckpointError(f'"{name}" is {info.dtype}, which safetensors can\'t hold. Export to .pt instead.')
+    if selection.extra:
+        warnings.warn(
+            f"safetensors holds only tensors, so these are left out: {', '.join(selection.extra)}. "
+            "Export to .pt to keep them.",
+            stacklevel=3,
+        )
+    header, offsets = safetensors_header(infos)
+    file.write(header)
+    with byte_bar("Exporting", sum(info.nbytes for info in infos.values()), progress) as bar:
+        for name in offsets:
+            info = infos[name]
+            step = BLOCK_BYTES // info.dtype.itemsize
+            for start in range(0, info.numel, step):
+                block = torch.empty(min(step, info.numel - start), dtype=info.dtype, device="cpu")
+                reader.read_into(selection.sources[name], start, block)
+                file.write_tensor(block)
+                bar.update(block.nbytes)
+
+
+def _torch_save(value: Any, file: ChecksummedFile, progress: bool) -> None:
+    failures: list[OSError] = []
+
+    class Sink:
+        flush = file.flush
+
+        def write(self, data: memoryview) -> None:
+            try:
+                file.write(data)
+            except OSError as error:
+                failures.append(error)
+                raise
+            bar.update(len(data))
+
+    with byte_bar("Writing", None, progress) as bar:
+        try:
+            torch.save(value, Sink())  # type: ignore[arg-type]
+        except RuntimeError as error:
+            # torch reports a full disk as an "unexpected pos" in its archive.
+            raise (failures[0] if failures else error) from None
+
+
+@contextlib.contextmanager
+def _atomic_file(path: Path, overwrite: bool) -> Iterator[ChecksummedFile]:
+    temporary = temporary_beside(path)
+    with naming("write", path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        sweep_temporaries(path)
+        try:
+            with create_file(temporary, shown_as=path) as file:
+                yield file
+            if overwrite:
+                os.replace(temporary, path)
+            else:
+                try:
+                    os.link(temporary, path)  # Unlike a rename, this fails if the name was taken meanwhile.
+                except OSError:  # It was, or the file system has no hard links.
+                    _require_absent(path)
+                    os.replace(temporary, path)
+            sync_directory(path.parent)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def _require_absent(path: Path) -> None:
+    if os.path.lexists(path):
+        raise CheckpointError(f"{path} exists. Choose another name, or pass `--force` to overwrite it.")

@@ -1,0 +1,38 @@
+"""The names of the tensors in a checkpoint."""
+
+from collections.abc import Iterable
+from urllib.parse import unquote
+
+
+def weight_key(name: str) -> str:
+    """A parameter, under the first of its names."""
+    return f"weights/{name}"
+
+
+def buffer_key(rank: int, name: str) -> str:
+    """One rank's copy of a state-dict tensor that is not a parameter."""
+    return f"buffers/{rank}/{name}"
+
+
+def optimizer_key(name: str, slot: str) -> str:
+    """Per-element optimizer state of a parameter, such as the slot `exp_avg`."""
+    return f"optimizer/{_escape(slot)}/{name}"
+
+
+def ema_key(label: str, name: str) -> str:
+    """A tensor of the average that follows the submodule at `label`; `name` is from the root module."""
+    return f"ema/{_escape(label)}/{name}"
+
+
+def group_keys(keys: Iterable[str], kind: str) -> dict[str, dict[str, str]]:
+    """The "buffers", "optimizer" or "ema" keys as `{rank, slot or label: {name: key}}`."""
+    groups: dict[str, dict[str, str]] = {}
+    for key in keys:
+        parts = key.split("/", 2)
+        if len(parts) == 3 and parts[0] == kind:
+            groups.setdefault(unquote(parts[1]), {})[parts[2]] = key
+    return groups
+
+
+def _escape(part: str) -> str:
+    return part.replace("%", "%25").replace("/", "%2F")

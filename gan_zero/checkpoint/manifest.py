@@ -1,0 +1,191 @@
+"""The manifest: which files make up a checkpoint, and where each tensor's elements are in them."""
+
+import dataclasses
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+
+from gan_zero.checkpoint.errors import CheckpointError, naming
+
+FORMAT = "gan-zero"
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+SHARD_DIRECTORY = re.compile(r"shards-[0-9a-f]{16}")
+CHUNK_BYTES = 2**20
+ALIGNMENT = 16  # The widest element. Chunks and data start at multiples of it, so no element spans two chunks.
+
+_FILE_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
+_MAX_CHUNK_BYTES = 2**26
+
+
+class TensorInfo(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+
+class Fragment(NamedTuple):
+    """Elements `[start, start + numel)` of a flattened tensor, stored from byte `offset` of `file`."""
+
+    start: int
+    numel: int
+    file: str
+    offset: int
+
+
+class FileInfo(NamedTuple):
+    size: int
+    checksums: list[str]  # One for each chunk.
+
+
+@dataclasses.dataclass(kw_only=True)
+class Manifest:
+    """A whole checkpoint or, before `merge`, one rank's part of it."""
+
+    world_size: int
+    directory: str
+    chunk_bytes: int = CHUNK_BYTES
+    sections: dict[str, str] = dataclasses.field(default_factory=dict)
+    rank_states: list[str] = dataclasses.field(default_factory=list)
+    files: dict[str, FileInfo] = dataclasses.field(default_factory=dict)
+    tensors: dict[str, TensorInfo] = dataclasses.field(default_factory=dict)
+    fragments: dict[str, list[Fragment]] = dataclasses.field(default_factory=dict)
+
+    def add_tensor(self, key: str, info: TensorInfo) -> None:
+        known = self.tensors.setdefault(key, info)
+        if known != info:
+            raise CheckpointError(
+                f'The pieces of "{key}" disagree: one is from {known.dtype} {known.shape} and another from '
+                f"{info.dtype} {info.shape}. Build the same model on every rank."
+            )
+        self.fragments.setdefault(key, [])
+
+    def merge(self, other: "Manifest") -> None:
+        """Add the next rank's part."""
+        self.sections |= other.sections
+        self.rank_states += other.rank_states
+        self.files |= other.files
+        for key, info in other.tensors.items():
+            self.add_tensor(key, info)
+            self.fragments[key] += other.fragments[key]
+
+    def find_fault(self) -> str | None:
+        """Sort each tensor's fragments, and say why this is not a whole and self-contained checkpoint, if it isn't."""
+        if not SHARD_DIRECTORY.fullmatch(self.directory):
+            return f'"{self.directory}" is not a shard directory inside the checkpoint'
+        if not 0 < self.chunk_bytes <= _MAX_CHUNK_BYTES or self.chunk_bytes % ALIGNMENT:
+            return f"{self.chunk_bytes} is not a valid chunk size"
+        for name, file in self.files.items():
+            if not _FILE_NAME.fullmatch(name):
+                return f'"{name}" is not a file inside the checkpoint'
+            if len(file.checksums) != -(-file.size // self.chunk_bytes):
+                return f"{name} has the wrong number of checksums"
+        if len(self.rank_states) != self.world_size:
+            return f"it has the state of {len(self.rank_states)} ranks, not {self.world_size}"
+        for name in [*self.sections.values(), *self.rank_states]:
+            if name not in self.files:
+                return f'"{name}" is not a file inside the checkpoint'
+        return next(filter(None, map(self._find_tiling_fault, self.tensors)), None)
+
+    def _find_tiling_fault(self, key: str) -> str | None:
+        info, covered = self.tensors[key], 0
+        width = info.dtype.itemsize
+        self.fragments[key].sort()
+        for start, numel, file, offset in self.fragments[key]:
+            if start < covered:
+                return f'elements {start} to {min(covered, start + numel)} of "{key}" are given twice'
+            if start > covered:
+                return f'elements {covered} to {start} of "{key}" are missing'
+            covered += numel
+            inside = file in self.files and offset + numel * width <= self.files[file].size
+            if not inside or offset % width or covered > info.numel:
+                return f'a fragment of "{key}" is not inside its tensor, or not inside a file of the checkpoint'
+        return f'elements {covered} to {info.numel} of "{key}" are missing' if covered < info.numel else None
+
+    def encode(self) -> bytes:
+        body = {
+            "format": FORMAT,
+            "version": FORMAT_VERSION,
+            "world_size": self.world_size,
+            "directory": self.directory,
+            "chunk_bytes": self.chunk_bytes,
+            "sections": self.sections,
+            "rank_states": self.rank_states,
+            "files": {name: file._asdict() for name, file in self.files.items()},
+            "tensors": {
+                key: {"shape": info.shape, "dtype": dtype_name(info.dtype), "fragments": self.fragments[key]}
+                for key, info in self.tensors.items()
+            },
+        }
+        return json.dumps(body | {"checksum": body_checksum(body)}, separators=(",", ":")).encode()
+
+    @classmethod
+    def read(cls, path: Path) -> "Manifest":
+        with naming("read", path):
+            text = path.read_bytes()
+        try:
+            body = json.loads(text)
+            if not isinstance(body, dict) or body.get("format") != FORMAT:
+                raise CheckpointError(f"{path} is not the manifest of a gan-zero checkpoint.")
+            if _natural(body["version"]) > FORMAT_VERSION:
+                raise CheckpointError(
+                    f"{path} is of checkpoint format {body['version']}, and this gan-zero reads formats up to "
+                    f"{FORMAT_VERSION}. Upgrade it: `pip install --upgrade gan-zero`."
+                )
+            if body.pop("checksum") != body_checksum(body):
+                raise ValueError("its checksum does not match")
+            return cls._from_json(body)
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise damaged(path, f"it has no entry {error}" if isinstance(error, KeyError) else str(error)) from error
+
+    @classmethod
+    def _from_json(cls, body: dict[str, Any]) -> "Manifest":
+        manifest = cls(
+            world_size=_natural(body["world_size"]),
+            directory=str(body["directory"]),
+            chunk_bytes=_natural(body["chunk_bytes"]),
+            sections={section: str(name) for section, name in body["sections"].items()},
+            rank_states=[str(name) for name in body["rank_states"]],
+            files={name: FileInfo(_natural(f["size"]), list(f["checksums"])) for name, f in body["files"].items()},
+        )
+        for key, entry in body["tensors"].items():
+            dtype = vars(torch).get(entry["dtype"])
+            if not isinstance(dtype, torch.dtype):
+                raise ValueError(f'"{key}" has the dtype {entry["dtype"]}, which this version of torch lacks')
+            manifest.tensors[key] = TensorInfo(tuple(map(_natural, entry["shape"])), dtype)
+            manifest.fragments[key] = [
+                Fragment(_natural(start), _natural(numel), str(file), _natural(offset))
+                for start, numel, file, offset in entry["fragments"]
+            ]
+        return manifest
+
+
+def body_checksum(body: dict[str, Any]) -> str:
+    """The checksum of a manifest's other entries. It doesn't depend on their order or spacing."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def damaged(path: Path, reason: str) -> CheckpointError:
+    return CheckpointError(f"{path} is damaged: {reason}. Restore it from a copy, or use an earlier checkpoint.")
+
+
+def _natural(value: Any) -> int:
+    if type(value) is not int or value < 0:
+        raise ValueError(f"{value!r} is not a whole number")
+    return value

@@ -1,0 +1,171 @@
+"""Turns a checkpoint into the dicts of plain PyTorch and Lightning, in one process with no GPU."""
+
+import collections
+import dataclasses
+import importlib.metadata
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+from tqdm import tqdm
+
+from gan_zero.checkpoint.directory import PathLike
+from gan_zero.checkpoint.errors import CheckpointError
+from gan_zero.checkpoint.keys import buffer_key, group_keys, weight_key
+from gan_zero.checkpoint.reader import Reader
+
+
+def load_weights(
+    path: PathLike, *, submodule: str | None = None, ema: bool | str = False, weights_only: bool = True
+) -> dict[str, Any]:
+    """A state dict on the CPU, with rank 0's buffers, ready for `load_state_dict`.
+
+    With `submodule="generator"`, that part alone, with keys relative to it. With `ema=True`, averaged tensors take the
+    place of live ones wherever there is an average. Where two averages overlap, name one by the path of the submodule
+    that it follows: `ema="generator"`, or `ema=""` for the root.
+    """
+    reader = Reader(path, weights_only=weights_only)
+    selection = Selection.of(reader, submodule, ema)
+    return selection.state_dict(read_tensors(reader, selection.sources.values()))
+
+
+def to_lightning(
+    reader: Reader, *, ema: bool | str = False, optimizers: bool = True, progress: bool = False
+) -> dict[str, Any]:
+    """An ordinary Lightning checkpoint, for `torch.save`. It has optimizer states if asked and if any were saved."""
+    checkpoint = {"epoch": 0, "global_step": 0, "lr_schedulers": []}
+    for section in ("trainer", "hyper_parameters"):
+        if section in reader.sections:
+            checkpoint |= reader.state(section)
+    if "pytorch-lightning_version" not in checkpoint:  # Saved without Lightning, which can't load it without this.
+        checkpoint["pytorch-lightning_version"] = importlib.metadata.version("pytorch-lightning")
+
+    selection = Selection.of(reader, None, ema)
+    players = reader.state("players") if optimizers and "players" in reader.sections else {}
+    slots = group_keys(reader.tensors, "optimizer") if players else {}
+    slot_keys = [key for keys in slots.values() for key in keys.values()]
+    tensors = read_tensors(reader, [*selection.sources.values(), *slot_keys], progress)
+    checkpoint["state_dict"] = selection.state_dict(tensors)
+    if players:
+        checkpoint["optimizer_states"] = [_optimizer_state(player, slots, tensors) for player in players.values()]
+    else:
+        del checkpoint["lr_schedulers"]
+    return checkpoint
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """The entries of a state dict, and where in the checkpoint each comes from."""
+
+    names: list[str]
+    sources: dict[str, str]  # The checkpoint's key for each tensor.
+    extra: dict[str, Any]  # The values that are not tensors.
+    metadata: dict[str, Any]
+
+    @classmethod
+    def of(cls, reader: Reader, submodule: str | None, ema: bool | str) -> "Selection":
+        model = reader.state("model")
+        aliases, extra, metadata = (model.get(entry) or {} for entry in ("aliases", "extra", "metadata"))
+        prefix = f"{submodule}." if submodule else ""
+        names = [name for name in model["keys"] if name.startswith(prefix)]
+        if submodule and not names and submodule not in metadata:
+            raise _no_such_submodule(reader, submodule, model["keys"])
+
+        first_names = {name: aliases.get(name, name) for name in names if name not in extra}
+        averages = {}
+        if isinstance(ema, str) or ema:
+            averages = _averages(reader, ema, set(first_names.values()), aliases, submodule)
+        sources = {name: averages.get(first) or _live_key(reader, first) for name, first in first_names.items()}
+        return cls(
+            [name.removeprefix(prefix) for name in names],
+            {name.removeprefix(prefix): key for name, key in sources.items()},
+            {name.removeprefix(prefix): extra[name] for name in names if name in extra},
+            {path[len(prefix) :]: entry for path, entry in metadata.items() if f"{path}.".startswith(prefix)},
+        )
+
+    def state_dict(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
+        """Tied parameters share one tensor, as they do in `Module.state_dict`."""
+        state: Any = collections.OrderedDict(
+            (name, tensors[self.sources[name]] if name in self.sources else self.extra[name]) for name in self.names
+        )
+        state._metadata = collections.OrderedDict(self.metadata)  # Modules read their versions from it on loading.
+        return state
+
+
+def read_tensors(reader: Reader, keys: Iterable[str], progress: bool = False) -> dict[str, Tensor]:
+    keys = dict.fromkeys(keys)
+    tensors = {}
+    with byte_bar("Reading", sum(reader.tensors[key].nbytes for key in keys), progress) as bar:
+        for key in keys:
+            tensors[key] = reader.read(key)
+            bar.update(tensors[key].nbytes)
+    return tensors
+
+
+def byte_bar(label: str, total: int | None, shown: bool) -> tqdm:
+    return tqdm(desc=label, total=total, unit="B", unit_scale=True, disable=not shown)
+
+
+def _live_key(reader: Reader, name: str) -> str:
+    for key in (weight_key(name), buffer_key(0, name)):
+        if key in reader.tensors:
+            return key
+    raise CheckpointError(
+        f'{reader.path} lists "{name}" in its model but has no tensor for it. Use another checkpoint.'
+    )
+
+
+def _averages(
+    reader: Reader, ema: bool | str, wanted: set[str], aliases: dict[str, str], submodule: str | None
+) -> dict[str, str]:
+    """The key of the average of each wanted tensor that has one."""
+    saved = group_keys(reader.tensors, "ema")
+    if not saved:
+        raise CheckpointError(f"{reader.path} has no EMA. Ask for the live weights, or train with the `EMA` callback.")
+    labels = ", ".join(f'"{label}"' for label in saved)
+    if isinstance(ema, str) and ema not in saved:
+        raise CheckpointError(f'{reader.path} has no EMA of "{ema}". Name one that it has: {labels}.')
+
+    averages: dict[str, str] = {}
+    owners: dict[str, str] = {}
+    for label in [ema] if isinstance(ema, str) else saved:
+        for name, key in saved[label].items():
+            first = aliases.get(name, name)
+            if first not in wanted:
+                continue
+            if owners.setdefault(first, label) != label:
+                raise CheckpointError(
+                    f'In {reader.path}, the EMAs of "{owners[first]}" and "{label}" both average "{first}". '
+                    f'Choose one, as in `ema="{label}"` (`--ema-of` on the command line).'
+                )
+            averages[first] = key
+    if not averages:
+        raise CheckpointError(
+            f'No EMA that was asked for covers "{submodule or ""}"; {reader.path} has EMAs of {labels}. '
+            "Ask for one of those submodules, or for the live weights."
+        )
+    return averages
+
+
+def _no_such_submodule(reader: Reader, submodule: str, names: list[str]) -> CheckpointError:
+    parent = submodule.split(".")[:-1]
+    paths = [name.split(".")[:-1] for name in names]
+    while not (near := {".".join(p[: len(parent) + 1]) for p in paths if p[: len(parent)] == parent != p}) and parent:
+        parent.pop()
+    fix = f"Choose from {', '.join(sorted(near))}." if near else "Its model has none: ask for the whole."
+    return CheckpointError(f'{reader.path} has no submodule "{submodule}". {fix}')
+
+
+def _optimizer_state(
+    player: dict[str, Any], slots: dict[str, dict[str, str]], tensors: dict[str, Tensor]
+) -> dict[str, Any]:
+    """`Optimizer.state_dict`, which numbers the parameters across groups and has no entry for one never stepped."""
+    names = [name for group in player["param_groups"] for name in group["params"]]
+    numbers = {name: number for number, name in enumerate(names)}
+    state = {}
+    for name, number in numbers.items():
+        elementwise = {slot: tensors[keys[name]] for slot, keys in slots.items() if name in keys}
+        if entry := player["state"].get(name, {}) | elementwise:
+            state[number] = entry
+    groups = [group | {"params": [numbers[name] for name in group["params"]]} for group in player["param_groups"]]
+    return {"state": state, "param_groups": groups}

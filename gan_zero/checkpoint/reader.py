@@ -1,0 +1,237 @@
+"""Reads any part of a checkpoint, in one process, checking every byte that it uses."""
+
+import bisect
+import collections
+import contextlib
+import glob
+import io
+import os
+import pickle
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from gan_zero.checkpoint.directory import REPLACED_SUFFIX, PathLike, local_path
+from gan_zero.checkpoint.errors import CheckpointError, naming
+from gan_zero.checkpoint.manifest import MANIFEST, Manifest, TensorInfo, damaged
+
+CACHE_BYTES = 32 * 2**20
+
+
+class Reader:
+    """An open checkpoint. It holds no file open, and needs no closing.
+
+    With `weights_only=False`, state sections may hold any object, and reading them can run code: use it only on
+    checkpoints that you trust. With `check_files=False`, a missing or truncated file raises only when it is read.
+    """
+
+    def __init__(self, path: PathLike, *, weights_only: bool = True, check_files: bool = True) -> None:
+        self.path = local_path(path)
+        self.weights_only = weights_only
+        self._root = Path(os.path.realpath(self.path))  # A link such as last.ckpt may move on while we read.
+        _require_manifest(self.path)
+        self._manifest = Manifest.read(self._root / MANIFEST)
+        if fault := self._manifest.find_fault():
+            raise damaged(self._root / MANIFEST, fault)
+        self._folder = self._root / self._manifest.directory
+        self._cache: collections.OrderedDict[tuple[str, int], bytearray] = collections.OrderedDict()
+        self._cache_lock = threading.Lock()
+        if check_files:
+            for name in self._manifest.files:
+                self._open(name).close()
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks that saved it."""
+        return self._manifest.world_size
+
+    @property
+    def tensors(self) -> Mapping[str, TensorInfo]:
+        return MappingProxyType(self._manifest.tensors)
+
+    @property
+    def sections(self) -> tuple[str, ...]:
+        return tuple(self._manifest.sections)
+
+    @property
+    def files(self) -> dict[Path, int]:
+        """The size of each file that the manifest lists."""
+        return {self._folder / name: file.size for name, file in self._manifest.files.items()}
+
+    def read_into(self, key: str, start: int, out: Tensor) -> None:
+        """Fill the 1-D `out`, of any dtype and on any device, from element `start` of the flattened tensor `key`."""
+        info = self._info(key)
+        stop, width = start + out.numel(), info.dtype.itemsize
+        if out.dim() != 1 or start < 0 or stop > info.numel:
+            raise CheckpointError(
+                f'Can\'t read the shape {tuple(out.shape)} from element {start} of "{key}" in {self.path}: '
+                f"it must be a 1-D run of elements inside the shape {info.shape}."
+            )
+        out = out.detach()
+        fragments = self._manifest.fragments[key]
+        index = bisect.bisect_right(fragments, start, key=lambda fragment: fragment.start) - 1
+        position = start
+        while position < stop:
+            fragment = fragments[index]
+            offset = fragment.offset + (position - fragment.start) * width
+            size = (min(stop, fragment.start + fragment.numel) - position) * width
+            for view in self._read_range(fragment.file, offset, size, f'"{key}"'):
+                values = torch.frombuffer(view, dtype=info.dtype)
+                out[position - start : position - start + len(values)].copy_(values)
+                position += len(values)
+            index += 1
+
+    def read(self, key: str) -> Tensor:
+        """The whole tensor, on the CPU."""
+        info = self._info(key)
+        tensor = torch.empty(info.shape, dtype=info.dtype, device="cpu")
+        self.read_into(key, 0, tensor.view(-1))
+        return tensor
+
+    def state(self, section: str) -> Any:
+        """A fresh copy of one section of rank 0's state."""
+        if section not in self._manifest.sections:
+            raise CheckpointError(f'{self.path} has no section "{section}". It has {list(self.sections)}.')
+        return self._load(self._manifest.sections[section], f'the section "{section}"')
+
+    def rank_state(self, rank: int) -> dict[str, Any]:
+        """What one of the saving ranks kept for itself."""
+        if not 0 <= rank < self.world_size:
+            raise CheckpointError(f"{self.path} was saved by {self.world_size} rank(s), so it has no rank {rank}.")
+        return self._load(self._manifest.rank_states[rank], f"the state of rank {rank}")
+
+    def verify(self, progress: Callable[[int], object] | None = None) -> None:
+        """Read everything, and raise an error that lists each bad file. `progress` is given counts of bytes read."""
+        faults = []
+        self._cache.clear()
+        for name, file in self._manifest.files.items():
+            try:
+                for view in self._read_range(name, 0, file.size, None):
+                    if progress is not None:
+                        progress(len(view))
+            except CheckpointError as error:
+                faults.append(str(error))
+        if faults:
+            raise CheckpointError("\n".join(faults))
+
+    def _info(self, key: str) -> TensorInfo:
+        if key not in self._manifest.tensors:
+            raise CheckpointError(f'{self.path} has no tensor "{key}". `gan-zero inspect --tensors` lists them.')
+        return self._manifest.tensors[key]
+
+    def _load(self, name: str, what: str) -> Any:
+        buffer = io.BytesIO()
+        for view in self._read_range(name, 0, self._manifest.files[name].size, what):
+            buffer.write(view)
+        buffer.seek(0)
+        try:
+            return torch.load(buffer, map_location="cpu", weights_only=self.weights_only)
+        except Exception as error:
+            if self.weights_only and isinstance(error, pickle.UnpicklingError):
+                found = re.search(r"GLOBAL (\S+)", str(error))
+                raise CheckpointError(
+                    f"In {self.path}, {what} holds {found[1] if found else 'an object'}, and loading that could run "
+                    "code. If you trust the checkpoint, pass `weights_only=False` (`--trust` on the command line), "
+                    "or allow the type with `torch.serialization.add_safe_globals`."
+                ) from error
+            raise CheckpointError(f"Could not load {what} from {self._folder / name}: {error}") from error
+
+    def _read_range(self, name: str, offset: int, size: int, what: str | None) -> Iterator[memoryview]:
+        """Verified bytes of a file, a chunk at most at a time. Each view is valid until the next is asked for."""
+        step, file_size = self._manifest.chunk_bytes, self._manifest.files[name].size
+        stop = offset + size
+        with contextlib.ExitStack() as stack:
+            file, scratch = None, bytearray()
+            for index in range(offset // step, -(-stop // step)):
+                first, length = index * step, min(step, file_size - index * step)
+                chunk = self._recall(name, index)
+                if chunk is None:
+                    file = file or stack.enter_context(self._open(name))
+                    # A chunk that this read only partly uses holds neighbours, which are likely to be read soon.
+                    shared = first < offset or first + length > stop
+                    if shared or len(scratch) != length:
+                        scratch = bytearray(length)
+                    chunk = scratch
+                    self._read_chunk(file, name, index, chunk, what)
+                    if shared:
+                        self._remember(name, index, chunk)
+                        scratch = bytearray()
+                yield memoryview(chunk)[max(offset - first, 0) : stop - first]
+
+    def _read_chunk(self, file: io.BufferedReader, name: str, index: int, chunk: bytearray, what: str | None) -> None:
+        first = index * self._manifest.chunk_bytes
+        with naming("read", self._folder / name):
+            file.seek(first)
+            whole = file.readinto(chunk) == len(chunk)
+        if not whole or xxhash.xxh3_64_hexdigest(chunk) != self._manifest.files[name].checksums[index]:
+            what = what or self._contents(name, first, first + len(chunk))
+            raise damaged(
+                self._folder / name, f"bytes {first} to {first + len(chunk)}, with {what}, fail their checksum"
+            )
+
+    def _recall(self, name: str, index: int) -> bytearray | None:
+        with self._cache_lock:
+            if (chunk := self._cache.get((name, index))) is not None:
+                self._cache.move_to_end((name, index))
+            return chunk
+
+    def _remember(self, name: str, index: int, chunk: bytearray) -> None:
+        with self._cache_lock:
+            self._cache[name, index] = chunk
+            if len(self._cache) > max(CACHE_BYTES // self._manifest.chunk_bytes, 1):
+                self._cache.popitem(last=False)
+
+    def _open(self, name: str) -> io.BufferedReader:
+        path, expected = self._folder / name, self._manifest.files[name].size
+        with naming("read", path):
+            try:
+                size = path.stat().st_size
+                if size != expected:
+                    raise damaged(path, f"it has {size} bytes instead of {expected}")
+                return path.open("rb")
+            except FileNotFoundError:
+                raise self._missing(path) from None
+
+    def _missing(self, path: Path) -> CheckpointError:
+        with contextlib.suppress(CheckpointError):
+            if Manifest.read(self._root / MANIFEST).directory != self._manifest.directory:
+                return CheckpointError(f"A newer save replaced {self.path} while it was being read. Open it again.")
+        return CheckpointError(
+            f"{path} is missing. Copy the whole checkpoint directory, to a file system that every node shares, "
+            "or use an earlier checkpoint."
+        )
+
+    def _contents(self, name: str, first: int, stop: int) -> str:
+        keys = [
+            f'"{key}"'
+            for key, info in self._manifest.tensors.items()
+            for fragment in self._manifest.fragments[key]
+            if fragment.file == name and first - fragment.numel * info.dtype.itemsize < fragment.offset < stop
+        ]
+        return ", ".join(keys[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "") or "no tensor data"
+
+
+def _require_manifest(path: Path) -> None:
+    with naming("read", path):
+        if (path / MANIFEST).is_file():
+            return
+        if path.is_dir():
+            inside = sorted(manifest.parent.name for manifest in path.glob(f"*/{MANIFEST}"))
+            inside = [name for name in inside if not name.startswith(".")]
+            hint = f"Did you mean {path / inside[-1]}?" if inside else "Pass the directory that a finished save wrote."
+            raise CheckpointError(f"{path} is not a checkpoint: {path / MANIFEST} is missing. {hint}")
+        if path.exists():
+            raise CheckpointError(
+                f"{path} is a file, and a gan-zero checkpoint is a directory. Pass the directory that holds "
+                f"{MANIFEST}, or open an ordinary checkpoint with `torch.load`."
+            )
+        if aside := next(path.parent.glob(f"{glob.escape(path.name)}{REPLACED_SUFFIX}*"), None):
+            raise CheckpointError(f"A save was killed while it replaced {path}. Rename {aside} back to that name.")
+    raise CheckpointError(f"There is no checkpoint at {path}. Check the path, and that every node can see it.")

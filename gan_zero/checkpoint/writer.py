@@ -1,0 +1,189 @@
+"""The collective save: each rank writes its own pieces, then rank 0 commits them."""
+
+import dataclasses
+import io
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gan_zero.checkpoint.background import BackgroundSave
+from gan_zero.checkpoint.directory import Destination, PathLike, local_path, remove
+from gan_zero.checkpoint.errors import CheckpointError, naming
+from gan_zero.checkpoint.manifest import Manifest
+from gan_zero.checkpoint.shards import blocks, write_bytes, write_shards
+from gan_zero.checkpoint.snapshot import Piece, Snapshot
+from gan_zero.ranks import Ranks, name_ranks
+
+_VISIBILITY_SECONDS = 60.0  # The longest that NFS caches a directory by default.
+
+
+class Writer:
+    """Saves checkpoints. A failure on any rank raises on all, and leaves the checkpoint that was there before."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._pending: BackgroundSave | None = None
+
+    def save(self, path: PathLike, snapshot: Snapshot, *, background: bool = False) -> None:
+        """Collective. With `background`, return as soon as `snapshot` has been copied to the host.
+
+        If the previous background save failed, this raises that failure and saves nothing.
+        """
+        ranks = self._ranks
+        with ranks.together("save", error_type=CheckpointError):
+            target = local_path(path)
+            _require_same_request(ranks.meet("save", [os.fspath(path), str(target), bool(background)]))
+            BackgroundSave.join_all()  # Other writers' too: there is one copy on the host, and one channel, at a time.
+            self.wait()
+            payload = _Payload.of(snapshot, ranks.rank, copy=background)
+        if background:
+            pinned = ranks.pinned("checkpoint")
+            self._pending = BackgroundSave(str(target), lambda: _write(pinned, target, payload))
+        else:
+            _write(ranks, target, payload)
+
+    def wait(self) -> None:
+        """Block until this writer's background save is committed, and raise its failure. Not collective."""
+        if (pending := self._pending) is not None:
+            pending.join()
+            self._pending = None
+            pending.report()
+
+    def remove(self, path: PathLike) -> None:
+        """Like `remove`, but not before the background save has succeeded: `path` may be the only whole checkpoint."""
+        target = local_path(path)
+        if self._pending is None:
+            remove(target)
+        else:
+            self._pending.after_success(lambda: remove(target))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Payload:
+    """A snapshot with its objects serialised."""
+
+    pieces: list[Piece]
+    sections: dict[str, bytes]
+    rank_state: bytes
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, rank: int, *, copy: bool) -> "_Payload":
+        for piece in snapshot.pieces:
+            piece.check()
+        state = snapshot.state if rank == 0 else {}
+        return cls(
+            sections={name: _serialise(f'the section "{name}"', value) for name, value in state.items()},
+            rank_state=_serialise(f"the state of rank {rank}", snapshot.rank_state),
+            pieces=[_host_copy(piece) if copy else piece for piece in snapshot.pieces],
+        )
+
+
+def _write(ranks: Ranks, path: Path, payload: _Payload) -> None:
+    destination = None
+    try:
+        with ranks.together("save (creating the directory)", error_type=CheckpointError):
+            if ranks.rank == 0:
+                destination = Destination.create(path)
+        relative = str(destination.shards.relative_to(path.parent)) if destination else None
+        shards = path.parent / ranks.meet("save (sharing the directory)", relative)[0]
+
+        with ranks.together("save (writing)", error_type=CheckpointError):
+            _require_visible(shards, ranks.rank, 0, ranks.timeout)
+            manifest = _write_files(shards, ranks, payload)
+            if ranks.rank != 0:
+                # Too large for the store, and reading it back shows that rank 0 sees this rank's files.
+                write_bytes(_part_path(shards, ranks.rank), manifest.encode())
+
+        with ranks.together("save (committing)", error_type=CheckpointError):
+            if destination is not None:
+                _merge_parts(manifest, shards, ranks)
+                if fault := manifest.find_fault():
+                    raise CheckpointError(f"Nothing was saved to {path}: {fault}. Build the same model on every rank.")
+                destination.commit(manifest)
+    except BaseException:
+        if destination is not None:
+            destination.abandon()
+        raise
+    finally:
+        payload.pieces.clear()  # A traceback would keep the host copy alive.
+
+
+def _write_files(shards: Path, ranks: Ranks, payload: _Payload) -> Manifest:
+    manifest = Manifest(world_size=ranks.world_size, directory=shards.name, rank_states=[f"rank-{ranks.rank}.pt"])
+    write_shards(shards, ranks.rank, payload.pieces, manifest)
+    objects = {manifest.rank_states[0]: payload.rank_state}
+    for index, (section, data) in enumerate(payload.sections.items()):
+        manifest.sections[section] = f"state-{index}.pt"
+        objects[f"state-{index}.pt"] = data
+    manifest.files |= {name: write_bytes(shards / name, data) for name, data in objects.items()}
+    return manifest
+
+
+def _merge_parts(manifest: Manifest, shards: Path, ranks: Ranks) -> None:
+    for rank in range(1, ranks.world_size):
+        part = _part_path(shards, rank)
+        _require_visible(part, 0, rank, ranks.timeout)
+        manifest.merge(Manifest.read(part))
+        with naming("remove", part):
+            part.unlink()
+    for name, file in manifest.files.items():
+        with naming("find", shards / name):
+            if (size := (shards / name).stat().st_size) != file.size:
+                raise CheckpointError(f"{shards / name} has {size} of the {file.size} bytes written. Check the disk.")
+
+
+def _part_path(shards: Path, rank: int) -> Path:
+    return shards / f"rank-{rank}.json"
+
+
+def _require_visible(path: Path, rank: int, creator: int, timeout: float) -> None:
+    deadline = time.monotonic() + min(timeout, _VISIBILITY_SECONDS)
+    while not os.path.exists(path):
+        if time.monotonic() > deadline:
+            raise CheckpointError(
+                f"Rank {rank} can't see {path}, which rank {creator} created. "
+                "Save to a directory on a file system that every node shares."
+            )
+        time.sleep(0.05)
+
+
+def _require_same_request(requests: list[list[Any]]) -> None:
+    given, resolved, background = zip(*requests, strict=True)
+    # Nodes may mount one directory at different places; the save finds out whether it really is one.
+    if len(set(given)) > 1 and len(set(resolved)) > 1:
+        raise CheckpointError(
+            f"The ranks want to save to different paths ({_by_rank(given)}). Pass the same path on every rank: "
+            "build it from values that all ranks share, or broadcast rank 0's."
+        )
+    if len(set(background)) > 1:
+        raise CheckpointError(
+            f"The ranks disagree on saving in the background ({_by_rank(background)}). Set `async_save` alike on all."
+        )
+
+
+def _by_rank(values: tuple[Any, ...]) -> str:
+    distinct = list(dict.fromkeys(values))[:4]
+    return "; ".join(f"{name_ranks(r for r, v in enumerate(values) if v == value)}: {value}" for value in distinct)
+
+
+def _serialise(what: str, value: Any) -> bytes:
+    buffer = io.BytesIO()
+    try:
+        torch.save(value, buffer)
+    except Exception as error:
+        raise CheckpointError(
+            f"Can't save {what}: {error}. Keep it to tensors, numbers, strings, lists and dicts; "
+            "`save_hyperparameters(ignore=[...])` leaves out a hyperparameter."
+        ) from error
+    return buffer.getvalue()
+
+
+def _host_copy(piece: Piece) -> Piece:
+    copy = torch.empty(piece.data.numel(), dtype=piece.data.dtype, device="cpu")
+    # Block by block, because a strided tensor is first made contiguous on its device.
+    for target, source in zip(blocks(copy), blocks(piece.data.detach()), strict=True):
+        target.copy_(source)
+    return dataclasses.replace(piece, data=copy)
