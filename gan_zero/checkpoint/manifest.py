@@ -54,6 +54,7 @@ class FileInfo(NamedTuple):
 class Manifest:
     """A whole checkpoint or, before `merge`, one rank's part of it."""
 
+    version: int = FORMAT_VERSION
     world_size: int
     directory: str
     chunk_bytes: int = CHUNK_BYTES
@@ -117,7 +118,7 @@ class Manifest:
     def encode(self) -> bytes:
         body = {
             "format": FORMAT,
-            "version": FORMAT_VERSION,
+            "version": self.version,
             "world_size": self.world_size,
             "directory": self.directory,
             "chunk_bytes": self.chunk_bytes,
@@ -153,6 +154,7 @@ class Manifest:
     @classmethod
     def _from_json(cls, body: dict[str, Any]) -> "Manifest":
         manifest = cls(
+            version=body["version"],
             world_size=_natural(body["world_size"]),
             directory=str(body["directory"]),
             chunk_bytes=_natural(body["chunk_bytes"]),

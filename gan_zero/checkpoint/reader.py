@@ -48,6 +48,11 @@ class Reader:
                 self._open(name).close()
 
     @property
+    def version(self) -> int:
+        """The format that it was saved in."""
+        return self._manifest.version
+
+    @property
     def world_size(self) -> int:
         """The number of ranks that saved it."""
         return self._manifest.world_size

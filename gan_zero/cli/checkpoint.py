@@ -1,0 +1,169 @@
+"""`gan-zero inspect`, `verify` and `export`."""
+
+import argparse
+import collections
+import sys
+import warnings
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gan_zero.checkpoint import Reader, TensorInfo
+
+
+def add_parsers(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        parser = subparsers.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        parser.add_argument("checkpoint", help="a checkpoint directory, such as last.ckpt")
+        return parser
+
+    inspect = command("inspect", "show what a checkpoint holds")
+    inspect.add_argument("--tensors", action="store_true", help="also list every tensor")
+    inspect.set_defaults(run=_inspect)
+
+    verify = command("verify", "check every byte of a checkpoint against its checksums")
+    verify.set_defaults(run=_verify)
+
+    export = command("export", "write a checkpoint as one ordinary file")
+    export.add_argument("output", help="NAME.safetensors or NAME.pt for weights, NAME.ckpt for a Lightning checkpoint")
+    export.add_argument("--submodule", metavar="NAME", help="only this part, such as generator, with relative keys")
+    average = export.add_mutually_exclusive_group()
+    average.add_argument("--ema", action="store_true", help="averaged weights in place of the live ones")
+    average.add_argument("--ema-of", metavar="NAME", help="the same, from the EMA of this submodule alone")
+    export.add_argument("--no-optimizers", action="store_true", help="leave optimizer state out of a .ckpt")
+    export.add_argument("--force", action="store_true", help="overwrite the output if it exists")
+    export.set_defaults(run=_export)
+
+    for parser in (inspect, export):
+        parser.add_argument("--trust", action="store_true", help="load pickled objects, which can run code")
+    for parser in (verify, export):
+        parser.add_argument("--quiet", action="store_true", help="show no progress bar")
+
+
+def _inspect(arguments: argparse.Namespace) -> int:
+    from gan_zero.checkpoint import CheckpointError, Reader
+
+    reader = Reader(arguments.checkpoint, weights_only=not arguments.trust, check_files=False)
+    files = reader.files
+    problems = [
+        f"{path} is missing or has the wrong size. Run `gan-zero verify`."
+        for path, size in files.items()
+        if not path.is_file() or path.stat().st_size != size
+    ]
+    status = 1 if problems else 0
+
+    def section(name: str) -> dict[str, Any]:
+        try:
+            return reader.state(name) if name in reader.sections else {}
+        except CheckpointError as error:
+            problems.append(str(error))
+            return {}
+
+    trainer = section("trainer")
+    print(reader.path)
+    _print_table(
+        [
+            ("format", reader.version),
+            ("saved by", _count(reader.world_size, "rank")),
+            ("size", f"{_size(sum(files.values()))} in {_count(len(files), 'file')}"),
+            ("sections", ", ".join(reader.sections) or "none"),
+            *((name, trainer[name]) for name in ("epoch", "global_step") if name in trainer),
+        ]
+    )
+    print()
+    _print_table([("contents", "tensors", "elements", "size", "dtype"), *_contents(reader)])
+    if players := section("players"):
+        print()
+        header = ("player", "optimizer", "tensors", "lr", "steps", "skipped")
+        _print_table([header, *(_player_row(name, player) for name, player in players.items())])
+    if arguments.tensors:
+        print()
+        _print_table([(key, list(info.shape), _dtypes([info])) for key, info in reader.tensors.items()])
+    for problem in problems:
+        print(f"gan-zero: {problem}", file=sys.stderr)
+    return status
+
+
+def _verify(arguments: argparse.Namespace) -> None:
+    from gan_zero.checkpoint import Reader
+    from gan_zero.checkpoint.plain import byte_bar
+
+    reader = Reader(arguments.checkpoint, check_files=False)
+    total = sum(reader.files.values())
+    with byte_bar("Verifying", total, not arguments.quiet) as bar:
+        reader.verify(bar.update)
+    print(f"{reader.path} is intact: {_size(total)} in {_count(len(reader.files), 'file')}.")
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    from gan_zero.checkpoint import Reader
+    from gan_zero.checkpoint.directory import local_path
+    from gan_zero.checkpoint.export import export
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        export(
+            Reader(arguments.checkpoint, weights_only=not arguments.trust),
+            arguments.output,
+            submodule=arguments.submodule,
+            ema=arguments.ema if arguments.ema_of is None else arguments.ema_of,
+            optimizers=not arguments.no_optimizers,
+            overwrite=arguments.force,
+            progress=not arguments.quiet,
+        )
+    for warning in caught:
+        print(f"gan-zero: {warning.message}", file=sys.stderr)
+    print(f"Wrote {arguments.output} ({_size(local_path(arguments.output).stat().st_size)}).")
+
+
+def _contents(reader: "Reader") -> list[tuple[Any, ...]]:
+    groups = collections.defaultdict(list)
+    for key, info in reader.tensors.items():
+        kind, _, rest = key.partition("/")
+        if kind == "weights":
+            label = f"weights of {rest.split('.')[0] if '.' in rest else 'the root'}"
+        elif kind == "ema":
+            label = f"EMA of {rest.split('/')[0] or 'the root'}"
+        elif kind == "optimizer":
+            label = f"optimizer {rest.split('/')[0]}"
+        else:
+            label = "buffers of all ranks" if kind == "buffers" else kind
+        groups[label].append(info)
+    return [
+        (label, len(infos), f"{sum(i.numel for i in infos):,}", _size(sum(i.nbytes for i in infos)), _dtypes(infos))
+        for label, infos in groups.items()
+    ]
+
+
+def _player_row(name: str, player: dict[str, Any]) -> tuple[Any, ...]:
+    groups = player["param_groups"]
+    steps = sorted({int(state["step"]) for state in player["state"].values() if "step" in state})
+    return (
+        name,
+        player["class"].rpartition(".")[2],
+        sum(len(group["params"]) for group in groups),
+        ", ".join(dict.fromkeys(f"{float(group['lr']):g}" for group in groups if group.get("lr") is not None)) or "-",
+        f"{steps[0]} to {steps[-1]}" if len(steps) > 1 else steps[0] if steps else "-",
+        player.get("skipped", 0),
+    )
+
+
+def _print_table(rows: list[tuple[Any, ...]]) -> None:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _dtypes(infos: "list[TensorInfo]") -> str:
+    return ", ".join(dict.fromkeys(str(info.dtype).removeprefix("torch.") for info in infos))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _size(size: int) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size} B"
