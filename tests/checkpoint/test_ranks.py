@@ -1,6 +1,8 @@
 """Roll calls and `together` blocks, on real processes."""
 
+import contextlib
 import os
+import random
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -140,3 +142,19 @@ def test_a_rank_that_dies_in_a_block_is_named(ranks, victim):
         assert isinstance(outcome.error, CollectiveError)
         assert victim in outcome.error.missing or "Lost the process group's store" in str(outcome.error)
     assert f"rank {victim}" in str(outcomes[0].error).lower()
+
+
+def test_ranks_that_give_up_at_the_same_moment_recover(ranks):
+    def work():
+        delays, met = random.Random(dist.get_rank()), []
+        for turn in range(100):
+            dist.barrier()
+            time.sleep(delays.uniform(0, 0.008))
+            with contextlib.suppress(CollectiveError):
+                met.append((turn, Ranks(0.004).meet("race", turn)))
+        dist.barrier()
+        return met, Ranks().meet("calm", dist.get_rank())
+
+    for met, calm in ranks(3).run(work):
+        assert calm == [0, 1, 2]
+        assert all(values == [turn] * 3 for turn, values in met)
