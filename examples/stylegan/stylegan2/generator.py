@@ -1,0 +1,136 @@
+"""The generator: modulated convolutions with noise, summed into an image through skip connections."""
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from .architecture import Architecture
+from .layers import ACTIVATION_GAIN, Dense, as_block_input, resample_filter
+from .mapping import Mapping
+from .ops import bias_act, conv2d, fir
+
+Noise = Literal["random", "const", "none"]
+
+
+class StyledConv(nn.Module):
+    """Scales the input by the style and the output by the demodulation, so that all samples share one weight."""
+
+    noise_const: Tensor
+    resample_filter: Tensor
+
+    def __init__(self, inputs: int, resolution: int, architecture: Architecture, *, up: bool = False) -> None:
+        super().__init__()
+        outputs = architecture.channels(resolution)
+        self.weight = nn.Parameter(torch.randn(outputs, inputs, 3, 3))
+        self.noise_strength = nn.Parameter(torch.zeros(()))
+        self.bias = nn.Parameter(torch.zeros(outputs))
+        self.affine = Dense(architecture.latent_dim, inputs, bias=1.0)
+        self.register_buffer("resample_filter", resample_filter())
+        self.register_buffer("noise_const", torch.randn(resolution, resolution))
+        self.size, self.up, self.clamp = (resolution, resolution), up, architecture.clamp
+
+    def forward(self, x: Tensor, w: Tensor, noise: Noise) -> Tensor:
+        style, weight = self.affine(w), self.weight  # [N, I], [O, I, 3, 3]
+        if x.dtype == torch.float16:
+            # Demodulation undoes both divisions; they keep the convolution inside fp16's range.
+            weight = weight / (weight.abs().amax((1, 2, 3), keepdim=True) * math.sqrt(weight[0].numel()))
+            style = style / style.abs().amax(1, keepdim=True)
+        demodulation = (style.square() @ weight.square().sum((2, 3)).t() + 1e-8).rsqrt()  # [N, O]
+
+        x = x * style.to(x.dtype)[:, :, None, None]
+        if self.up:
+            x = conv2d(x, as_block_input(weight.transpose(0, 1), x.dtype), stride=2, transposed=True)
+            x = fir(x, self.resample_filter, pad=(1, 1), size=self.size, gain=4.0)
+        else:
+            x = conv2d(x, as_block_input(weight, x.dtype), padding=1)
+
+        pattern = None
+        if noise != "none":
+            pattern = self.noise_const[None, None] if noise == "const" else w.new_empty(len(x), 1, *self.size).normal_()
+            pattern = pattern * (self.noise_strength * ACTIVATION_GAIN)
+        return bias_act(
+            x, self.bias * ACTIVATION_GAIN, scale=demodulation * ACTIVATION_GAIN, noise=pattern, clamp=self.clamp
+        )
+
+
+class ToImage(nn.Module):
+    def __init__(self, inputs: int, architecture: Architecture) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(architecture.image_channels, inputs, 1, 1))
+        self.bias = nn.Parameter(torch.zeros(architecture.image_channels))
+        self.affine = Dense(architecture.latent_dim, inputs, bias=1.0)
+        self.gain, self.clamp = 1 / math.sqrt(inputs), architecture.clamp
+
+    def forward(self, x: Tensor, w: Tensor) -> Tensor:
+        # With so few outputs, a weight for each sample is far smaller than a modulated copy of x.
+        weight = (self.affine(w) * self.gain)[:, :, None] * self.weight.flatten(1).t()  # [N, I, C]
+        pixels = x.permute(0, 2, 3, 1).flatten(1, 2) @ weight.to(x.dtype)  # [N, H * W, C]
+        image = (pixels.to(self.bias.dtype) + self.bias).transpose(1, 2).unflatten(2, x.shape[2:])
+        return image if self.clamp is None else image.clamp(-self.clamp, self.clamp)
+
+
+class SynthesisBlock(nn.Module):
+    resample_filter: Tensor
+
+    def __init__(self, resolution: int, architecture: Architecture) -> None:
+        super().__init__()
+        channels = architecture.channels(resolution)
+        self.register_buffer("resample_filter", resample_filter())
+        if resolution == 4:
+            self.const = nn.Parameter(torch.randn(channels, 4, 4))
+        else:
+            self.conv0 = StyledConv(architecture.channels(resolution // 2), resolution, architecture, up=True)
+        self.conv1 = StyledConv(channels, resolution, architecture)
+        self.torgb = ToImage(channels, architecture)
+        self.size, self.dtype = (resolution, resolution), architecture.dtype(resolution)
+
+    def forward(
+        self, x: Tensor | None, image: Tensor | None, ws: tuple[Tensor, ...], noise: Noise
+    ) -> tuple[Tensor, Tensor]:
+        if x is None:
+            x = as_block_input(self.const.repeat(len(ws[0]), 1, 1, 1), self.dtype)
+        else:
+            x = self.conv0(as_block_input(x, self.dtype), ws[0], noise)
+        x = self.conv1(x, ws[-2], noise)
+        detail = self.torgb(x, ws[-1])
+        if image is None:
+            return x, detail
+        return x, fir(image, self.resample_filter, up=(2, 2), pad=(2, 2), size=self.size, gain=4.0) + detail
+
+
+class Synthesis(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        for resolution in architecture.resolutions:
+            self.add_module(f"b{resolution}", SynthesisBlock(resolution, architecture))
+
+    def forward(self, ws: Tensor, noise: Noise = "random") -> Tensor:  # [N, num_ws, latent_dim] to [N, C, H, W]
+        styles = ws.unbind(1)
+        x = image = None
+        for level, block in enumerate(self.children()):
+            # A block's last style, for its image, is also the next block's first.
+            x, image = block(x, image, styles[max(2 * level - 1, 0) : 2 * level + 2], noise)
+        assert image is not None
+        return image
+
+
+class Generator(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.synthesis = Synthesis(architecture)
+        width = architecture.latent_dim
+        self.mapping = Mapping(width, architecture.label_dim, width, architecture.mapping_layers)
+
+    def styles(self, z: Tensor, labels: Tensor | None = None, *, psi: float = 1.0, cutoff: int | None = None) -> Tensor:
+        """[N, num_ws, latent_dim]. Truncation scales the first `cutoff` styles' distance from the average by `psi`."""
+        ws = self.mapping(z, labels)[:, None].repeat(1, self.architecture.num_ws, 1)
+        if psi != 1:
+            ws[:, :cutoff] = self.mapping.w_avg + psi * (ws[:, :cutoff] - self.mapping.w_avg)
+        return ws
+
+    def forward(self, z: Tensor, labels: Tensor | None = None, *, psi: float = 1.0, noise: Noise = "random") -> Tensor:
+        """Images of about -1 to 1."""
+        return self.synthesis(self.styles(z, labels, psi=psi), noise)

@@ -1,0 +1,29 @@
+"""Chooses between the fast ops and their plain twins."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Literal
+
+from torch import Tensor
+
+Backend = Literal["auto", "fast", "plain"]
+
+HAS_TRITON = find_spec("triton") is not None
+
+_backend: Backend = "auto"
+
+
+@contextmanager
+def use_backend(backend: Backend) -> Iterator[None]:
+    """`auto` is fast on a GPU and plain elsewhere. `fast` on a CPU needs TRITON_INTERPRET=1."""
+    global _backend
+    previous, _backend = _backend, backend
+    try:
+        yield
+    finally:
+        _backend = previous
+
+
+def is_fast(x: Tensor) -> bool:
+    return _backend == "fast" or (_backend == "auto" and x.is_cuda)
