@@ -1,0 +1,66 @@
+"""Any source as images of one size, with their labels."""
+
+import math
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from ..config import check_resolution
+from ..errors import InputError
+from .digits import Digits
+from .files import ImageFiles
+from .idx import IdxFiles, find_idx
+from .pixels import to_array
+from .source import Source
+
+
+class ImageDataset(Dataset[Tensor]):
+    """Items are uint8 [channels, resolution, resolution], each read from its file when asked for."""
+
+    def __init__(self, source: Source, resolution: int, labels: np.ndarray | None) -> None:
+        self.source, self.resolution, self.channels = source, resolution, source.channels
+        self._labels = np.zeros((len(source), 0), np.float32) if labels is None else labels
+        self.classes = self._labels if self._labels.ndim == 1 else None
+        self.label_dim = self._labels.shape[1] if self._labels.ndim == 2 else int(self._labels.max()) + 1
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, index: int) -> Tensor:
+        return torch.from_numpy(to_array(self.source.image(index), self.resolution, self.channels))
+
+    def labels(self, indices: np.ndarray) -> Tensor:
+        """[..., label_dim], one-hot for classes."""
+        labels = torch.from_numpy(self._labels[indices])
+        return labels if self._labels.ndim == 2 else torch.nn.functional.one_hot(labels, self.label_dim).float()
+
+
+def open_dataset(data: str, *, resolution: int | None = None, labels: str | None = None) -> ImageDataset:
+    """`data` is `digits` or a path; `labels` is `file`, `folders` or None.
+
+    The resolution defaults to the power of two nearest to the images' size, up to 1024.
+    """
+    if resolution is not None:
+        check_resolution(resolution)
+    source = _open_source(data)
+    resolution = resolution or 2 ** min(max(round(math.log2(source.typical_size)), 3), 10)
+    return ImageDataset(source, resolution, None if labels is None else source.labels(labels))
+
+
+def _open_source(data: str) -> Source:
+    if data == "digits":
+        return Digits()
+    path = Path(data).expanduser().absolute()
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Give --data a folder or zip of images, IDX files, or `digits`.")
+    if idx_files := find_idx(path):
+        return IdxFiles(idx_files)
+    if path.is_dir() or path.suffix.lower() == ".zip" or zipfile.is_zipfile(path):
+        return ImageFiles(path)
+    raise InputError(
+        f"{path} is not a folder, a zip or an IDX file of images. Give --data the folder that holds the images."
+    )

@@ -1,0 +1,113 @@
+"""Labels for image files: from `dataset.json`, or from the folders that hold them."""
+
+import json
+import math
+import posixpath
+import re
+import unicodedata
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError, listing
+from .tree import Entry
+
+Label = int | str | tuple[float, ...]
+
+MAX_CLASSES = 100_000
+_SHAPE = 'Write it as {"labels": [["folder/image.png", 0], ...]}.'
+
+
+def labels_from_folders(images: list[Entry]) -> np.ndarray:
+    """Each folder at the first level that has several is a class, numbered in sorted order."""
+    folders = [image.name.split("/")[:-1] for image in images]
+    level = len(posixpath.commonprefix(folders))
+    if loose := [str(image) for image, folder in zip(images, folders, strict=True) if len(folder) == level]:
+        raise InputError(f"These images are in no class's folder:{listing(loose)}Keep one subfolder for each class.")
+    names = [folder[level] for folder in folders]
+    numbered = all(name.isdecimal() for name in names)
+    return np.unique([int(name) for name in names] if numbered else names, return_inverse=True)[1].astype(np.int64)
+
+
+def labels_from_files(images: list[Entry], label_files: list[Entry]) -> np.ndarray:
+    """Whole numbers are classes, names are classes in sorted order, and lists are vectors."""
+    known: dict[str, Label] = {}
+    for file in label_files:
+        for path, value in _pairs(file):
+            if value is None or value == "":
+                continue
+            name, label = _canonical(posixpath.join(posixpath.dirname(file.name), path)), _label(value, file, path)
+            if known.setdefault(name, label) != label:
+                raise InputError(f'{file} gives "{path}" two labels, {known[name]} and {label}. Keep one.')
+    if missing := [str(image) for image in images if _canonical(image.name) not in known]:
+        raise InputError(
+            f"These images have no label in {label_files[0]}:{listing(missing)}"
+            "Add their paths to it, relative to its folder, or train without --cond."
+        )
+    labels = [known[_canonical(image.name)] for image in images]
+    for image, label in zip(images, labels, strict=True):
+        if _kind(label) != _kind(labels[0]):
+            raise InputError(
+                f"The label of {image} is {_kind(label)} ({label!r}), but that of {images[0]} is {_kind(labels[0])}. "
+                "Use one kind throughout."
+            )
+    if isinstance(labels[0], str):
+        return _classes_by_name([str(label) for label in labels], label_files[0])
+    return np.array(labels, dtype=np.int64 if isinstance(labels[0], int) else np.float32)
+
+
+def _pairs(file: Entry) -> list[Any]:
+    try:
+        with file.open() as stream:
+            document = json.loads(stream.read())
+    except UnicodeDecodeError:
+        raise InputError(f"{file} is not in UTF-8. Save it again with that encoding.") from None
+    except json.JSONDecodeError as error:
+        raise InputError(f"{file}, line {error.lineno}: {error.msg}. {_SHAPE}") from None
+    if not isinstance(document, dict) or "labels" not in document:
+        raise InputError(f'{file} has no "labels". {_SHAPE}')
+    pairs = document["labels"]
+    if pairs is None:
+        raise InputError(f'{file} has "labels": null. Fill them in, or train without --cond.')
+    if isinstance(pairs, dict):
+        return list(pairs.items())
+    for pair in pairs if isinstance(pairs, list) else [pairs]:
+        if not (isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], str)):
+            raise InputError(f"{file}: {json.dumps(pair)[:80]} is not a path and a label. {_SHAPE}")
+    return pairs
+
+
+def _canonical(path: str) -> str:
+    """Windows writes backslashes, and macOS splits accents from their letters."""
+    return unicodedata.normalize("NFC", posixpath.normpath(path.strip().replace("\\", "/")))
+
+
+def _label(value: Any, file: Entry, path: str) -> Label:
+    if isinstance(value, str):
+        try:
+            value = float(value)
+        except ValueError:
+            return unicodedata.normalize("NFC", value.strip())
+    if isinstance(value, int | float) and 0 <= value < MAX_CLASSES and value == int(value):
+        return int(value)
+    if isinstance(value, list) and value and all(isinstance(x, int | float) and math.isfinite(x) for x in value):
+        return tuple(value)
+    raise InputError(
+        f'{file}: the label of "{path}" is {json.dumps(value)[:80]}. '
+        f"Use a whole number from 0 to {MAX_CLASSES - 1}, a class name, or a list of numbers."
+    )
+
+
+def _kind(label: Label) -> str:
+    if isinstance(label, tuple):
+        return f"a list of {len(label)}"
+    return "a number" if isinstance(label, int) else "a name"
+
+
+def _classes_by_name(names: list[str], file: Entry) -> np.ndarray:
+    classes, indices = np.unique(names, return_inverse=True)
+    seen: dict[str, str] = {}
+    for name in map(str, classes):
+        if (other := seen.setdefault(re.sub(r"\s+", " ", name.casefold()), name)) != name:
+            raise InputError(f'{file} has the classes "{other}" and "{name}". Spell them alike, or rename one.')
+    return indices.astype(np.int64)

@@ -1,0 +1,20 @@
+"""What every kind of data provides."""
+
+from typing import Protocol
+
+import numpy as np
+from PIL import Image
+
+
+class Source(Protocol):
+    channels: int  # 1 if every image is grey, otherwise 3
+    typical_size: int  # the median of the images' shorter sides
+    version: object  # changes whenever the images do
+
+    def __len__(self) -> int: ...
+
+    def image(self, index: int) -> Image.Image: ...
+
+    def labels(self, origin: str) -> np.ndarray:
+        """Class indices [N] or vectors [N, D], from the data's label `file` or its `folders`."""
+        ...

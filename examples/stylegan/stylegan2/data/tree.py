@@ -1,0 +1,74 @@
+"""The files in a folder or a zip, as one tree in which a zip is like any other folder."""
+
+import os
+import zipfile
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from ..errors import InputError
+
+
+class Entry(NamedTuple):
+    name: str  # from the top of the tree, with forward slashes
+    file: str
+    member: str | None = None  # if `file` is a zip
+
+    def __str__(self) -> str:
+        return self.file if self.member is None else f"{self.file}/{self.member}"
+
+    def open(self) -> IO[bytes]:
+        if self.member is None:
+            return open(self.file, "rb")
+        return _archive(self.file, os.getpid(), os.stat(self.file).st_mtime_ns).open(self.member)
+
+
+@lru_cache(maxsize=128)
+def _archive(file: str, process: int, modified: int) -> zipfile.ZipFile:
+    """One for each process: forked loaders would otherwise share a file position."""
+    return zipfile.ZipFile(file)
+
+
+def _hidden(part: str) -> bool:
+    return (part.startswith(".") and part != ".") or part == "__MACOSX"
+
+
+def list_tree(root: Path) -> list[Entry]:
+    """Sorted by name, without dot-files and what lies in dot-folders."""
+    return sorted(_folder(root, "", {root.resolve()}) if root.is_dir() else _zip(str(root), ""))
+
+
+def _folder(path: Path, prefix: str, parents: set[Path]) -> Iterator[Entry]:
+    try:
+        children = [child for child in os.scandir(path) if not _hidden(child.name)]
+    except OSError as error:
+        raise InputError(
+            f"Can't list {path}: {error.strerror}. Make it readable, or move it out of the data."
+        ) from None
+    for child in children:
+        if child.is_dir():
+            target = Path(child.path).resolve()
+            if target not in parents:  # a link back up the tree
+                yield from _folder(Path(child.path), f"{prefix}{child.name}/", parents | {target})
+        elif child.name.lower().endswith(".zip"):
+            yield from _zip(child.path, f"{prefix}{child.name}/")
+        elif child.is_file() or child.is_symlink():
+            yield Entry(prefix + child.name, child.path)
+
+
+def _zip(file: str, prefix: str) -> Iterator[Entry]:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            members = archive.namelist()
+    except (zipfile.BadZipFile, OSError) as error:
+        raise InputError(
+            f"{file} can't be read as a zip ({error}). Copy it again, or move it out of the data."
+        ) from None
+    for member in members:
+        name = member.replace("\\", "/").removeprefix("./")
+        if name.endswith("/") or not name or any(map(_hidden, name.split("/"))):
+            continue
+        if name.lower().endswith(".zip"):
+            raise InputError(f"{file} holds another zip, {member}, which can't be read in place. Unpack the outer one.")
+        yield Entry(prefix + name, file, member)
