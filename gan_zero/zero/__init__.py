@@ -1,0 +1,1 @@
+"""Several ordinary optimizers on one DeepSpeed engine. Only `adapters` imports DeepSpeed."""

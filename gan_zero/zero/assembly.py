@@ -1,0 +1,163 @@
+"""From a model and its optimizers to sharded state. All checks come before the first change to either."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gan_zero.zero import collectives, process_group, registry
+from gan_zero.zero.adapters.engine import start_engine
+from gan_zero.zero.channel import Channel
+from gan_zero.zero.elementwise import Nature, examine
+from gan_zero.zero.gradients.overlapped import OverlappedGradients
+from gan_zero.zero.gradients.sharded import ShardedGradients
+from gan_zero.zero.gradients.whole import Gradients
+from gan_zero.zero.layout import Bucket, Slot, assign_slots, fill_buckets
+from gan_zero.zero.optimizer import make_plain
+from gan_zero.zero.player import Player
+from gan_zero.zero.settings import Settings
+from gan_zero.zero.weights.flat import FlatWeights
+from gan_zero.zero.weights.parameter import shard_of
+from gan_zero.zero.weights.partitioned import PartitionedWeights, converting, is_shardable, unshard
+from gan_zero.zero.weights.whole import Weights
+
+
+@dataclasses.dataclass
+class Parts:
+    device: torch.device
+    slots: dict[Tensor, Slot]
+    players: dict[str, Player]
+    weights: Weights
+    gradients: Gradients
+    engine: Any
+
+
+def assemble(
+    model: nn.Module, optimizers: Mapping[str, Optimizer], settings: Settings, device: torch.device | str | None
+) -> Parts:
+    _check_arguments(model, optimizers)
+    slots = assign_slots(model, optimizers)
+    _check_parameters(slots, settings)
+    device = process_group.resolve_device(device or next((p.device for p in model.parameters()), "cpu"))
+    process_group.join(device)
+    for optimizer in optimizers.values():
+        make_plain(optimizer)
+    natures = {name: _examine(name, optimizer, settings, device) for name, optimizer in optimizers.items()}
+    process_group.require_same("model and optimizers", _facts(model, slots, optimizers, settings))
+
+    if (earlier := registry.find(model)) is not None:
+        earlier.close()
+    _place(model, settings, device)
+    channel = Channel.current()
+    for slot in slots.values():
+        slot.share_evenly(channel.rank, channel.world_size)
+    buckets = [
+        bucket
+        for name, optimizer in optimizers.items()
+        for bucket in fill_buckets(
+            name, [[slots[p] for p in group["params"]] for group in optimizer.param_groups], settings.bucket_elements
+        )
+    ]
+    weights: Weights
+    if settings.stage == 3:
+        weights = PartitionedWeights(model, slots.values(), settings, device)
+    else:
+        weights = FlatWeights(buckets) if settings.stage else Weights()
+    model.to(device)
+    collectives.broadcast(t for t in itertools.chain(model.parameters(), model.buffers()) if shard_of(t) is None)
+    engine = start_engine(model, buckets, settings, device) if buckets else None
+    weights.adopt([slot for bucket in buckets for slot in bucket.slots])
+
+    gradients = _gradients(list(slots.values()), buckets, settings, device)
+    players = {
+        name: Player(
+            name, o, natures[name], [s for s in slots.values() if s.player == name], weights, gradients, device
+        )
+        for name, o in optimizers.items()
+    }
+    return Parts(device, slots, players, weights, gradients, engine)
+
+
+def _check_arguments(model: nn.Module, optimizers: Mapping[str, Optimizer]) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError("`model` must be one `nn.Module` that holds every network: use `nn.ModuleDict` for several.")
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        raise TypeError("GANZero averages the gradients itself. Pass the model without `DistributedDataParallel`.")
+    if not isinstance(optimizers, Mapping) or not all(
+        isinstance(name, str) and isinstance(optimizer, Optimizer) for name, optimizer in optimizers.items()
+    ):
+        raise TypeError(
+            '`optimizers` must map names to torch optimizers: {"generator": opt_g, "discriminator": opt_d}.'
+        )
+
+
+def _check_parameters(slots: Mapping[Tensor, Slot], settings: Settings) -> None:
+    for slot in slots.values():
+        param = slot.param
+        if slot.player is not None and settings.stage and not param.is_floating_point():
+            raise ValueError(f"Parameter {slot.name} is {param.dtype}, which can't be sharded. Use stage 0.")
+        if slot.player is not None and param.dtype == torch.float16:
+            raise ValueError(
+                f'Parameter {slot.name} is float16, whose gradients underflow. Keep it in float32 under "16-mixed", '
+                'or use "bf16-true".'
+            )
+        doubled = param.dtype == torch.float64 or settings.precision == "64-true"
+        if slot.player is not None and doubled and (settings.offload_optimizer or settings.offload_parameters):
+            raise ValueError(f"Offloaded masters are float32, but {slot.name} is float64. Turn offloading off.")
+        if settings.stage == 3 and is_shardable(param) and shard_of(param) is None and type(param) is not nn.Parameter:
+            raise TypeError(
+                f"Parameter {slot.name} is a {type(param).__name__}, and stage 3 shards only plain `nn.Parameter`s. "
+                "Use stage 2."
+            )
+
+
+def _examine(name: str, optimizer: Optimizer, settings: Settings, device: torch.device) -> Nature:
+    nature = examine(optimizer, torch.device("cpu") if settings.offload_optimizer else device)
+    if settings.stage and not nature.elementwise:
+        where = " on the CPU" if settings.offload_optimizer and device.type != "cpu" else ""
+        raise ValueError(
+            f'The optimizer of "{name}", {type(optimizer).__name__}, is not elementwise{where}: on the slices that '
+            f"stage {settings.stage} gives each rank it would compute another update. Use stage 0, or an elementwise "
+            "optimizer such as Adam, AdamW, SGD or RMSprop."
+        )
+    return nature
+
+
+def _facts(
+    model: nn.Module, slots: Mapping[Tensor, Slot], optimizers: Mapping[str, Optimizer], settings: Settings
+) -> list[str]:
+    facts = [f"{name}={value}" for name, value in vars(settings).items() if name != "collective_timeout"]
+    for slot in slots.values():
+        state = "trainable" if slot.param.requires_grad else "frozen"
+        facts.append(f"{slot.name} {tuple(slot.shape)} ({slot.param.dtype}, {state}, player {slot.player})")
+    facts += [f"buffer {name} {tuple(buffer.shape)} ({buffer.dtype})" for name, buffer in model.named_buffers()]
+    for name, optimizer in optimizers.items():
+        for group in optimizer.param_groups:
+            options = {key: value for key, value in group.items() if isinstance(value, int | float | tuple)}
+            facts.append(f'{type(optimizer).__name__} {options} for "{name}"')
+            facts += [f'{slots[param].name} in the optimizer of "{name}"' for param in group["params"]]
+    return facts
+
+
+def _place(model: nn.Module, settings: Settings, device: torch.device) -> None:
+    """At stage 3 the parameters go to the device later, one at a time, as they are partitioned."""
+    if settings.stage < 3:
+        unshard(model)
+        model.to(device)
+    if (dtype := settings.weight_dtype) is not None:
+        with converting(model):
+            model.to(dtype)
+
+
+def _gradients(slots: list[Slot], buckets: list[Bucket], settings: Settings, device: torch.device) -> Gradients:
+    trainable = [s for s in slots if s.player is None and (s.param.is_floating_point() or s.param.is_complex())]
+    unowned = fill_buckets(None, [trainable], settings.bucket_elements)
+    offloads = settings.offload_optimizer or settings.offload_parameters
+    if settings.stage == 0 or (Channel.current().world_size == 1 and not offloads):
+        return Gradients(slots, buckets + unowned, device)
+    kind = ShardedGradients if settings.stage == 1 else OverlappedGradients
+    return kind(slots, unowned, device, buckets, settings.offload_optimizer)

@@ -1,0 +1,159 @@
+"""The agreement that precedes every collective on weights or gradients.
+
+Collectives that don't match hang, abort the process, or mix up two tensors of equal size. So the ranks first tell each
+other what they are about to do, in a message of fixed size over a CPU group: that can't mismatch, and it never waits
+for the device. The same message carries bit masks, such as which parameters received a gradient.
+"""
+
+import atexit
+import contextlib
+import json
+import threading
+import time
+import weakref
+import zlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gan_zero.ranks import CollectiveError, name_ranks
+
+_TAG_BYTES = 8
+_MASK_BYTES = 120
+_DESCRIPTION_BYTES = 256
+_PATIENCE_SECONDS = 3.0
+_STUCK = "waiting in a collective of its own, such as a barrier"
+_ADVICE = (
+    "Every rank must make the same calls to backward, step and clipping, and at stage 3 run the same modules in the "
+    "same order. To use weights on one rank alone, to sample pictures for instance, enter `with "
+    "gan_zero.gathered(module):` on every rank, or call `gan_zero.full_state_dict(module)` on every rank. Read "
+    "`p.grad` on every rank or on none."
+)
+
+
+class Channel:
+    """One per default process group; get it from `Channel.current()`."""
+
+    _latest: "Channel | None" = None
+
+    def __init__(self) -> None:
+        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        self._world = weakref.ref(dist.group.WORLD)
+        self._rounds = 0
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
+        self._group: Any = None
+        if self.world_size > 1:
+            # Held weakly, so that `destroy_process_group` closes its sockets.
+            timeout = dist.group.WORLD._get_backend(_any_device()).options._timeout  # type: ignore[union-attr]
+            self._group = weakref.ref(dist.new_group(backend="gloo", timeout=timeout))
+            self._watchdog = threading.Thread(target=self._watch, name="gan_zero watchdog", daemon=True)
+            self._watchdog.start()
+            atexit.register(self._close)
+
+    @classmethod
+    def current(cls) -> "Channel":
+        """Collective on its first call in a process group."""
+        if not dist.is_initialized():
+            raise CollectiveError(
+                "The process group that shares these weights has been destroyed. Call `gan_zero.full_state_dict` or "
+                "save a checkpoint before destroying it."
+            )
+        if cls._latest is None or cls._latest._world() is not dist.group.WORLD:
+            if cls._latest is not None:
+                cls._latest._close()
+            cls._latest = cls()
+        return cls._latest
+
+    def agree(self, what: str, mask: int = 0, width: int = 0, key: int = 0) -> int:
+        """Check that all ranks are about to do `what`, and return the union of their masks of `width` bits.
+
+        `key` stands for any detail that must match too, but is not worth spelling out.
+        """
+        if self.world_size == 1:
+            return mask
+        with self._lock:
+            return self._agree(what, mask, width, key)
+
+    def collect(self, what: str, value: Any) -> list[Any]:
+        """Every rank's picklable `value`."""
+        if self.world_size == 1:
+            return [value]
+        self.agree(what)
+        values: list[Any] = [None] * self.world_size
+        dist.all_gather_object(values, value, group=self._group())
+        return values
+
+    def _agree(self, what: str, mask: int, width: int, key: int) -> int:
+        self._rounds += 1
+        tag = (hash((zlib.crc32(what.encode()), width, key)) % 2**64).to_bytes(_TAG_BYTES, "little")
+        payload = mask.to_bytes(max(_MASK_BYTES, -(-width // 8)), "little")
+        heads = self._exchange(what, tag + payload[:_MASK_BYTES])
+        if any(head[:_TAG_BYTES] != tag for head in heads):
+            raise self._disagreement(what)
+        tails = self._exchange(what, payload[_MASK_BYTES:]) if len(payload) > _MASK_BYTES else [b""] * len(heads)
+        for head, tail in zip(heads, tails, strict=True):
+            mask |= int.from_bytes(head[_TAG_BYTES:] + tail, "little")
+        return mask
+
+    def _exchange(self, what: str, message: bytes) -> list[bytes]:
+        """All-to-all takes one hop, where a ring would take one per rank."""
+        size = len(message)
+        sent, received = bytearray(message * self.world_size), bytearray(size * self.world_size)
+        try:
+            dist.all_to_all_single(
+                torch.frombuffer(received, dtype=torch.uint8),
+                torch.frombuffer(sent, dtype=torch.uint8),
+                group=self._group(),
+            )
+        except RuntimeError as error:
+            raise CollectiveError(
+                f"Rank {self.rank} lost another rank while {what}: that one died, raised an error or left the loop "
+                f"early, and its output has the cause. If it ended normally, the ranks did different things. {_ADVICE}"
+            ) from error
+        return [bytes(received[start : start + size]) for start in range(0, len(received), size)]
+
+    def _disagreement(self, what: str) -> CollectiveError:
+        doing: dict[str, list[int]] = {}
+        for rank, text in enumerate(self._exchange(what, what.encode()[:_DESCRIPTION_BYTES].ljust(_DESCRIPTION_BYTES))):
+            doing.setdefault(text.decode(errors="ignore").strip(), []).append(rank)
+        summary = "; ".join(f"{name_ranks(ranks)}: {text}" for text, ranks in doing.items())
+        return CollectiveError(f"The ranks are out of step ({summary}). {_ADVICE}")
+
+    def _watch(self) -> None:
+        """Break the one deadlock that messages can't: this rank sits in a barrier while another waits for its message.
+
+        A slow rank is not mistaken for it, however slow. The sign is that this rank has entered more collectives of the
+        default group than another, which in turn has sent more messages. The watchdog then answers for this rank.
+        """
+        seen, since = None, time.monotonic()
+        with contextlib.suppress(Exception):  # The process group may be destroyed at any moment.
+            while not self._closing.wait(0.5) and self._world() is dist.group.WORLD:
+                if (position := self._position()) != seen:
+                    seen, since = position, time.monotonic()
+                elif time.monotonic() - since > _PATIENCE_SECONDS and self._is_awaited(position):
+                    with self._lock, contextlib.suppress(CollectiveError):
+                        if self._position() == position:
+                            self._agree(_STUCK, 0, 0, 0)
+
+    def _position(self) -> tuple[int, int]:
+        return self._rounds, dist.group.WORLD._get_sequence_number_for_group()  # type: ignore[union-attr]
+
+    def _is_awaited(self, position: tuple[int, int]) -> bool:
+        """Publish where this rank is stalled, and compare it with the others that are."""
+        store = dist.PrefixStore("gan_zero/stalled", dist.distributed_c10d._get_default_store())
+        store.set(str(self.rank), json.dumps(position))
+        if self._lock.locked():
+            return False
+        others = (json.loads(store.get(str(rank))) for rank in range(self.world_size) if store.check([str(rank)]))
+        return any(rounds > position[0] and collectives < position[1] for rounds, collectives in others)
+
+    def _close(self) -> None:
+        self._closing.set()
+        if self.world_size > 1:
+            self._watchdog.join(timeout=2)
+
+
+def _any_device() -> torch.device:
+    return dist.group.WORLD._device_types[0]  # type: ignore[union-attr]

@@ -1,0 +1,67 @@
+"""The collectives that move weights and gradients, over the default process group."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def _function(name: str, older_name: str) -> Callable[..., Any]:
+    return getattr(dist, name, None) or getattr(dist, older_name)
+
+
+def start_reduce_scatter(rows: Tensor, dtype: torch.dtype) -> Callable[[], Tensor]:
+    """Begin to sum row `r` of every rank's `rows` onto rank `r`. The returned function waits for this rank's sum."""
+    if len(rows) == 1:
+        return lambda: rows[0].to(dtype)
+    if rows.is_cpu:
+        # Gloo's reduce-scatter is a whole all-reduce and a copy: over twice as slow as exchanging the rows.
+        received = torch.empty_like(rows)
+        exchange = dist.all_to_all_single(received, rows, async_op=True)
+
+        def add_rows() -> Tensor:
+            exchange.wait()
+            total = received[0].to(dtype) + received[1]
+            for row in received[2:]:
+                total += row
+            return total
+
+        return add_rows
+    total = torch.empty_like(rows[0])
+    work = _function("reduce_scatter_single", "reduce_scatter_tensor")(total, rows.view(-1), async_op=True)
+
+    def wait() -> Tensor:
+        work.wait()
+        return total.to(dtype)
+
+    return wait
+
+
+def start_all_gather(flat: Tensor) -> Any:
+    """Begin to fill `flat` in place, each rank supplying its own equal share."""
+    share = flat.view(dist.get_world_size(), -1)[dist.get_rank()]
+    return _function("all_gather_single", "all_gather_into_tensor")(flat, share, async_op=True)
+
+
+def assemble(piece: Tensor, start: int, shape: torch.Size, device: torch.device) -> Tensor:
+    """The whole tensor, bit for bit, of which each rank holds the flat `piece` that begins at its `start`."""
+    whole = torch.zeros(shape.numel(), dtype=piece.dtype, device=device)
+    whole[start : start + piece.numel()] = piece
+    if dist.get_world_size() > 1 and whole.numel():
+        # Summed as integers: a float sum would turn -0.0 into 0.0.
+        dist.all_reduce(whole.view(torch.int32 if whole.nbytes % 4 == 0 else torch.uint8))
+    return whole.view(shape)
+
+
+def broadcast(tensors: Iterable[Tensor]) -> None:
+    """Give every rank the values of rank 0."""
+    if dist.get_world_size() == 1:
+        return
+    for tensor in tensors:
+        if tensor.numel() and tensor.layout == torch.strided:
+            dense = tensor.data.contiguous()
+            dist.broadcast(dense.view(-1).view(torch.uint8), 0)
+            if dense.data_ptr() != tensor.data_ptr() and dist.get_rank() != 0:
+                tensor.data.copy_(dense)

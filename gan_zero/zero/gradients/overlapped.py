@@ -1,0 +1,109 @@
+"""Stages 2 and 3: each bucket is reduced as soon as backward has filled it, so whole gradients never pile up.
+
+Before each reduction the ranks exchange which buckets they want reduced, and all reduce the union. A rank that has
+finished goes on answering until all have. So ranks may reach different parameters, in any order, and a parameter may
+receive its gradient several times, as it does under reentrant checkpointing.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from gan_zero.zero.gradients.placeholders import Consumed
+from gan_zero.zero.gradients.sharded import ShardedGradients
+from gan_zero.zero.layout import Bucket, Slot, mask_of
+
+
+class OverlappedGradients(ShardedGradients):
+    def __init__(
+        self,
+        slots: Sequence[Slot],
+        whole_buckets: list[Bucket],
+        device: torch.device,
+        buckets: list[Bucket],
+        host: bool,
+    ) -> None:
+        super().__init__(slots, whole_buckets, device, buckets, host)
+        self._places = {slot.bit: (slot, index) for index, bucket in enumerate(buckets) for slot in bucket.slots}
+        self._scale: float | None = None  # None outside our backward: a bare `loss.backward()` is reduced by the step.
+        self._unreduced = 0
+        self._awaited: dict[int, int] = {}
+        self._sent: set[int] = set()
+        self._refilled: set[int] = set()
+        self._accumulators: dict[Slot, Any] = {}
+        self._hooks = []
+        for slot in self._sharded:
+            trainable = slot.param.requires_grad
+            slot.param.requires_grad_(True)  # Hooks stay when it is frozen, but can't be added then.
+            hook = functools.partial(_on_gradient, weakref.ref(self), slot.bit)
+            self._hooks.append(slot.param.register_post_accumulate_grad_hook(hook))
+            slot.param.requires_grad_(trainable)
+
+    def close(self) -> None:
+        super().close()
+        for hook in self._hooks:
+            hook.remove()
+        self._accumulators.clear()
+
+    def _run(self, run: Callable[[], None], scale: float) -> None:
+        self._scale, self._unreduced, self._awaited, self._sent = scale, 0, {}, set()
+        try:
+            super()._run(run, scale)
+            running = True
+            while running:
+                left = (index for index, bucket in enumerate(self._buckets) if bucket.mask & self._unreduced)
+                running = self._negotiate(sum(1 << index for index in left), running=False)
+        finally:
+            self._scale = None
+        self._finish(0)
+
+    def _settle(self) -> None:
+        if self._whole_buckets:
+            super()._settle()
+
+    def _arrive(self, bit: int) -> None:
+        slot, index = self._places[bit]
+        if self._scale is None or type(slot.param.grad) is Consumed:
+            return
+        self._unreduced |= bit
+        if index not in self._awaited:
+            if index in self._sent:
+                self._refilled.add(index)
+            self._awaited[index] = mask_of(s for s in self._buckets[index].slots if self._is_expected(s, index))
+        self._awaited[index] &= ~bit
+        if not self._awaited[index]:
+            del self._awaited[index]
+            self._sent.add(index)
+            self._negotiate(1 << index, running=True)
+
+    def _is_expected(self, slot: Slot, index: int) -> bool:
+        if not slot.param.requires_grad or type(slot.param.grad) is Consumed:
+            return False
+        if index in self._refilled:  # It is filled by nested backwards, which can't be asked ahead.
+            return True
+        if slot not in self._accumulators:
+            with torch._C.DisableTorchFunctionSubclass():
+                self._accumulators[slot] = get_gradient_edge(slot.param).node
+        return torch._C._will_engine_execute_node(self._accumulators[slot])
+
+    def _negotiate(self, buckets: int, *, running: bool) -> bool:
+        """Reduce the buckets that any rank asks for. Returns whether any rank's backward is still running."""
+        assert self._scale is not None
+        count = len(self._buckets)
+        message = running | buckets << 1 | self._unreduced << (count + 1)
+        union = self._channel.agree("reducing gradients in backward", message, 1 + count + len(self._slots))
+        for index in reversed(range(count)):
+            if union >> (index + 1) & 1:
+                self._reduce(self._buckets[index], union >> (count + 1), self._scale)
+                self._unreduced &= ~self._buckets[index].mask
+        return bool(union & 1)
+
+
+def _on_gradient(owner: "weakref.ref[OverlappedGradients]", bit: int, param: Tensor) -> None:
+    if (gradients := owner()) is not None and param.grad is not None:
+        gradients._arrive(bit)

@@ -1,0 +1,152 @@
+"""Gradients that every rank holds whole, in `p.grad`, as under plain data parallelism.
+
+That is stage 0, any stage on one rank, and at every stage the parameters that are in no optimizer.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gan_zero.zero.channel import Channel
+from gan_zero.zero.gradients.placeholders import Consumed, Placeholder
+from gan_zero.zero.layout import Bucket, Slot, mask_of
+
+# The gradients that a step or a clip works on: for each parameter that has one, this rank's elements, if it has any.
+Pieces = dict[Slot, Tensor | None]
+
+
+class Gradients:
+    def __init__(self, slots: Sequence[Slot], whole_buckets: list[Bucket], device: torch.device) -> None:
+        self._channel = Channel.current()
+        self._slots, self._device = slots, device
+        self._whole_buckets = whole_buckets
+        self._consumed: dict[Slot, Consumed] = {}
+        self._averaged: dict[Slot, tuple[weakref.ref[Tensor], int]] = {}
+
+    def backward(self, run: Callable[[], None], scale: float = 1.0, *, settle: bool = True) -> None:
+        """Run a backward whose loss was multiplied by `scale`. Afterwards gradients are in true units again.
+
+        Without `settle`, `p.grad` may hold this rank's gradient alone until the step, which saves a round of messages.
+        """
+        if scale != 1 and (earlier := self._locals()):
+            torch._foreach_mul_(earlier, scale)
+        self._run(run, scale)
+        if scale != 1:
+            unscale(self._locals(), scale)
+        if settle and self._channel.world_size > 1:
+            self._settle()
+
+    def collect(self, slots: Sequence[Slot], what: str) -> Pieces:
+        """Collective: finish averaging these gradients."""
+        gradients = self._fresh(slots, what)
+        if self._channel.world_size > 1:
+            self._average(slots, what)
+            gradients = {slot: slot.param.grad for slot in slots}
+        return {slot: gradient for slot, gradient in gradients.items() if gradient is not None}
+
+    def combine(self, values: Tensor, operation: dist.ReduceOp.RedOpType) -> Tensor:
+        """Turn a statistic of this rank's pieces into one of the whole gradients."""
+        return values
+
+    def edited(self, pieces: Pieces) -> None:
+        """All ranks changed these alike, so there is no need to average them again."""
+        for slot, gradient in pieces.items():
+            if slot in self._averaged and gradient is not None:
+                self._averaged[slot] = weakref.ref(gradient), gradient._version
+
+    def consume(self, slots: Iterable[Slot]) -> None:
+        for slot in slots:
+            if (placeholder := self._consumed.get(slot)) is None:
+                placeholder = self._consumed[slot] = Consumed.of(slot, self)
+            slot.param.grad = placeholder
+
+    def set_to_zero(self, slot: Slot) -> None:
+        slot.param.grad = torch.zeros_like(slot.param)
+
+    def has_pending(self, slots: Iterable[Slot]) -> bool:
+        return any(slot.param.grad is not None and type(slot.param.grad) is not Consumed for slot in slots)
+
+    def close(self) -> None:
+        for slot in self._slots:
+            if isinstance(slot.param.grad, Placeholder):
+                slot.param.grad = None
+        self._consumed.clear()
+
+    def _run(self, run: Callable[[], None], scale: float) -> None:
+        run()
+
+    def _locals(self) -> list[Tensor]:
+        """The tensors that the coming backward may add to."""
+        gradients = (slot.param.grad for slot in self._slots if slot.param.requires_grad)
+        return [g.detach() for g in gradients if g is not None and not isinstance(g, Placeholder)]
+
+    def _settle(self) -> None:
+        self._average([slot for bucket in self._whole_buckets for slot in bucket.slots], "ending a backward")
+
+    def _fresh(self, slots: Sequence[Slot], what: str) -> Pieces:
+        gradients: Pieces = {slot: slot.param.grad for slot in slots}
+        for slot, gradient in gradients.items():
+            if type(gradient) is Consumed:
+                raise RuntimeError(
+                    f"While {what}: the gradient of {slot.name} was consumed by the last step and has not been cleared "
+                    "since, so it can't be added to or applied again. Call `optimizer.zero_grad()` between steps."
+                )
+        return gradients
+
+    def _average(self, slots: Sequence[Slot], what: str) -> None:
+        """A parameter that any rank reached gets a gradient on all of them, as under DDP."""
+        changed = mask_of(slot for slot in slots if self._is_unaveraged(slot))
+        self._all_reduce(self._channel.agree(what, changed, len(self._slots)))
+
+    def _is_unaveraged(self, slot: Slot) -> bool:
+        gradient = slot.param.grad
+        if gradient is None or type(gradient) is Consumed:
+            return False
+        reference, version = self._averaged.get(slot, (None, None))
+        return reference is None or reference() is not gradient or version != gradient._version
+
+    def _all_reduce(self, mask: int) -> None:
+        started = []
+        for bucket in self._whole_buckets:
+            if bucket.mask & mask:
+                slots = [slot for slot in bucket.slots if slot.bit & mask]
+                flat = self._pack(slots)
+                started.append((dist.all_reduce(flat, async_op=True), slots))
+        for work, slots in started:
+            work.wait()
+            for slot in slots:
+                gradient = slot.param.grad
+                assert gradient is not None
+                self._averaged[slot] = weakref.ref(gradient), gradient._version
+
+    def _pack(self, slots: list[Slot]) -> Tensor:
+        """Move these gradients, divided by the number of ranks, into one buffer. Each keeps its identity."""
+        sizes = [slot.shape.numel() for slot in slots]
+        flat = torch.empty(sum(sizes), dtype=slots[0].param.dtype, device=self._device)
+        for slot, span in zip(slots, flat.split(sizes), strict=True):
+            gradient = slot.param.grad
+            if gradient is None or type(gradient) is Consumed:
+                gradient = slot.param.grad = torch.zeros_like(slot.param)
+            require_dense(slot, gradient)
+            # Fused optimizers need a gradient in its parameter's memory format, which autograd gave it.
+            view = span.data.as_strided(slot.shape, torch.empty_like(gradient, device="meta").stride())
+            torch.div(gradient.detach(), self._channel.world_size, out=view)
+            gradient.data = view
+        return flat
+
+
+def require_dense(slot: Slot, gradient: Tensor) -> None:
+    if gradient.layout != torch.strided:
+        raise RuntimeError(f"{slot.name} has a sparse gradient, which can't be sharded. Build it with `sparse=False`.")
+
+
+def unscale(gradients: list[Tensor], scale: float) -> None:
+    if gradients:
+        torch._foreach_mul_(gradients, 1 / scale)
+        # An overflow becomes NaN, which survives clipping by value where infinity would not.
+        for gradient in gradients:
+            gradient.nan_to_num_(math.nan, math.nan, math.nan)

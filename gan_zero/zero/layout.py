@@ -1,0 +1,114 @@
+"""Which elements of which parameter each rank owns."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+HALF = (torch.float16, torch.bfloat16)
+_BUCKETS_PER_PLAYER = 8
+_LEAST_BUCKET, _LARGEST_BUCKET = 2**20, 2**25
+
+
+@dataclasses.dataclass(eq=False)
+class Slot:
+    """One parameter. This rank owns `size` elements of it, from `start`, in row-major order."""
+
+    name: str
+    param: nn.Parameter
+    bit: int  # Its place in the masks that ranks exchange.
+    shape: torch.Size
+    managed: Any = dataclasses.field(repr=False)  # What the merged optimizer holds: `param`, or at stage 3 its twin.
+    player: str | None = None
+    start: int = 0
+    size: int = 0
+    # What this rank updates: the whole parameter at stage 0, above it a flat slice, or None if it owns nothing.
+    weight: Tensor | None = dataclasses.field(default=None, repr=False)
+    # What the optimizer sees: `weight` itself, or its fp32 or offloaded copy.
+    master: Tensor | None = dataclasses.field(default=None, repr=False)
+    sliced: bool = False
+    # Where the owned elements lie in this rank's row of its bucket.
+    row_offset: int = 0
+
+    def own(self, whole: Tensor) -> Tensor:
+        """This rank's elements of a tensor that is shaped like the parameter."""
+        return whole.reshape(-1)[self.start : self.start + self.size]
+
+    def share_evenly(self, rank: int, world_size: int) -> None:
+        count = self.shape.numel()
+        share = -(-count // world_size)
+        self.start = min(rank * share, count)
+        self.size = min(share, count - self.start)
+
+
+@dataclasses.dataclass(eq=False)
+class Bucket:
+    """Parameters of one group of one player that travel together, and one group of the merged optimizer."""
+
+    player: str | None
+    slots: list[Slot]
+    mask: int
+    # Stages 1 and 2: the buffer that the weights are views of, and where each begins in it.
+    flat: Tensor | None = dataclasses.field(default=None, repr=False)
+    offsets: list[int] = dataclasses.field(default_factory=list)
+
+
+def mask_of(slots: Iterable[Slot]) -> int:
+    return sum(slot.bit for slot in slots)
+
+
+def assign_slots(model: nn.Module, optimizers: Mapping[str, Optimizer]) -> dict[Tensor, Slot]:
+    """A slot for every parameter of the model, with its player."""
+    slots: dict[Tensor, Slot] = {}
+    for index, (name, param) in enumerate(model.named_parameters()):
+        if isinstance(param, nn.parameter.UninitializedParameter) or param.is_meta:
+            raise ValueError(
+                f"Parameter {name} has no values yet. Run a lazy module once, or move a module off the meta device, "
+                "before training starts."
+            )
+        slots[param] = Slot(name, param, 1 << index, param.shape, param)
+    for player, optimizer in optimizers.items():
+        for param in (param for group in optimizer.param_groups for param in group["params"]):
+            if (slot := slots.get(param)) is None:
+                raise ValueError(
+                    f'The optimizer of "{player}" holds a tensor of shape {tuple(param.shape)} that is not a '
+                    "parameter of the model. Register it in the model as an `nn.Parameter`."
+                )
+            if slot.player == player:
+                raise ValueError(f'Parameter {slot.name} is in the optimizer of "{player}" twice. List it once.')
+            if slot.player is not None:
+                raise ValueError(
+                    f'Parameter {slot.name} is in two optimizers, "{slot.player}" and "{player}". Give it to one of '
+                    "them, or put the shared parameters in a third optimizer that steps after both losses."
+                )
+            slot.player = player
+    return slots
+
+
+def default_bucket_elements(player_elements: int) -> int:
+    """Enough buckets to overlap with backward, each large enough to use the link's bandwidth."""
+    return min(max(player_elements // _BUCKETS_PER_PLAYER, _LEAST_BUCKET), _LARGEST_BUCKET)
+
+
+def fill_buckets(player: str | None, groups: list[list[Slot]], capacity: int | None) -> list[Bucket]:
+    """Cut each group into buckets. What is frozen at the start goes apart, so that it is not sent for nothing."""
+    capacity = capacity or default_bucket_elements(sum(slot.shape.numel() for group in groups for slot in group))
+    buckets: list[Bucket] = []
+    for group in groups:
+        filling: dict[tuple[torch.dtype, bool], tuple[Bucket, int]] = {}
+        for slot in group:
+            if not (count := slot.shape.numel()):
+                continue
+            kind = slot.param.dtype, slot.param.requires_grad
+            bucket, held = filling.get(kind, (None, 0))
+            # A bias is not worth a collective of its own, even after a weight that overfills the bucket.
+            if bucket is None or (held + count > capacity and min(held, count) > capacity // 16):
+                bucket, held = Bucket(player, [], 0), 0
+                buckets.append(bucket)
+            bucket.slots.append(slot)
+            bucket.mask |= slot.bit
+            filling[kind] = bucket, held + count
+    return buckets

@@ -1,0 +1,194 @@
+"""One player's update: its reduction, its checks, the user's optimizer on this rank's slices, and its gather."""
+
+import collections
+import contextlib
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gan_zero.schedule import PlayerRules
+from gan_zero.zero.elementwise import Nature
+from gan_zero.zero.gradients import norms
+from gan_zero.zero.gradients.whole import Gradients, Pieces, require_dense
+from gan_zero.zero.layout import Slot
+from gan_zero.zero.loss_scale import LossScale
+from gan_zero.zero.skips import Skips, nonfinite_error
+from gan_zero.zero.weights.whole import Weights
+
+
+class Player:
+    def __init__(
+        self,
+        name: str,
+        optimizer: Optimizer,
+        nature: Nature,
+        slots: list[Slot],
+        weights: Weights,
+        gradients: Gradients,
+        device: torch.device,
+    ) -> None:
+        self.name, self.optimizer, self.nature, self.device = name, optimizer, nature, device
+        self.optimizer_class = type(optimizer)
+        self.slots = {id(slot.param): slot for slot in slots}
+        self.rules: PlayerRules | None = None  # None in a manual loop, which treats NaN as torch does.
+        self.skips = Skips(name)
+        self.own_scale: LossScale | None = None
+        self.scale_in_use: LossScale | None = None
+        self.blocked: str | None = None  # Why it can't step now.
+        self._weights, self._gradients = weights, gradients
+        self._updated = [slot for slot in slots if slot.shape.numel()]
+        self._on_parameters = all(slot.master is slot.param for slot in self._updated)
+        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+        self._reevaluates = closure is not None and closure.default is closure.empty
+
+    def step(self, closure: Callable[[], Any] | None, **kwargs: Any) -> Any:
+        if self.blocked:
+            raise RuntimeError(f'"{self.name}" can\'t step {self.blocked}')
+        if self._reevaluates:
+            return self._step_with_closure(closure, **kwargs)
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            pieces = self._gradients.collect(self._updated, f'stepping "{self.name}"')
+            if pieces:
+                self._update(pieces, kwargs)
+            self._gradients.consume(pieces)
+        torch.clear_autocast_cache()  # It may hold casts of the old weights.
+        return loss
+
+    @torch.no_grad()
+    def clip_norm(self, max_norm: float, norm_type: float, parameters: Iterable[Tensor] | Tensor | None) -> Tensor:
+        pieces = self._collect_to_clip(parameters)
+        total = norms.clip_norm(self._gradients, pieces, max_norm, norm_type, self.device)
+        self._gradients.edited(pieces)
+        return total
+
+    @torch.no_grad()
+    def clip_value(self, limit: float, parameters: Iterable[Tensor] | Tensor | None) -> None:
+        pieces = self._collect_to_clip(parameters)
+        norms.clip_value(pieces, limit)
+        self._gradients.edited(pieces)
+
+    def slot_of(self, param: Tensor) -> Slot:
+        if (slot := self.slots.get(id(param))) is None:
+            raise ValueError(
+                f'A tensor of shape {tuple(param.shape)} was not in the optimizer of "{self.name}" when training '
+                "started. Put it there from the start, with `requires_grad=False` until it should train."
+            )
+        return slot
+
+    def _collect_to_clip(self, parameters: Iterable[Tensor] | Tensor | None) -> Pieces:
+        slots = self._updated
+        if parameters is not None:
+            chosen = {self.slot_of(param) for param in ([parameters] if isinstance(parameters, Tensor) else parameters)}
+            slots = [slot for slot in slots if slot in chosen]
+        return self._gradients.collect(slots, f'clipping "{self.name}"')
+
+    def _update(self, pieces: Pieces, kwargs: dict[str, Any]) -> None:
+        rules, scale = self.rules, self.scale_in_use
+        skip_flag = None
+        if scale is not None or (rules is not None and rules.nonfinite != "zero"):
+            found = norms.find_nonfinite(self._gradients, pieces, self.device)
+            if scale is None and rules is not None and rules.nonfinite == "skip" and self._skips_on_device:
+                skip_flag = found
+                self.skips.record_later(found)
+            elif self._must_skip(bool(found), scale):
+                return
+        if rules is not None:
+            if rules.nonfinite == "zero":
+                norms.clean(norms.held(pieces))
+            if rules.clip_norm is not None:
+                norms.clip_norm(self._gradients, pieces, rules.clip_norm, 2.0, self.device)
+            if rules.clip_value is not None:
+                norms.clip_value(pieces, rules.clip_value)
+        slots = list(pieces)
+        self._weights.before_update(slots)
+        with self._presenting(pieces, skip_flag):
+            self.optimizer_class.step(self.optimizer, **kwargs)
+        self._weights.after_update(slots)
+
+    def _must_skip(self, nonfinite: bool, scale: LossScale | None) -> bool:
+        if scale is not None:
+            scale.update(nonfinite)
+        elif nonfinite and self.rules is not None and self.rules.nonfinite == "error":
+            raise nonfinite_error(self.name)
+        self.skips.record(nonfinite, limited=self.rules is not None)
+        return nonfinite
+
+    @property
+    def _skips_on_device(self) -> bool:
+        """Torch's fused Adam can be told to skip by a flag that stays on the device."""
+        return self.optimizer_class in (torch.optim.Adam, torch.optim.AdamW) and all(
+            group.get("fused") for group in self.optimizer.param_groups
+        )
+
+    @contextlib.contextmanager
+    def _presenting(self, pieces: Pieces, skip_flag: Tensor | None) -> Iterator[None]:
+        """Have the optimizer hold masters in place of parameters, with their gradients and the parameters' state."""
+        optimizer = self.optimizer
+        attributes = vars(optimizer)
+        # The hooks have run already, around this call, where they saw the parameters.
+        changes: dict[str, Any] = {"_optimizer_step_pre_hooks": {}, "_optimizer_step_post_hooks": {}}
+        if skip_flag is not None:
+            changes["found_inf"] = skip_flag
+        lists = [group["params"] for group in optimizer.param_groups]
+        groups = [[self.slot_of(param) for param in params] for params in lists]
+        stepped = {
+            slot: slot.master for group in groups for slot in group if slot in pieces and slot.master is not None
+        }
+        if not self._on_parameters:
+            state: dict[Tensor, Any] = collections.defaultdict(dict)
+            changes["state"] = state
+            for slot, master in stepped.items():
+                master.grad = _as_gradient_of(master, slot, pieces[slot])
+                state[master] = optimizer.state[slot.param]
+            for group, slots in zip(optimizer.param_groups, groups, strict=True):
+                group["params"] = [stepped[slot] for slot in slots if slot in stepped]
+        before = {name: attributes[name] for name in changes if name in attributes}
+        attributes.update(changes)
+        try:
+            yield
+        finally:
+            used = optimizer.state
+            attributes.pop("found_inf", None)
+            attributes.update(before)
+            for group, params in zip(optimizer.param_groups, lists, strict=True):
+                group["params"] = params
+            if not self._on_parameters:
+                for slot, master in stepped.items():
+                    optimizer.state[slot.param] = used[master]
+                    if master is not slot.param:
+                        master.grad = None
+
+    def _step_with_closure(self, closure: Callable[[], Any] | None, **kwargs: Any) -> Any:
+        """LBFGS decides by the loss how often to call the closure, so all ranks must see the same loss."""
+        if closure is None or not self._on_parameters or self.scale_in_use is not None:
+            raise ValueError(f"{self.optimizer_class.__name__} needs a closure, stage 0 and unscaled fp32 weights.")
+
+        def shared_loss() -> Any:
+            loss = closure()
+            self._gradients.collect(self._updated, f'stepping "{self.name}"')
+            if not isinstance(loss, Tensor):
+                return loss
+            dist.all_reduce(loss := loss.detach().to(self.device, copy=True))
+            return loss / dist.get_world_size()
+
+        with self._presenting({}, None):
+            loss = self.optimizer_class.step(self.optimizer, shared_loss, **kwargs)
+        self._gradients.consume(slot for slot in self._updated if slot.param.grad is not None)
+        return loss
+
+
+def _as_gradient_of(master: Tensor, slot: Slot, piece: Tensor | None) -> Tensor:
+    assert piece is not None
+    if master is slot.param:
+        return piece
+    require_dense(slot, piece)
+    return (piece.reshape(-1) if slot.sliced else piece).to(master)

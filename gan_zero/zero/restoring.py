@@ -1,0 +1,182 @@
+"""Loading a checkpoint of any layout: each rank reads the elements that it owns now."""
+
+import collections
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from gan_zero.checkpoint import CheckpointError, Reader, buffer_key, weight_key
+from gan_zero.checkpoint.keys import group_keys
+from gan_zero.ranks import Ranks
+from gan_zero.zero import optimizer_state, random_state
+from gan_zero.zero.gradients.placeholders import Placeholder
+from gan_zero.zero.saving import class_name
+from gan_zero.zero.weights.whole import Source
+
+if TYPE_CHECKING:
+    from gan_zero.zero.core import GANZero
+
+_LISTED = 20
+
+
+class Stored(Placeholder):
+    """A tensor that is still on disk. A hook that edits the state dict may use it like any other."""
+
+    reader: Reader
+    key: str
+    loaded: Tensor | None
+
+    @classmethod
+    def of(cls, reader: Reader, key: str) -> "Stored":
+        info = reader.tensors[key]
+        stored: Any = Tensor._make_wrapper_subclass(cls, info.shape, dtype=info.dtype, device=torch.device("cpu"))
+        stored.reader, stored.key, stored.loaded = reader, key, None
+        return stored
+
+    def values_or_raise(self) -> Tensor:
+        if self.loaded is None:
+            self.loaded = self.reader.read(self.key)
+        return self.loaded
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<{self.key} in {self.reader.path}>"
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return cls.on_values(func, args, kwargs)
+
+
+def stored_state_dict(reader: Reader, ranks: Ranks) -> dict[str, Any]:
+    """The saved state dict, with this rank's own buffers if the number of ranks is the same, and else rank 0's."""
+    model = reader.state("model")
+    rank = ranks.rank if reader.world_size == ranks.world_size else 0
+    extra = reader.rank_state(rank).get("extra", model["extra"]) if rank and model["extra"] else model["extra"]
+    state: Any = collections.OrderedDict()
+    for name in model["keys"]:
+        keys = (weight_key(model["aliases"].get(name, name)), buffer_key(rank, name), buffer_key(0, name))
+        state[name] = extra[name] if name in extra else Stored.of(reader, next(k for k in keys if k in reader.tensors))
+    state._metadata = model["metadata"]
+    return state
+
+
+def restore_model(zero: "GANZero", saved: Mapping[str, Any], *, strict: bool) -> None:
+    """Collective. `saved` is a state dict of stored or of plain tensors."""
+    model, weights = zero._model, zero._weights
+    entries = model.state_dict(keep_vars=True)
+    slots = {
+        key: slot for key, value in entries.items() if isinstance(value, Tensor) and (slot := zero._slots.get(value))
+    }
+    require_match(entries, saved, strict)
+    weights.before_writes()
+    with zero._ranks.together("loading the weights", error_type=CheckpointError), torch.no_grad():
+        for slot, key in {slot: key for key, slot in slots.items() if key in saved}.items():
+            weights.write(slot, _source(saved[key]))
+        others: Any = collections.OrderedDict(
+            (key, value.values_or_raise() if isinstance(value, Stored) else value)
+            for key, value in saved.items()
+            if key in entries and key not in slots
+        )
+        others._metadata = getattr(saved, "_metadata", None)
+        model.load_state_dict(others, strict=False)
+    weights.after_writes()
+
+
+def check_players(zero: "GANZero", reader: Reader) -> None:
+    if not zero._players:
+        return
+    if "players" not in reader.sections:
+        raise CheckpointError(
+            f"{reader.path} holds weights only, so training can't resume from it. To start anew from its weights, call "
+            "`model.load_state_dict(gan_zero.load_weights(path))` first."
+        )
+    saved = reader.state("players")
+    if len(saved) != len(zero._players):
+        raise CheckpointError(
+            f"{reader.path} has the players {list(saved)}, not {list(zero._players)}. {_SAME_OPTIMIZERS}"
+        )
+    for player, found in _paired(zero, saved):
+        if found["class"].rpartition(".")[2] != class_name(player).rpartition(".")[2]:
+            raise CheckpointError(
+                f'In {reader.path}, "{player.name}" used {found["class"]}, not {class_name(player)}. {_SAME_OPTIMIZERS}'
+            )
+        groups = [{player.slot_of(p).name for p in group["params"]} for group in player.optimizer.param_groups]
+        if groups != (saved_groups := [set(group["params"]) for group in found["param_groups"]]):
+            differing = sorted(set().union(*groups) ^ set().union(*saved_groups))[:_LISTED] or "their grouping"
+            raise CheckpointError(
+                f'In {reader.path}, the parameters of "{player.name}" differ in {differing}. {_SAME_OPTIMIZERS}'
+            )
+
+
+_SAME_OPTIMIZERS = "Resume with the same optimizers, or take only the weights with `gan_zero.load_weights(path)`."
+
+
+def restore_players(zero: "GANZero", reader: Reader) -> None:
+    """Collective."""
+    if not zero._players:
+        return
+    with zero._ranks.together("loading the optimizers", error_type=CheckpointError), torch.no_grad():
+        check_players(zero, reader)
+        stored = group_keys(reader.tensors, "optimizer")
+        for player, found in _paired(zero, reader.state("players")):
+            player.optimizer.zero_grad()
+            player.optimizer.state = collections.defaultdict(dict)
+            for group, saved_group in zip(player.optimizer.param_groups, found["param_groups"], strict=True):
+                optimizer_state.restore_options(group, saved_group)
+                for slot in map(player.slot_of, group["params"]):
+                    state = dict(found["state"].get(slot.name, {}))
+                    for entry, keys in stored.items():
+                        if key := keys.get(slot.name):
+                            source = functools.partial(reader.read_into, key)
+                            state[entry] = optimizer_state.PerElement(source, reader.tensors[key].dtype)
+                    if state:
+                        optimizer_state.restore(player, slot, group, state)
+            player.skips.restore(found)
+            if player.own_scale is not None:
+                player.own_scale.restore(found.get("loss_scale"))
+        if zero._shared_scale is not None and "loss_scale" in reader.sections:
+            zero._shared_scale.restore(reader.state("loss_scale"))
+
+
+def restore_random_state(reader: Reader, ranks: Ranks, device: torch.device) -> None:
+    """A rank that did not exist then keeps its own generators: two ranks with one state would draw the same noise."""
+    with ranks.together("loading the random state", error_type=CheckpointError):
+        if ranks.rank < reader.world_size and (state := reader.rank_state(ranks.rank).get("random")):
+            random_state.restore(state, device)
+
+
+def _paired(zero: "GANZero", saved: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+    """By name, or in order if the players have been renamed."""
+    if saved.keys() == zero._players.keys():
+        return [(player, saved[name]) for name, player in zero._players.items()]
+    return list(zip(zero._players.values(), saved.values(), strict=True))
+
+
+def _source(tensor: Tensor) -> Source:
+    if isinstance(tensor, Stored) and tensor.loaded is None:
+        return functools.partial(tensor.reader.read_into, tensor.key)
+    return optimizer_state.source_of(tensor)
+
+
+def require_match(entries: Mapping[str, Any], saved: Mapping[str, Any], strict: bool) -> None:
+    def shape(value: Any) -> str:
+        return str(tuple(value.shape)) if isinstance(value, Tensor) else "extra state"
+
+    faults = [
+        f"{key} is {shape(value)} in the model and {shape(saved[key])} in the checkpoint"
+        for key, value in entries.items()
+        if key in saved and shape(value) != shape(saved[key]) and not key.endswith("_extra_state")
+    ]
+    if strict:
+        faults += [f"{key} {shape(value)} is only in the model" for key, value in entries.items() if key not in saved]
+        faults += [
+            f"{key} {shape(value)} is only in the checkpoint" for key, value in saved.items() if key not in entries
+        ]
+    if faults:
+        more = [f"and {len(faults) - _LISTED} more"] if len(faults) > _LISTED else []
+        raise CheckpointError(
+            "The model does not match the checkpoint:\n  " + "\n  ".join(faults[:_LISTED] + more) + "\nBuild the model "
+            "as it was saved, or take the parts that fit from `gan_zero.load_weights(path)`."
+        )

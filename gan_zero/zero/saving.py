@@ -1,0 +1,83 @@
+"""This rank's part of a checkpoint. The tensors are views of what it holds: nothing is gathered or copied."""
+
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from gan_zero.checkpoint import Piece, Snapshot, buffer_key, optimizer_key, weight_key
+from gan_zero.zero import optimizer_state, random_state
+from gan_zero.zero.layout import Slot
+from gan_zero.zero.player import Player
+
+if TYPE_CHECKING:
+    from gan_zero.zero.core import GANZero
+
+
+def take_snapshot(zero: "GANZero", state_dict: Mapping[str, Any], *, weights_only: bool = False) -> Snapshot:
+    """Collective. `state_dict` is the model's, taken with `keep_vars=True`."""
+    if any(average.is_applied for average in zero._averages.values()):
+        raise RuntimeError("The averaged weights would be saved as the live ones. Save outside `ema.applied()`.")
+    snapshot = Snapshot([], rank_state={"random": random_state.capture(zero._device)})
+    _add_model(zero, state_dict, snapshot)
+    for average in zero._averages.values():
+        snapshot.pieces.extend(average.pieces())
+    if not weights_only and zero._players:
+        snapshot.state["players"] = {
+            name: _add_player(zero, player, snapshot) for name, player in zero._players.items()
+        }
+        if zero._shared_scale is not None:
+            snapshot.state["loss_scale"] = zero._shared_scale.saved()
+    return snapshot
+
+
+def pieces_of(key: str, slot: Slot, data: Tensor, rank: int) -> list[Piece]:
+    """A tensor with no elements is rank 0's."""
+    mine = len(data) > 0 or (rank == 0 and not slot.shape.numel())
+    return [Piece(key, tuple(slot.shape), slot.start, data)] if mine else []
+
+
+def _add_model(zero: "GANZero", state_dict: Mapping[str, Any], snapshot: Snapshot) -> None:
+    rank = zero._ranks.rank
+    first_names: dict[Slot, str] = {}
+    aliases, extra = {}, {}
+    for key, value in state_dict.items():
+        if not isinstance(value, Tensor):
+            extra[key] = value
+        elif (slot := zero._slots.get(value)) is None:
+            snapshot.pieces.append(Piece(buffer_key(rank, key), tuple(value.shape), 0, value.detach().reshape(-1)))
+        elif first_names.setdefault(slot, key) == key:
+            snapshot.pieces.extend(pieces_of(weight_key(key), slot, zero._weights.read(slot), rank))
+        else:
+            aliases[key] = first_names[slot]
+    metadata = dict(getattr(state_dict, "_metadata", {}))
+    snapshot.state["model"] = {"keys": list(state_dict), "aliases": aliases, "extra": extra, "metadata": metadata}
+    snapshot.rank_state["extra"] = extra
+
+
+def _add_player(zero: "GANZero", player: Player, snapshot: Snapshot) -> dict[str, Any]:
+    if zero._gradients.has_pending(player.slots.values()):
+        warnings.warn(
+            f'"{player.name}" has gradients that no step has used. Checkpoints hold no gradients, so if they are being '
+            "accumulated a resumed run will lack them. Save after its step, or clear them with `zero_grad()`.",
+            stacklevel=2,
+        )
+    for slot, each, _ in optimizer_state.entries(player):
+        for key, value in each.items():
+            data = value if slot.sliced else slot.own(value)
+            snapshot.pieces.extend(pieces_of(optimizer_key(slot.name, key), slot, data, zero._ranks.rank))
+    return {
+        "class": class_name(player),
+        "param_groups": [
+            {**group, "params": [player.slot_of(param).name for param in group["params"]]}
+            for group in player.optimizer.param_groups
+        ],
+        "state": {name: whole for name, (_, whole) in optimizer_state.whole_entries(player).items()},
+        "loss_scale": player.own_scale.saved() if player.own_scale else None,
+        **player.skips.saved(),
+    }
+
+
+def class_name(player: Player) -> str:
+    return f"{player.optimizer_class.__module__}.{player.optimizer_class.__qualname__}"

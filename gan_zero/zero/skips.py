@@ -1,0 +1,58 @@
+"""Counting the updates that were skipped for non-finite gradients."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+LONGEST_RUN = 50
+
+
+def nonfinite_error(player: str) -> FloatingPointError:
+    return FloatingPointError(
+        f'The gradients of "{player}" are not finite. The weights are as they were before this update. '
+        "Set `nonfinite: skip` to pass over such updates, or `nonfinite: zero` to clean them."
+    )
+
+
+class Skips:
+    def __init__(self, player: str) -> None:
+        self._player = player
+        self._total = self._run = 0
+        self._unread: tuple[Tensor, Any] | None = None
+
+    @property
+    def total(self) -> int:
+        self._read()
+        return self._total
+
+    def record(self, skipped: bool, *, limited: bool = True) -> None:
+        self._total += skipped
+        self._run = self._run + 1 if skipped else 0
+        if limited and self._run >= LONGEST_RUN:
+            raise FloatingPointError(
+                f'The gradients of "{self._player}" were not finite in {self._run} updates in a row, so it has stopped '
+                "learning. Resume from a checkpoint with a lower learning rate, or set `nonfinite: error` to find the "
+                "first one, or `nonfinite: zero` to clean them."
+            )
+
+    def record_later(self, flag: Tensor) -> None:
+        """Read a flag on the device at this player's next update, by when it costs no wait."""
+        self._read()
+        event = torch.cuda.Event() if flag.is_cuda else None
+        self._unread = flag.to("cpu", non_blocking=True), event
+        if event is not None:
+            event.record()
+
+    def saved(self) -> dict[str, int]:
+        return {"skipped": self.total, "skipped_in_a_row": self._run}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self._total, self._run, self._unread = saved.get("skipped", 0), saved.get("skipped_in_a_row", 0), None
+
+    def _read(self) -> None:
+        if self._unread is not None:
+            (flag, event), self._unread = self._unread, None
+            if event is not None:
+                event.synchronize()
+            self.record(bool(flag))

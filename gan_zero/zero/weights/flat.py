@@ -1,0 +1,65 @@
+"""Stages 1 and 2: every rank holds every weight, updates its own share, and gathers the others'."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gan_zero.zero import collectives
+from gan_zero.zero.layout import Bucket, Slot, mask_of
+from gan_zero.zero.weights.whole import Weights
+
+
+class FlatWeights(Weights):
+    def __init__(self, buckets: list[Bucket]) -> None:
+        self._buckets = buckets
+        self._homes: dict[Slot, Tensor] = {}
+
+    def adopt(self, slots: Sequence[Slot]) -> None:
+        self._homes = {slot: slot.param.data for slot in slots}
+
+    def before_update(self, slots: Sequence[Slot]) -> None:
+        # The gather overwrites whole buckets, so it concerns the parameters that are not updated too.
+        for bucket in self._buckets_of(slots):
+            for slot in bucket.slots:
+                if slot.param.data_ptr() != self._homes[slot].data_ptr():
+                    self._bring_home(slot)
+        super().before_update(slots)
+
+    def after_update(self, slots: Sequence[Slot]) -> None:
+        super().after_update(slots)
+        if dist.get_world_size() > 1:
+            gathers = [collectives.start_all_gather(b.flat) for b in self._buckets_of(slots) if b.flat is not None]
+            for gather in gathers:
+                gather.wait()
+        # As after a plain step, a graph that saved the old weights must refuse to run backward.
+        torch.autograd.graph.increment_version([slot.param for slot in slots])
+
+    def _owned(self, slot: Slot) -> Tensor:
+        if slot.weight is not None and slot in self._homes and slot.param.data_ptr() == self._homes[slot].data_ptr():
+            return slot.weight
+        return super()._owned(slot)
+
+    def release(self) -> None:
+        """Stop holding the flat buffers, so that moving the model off the device frees them."""
+        for slot in self._homes:
+            slot.master = None if slot.master is slot.weight else slot.master
+            slot.weight = None
+        self._homes.clear()
+        for bucket in self._buckets:
+            bucket.flat = None
+
+    def _buckets_of(self, slots: Sequence[Slot]) -> list[Bucket]:
+        mask = mask_of(slots)
+        return [bucket for bucket in self._buckets if bucket.mask & mask]
+
+    def _bring_home(self, slot: Slot) -> None:
+        """`p.data = ...` has pointed the parameter away from the buffer that is updated."""
+        home, data = self._homes[slot], slot.param.data
+        if (data.shape, data.dtype, data.device) != (home.shape, home.dtype, home.device):
+            raise RuntimeError(
+                f"Parameter {slot.name} changed its shape, dtype or device after it was sharded. Convert and move the "
+                "model before training starts."
+            )
+        slot.param.data = home.copy_(data)

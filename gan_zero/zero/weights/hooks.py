@@ -1,0 +1,108 @@
+"""Stage 3: a module's own weights are whole during its forward, and backward gathers again those that it saved.
+
+Autograd is handed a reference in place of each saved weight. That one rule serves ordinary backward, `autograd.grad`,
+`retain_graph` and checkpointing. It serves double backward too: the graph that the first backward builds holds the
+tensors that it unpacked, for as long as it needs them.
+
+The hooks keep no state of their own, so they are inert on a deep copy of the module.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gan_zero.zero.weights.parameter import SHARD, BoundParameter
+from gan_zero.zero.weights.store import Shard, Store
+
+_MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
+
+
+class _OpenForwards(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[tuple[nn.Module, list[Shard]]] = []
+
+
+_open = _OpenForwards()
+
+
+def install(module: nn.Module) -> None:
+    if _enter not in module._forward_pre_hooks.values():
+        # First, since the older weight norm and spectral norm compute their weight in a hook.
+        module.register_forward_pre_hook(_enter, prepend=True)
+        module.register_forward_hook(_leave, always_call=True)
+
+
+def remove(module: nn.Module) -> None:
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if hook is _enter or hook is _leave]:
+            del hooks[key]
+            module._forward_hooks_always_called.pop(key, None)
+
+
+@torch.compiler.disable
+def _enter(module: nn.Module, args: Any) -> None:
+    found = (param.__dict__.get(SHARD) for param in module._parameters.values() if param is not None)
+    if not (shards := list(dict.fromkeys(shard for shard in found if shard is not None))):
+        return
+    store = shards[0].store
+    store.use(shards)
+    outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    torch._C._autograd._push_saved_tensors_default_hooks(_packer(store, outer), _unpack)
+    store.bind(shards)
+    _open.stack.append((module, shards))
+
+
+@torch.compiler.disable
+def _leave(module: nn.Module, args: Any, output: Any) -> None:
+    if _open.stack and _open.stack[-1][0] is module:
+        _, shards = _open.stack.pop()
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+        shards[0].store.unbind(shards)
+
+
+def _packer(store: Store, outer: tuple[Callable[..., Any], Callable[..., Any]] | None) -> Callable[[Tensor], Any]:
+    """Only the innermost hooks apply, so what is not a weight is passed on to `outer`: checkpointing's, say."""
+
+    def pack(tensor: Tensor) -> Callable[[], Tensor]:
+        if type(tensor) in (Tensor, BoundParameter) and tensor.layout == torch.strided and not tensor.is_nested:
+            shard = store.by_address.get(tensor.untyped_storage().data_ptr())
+            if shard is not None and tensor.dtype == shard.stub.dtype:
+                return _by_reference(shard, tensor)
+        if outer is None:
+            return _by_value(tensor)
+        packed = outer[0](tensor)
+        return lambda: outer[1](packed)
+
+    return pack
+
+
+def _unpack(restore: Callable[[], Tensor]) -> Tensor:
+    return restore()
+
+
+def _by_reference(shard: Shard, tensor: Tensor) -> Callable[[], Tensor]:
+    geometry, updates = (tensor.shape, tensor.stride(), tensor.storage_offset()), shard.updates
+
+    def restore() -> Tensor:
+        if shard.updates != updates:
+            raise RuntimeError(f"{_MODIFIED}: {shard.name} was updated after this forward. Run backward before step.")
+        shard.store.use([shard])
+        assert shard.whole is not None
+        return shard.whole.as_strided(geometry[0], geometry[1], shard.whole.storage_offset() + geometry[2])
+
+    return restore
+
+
+def _by_value(tensor: Tensor) -> Callable[[], Tensor]:
+    """Autograd skips its check of versions on what goes through hooks, so it is made here."""
+    saved, version = tensor.detach(), tensor._version
+
+    def restore() -> Tensor:
+        if saved._version != version:
+            raise RuntimeError(f"{_MODIFIED}: a tensor of shape {tuple(saved.shape)}, saved at version {version}.")
+        return saved
+
+    return restore

@@ -1,0 +1,129 @@
+"""Stage 3: each rank holds and updates a partition of every weight."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from gan_zero.zero.layout import Slot
+from gan_zero.zero.settings import Settings
+from gan_zero.zero.weights import hooks
+from gan_zero.zero.weights.parameter import shard_of
+from gan_zero.zero.weights.store import Shard, Store
+from gan_zero.zero.weights.whole import Source, Weights
+
+
+def is_shardable(param: nn.Parameter) -> bool:
+    return param.is_floating_point() and param.numel() > 0 and not param.is_meta
+
+
+def shards_of(params: Iterable[Tensor]) -> list[Shard]:
+    return [shard for param in params if (shard := shard_of(param)) is not None]
+
+
+def store_of(model: nn.Module) -> Store | None:
+    stores = {shard.store for shard in shards_of(model.parameters())}
+    if len(stores) > 1:
+        raise ValueError("Parts of this model were sharded separately. Build them in one `GANZero.init_sharded` block.")
+    return next(iter(stores), None)
+
+
+@contextlib.contextmanager
+def converting(model: nn.Module) -> Iterator[None]:
+    """Let sharded parameters change their dtype, which they may only while no engine holds them."""
+    if (store := store_of(model)) is None:
+        yield
+        return
+    store.configure(store.settings, store.device)
+    store.building = True
+    try:
+        yield
+    finally:
+        store.building = False
+
+
+def unshard(model: nn.Module) -> None:
+    """Collective: make a sharded model plain again, as a lower stage needs it."""
+    if (store := store_of(model)) is not None:
+        store.configure(store.settings, store.device)
+        for shard in shards_of(model.parameters()):
+            store.remove(shard, store.fetch(shard))
+        for module in model.modules():
+            hooks.remove(module)
+
+
+class PartitionedWeights(Weights):
+    """Frozen networks and parameters in no optimizer are partitioned like the players'."""
+
+    def __init__(self, model: nn.Module, slots: Iterable[Slot], settings: Settings, device: torch.device) -> None:
+        self._model = model
+        self._store = store = store_of(model) or Store(settings, device)
+        store.configure(settings, device)
+        self._shards: dict[Slot, Shard] = {}
+        for slot in slots:
+            if is_shardable(slot.param):
+                shard = self._shards[slot] = shard_of(slot.param) or store.add(slot.param, slot.name)
+                shard.name = slot.name
+                slot.managed, slot.start, slot.size = shard.partition.twin, shard.start, shard.size
+        store.forget_traces()
+
+    def adopt(self, slots: Sequence[Slot]) -> None:
+        store, settings = self._store, self._store.settings
+        # TorchScript reads parameters without going through Python.
+        scripted = (module for module in self._model.modules() if isinstance(module, torch.jit.ScriptModule))
+        persistent = set(shards_of(param for module in scripted for param in module.parameters()))
+        room = settings.total_persistent_elements
+        for shard in self._shards.values():
+            if store.is_local or shard.stub.numel() <= min(settings.persistent_elements, room):
+                room -= shard.stub.numel()
+                persistent.add(shard)
+        store.persistent = sorted(persistent, key=lambda shard: shard.index)
+        store.pin(store.persistent)
+        for module in self._model.modules():
+            if not persistent.issuperset(shards_of(module.parameters(recurse=False))):
+                hooks.install(module)
+            elif not isinstance(module, torch.jit.ScriptModule):
+                hooks.remove(module)
+
+    def announce(self, label: str) -> None:
+        self._store.prefetcher.announce(label)
+
+    def end_pass(self) -> None:
+        self._store.end_pass()
+
+    def before_update(self, slots: Sequence[Slot]) -> None:
+        self._store.end_pass()
+        self._store.write_back(self._shards[slot] for slot in slots)
+        super().before_update(slots)
+
+    def after_update(self, slots: Sequence[Slot]) -> None:
+        super().after_update(slots)
+        self._store.refresh(self._shards[slot] for slot in slots)
+
+    def before_writes(self) -> None:
+        self._store.end_pass()
+        self._store.write_back(self._shards.values())
+
+    def after_writes(self) -> None:
+        self._store.refresh(self._shards.values())
+
+    def release(self) -> None:
+        """One rank has nothing to gain from a sharded model, so it gets a plain one back."""
+        if self._store.is_local:
+            unshard(self._model)
+            for slot in self._shards:
+                slot.master = None if slot.master is slot.weight else slot.master
+                slot.weight = None
+
+    def _owned(self, slot: Slot) -> Tensor:
+        if (shard := shard_of(slot.param)) is None:
+            return super()._owned(slot)
+        self._store.write_back([shard])
+        return shard.owned
+
+    def _write_weight(self, slot: Slot, source: Source) -> None:
+        if (shard := shard_of(slot.param)) is None:
+            super()._write_weight(slot, source)
+        else:
+            source(shard.start, shard.owned)

@@ -1,0 +1,342 @@
+"""Stage 3: which weights are whole on this rank right now, and why.
+
+A weight is whole while it is *bound* (in its module's forward, in `gathered`, or for good if persistent), while it is
+*lent* (something read it elsewhere, and may still hold the tensor), or because the prefetcher wants it. Releasing
+only drops a reference, so a tensor that someone still holds stays valid.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from gan_zero.zero import collectives
+from gan_zero.zero.adapters.partitioned import Partition, Partitioner, start_gather
+from gan_zero.zero.channel import Channel
+from gan_zero.zero.settings import Settings
+from gan_zero.zero.weights.parameter import SHARD, BoundParameter, ShardedParameter, set_data
+from gan_zero.zero.weights.prefetch import Budget, Prefetcher
+
+_WINDOWS_PER_MODEL = 16
+_LARGEST_WINDOW = 5 * 10**7
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Shard:
+    store: "Store"
+    param: nn.Parameter
+    name: str
+    index: int
+    partition: Partition
+    stub: Tensor
+    start: int
+    size: int
+    whole: Tensor | None = None
+    arriving: Callable[[], None] | None = None
+    binds: int = 0
+    pins: int = 0  # Binds that outlast a forward. Only one rank may be using such a weight.
+    edited: bool = False
+    version_at_bind: int = 0
+    updates: int = 0
+
+    @property
+    def owned(self) -> Tensor:
+        return self.partition.tensor[: self.size]
+
+
+@contextlib.contextmanager
+def _plainly() -> Iterator[None]:
+    # Tensors gathered in inference mode could not be used for training afterwards.
+    with torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
+        yield
+
+
+class Store:
+    """The sharded parameters of one model. It outlives the engine, as the weights must."""
+
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        self.settings, self.device = settings, device
+        self.shards: list[Shard] = []
+        self.by_address: dict[int, Shard] = {}  # Gathered values, each at the start of a storage of its own.
+        self.building = False
+        self._partitioner = Partitioner(settings, device)
+        self.persistent: list[Shard] = []
+        self._lent: set[Shard] = set()
+        self._prefetched: frozenset[int] = frozenset()
+        self._held: set[Shard] = set()  # Whole or arriving.
+        self.forget_traces()
+
+    def add(self, param: nn.Parameter, name: str) -> Shard:
+        """Collective: shard a plain parameter, with rank 0's values."""
+        shape = param.shape
+        Channel.current().agree(f"sharding a parameter of shape {tuple(shape)}")
+        with _plainly():
+            param.grad = None
+            partition = self._partitioner.partition(param.data)
+            stub = torch.full((), torch.nan, dtype=param.dtype, device=self.device).expand(shape)
+        share = len(partition.tensor)
+        start = min(Channel.current().rank * share, shape.numel())
+        shard = Shard(self, param, name, len(self.shards), partition, stub, start, min(share, shape.numel() - start))
+        self.shards.append(shard)
+        param.__dict__[SHARD] = shard
+        self._unbind(shard)
+        return shard
+
+    def remove(self, shard: Shard, values: Tensor) -> None:
+        """Make a parameter plain again."""
+        self._lent.discard(shard)
+        self._drop(shard)
+        shard.param.__class__ = nn.Parameter
+        del shard.param.__dict__[SHARD]
+        shard.partition.tensor.data = shard.stub.new_empty(0)
+        shard.param.data = values
+
+    def configure(self, settings: Settings, device: torch.device) -> None:
+        """Collective: release everything, and put the partitions where a new engine expects them."""
+        self.unpin(self.persistent)
+        self.persistent = []
+        self.end_pass()
+        for shard in sorted(self._lent, key=lambda shard: shard.index):
+            self.return_loan(shard)
+        if device != self.device:
+            raise ValueError(f"These weights are sharded on {self.device}, so they can't be trained on {device}.")
+        self.settings = settings
+        self._partitioner = Partitioner(settings, device)
+        for shard in self.shards:
+            shard.partition.move(torch.device("cpu") if settings.offload_parameters else device)
+
+    def forget_traces(self) -> None:
+        sizes = [shard.stub.numel() for shard in self.shards]
+        window = self.settings.prefetch_elements
+        if window is None:
+            window = min(sum(sizes) // _WINDOWS_PER_MODEL, _LARGEST_WINDOW)
+        self.prefetcher = Prefetcher(sizes, Budget(window, self.settings.reuse_elements, self.settings.live_elements))
+
+    # Use by a forward or a backward.
+
+    def use(self, shards: Sequence[Shard]) -> None:
+        """Make these whole, and move the prefetch window on."""
+        if not (shards := [shard for shard in shards if not shard.pins]):
+            return
+        wanted = self.prefetcher.request(tuple(shard.index for shard in shards))
+        moved, self._prefetched = wanted is not self._prefetched or not wanted, wanted
+        if moved:
+            self._drop_unused(keep=shards)
+        self._gather([shard for shard in shards if shard not in self._held])
+        if moved:
+            self._gather([self.shards[index] for index in sorted(wanted) if self.shards[index] not in self._held])
+        self._wait(shards)
+
+    def bind(self, shards: Sequence[Shard]) -> None:
+        """Put whole values into the parameters themselves. They must be held already."""
+        for shard in shards:
+            if not shard.binds:
+                assert shard.whole is not None
+                shard.param.__class__ = BoundParameter
+                set_data(shard.param, shard.whole)
+                shard.version_at_bind = shard.param._version
+            shard.binds += 1
+
+    def unbind(self, shards: Sequence[Shard]) -> None:
+        for shard in shards:
+            shard.binds -= 1
+            if not shard.binds:
+                if shard.edited or shard.param._version != shard.version_at_bind:
+                    self.write_back([shard])
+                self._unbind(shard)
+                if shard.index not in self._prefetched and shard not in self._lent:
+                    self._drop(shard)
+
+    def end_pass(self) -> None:
+        """Collective: release all that is not in use."""
+        self.prefetcher.end_pass()
+        self._prefetched = frozenset()
+        if self._lent:
+            self._recall("releasing weights that were read outside their module's forward")
+        self._drop_unused()
+
+    # Use by anything else.
+
+    def pin(self, shards: Sequence[Shard]) -> None:
+        """Collective: keep these whole, and their parameters usable on any one rank, until `unpin`."""
+        for shard in shards:
+            if shard.whole is None and shard.arriving is None and self.is_local:
+                self._hold(shard, shard.partition.tensor.view(shard.stub.shape).data)
+        for batch in self._batches([shard for shard in shards if shard not in self._held]):
+            self._gather(batch)
+            self._wait(batch)
+        self._wait(shards)
+        self.bind(shards)
+        for shard in shards:
+            shard.pins += 1
+
+    def unpin(self, shards: Sequence[Shard]) -> None:
+        for shard in shards:
+            shard.pins -= 1
+        self.unbind(shards)
+
+    def lend(self, shard: Shard) -> Tensor:
+        """Collective, unless it is lent already: a new tensor on the whole values. Edits through it are kept."""
+        if shard not in self._lent:
+            self._recall(f"reading {shard.name} outside its module's forward")
+            if shard not in self._held:
+                self._gather([shard])
+            self._wait([shard])
+            self._lent.add(shard)
+        assert shard.whole is not None
+        return shard.whole.detach()
+
+    def fetch(self, shard: Shard) -> Tensor:
+        """Collective: the whole values, for reading once. The store does not keep them."""
+        if shard not in self._held:
+            self._gather([shard])
+        self._wait([shard])
+        whole = shard.whole
+        assert whole is not None
+        self._drop_unused()
+        return whole
+
+    def copy(self, param: nn.Parameter) -> nn.Parameter:
+        clone = nn.Parameter(self.lend(param.__dict__[SHARD]).clone(), param.requires_grad)
+        if self.building:
+            self.add(clone, param.__dict__[SHARD].name)
+        return clone
+
+    def replace(self, shard: Shard, values: Tensor) -> None:
+        """Serve `param.data = values`."""
+        if (values.shape, values.dtype, values.device) != (shard.stub.shape, shard.stub.dtype, shard.stub.device):
+            if not self.building:
+                raise RuntimeError(
+                    f"Parameter {shard.name} is sharded, so its shape, dtype and device can't change. Convert the "
+                    "model before training starts, or load `gan_zero.full_state_dict(module)` into a new one."
+                )
+            self.remove(shard, values)
+            self.add(shard.param, shard.name)
+            return
+        if not shard.binds:
+            self.lend(shard)
+        self._drop(shard)
+        self._hold(shard, values.contiguous().data)
+        if shard.binds:
+            assert shard.whole is not None
+            set_data(shard.param, shard.whole)
+            shard.edited = True
+
+    # Keeping the partitions and the whole values alike.
+
+    def write_back(self, shards: Iterable[Shard]) -> None:
+        """Copy this rank's elements of whatever may have been edited into its partitions."""
+        for shard in shards:
+            if shard.binds or shard in self._lent:
+                self._write_back(shard)
+
+    def refresh(self, shards: Iterable[Shard]) -> None:
+        """Collective, after `end_pass`: the partitions have changed, so bring what is still whole up to date."""
+        stale = []
+        for shard in shards:
+            shard.updates += 1
+            if shard.whole is not None:
+                torch.autograd.graph.increment_version([shard.whole, shard.param])
+                if shard.whole.data_ptr() != shard.partition.tensor.data_ptr():
+                    stale.append(shard)
+        for batch in self._batches(stale):
+            Channel.current().agree("gathering updated weights", key=hash(tuple(shard.index for shard in batch)))
+            with _plainly():
+                wholes = start_gather([shard.partition for shard in batch], self.device)()
+                torch._foreach_copy_([shard.whole for shard in batch], wholes)  # type: ignore[misc]
+
+    @property
+    def is_local(self) -> bool:
+        """Whether a partition is the whole weight, on the device."""
+        return Channel.current().world_size == 1 and not self.settings.offload_parameters
+
+    def _write_back(self, shard: Shard) -> None:
+        assert shard.whole is not None
+        shard.edited = False
+        if shard.whole.data_ptr() != shard.partition.tensor.data_ptr():
+            with _plainly():
+                shard.owned.copy_(shard.whole.view(-1)[shard.start : shard.start + shard.size])
+
+    def _recall(self, what: str) -> None:
+        """Take back the lent weights that no rank refers to any more."""
+        busy = sum(1 << shard.index for shard in self._lent if shard.binds or _is_referenced(shard))
+        busy = Channel.current().agree(what, busy, len(self.shards))
+        for shard in sorted(self._lent, key=lambda shard: shard.index):
+            if not busy >> shard.index & 1:
+                self.return_loan(shard)
+
+    def return_loan(self, shard: Shard) -> None:
+        if shard in self._lent:
+            if self.building:
+                # Ranks may have been seeded apart. As under DDP, the model is rank 0's.
+                assert shard.whole is not None
+                collectives.broadcast([shard.whole])
+            self._write_back(shard)
+            self._lent.remove(shard)
+            if not shard.binds and shard.index not in self._prefetched:
+                self._drop(shard)
+
+    def _gather(self, shards: Sequence[Shard]) -> None:
+        if not shards:
+            return
+        Channel.current().agree(f"gathering {shards[0].name}", key=hash(tuple(shard.index for shard in shards)))
+        with _plainly():
+            finish = start_gather([shard.partition for shard in shards], self.device)
+
+        def arrive() -> None:
+            with _plainly():
+                for shard, whole in zip(shards, finish(), strict=True):
+                    shard.arriving = None
+                    self._hold(shard, whole)
+                    self.by_address[whole.data_ptr()] = shard
+
+        for shard in shards:
+            shard.arriving = arrive
+        self._held.update(shards)
+
+    def _wait(self, shards: Iterable[Shard]) -> None:
+        for shard in shards:
+            if shard.arriving:
+                shard.arriving()
+
+    def _hold(self, shard: Shard, whole: Tensor) -> None:
+        shard.whole = whole
+        self._held.add(shard)
+
+    def _drop(self, shard: Shard) -> None:
+        if shard.arriving:
+            shard.arriving()
+        if shard.whole is not None and self.by_address.get(shard.whole.data_ptr()) is shard:
+            del self.by_address[shard.whole.data_ptr()]
+        shard.whole = None
+        self._held.discard(shard)
+
+    def _drop_unused(self, keep: Sequence[Shard] = ()) -> None:
+        for shard in [shard for shard in self._held if not shard.binds and shard.index not in self._prefetched]:
+            if shard not in self._lent and shard not in keep:
+                self._drop(shard)
+
+    def _unbind(self, shard: Shard) -> None:
+        set_data(shard.param, shard.stub)
+        shard.param.__class__ = ShardedParameter
+
+    def _batches(self, shards: Sequence[Shard]) -> Iterator[list[Shard]]:
+        """A gather needs its size again as a buffer, so large ones are split."""
+        batch: list[Shard] = []
+        count = 0
+        for shard in shards:
+            if batch and count + shard.stub.numel() > 2**24:
+                yield batch
+                batch, count = [], 0
+            batch.append(shard)
+            count += shard.stub.numel()
+        if batch:
+            yield batch
+
+
+def _is_referenced(shard: Shard) -> bool:
+    """Whether any tensor but the store's own shares the whole values. The other reference is the storage object."""
+    assert shard.whole is not None
+    return torch._C._storage_Use_Count(shard.whole.untyped_storage()._cdata) > 2

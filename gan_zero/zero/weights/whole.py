@@ -1,0 +1,89 @@
+"""Stage 0: every rank holds and updates every weight. The other stages refine this."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from gan_zero.zero.layout import HALF, Slot
+
+# Fills its second argument, a flat tensor, with a saved parameter's elements from the given one on.
+Source = Callable[[int, Tensor], None]
+
+_COMPARED_ELEMENTS = 2**22
+
+
+class Weights:
+    def adopt(self, slots: Sequence[Slot]) -> None:
+        """Take charge of the players' parameters, once the engine has laid them out."""
+        for slot in slots:
+            slot.weight = slot.param
+            slot.master = slot.param.detach().float() if slot.param.dtype in HALF else slot.param
+
+    def announce(self, label: str) -> None:
+        """A phase of this name begins."""
+
+    def end_pass(self) -> None:
+        """Collective: a backward, or a forward that has none, is over."""
+
+    def before_update(self, slots: Sequence[Slot]) -> None:
+        """Carry the user's edits of these weights over to their masters."""
+        for slot in slots:
+            if slot.master is not slot.weight:
+                assert slot.master is not None and slot.weight is not None
+                slot.master.copy_(_with_edits(slot.master, slot.weight.detach()))
+
+    def after_update(self, slots: Sequence[Slot]) -> None:
+        """Give every rank the new values of these weights."""
+        for slot in slots:
+            if slot.master is not slot.weight:
+                assert slot.master is not None and slot.weight is not None
+                slot.weight.copy_(slot.master, non_blocking=not slot.weight.is_cpu)
+
+    def read(self, slot: Slot, *, copy_freely: bool = False) -> Tensor:
+        """This rank's flat elements of a parameter, in the best precision held. Nothing is changed or sent.
+
+        Masters are compared with the weights so as to return them uncopied. `copy_freely` spares that wait instead.
+        """
+        weight = self._owned(slot)
+        if slot.master is None or slot.master is slot.weight or slot.master.dtype == weight.dtype:
+            return weight
+        master = slot.master if slot.sliced else slot.own(slot.master)
+        pairs = zip(master.split(_COMPARED_ELEMENTS), weight.split(_COMPARED_ELEMENTS), strict=True)
+        if copy_freely or not all(torch.equal(a.to(b), b) for a, b in pairs):
+            return _with_edits(master, weight)
+        return master
+
+    def before_writes(self) -> None:
+        pass
+
+    def write(self, slot: Slot, source: Source) -> None:
+        """Replace a parameter's values, and its master's, between `before_writes` and `after_writes`."""
+        self._write_weight(slot, source)
+        if slot.master is not None and slot.master is not slot.weight:
+            fill(slot.master, source, slot.start if slot.sliced else 0)
+
+    def after_writes(self) -> None:
+        pass
+
+    def release(self) -> None:
+        """Training is over: keep only what reading the weights needs."""
+
+    def _owned(self, slot: Slot) -> Tensor:
+        return slot.own(slot.param.detach())
+
+    def _write_weight(self, slot: Slot, source: Source) -> None:
+        fill(slot.param.detach(), source, 0)
+
+
+def fill(target: Tensor, source: Source, start: int) -> None:
+    dense = target.contiguous()
+    source(start, dense.view(-1))
+    if dense is not target:
+        target.copy_(dense)
+
+
+def _with_edits(master: Tensor, weight: Tensor) -> Tensor:
+    """An element was edited if the master no longer rounds to it; version counters miss edits through `.data`."""
+    weight = weight.to(master.device)
+    return weight if weight.dtype == master.dtype else torch.where(master.to(weight.dtype) == weight, master, weight)
