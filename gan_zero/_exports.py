@@ -1,0 +1,23 @@
+"""The public names, each imported when it is first asked for: torch, DeepSpeed and Lightning take seconds to load."""
+
+import importlib
+from typing import Any
+
+_ON_LIGHTNING = ("EMA", "GANZeroModule", "GANZeroStrategy")
+_HOMES = {
+    "CheckpointError": "gan_zero.checkpoint",
+    "CollectiveError": "gan_zero.ranks",
+    "GANZero": "gan_zero.zero.core",
+    "Schedule": "gan_zero.schedule",
+    "ScheduleError": "gan_zero.schedule",
+    "full_state_dict": "gan_zero.zero.access",
+    "gathered": "gan_zero.zero.access",
+    "load_weights": "gan_zero.checkpoint",
+}
+NAMES = sorted([*_ON_LIGHTNING, *_HOMES])
+
+
+def load(package: str, name: str, lightning_classes: str) -> Any:
+    if name not in NAMES:
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES.get(name, lightning_classes)), name)

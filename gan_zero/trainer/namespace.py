@@ -1,0 +1,23 @@
+"""Reaching into whichever Lightning package an object belongs to."""
+
+import importlib
+from typing import Any
+
+_PACKAGES = {"pytorch_lightning": "gan_zero", "lightning.pytorch": "gan_zero.lightning"}
+
+
+def package_of(instance: object) -> str:
+    modules = [cls.__module__ for cls in type(instance).__mro__]
+    return next(package for module in modules for package in _PACKAGES if module.startswith(package + "."))
+
+
+def lightning(instance: object, module: str = "") -> Any:
+    """For instance `lightning(trainer, "core.optimizer")`."""
+    return importlib.import_module(f"{package_of(instance)}.{module}".rstrip("."))
+
+
+def mixed_namespaces(ours: object, other_package: str) -> TypeError:
+    return TypeError(
+        f"This {type(ours).__name__} is built on `{package_of(ours)}`, but is used with `{other_package}`, and the two "
+        f"don't mix. Import gan_zero's classes from `{_PACKAGES[other_package]}`."
+    )

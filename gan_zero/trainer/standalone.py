@@ -1,0 +1,29 @@
+"""The public classes, on `pytorch_lightning`."""
+
+import pytorch_lightning as pl
+from pytorch_lightning.strategies import DDPStrategy, StrategyRegistry
+
+from gan_zero.trainer.driver import Driver
+from gan_zero.trainer.ema import MovingAverage
+from gan_zero.trainer.module import Module
+from gan_zero.trainer.strategy import Strategy
+
+
+class GANZeroStrategy(Strategy, DDPStrategy):
+    __doc__ = Strategy.__doc__
+
+
+class EMA(MovingAverage, pl.Callback):
+    __doc__ = MovingAverage.__doc__
+
+
+class ScheduleDriver(Driver, pl.Callback):
+    pass
+
+
+class GANZeroModule(Module, pl.LightningModule):
+    __doc__ = Module.__doc__
+    _driver_class = ScheduleDriver
+
+
+GANZeroStrategy.register_strategies(StrategyRegistry)

@@ -1,0 +1,32 @@
+"""The public classes, on `lightning.pytorch`."""
+
+# The mixins are typed against the other namespace.
+# mypy: disable-error-code="misc"
+
+import lightning.pytorch as pl
+from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
+
+from gan_zero.trainer.driver import Driver
+from gan_zero.trainer.ema import MovingAverage
+from gan_zero.trainer.module import Module
+from gan_zero.trainer.strategy import Strategy
+
+
+class GANZeroStrategy(Strategy, DDPStrategy):
+    __doc__ = Strategy.__doc__
+
+
+class EMA(MovingAverage, pl.Callback):
+    __doc__ = MovingAverage.__doc__
+
+
+class ScheduleDriver(Driver, pl.Callback):
+    pass
+
+
+class GANZeroModule(Module, pl.LightningModule):
+    __doc__ = Module.__doc__
+    _driver_class = ScheduleDriver
+
+
+GANZeroStrategy.register_strategies(StrategyRegistry)
