@@ -7,6 +7,7 @@ import pickle
 import shutil
 import struct
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -156,6 +157,14 @@ def test_label_paths_may_come_from_windows_or_macos(folder):
     pairs = [["./cats/a.png", 1], ["cats\\deep\\B.PNG", 0], ["dogs/e\u0301.png", 2], ["deleted.png", 7]]
     (folder / "dataset.json").write_text(json.dumps({"labels": pairs}))
     assert classes(folder) == [1, 0, 2]
+
+
+def test_zip_names_may_be_utf8_without_the_flag(folder, tmp_path):
+    label(folder, 1, 0, 2)
+    (folder / "dogs/é.png").rename(folder / "dogs/XX.png")
+    archive = Path(shutil.make_archive(str(tmp_path / "packed"), "zip", folder))
+    archive.write_bytes(archive.read_bytes().replace(b"XX.png", "é.png".encode()))
+    assert classes(archive) == [1, 0, 2]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from gan_zero import CheckpointError
+
 
 class InputError(ValueError):
     """Bad data, settings or weights. The message names the fix."""
@@ -10,10 +12,10 @@ class InputError(ValueError):
 
 @contextmanager
 def exit_on_input_error() -> Iterator[None]:
-    """Ends a command with the message of an `InputError` and no traceback."""
+    """Ends a command with the message about bad input and no traceback."""
     try:
         yield
-    except InputError as error:
+    except (InputError, CheckpointError) as error:
         raise SystemExit(f"error: {error}") from None
 
 

@@ -63,7 +63,11 @@ def _pairs(file: Entry) -> list[Any]:
     except UnicodeDecodeError:
         raise InputError(f"{file} is not in UTF-8. Save it again with that encoding.") from None
     except json.JSONDecodeError as error:
-        raise InputError(f"{file}, line {error.lineno}: {error.msg}. {_SHAPE}") from None
+        found = repr(error.doc[error.pos :][:20]) if error.doc[error.pos :].strip() else "the end of the file"
+        raise InputError(
+            f"{file}, line {error.lineno}: {error.msg}, but found {found}. "
+            f"JSON allows no comments, code fences or trailing commas. {_SHAPE}"
+        ) from None
     if not isinstance(document, dict) or "labels" not in document:
         raise InputError(f'{file} has no "labels". {_SHAPE}')
     pairs = document["labels"]
@@ -78,7 +82,8 @@ def _pairs(file: Entry) -> list[Any]:
 
 
 def _canonical(path: str) -> str:
-    """Windows writes backslashes, and macOS splits accents from their letters."""
+    """Windows writes backslashes, macOS splits accents from their letters, and an ASCII locale escapes them."""
+    path = path.encode(errors="surrogateescape").decode(errors="replace")
     return unicodedata.normalize("NFC", posixpath.normpath(path.strip().replace("\\", "/")))
 
 

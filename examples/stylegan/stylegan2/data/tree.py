@@ -9,6 +9,8 @@ from typing import IO, NamedTuple
 
 from ..errors import InputError
 
+_UTF8_FLAG = 0x800
+
 
 class Entry(NamedTuple):
     name: str  # from the top of the tree, with forward slashes
@@ -60,15 +62,23 @@ def _folder(path: Path, prefix: str, parents: set[Path]) -> Iterator[Entry]:
 def _zip(file: str, prefix: str) -> Iterator[Entry]:
     try:
         with zipfile.ZipFile(file) as archive:
-            members = archive.namelist()
+            members = archive.infolist()
     except (zipfile.BadZipFile, OSError) as error:
         raise InputError(
             f"{file} can't be read as a zip ({error}). Copy it again, or move it out of the data."
         ) from None
     for member in members:
-        name = member.replace("\\", "/").removeprefix("./")
+        name = _decoded(member).replace("\\", "/").removeprefix("./")
         if name.endswith("/") or not name or any(map(_hidden, name.split("/"))):
             continue
         if name.lower().endswith(".zip"):
-            raise InputError(f"{file} holds another zip, {member}, which can't be read in place. Unpack the outer one.")
-        yield Entry(prefix + name, file, member)
+            raise InputError(f"{file} holds another zip, {name}, which can't be read in place. Unpack the outer one.")
+        yield Entry(prefix + name, file, member.filename)
+
+
+def _decoded(member: zipfile.ZipInfo) -> str:
+    """macOS and Info-ZIP write names in UTF-8 without saying so, and Python then reads them as code page 437."""
+    try:
+        return member.filename if member.flag_bits & _UTF8_FLAG else member.filename.encode("cp437").decode()
+    except UnicodeError:
+        return member.filename

@@ -1,0 +1,64 @@
+"""Where a run goes and which fast paths it takes. None of this changes what is trained."""
+
+import argparse
+import os
+from dataclasses import dataclass
+
+import torch
+
+from .arguments import at_least
+from .errors import InputError
+from .ops.backend import HAS_TRITON
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    gpu: bool = False
+    devices: int = 1
+    nodes: int = 1
+    stage: int = 1
+    fast: bool = True
+    workers: int = 0
+
+    @property
+    def ranks(self) -> int:
+        return self.devices * self.nodes
+
+    @property
+    def compiled(self) -> bool:
+        return self.fast and self.gpu and HAS_TRITON and self.stage <= 2
+
+    @property
+    def graphed(self) -> bool:
+        return self.fast and self.gpu and self.stage <= 1
+
+    @property
+    def default_precision(self) -> str:
+        if not self.gpu:
+            return "fp32"
+        return "bf16" if torch.cuda.get_device_capability(0) >= (8, 0) else "fp16"
+
+
+def add_hardware_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("hardware")
+    group.add_argument(
+        "--devices", "--gpus", type=at_least(1), default=1, metavar="N", help="GPUs, or CPU ranks, on each node (1)"
+    )
+    group.add_argument("--nodes", type=at_least(1), default=1, metavar="N", help="machines (1)")
+    group.add_argument("--stage", type=int, choices=range(4), default=1, help="ZeRO stage (1)")
+    group.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
+    group.add_argument("--plain", action="store_true", help="no Triton kernels, compilation or CUDA graphs")
+    group.add_argument(
+        "--workers", type=at_least(0), metavar="N", help="loader processes for each rank (up to 6 with a GPU, else 0)"
+    )
+
+
+def hardware_from(args: argparse.Namespace) -> Hardware:
+    gpus = 0 if args.cpu else torch.cuda.device_count()
+    if 0 < gpus < args.devices:
+        raise InputError(f"--devices is {args.devices}, but this machine has {gpus}. Lower it, or add --cpu.")
+    spare_cores = max((os.cpu_count() or 1) // args.devices - 1, 1)
+    workers = (min(spare_cores, 6) if gpus else 0) if args.workers is None else args.workers
+    return Hardware(
+        gpu=gpus > 0, devices=args.devices, nodes=args.nodes, stage=args.stage, fast=not args.plain, workers=workers
+    )

@@ -1,0 +1,53 @@
+"""A progress bar that counts images."""
+
+import math
+from typing import Any
+
+from pytorch_lightning import Trainer
+from pytorch_lightning.callbacks import ProgressBar
+from tqdm import tqdm
+
+from .module import StyleGAN
+
+SHOWN = {"loss/generator": "G", "loss/discriminator": "D", "progress/augment_p": "p"}
+
+
+class ImageProgress(ProgressBar):
+    def __init__(self) -> None:
+        super().__init__()
+        self.enabled = True
+        self.bar = tqdm(disable=True)
+
+    def disable(self) -> None:
+        self.enabled = False
+
+    def enable(self) -> None:
+        self.enabled = True
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        if self.enabled:
+            tqdm.write(" ".join(map(str, args)))
+
+    def on_train_start(self, trainer: Trainer, module: StyleGAN) -> None:
+        total = math.ceil(module.config.kimg * 1000)
+        self.bar = tqdm(
+            desc="Training",
+            total=total,
+            initial=module.images_seen,
+            unit="img",
+            unit_scale=True,
+            mininterval=1,
+            disable=not self.enabled,
+        )
+
+    def on_train_batch_end(self, trainer: Trainer, module: StyleGAN, *_: Any) -> None:
+        # Reading a loss waits for the GPU, so it is done only when the bar has been redrawn.
+        if self.enabled and self.bar.update(min(module.images_seen, self.bar.total) - self.bar.n):
+            metrics = trainer.callback_metrics
+            self.bar.set_postfix({short: f"{metrics[name]:.3f}" for name, short in SHOWN.items() if name in metrics})
+
+    def on_train_end(self, trainer: Trainer, module: StyleGAN) -> None:
+        self.bar.close()
+
+    def on_exception(self, trainer: Trainer, module: StyleGAN, exception: BaseException) -> None:
+        self.bar.close()

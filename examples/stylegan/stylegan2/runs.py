@@ -1,0 +1,61 @@
+"""Run directories: each start gets a new one, so nothing is ever overwritten."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from gan_zero.checkpoint import Reader
+
+from .config import Config
+from .errors import InputError
+
+
+class Progress(NamedTuple):
+    iterations: int
+    images: int
+
+
+def _numbered(outdir: Path) -> dict[int, Path]:
+    matches = ((re.match(r"(\d{5,})-", path.name), path) for path in outdir.iterdir())
+    return {int(match[1]): path for match, path in matches if match}
+
+
+def create_run(outdir: Path, description: str) -> Path:
+    """Makes `outdir/NNNNN-description` with the next free number."""
+    try:
+        outdir.mkdir(parents=True, exist_ok=True)
+        number = max(_numbered(outdir), default=-1)
+        while True:
+            number += 1
+            run = outdir / f"{number:05d}-{description}"
+            try:
+                run.mkdir()
+            except FileExistsError:  # another run started at the same moment
+                continue
+            return run
+    except OSError as error:
+        raise InputError(f"Can't make a run in {outdir}: {error.strerror}. Choose another --outdir.") from None
+
+
+def find_checkpoint(path: Path) -> Path:
+    """`path` is a checkpoint, a run, or a folder of runs, which stands for the newest that has a checkpoint."""
+    if path.is_file():
+        raise InputError(
+            f"{path} is a file, and a checkpoint is a directory. To start from a file of weights, use --init."
+        )
+    if not path.is_dir():
+        raise InputError(f"{path} does not exist. Give a checkpoint such as runs/00000-digits-tiny/last.ckpt.")
+    for run in (path, *(run for _, run in sorted(_numbered(path).items(), reverse=True))):
+        if (run / "last.ckpt").is_dir():
+            return run / "last.ckpt"
+    return path
+
+
+def read_checkpoint(path: Path) -> tuple[Config, Progress]:
+    """The settings of the run that wrote it, and how far it had come."""
+    reader = Reader(path)
+    trainer = reader.state("trainer") if "trainer" in reader.sections else {}
+    if "images_seen" not in trainer:
+        raise InputError(f"{path} is a checkpoint of another model. Give one that this trainer wrote.")
+    settings = reader.state("hyper_parameters")["hyper_parameters"]["settings"]
+    return Config(**settings), Progress(trainer["global_step"], trainer["images_seen"])

@@ -1,0 +1,70 @@
+"""Puts the module, the strategy and the fast paths together for some hardware."""
+
+import logging
+import os
+import warnings
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, Trainer
+
+from gan_zero import GANZeroStrategy
+
+from .config import Config
+from .data import ImageDataset, training_loader
+from .hardware import Hardware
+from .module import StyleGAN
+from .ops import use_backend
+
+
+def build_module(config: Config, hardware: Hardware) -> StyleGAN:
+    torch.manual_seed(config.seed)
+    return StyleGAN(asdict(config), ranks=hardware.ranks, compiled=hardware.compiled, graphed=hardware.graphed)
+
+
+def build_trainer(hardware: Hardware, *, iterations: int, callbacks: list[Callback], **options: Any) -> Trainer:
+    logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)  # its notes would break up the progress bar
+    if hardware.gpu:
+        torch.set_float32_matmul_precision("high")
+    return Trainer(
+        accelerator="cuda" if hardware.gpu else "cpu",
+        devices=hardware.devices,
+        num_nodes=hardware.nodes,
+        strategy=GANZeroStrategy(stage=hardware.stage),
+        max_steps=iterations,
+        callbacks=callbacks,
+        benchmark=hardware.gpu,
+        use_distributed_sampler=False,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        logger=False,
+        **options,
+    )
+
+
+def fit(
+    trainer: Trainer,
+    module: StyleGAN,
+    dataset: ImageDataset,
+    hardware: Hardware,
+    checkpoint: os.PathLike[str] | None = None,
+) -> None:
+    config = module.config
+    loader = training_loader(
+        dataset,
+        batch=config.batch,
+        seed=config.seed,
+        mirror=config.mirror,
+        start=module.images_seen,
+        rank=trainer.global_rank,
+        ranks=trainer.world_size,
+        workers=hardware.workers,
+        pin_memory=hardware.gpu,
+    )
+    with warnings.catch_warnings(), use_backend("auto" if hardware.fast else "plain"):
+        warnings.filterwarnings("ignore", ".*does not have many workers")
+        warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's use of torch, and nothing that a user can change
+        # The loader has no state to restore: it starts from the count of images.
+        warnings.filterwarnings("ignore", ".*resuming from a checkpoint that ended before the epoch ended")
+        trainer.fit(module, loader, ckpt_path=checkpoint)

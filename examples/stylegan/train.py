@@ -1,0 +1,148 @@
+"""Train StyleGAN2-ADA. For a first run: python train.py --data digits --outdir runs"""
+
+import argparse
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, fields
+from pathlib import Path
+
+import torch
+import yaml
+from stylegan2 import arguments
+from stylegan2.config import AUGMENTATIONS, Config, preset_names
+from stylegan2.discriminator import Discriminator
+from stylegan2.errors import InputError, exit_on_input_error
+from stylegan2.generator import Generator
+from stylegan2.hardware import Hardware, add_hardware_arguments, hardware_from
+from stylegan2.plan import Plan, plan_new, plan_resumed
+from stylegan2.runs import create_run, find_checkpoint
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    switch = {"type": arguments.boolean, "nargs": "?", "const": True, "metavar": "0|1"}
+    parser.add_argument("--outdir", type=Path, required=True, help="each run gets a new numbered folder in here")
+    parser.add_argument("--dry-run", "-n", action="store_true", help="check the data, print the settings and stop")
+    start = parser.add_mutually_exclusive_group()
+    start.add_argument(
+        "--resume", type=Path, metavar="PATH", help="continue a checkpoint, a run, or the newest run in a folder"
+    )
+    start.add_argument(
+        "--init", type=Path, metavar="PATH", help="start a new run from a checkpoint's or a file's weights"
+    )
+
+    add = parser.add_argument_group("data").add_argument
+    add("--data", metavar="PATH", help="a folder or zip of images, IDX files, or `digits`")
+    add("--resolution", type=int, help="crop and resize to this power of two (the nearest to the images' size)")
+    add("--cond", **switch, help="condition on the labels")
+    add("--labels", choices=("file", "folders"), help="take labels from dataset.json or from folder names (file)")
+    add("--mirror", **switch, help="also train on mirror images")
+
+    add = parser.add_argument_group("training (the preset has the defaults)").add_argument
+    add("--cfg", metavar="NAME", help=f"{', '.join(preset_names())}, or a YAML file (auto; tiny for digits)")
+    add("--kimg", type=float, help="stop once this many thousand real images have been seen")
+    add("--batch", type=int, help="images in an iteration, over all ranks")
+    add("--micro-batch", type=int, metavar="N", help="the most images that a rank runs at once")
+    add("--gamma", type=float, help="weight of the R1 penalty")
+    add("--aug", choices=AUGMENTATIONS, help="adaptive augmentation, a fixed probability, or none")
+    add("--p", type=float, help="probability for --aug fixed")
+    add("--target", type=float, help="the mean sign of D on reals that --aug ada aims for")
+    add("--freezed", type=int, metavar="N", help="freeze the discriminator's first N layers")
+    add("--precision", type=arguments.precision, help="fp32, bf16 or fp16 (half on a GPU, fp32 on a CPU)")
+    add("--snap", type=float, metavar="TICKS", help="ticks of 4 kimg between snapshots")
+    add("--seed", type=int)
+
+    add = parser.add_argument_group("quality").add_argument
+    add("--metrics", choices=("none", "fid"), default="none", help="what to measure at each snapshot (none)")
+    add("--fid-network", metavar="NAME", help="inception (the default), timm/MODEL, or module:function")
+    add("--fid-size", type=arguments.at_least(8), metavar="PIXELS", help="input size for a timm model (its own)")
+    add("--fid-samples", type=arguments.at_least(2), metavar="N", help="generated images (50000)")
+    add_hardware_arguments(parser)
+
+    args = parser.parse_args(argv)
+    if args.metrics != "fid" and (args.fid_network or args.fid_size or args.fid_samples):
+        parser.error("the --fid options do nothing without --metrics fid; add it")
+    return args
+
+
+def describe(plan: Plan, hardware: Hardware) -> str:
+    config = plan.config
+    with torch.device("meta"):
+        generator, discriminator = Generator(config), Discriminator(config)
+    discriminator.freeze(config.freezed)
+    sizes = [sum(parameter.numel() for parameter in network.parameters()) for network in (generator, discriminator)]
+    labels = f"labels of size {config.label_dim}" if config.cond else "no labels"
+    return (
+        f"Data: {len(plan.dataset):,} {'grey' if config.image_channels == 1 else 'colour'} images at "
+        f"{config.resolution} x {config.resolution}, {labels}\n"
+        f"Networks: {sizes[0]:,} parameters in G, {sizes[1]:,} in D, {config.precision}\n"
+        f"Training: {plan.done.images / 1000:g} to {config.kimg:g} kimg, batch {config.batch}, "
+        f"{hardware.ranks} x {'GPU' if hardware.gpu else 'CPU'}, ZeRO stage {hardware.stage}"
+    )
+
+
+def train(args: argparse.Namespace, plan: Plan, hardware: Hardware) -> None:
+    # Lightning and DeepSpeed take seconds to import, which a mistyped option should not wait for.
+    from pytorch_lightning.loggers import TensorBoardLogger
+    from stylegan2.features import INCEPTION, load_features
+    from stylegan2.fid import FID, STANDARD_SAMPLES
+    from stylegan2.module import generator_ema
+    from stylegan2.progress import ImageProgress
+    from stylegan2.snapshots import Snapshots
+    from stylegan2.training import build_module, build_trainer, fit
+    from stylegan2.weights import start_from
+
+    config = plan.config
+    module = build_module(config, hardware)
+    module.images_seen = plan.done.images
+    if args.init:
+        start_from(args.init, module.generator, module.discriminator)
+    fid = None
+    if args.metrics == "fid":
+        if len(plan.dataset) < 2:
+            raise InputError("FID needs at least two real images. Add more, or leave out --metrics fid.")
+        name = args.fid_network or INCEPTION
+        fid = FID(
+            plan.dataset,
+            load_features(name, args.fid_size),
+            name=f"{name} at {args.fid_size} px" if args.fid_size else name,
+            samples=args.fid_samples or STANDARD_SAMPLES,
+            batch=module.micro_batch,
+            workers=hardware.workers,
+        )
+
+    ema = generator_ema(config)
+    snapshots = Snapshots(args.outdir, plan.dataset, ema, fid)
+    trainer = build_trainer(
+        hardware, iterations=plan.iterations, callbacks=[ema, ImageProgress(), snapshots], log_every_n_steps=4
+    )
+    if trainer.is_global_zero:  # the other ranks run this script too, and learn the directory from rank 0
+        description = re.sub(r"[^\w.-]+", "_", f"{Path(config.data).stem}-{Path(config.cfg).stem}")
+        snapshots.directory = create_run(args.outdir, description)
+        (snapshots.directory / "config.yaml").write_text(yaml.safe_dump(asdict(config), sort_keys=False))
+        print(f"{describe(plan, hardware)}\nRun: {snapshots.directory}", flush=True)
+    trainer.logger = TensorBoardLogger(snapshots.directory, name="", version="", default_hp_metric=False)
+    fit(trainer, module, plan.dataset, hardware, args.resume)
+    if trainer.is_global_zero:
+        print(f"Samples: {snapshots.last_grid}\nCheckpoint: {snapshots.directory / 'last.ckpt'}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse(argv)
+    changes = {field.name: value for field in fields(Config) if (value := getattr(args, field.name, None)) is not None}
+    with exit_on_input_error():
+        hardware = hardware_from(args)
+        if args.resume:
+            args.resume = find_checkpoint(args.resume)
+            plan = plan_resumed(args.resume, args.cfg, changes, hardware)
+        else:
+            preset = args.cfg or ("tiny" if args.data == "digits" else "auto")
+            plan = plan_new(preset, changes, hardware, transfer=args.init is not None)
+        if args.dry_run:
+            print(yaml.safe_dump(asdict(plan.config), sort_keys=False), describe(plan, hardware), sep="\n")
+        else:
+            train(args, plan, hardware)
+
+
+if __name__ == "__main__":
+    main()
