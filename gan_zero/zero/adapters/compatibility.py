@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import logging
 from types import ModuleType
 
 TESTED_VERSIONS = ("0.20.3",)
@@ -26,4 +27,14 @@ def require_methods(cls: type, *names: str) -> None:
 
 def import_deepspeed() -> ModuleType:
     check_version(importlib.metadata.version("deepspeed"))
-    return importlib.import_module("deepspeed")
+    # Without a GPU it warns on import. A filter, as the import itself sets this logger's level.
+    logger = logging.getLogger("DeepSpeed")
+    logger.addFilter(_is_error)
+    try:
+        return importlib.import_module("deepspeed")
+    finally:
+        logger.removeFilter(_is_error)
+
+
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR

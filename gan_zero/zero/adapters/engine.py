@@ -12,7 +12,7 @@ from deepspeed.utils.debug import debug_clear_module_and_param_names
 from torch import nn
 
 from gan_zero.zero.adapters.compatibility import require_methods
-from gan_zero.zero.adapters.environment import deepspeed_config, deepspeed_on
+from gan_zero.zero.adapters.environment import accelerator_for, deepspeed_config, deepspeed_on
 from gan_zero.zero.adapters.flat import FlatOptimizer
 from gan_zero.zero.adapters.partitioned import PartitionedOptimizer
 from gan_zero.zero.layout import Bucket
@@ -44,6 +44,10 @@ class Engine(deepspeed.DeepSpeedEngine):
 
     def _create_module_forward_post_hook(self) -> None:
         return None
+
+    def destroy(self) -> None:
+        with accelerator_for(getattr(self, "device", torch.device("cpu"))):  # It synchronizes the current device.
+            super().destroy()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)

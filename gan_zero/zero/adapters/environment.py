@@ -1,6 +1,8 @@
 """DeepSpeed's process-wide state, set for as long as it builds something and no longer."""
 
 import contextlib
+import functools
+import importlib
 import logging
 import os
 from collections.abc import Iterator
@@ -11,43 +13,62 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator, set_accelerator
+from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
+from deepspeed.accelerator.cuda_accelerator import CUDA_Accelerator
+from deepspeed.runtime.zero import stage_1_and_2
 from deepspeed.utils import groups
 
 from gan_zero.zero.adapters.compatibility import check_version
 from gan_zero.zero.settings import Settings
 
+_TORCH_BACKEND = importlib.import_module("deepspeed.comm.torch")  # The attribute of that name is torch itself.
+
 
 @contextlib.contextmanager
 def deepspeed_on(device: torch.device) -> Iterator[None]:
     check_version(deepspeed.__version__)
-    _select_accelerator(device)
     with contextlib.ExitStack() as stack:
+        stack.callback(deepspeed.logger.setLevel, deepspeed.logger.level)
+        deepspeed.logger.setLevel(logging.ERROR)
+        stack.enter_context(accelerator_for(device))
+        accelerator = get_accelerator()
         stack.enter_context(mock.patch.dict(os.environ))
         # DeepSpeed takes LOCAL_RANK for the index of the device, which it is not with `devices=[2, 3]`.
         os.environ["LOCAL_RANK"] = str(device.index or 0)
         os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)
         # Its native allocator would free offloaded tensors along with the engine.
         os.environ.pop("DS_PIN_MEMORY_BACKEND", None)
-        # It would compile a shared-memory backend on CPU, and clone the process group along with its buffers.
-        stack.enter_context(mock.patch.dict(deepspeed.ops.__compatible_ops__, deepspeed_shm_comm=False))
+        # To decide on a shared-memory backend it would probe all its ops, which runs gcc and nvcc and queries GPU 0.
+        stack.enter_context(mock.patch.object(_TORCH_BACKEND, "build_shm_op", lambda: None))
+        # It would clone the process group, along with its buffers.
         stack.enter_context(mock.patch.object(groups, "_WORLD_GROUP", dist.group.WORLD))
-        stack.callback(deepspeed.logger.setLevel, deepspeed.logger.level)
-        deepspeed.logger.setLevel(logging.ERROR)
+        # Its own version also resets `torch.cuda.max_memory_allocated`.
+        stack.enter_context(mock.patch.object(stage_1_and_2, "empty_cache", accelerator.empty_cache))
+        if device.type == "cuda":
+            # It would ask NVML, whose numbering of GPUs need not be CUDA's.
+            free_bytes = mock.patch.object(accelerator, "available_memory", lambda: torch.cuda.mem_get_info(device)[0])
+            stack.enter_context(free_bytes)
         deepspeed.init_distributed(dist.get_backend(), dist_init_required=False)
         yield
 
 
-def _select_accelerator(device: torch.device) -> None:
-    if get_accelerator().device_name() == device.type:
+@contextlib.contextmanager
+def accelerator_for(device: torch.device) -> Iterator[None]:
+    """DeepSpeed has one accelerator for the process: CUDA wherever there is a GPU, even for a run on the CPU."""
+    before = get_accelerator()
+    if before.device_name() == device.type:
+        yield
         return
-    if device.type == "cuda":
-        from deepspeed.accelerator.cuda_accelerator import CUDA_Accelerator
+    set_accelerator(_accelerator(device.type))
+    try:
+        yield
+    finally:
+        set_accelerator(before)
 
-        set_accelerator(CUDA_Accelerator())
-    else:
-        from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
 
-        set_accelerator(CPU_Accelerator())
+@functools.cache
+def _accelerator(device_type: str) -> Any:
+    return CUDA_Accelerator() if device_type == "cuda" else CPU_Accelerator()
 
 
 def deepspeed_config(settings: Settings, device: torch.device) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from torch import Tensor, nn
 
 from gan_zero.zero.adapters.compatibility import require_methods
-from gan_zero.zero.adapters.environment import deepspeed_config, deepspeed_on
+from gan_zero.zero.adapters.environment import accelerator_for, deepspeed_config, deepspeed_on
 from gan_zero.zero.layout import HALF, Bucket
 from gan_zero.zero.settings import Settings
 
@@ -87,7 +87,8 @@ class Partitioner:
     def partition(self, values: Tensor) -> Partition:
         """Collective: this rank's partition of rank 0's values."""
         twin = nn.Parameter(values.contiguous())
-        self._init._convert_to_zero_parameters([twin])
+        with accelerator_for(self._init.local_device):
+            self._init._convert_to_zero_parameters([twin])
         return Partition(twin)
 
 
@@ -97,10 +98,12 @@ def start_gather(partitions: list[Partition], device: torch.device) -> Callable[
     if dist.get_world_size() == 1:  # DeepSpeed would synchronize the device here.
         wholes = [t.ds_tensor.to(device, copy=True, non_blocking=True).view(t.ds_shape).data for t in twins]
         return lambda: wholes
-    handle = twins[0].all_gather_coalesced(twins)
+    with accelerator_for(device):
+        handle = twins[0].all_gather_coalesced(twins)
 
     def finish() -> list[Tensor]:
-        handle.wait()
+        with accelerator_for(device):
+            handle.wait()
         wholes = [twin.data for twin in twins]
         for twin in twins:
             twin.data, twin.ds_status = twin.new_empty(0), ZeroParamStatus.NOT_AVAILABLE
