@@ -114,7 +114,7 @@ def train(args: argparse.Namespace, plan: Plan, hardware: Hardware) -> None:
     ema = generator_ema(config)
     snapshots = Snapshots(args.outdir, plan.dataset, ema, fid)
     trainer = build_trainer(
-        hardware, iterations=plan.iterations, callbacks=[ema, ImageProgress(), snapshots], log_every_n_steps=4
+        hardware, iterations=plan.iterations, callbacks=[ema, ImageProgress(), snapshots], log_every_n_steps=16
     )
     if trainer.is_global_zero:  # the other ranks run this script too, and learn the directory from rank 0
         description = re.sub(r"[^\w.-]+", "_", f"{Path(config.data).stem}-{Path(config.cfg).stem}")

@@ -15,17 +15,17 @@ SHOWN = {"loss/generator": "G", "loss/discriminator": "D", "progress/augment_p":
 class ImageProgress(ProgressBar):
     def __init__(self) -> None:
         super().__init__()
-        self.enabled = True
+        self.is_enabled = True
         self.bar = tqdm(disable=True)
 
     def disable(self) -> None:
-        self.enabled = False
+        self.is_enabled = False
 
     def enable(self) -> None:
-        self.enabled = True
+        self.is_enabled = True
 
     def print(self, *args: Any, **kwargs: Any) -> None:
-        if self.enabled:
+        if self.is_enabled:
             tqdm.write(" ".join(map(str, args)))
 
     def on_train_start(self, trainer: Trainer, module: StyleGAN) -> None:
@@ -37,12 +37,12 @@ class ImageProgress(ProgressBar):
             unit="img",
             unit_scale=True,
             mininterval=1,
-            disable=not self.enabled,
+            disable=not self.is_enabled,
         )
 
     def on_train_batch_end(self, trainer: Trainer, module: StyleGAN, *_: Any) -> None:
         # Reading a loss waits for the GPU, so it is done only when the bar has been redrawn.
-        if self.enabled and self.bar.update(min(module.images_seen, self.bar.total) - self.bar.n):
+        if self.is_enabled and self.bar.update(min(module.images_seen, self.bar.total) - self.bar.n):
             metrics = trainer.callback_metrics
             self.bar.set_postfix({short: f"{metrics[name]:.3f}" for name, short in SHOWN.items() if name in metrics})
 
