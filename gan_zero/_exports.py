@@ -10,9 +10,11 @@ _HOMES = {
     "GANZero": "gan_zero.zero.core",
     "Schedule": "gan_zero.schedule",
     "ScheduleError": "gan_zero.schedule",
+    "free_devices": "gan_zero.devices",
     "full_state_dict": "gan_zero.zero.access",
     "gathered": "gan_zero.zero.access",
     "load_weights": "gan_zero.checkpoint",
+    "memory_report": "gan_zero.memory.report",
 }
 NAMES = sorted([*_ON_LIGHTNING, *_HOMES])
 

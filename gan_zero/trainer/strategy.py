@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gan_zero.trainer import precision
-from gan_zero.trainer.checkpoints import Checkpointing
 from gan_zero.trainer.namespace import lightning, mixed_namespaces, package_of
 from gan_zero.trainer.players import name_optimizers
+from gan_zero.trainer.reporting import Reporting
 from gan_zero.zero import collectives
 from gan_zero.zero.core import GANZero
 from gan_zero.zero.settings import DEFAULT_TIMEOUT, Settings
@@ -20,7 +20,7 @@ from gan_zero.zero.weights.building import sharding_new_parameters
 from gan_zero.zero.weights.partitioned import store_of
 
 
-class Strategy(Checkpointing):
+class Strategy(Reporting):
     """Trains any `LightningModule` under ZeRO, with one or more optimizers, and with the result of DDP.
 
     Args:

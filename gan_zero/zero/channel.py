@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from gan_zero.ranks import CollectiveError, name_ranks
+from gan_zero.zero.pulse import Pulse
 
 _TAG_BYTES = 8
 _MASK_BYTES = 120
@@ -45,6 +46,7 @@ class Channel:
         self._closing = threading.Event()
         self._group: Any = None
         if self.world_size > 1:
+            self._pulse = Pulse()
             # Held weakly, so that `destroy_process_group` closes its sockets.
             timeout = dist.group.WORLD._get_backend(_any_device()).options._timeout  # type: ignore[union-attr]
             self._group = weakref.ref(dist.new_group(backend="gloo", timeout=timeout))
@@ -65,6 +67,14 @@ class Channel:
                 cls._latest._close()
             cls._latest = cls()
         return cls._latest
+
+    @classmethod
+    def running_pulse(cls) -> Pulse | None:
+        """That of the default process group, if it has several ranks and a channel. Never collective."""
+        latest = cls._latest
+        if latest is None or latest.world_size == 1 or not dist.is_initialized():
+            return None
+        return latest._pulse if latest._world() is dist.group.WORLD else None
 
     def agree(self, what: str, mask: int = 0, width: int = 0, key: int = 0) -> int:
         """Check that all ranks are about to do `what`, and return the union of their masks of `width` bits.
@@ -109,8 +119,7 @@ class Channel:
             )
         except RuntimeError as error:
             raise CollectiveError(
-                f"Rank {self.rank} lost another rank while {what}: that one died, raised an error or left the loop "
-                f"early, and its output has the cause. If it ended normally, the ranks did different things. {_ADVICE}"
+                f"Rank {self.rank} lost another rank while {what}. {self._pulse.diagnose(advice=_ADVICE)}"
             ) from error
         return [bytes(received[start : start + size]) for start in range(0, len(received), size)]
 
@@ -152,6 +161,7 @@ class Channel:
     def _close(self) -> None:
         self._closing.set()
         if self.world_size > 1:
+            self._pulse.close()
             self._watchdog.join(timeout=2)
 
 

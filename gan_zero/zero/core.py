@@ -13,6 +13,8 @@ from torch.optim import Optimizer
 from gan_zero.checkpoint import Reader, Writer
 from gan_zero.ranks import Ranks
 from gan_zero.zero import assembly, process_group, registry, restoring, saving
+from gan_zero.zero.channel import Channel
+from gan_zero.zero.failures import explaining_start
 from gan_zero.zero.loss_scale import LossScale
 from gan_zero.zero.optimizer import PlayerOptimizer, adopt
 from gan_zero.zero.peaks import Peaks
@@ -64,13 +66,16 @@ class GANZero:
             precision=precision,
         )
         self._model = model
-        parts = assembly.assemble(model, optimizers, settings, device)
+        with explaining_start(settings, device, model):
+            parts = assembly.assemble(model, optimizers, settings, device)
         self._device, self._slots, self._players = parts.device, parts.slots, parts.players
         self._weights, self._gradients, self._engine = parts.weights, parts.gradients, parts.engine
         self.optimizers: dict[str, PlayerOptimizer] = {name: adopt(player) for name, player in self._players.items()}
         self._ranks = Ranks(settings.collective_timeout)
         self._writer = Writer(self._ranks)
-        self._peaks = Peaks(settings, self._device)
+        self._peaks = Peaks(self)
+        for player in self._players.values():
+            player.peaks = self._peaks
         self._averages: dict[str, Any] = {}
         self._active: str | None = None
         self._closed = False
@@ -78,6 +83,8 @@ class GANZero:
         if settings.precision == "16-mixed":
             self._use_loss_scale(LossScale())
         registry.register(self)
+        if (pulse := Channel.running_pulse()) is not None:
+            pulse.guard(self, settings.collective_timeout)
 
     @staticmethod
     @contextlib.contextmanager
@@ -85,7 +92,8 @@ class GANZero:
         """Collective: a context in which modules are built straight into stage 3's shards, on `device`."""
         device = process_group.resolve_device(device)
         process_group.join(device)
-        with device, sharding_new_parameters(Settings(stage=3, offload_parameters=offload_parameters), device):
+        settings = Settings(stage=3, offload_parameters=offload_parameters)
+        with explaining_start(settings, device), device, sharding_new_parameters(settings, device):
             yield
 
     @property
@@ -181,7 +189,8 @@ class GANZero:
             for player in self._players.values():
                 if self._active in (None, player.name):
                     player.scale_in_use = scale
-        self._gradients.backward(lambda: run(loss), factor, settle=settle)
+        with self._peaks.watching_backward(loss):
+            self._gradients.backward(lambda: run(loss), factor, settle=settle)
         self._weights.end_pass()
 
     def _scale(self) -> LossScale | None:

@@ -22,7 +22,8 @@ class PlayerOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         """Collective. Updates this player alone, and consumes its gradients."""
         self._opt_called = True
-        return self._player.step(closure, **kwargs)
+        with self._player.peaks.watching_step(self._player.name):
+            return self._player.step(closure, **kwargs)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for group in self.param_groups:

@@ -17,11 +17,14 @@ from gan_zero.zero.gradients import norms
 from gan_zero.zero.gradients.whole import Gradients, Pieces, require_dense
 from gan_zero.zero.layout import Slot
 from gan_zero.zero.loss_scale import LossScale
+from gan_zero.zero.peaks import Peaks
 from gan_zero.zero.skips import Skips, nonfinite_error
 from gan_zero.zero.weights.whole import Weights
 
 
 class Player:
+    peaks: Peaks
+
     def __init__(
         self,
         name: str,
@@ -57,6 +60,7 @@ class Player:
                 loss = closure()
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             pieces = self._gradients.collect(self._updated, f'stepping "{self.name}"')
+            self.peaks.note_gradients()
             if pieces:
                 self._update(pieces, kwargs)
             self._gradients.consume(pieces)
@@ -112,6 +116,7 @@ class Player:
         self._weights.before_update(slots)
         with self._presenting(pieces, skip_flag):
             self.optimizer_class.step(self.optimizer, **kwargs)
+            self.peaks.sample()
         self._weights.after_update(slots)
 
     def _must_skip(self, nonfinite: bool, scale: LossScale | None) -> bool:

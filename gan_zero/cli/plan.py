@@ -1,0 +1,77 @@
+"""`gan-zero plan`."""
+
+import argparse
+import ast
+import re
+from typing import Any
+
+_UNITS = {"k": 1, "m": 2, "g": 3, "t": 4}
+_PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true", "64-true")
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
+
+
+def add_parsers(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = subparsers.add_parser(
+        "plan",
+        help="work out the memory per GPU at each stage",
+        description="Build a module on the meta device, and tabulate its model state per GPU. This imports and runs "
+        "the module's file.",
+        epilog="example: gan-zero plan train.py:MyGAN width=1024 --gpus 8,64 --memory 80GB --ema generator",
+    )
+    parser.add_argument("module", help="file.py:Class or package.module:Class; or a function that returns the module")
+    parser.add_argument("arguments", nargs="*", metavar="NAME=VALUE", help="constructor arguments: literals, or text")
+    parser.add_argument("--gpus", default="1,8", metavar="N[,N...]", help="numbers of GPUs, over all nodes (1,8)")
+    parser.add_argument("--memory", metavar="SIZE", help="one card's memory, such as 24GB or 80GiB")
+    parser.add_argument("--precision", choices=_PRECISIONS, help="only this one")
+    parser.add_argument("--ema", action="append", default=[], metavar="SUBMODULE", help="count an EMA of it")
+    parser.set_defaults(run=_plan)
+
+
+def _plan(arguments: argparse.Namespace) -> None:
+    gpus, keywords = _counts(arguments.gpus), dict(map(_keyword, arguments.arguments))
+    card_bytes = None if arguments.memory is None else _bytes(arguments.memory)
+
+    from gan_zero.memory.building import build
+    from gan_zero.memory.estimate import Estimator
+    from gan_zero.memory.plan import format_table
+    from gan_zero.memory.table import align
+
+    module, optimizers = build(arguments.module, keywords)
+    estimator = Estimator(module, optimizers, arguments.ema)
+    assumed = "" if hasattr(module, "configure_optimizers") else " (assumed)"
+    players = [[name, type(o).__name__ + assumed, estimator.elements(name)] for name, o in optimizers.items()]
+    players += [["no player", "", estimator.elements(None)]] * bool(estimator.elements(None))
+    print(type(module).__name__)
+    print(*align([[f"  {name}", str(kind), f"{count:,} parameters"] for name, kind, count in players], 2), sep="\n")
+    headings = {"32-true": "32-true, bf16-mixed or 16-mixed", "bf16-true": "bf16-true"}
+    for precision, heading in ({arguments.precision: arguments.precision} if arguments.precision else headings).items():
+        print(f"\nModel state per GPU: {heading}\n", *format_table(estimator, precision, gpus, card_bytes), sep="\n")
+    print(
+        "\nModel state is weights, optimizer state, buffers, any --ema, and one player's gradients.\n"
+        "Activations come on top, as do CUDA's context and, at stages 2 and 3, the layers in flight."
+    )
+    for name in estimator.unshardable:
+        print(f'The optimizer of "{name}" is not elementwise, so it runs at stage 0 only.')
+
+
+def _counts(text: str) -> list[int]:
+    if not re.fullmatch(r"[1-9]\d{0,8}(,[1-9]\d{0,8})*", text.replace(" ", "")):
+        raise ValueError(f'--gpus must be numbers from 1 up, such as 8 or 1,8,64, not "{text}".')
+    return list(dict.fromkeys(map(int, text.replace(" ", "").split(","))))
+
+
+def _bytes(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) *([kmgt])(i?)b?", text.strip().lower())
+    if match is None or not float(match[1]):
+        raise ValueError(f'--memory must be a size with its unit, such as 24GB or 80GiB, not "{text}".')
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2]])
+
+
+def _keyword(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals or not name.isidentifier():
+        raise ValueError(f'"{text}" is not a constructor argument. Write it as NAME=VALUE, such as width=512.')
+    try:
+        return name, _WORDS[value.lower()] if value.lower() in _WORDS else ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return name, value

@@ -1,0 +1,121 @@
+"""The model state of the fullest rank under any settings, from shapes alone."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gan_zero.zero import elementwise
+from gan_zero.zero.layout import HALF
+from gan_zero.zero.settings import Settings
+
+_PROBE_SHAPE = (2, 64, 96)  # One step on a matrix.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Parameter:
+    elements: int
+    dtype: torch.dtype
+    player: str | None
+    trainable: bool
+    moments: float  # Values of optimizer state for each element.
+    averages: int
+
+
+class Estimator:
+    """Describes a module once, to answer for many settings. `averaged` names the submodules that have an `EMA`."""
+
+    def __init__(self, module: nn.Module, optimizers: Mapping[str, Optimizer], averaged: Sequence[str] = ()) -> None:
+        self.unshardable: list[str] = []  # Players whose optimizers need stage 0.
+        owners: dict[Tensor, tuple[str, float]] = {}
+        for player, optimizer in optimizers.items():
+            for group in optimizer.param_groups:
+                group.update({key: False for key in ("capturable", "fused") if group.get(key)})  # These need a GPU.
+                owners |= dict.fromkeys(group["params"], (player, _moments(player, optimizer, group)))
+            if not elementwise.examine(optimizer, torch.device("cpu")).elementwise:
+                self.unshardable.append(player)
+        parts = [_submodule(module, name) for name in averaged]
+        averages = collections.Counter(p for part in parts for p in part.parameters() if p.is_floating_point())
+        self._parameters = []
+        for param in module.parameters():
+            owner, moments = owners.get(param, (None, 0.0))
+            trainable = param.requires_grad and owner is not None
+            self._parameters.append(_Parameter(param.numel(), param.dtype, owner, trainable, moments, averages[param]))
+        self._buffers = [(buffer.numel(), buffer.dtype) for buffer in module.buffers()]
+        for part in parts:
+            saved = part.state_dict(keep_vars=True)
+            self._buffers += [(b.numel(), b.dtype) for name, b in part.named_buffers() if name in saved]
+
+    def elements(self, player: str | None) -> int:
+        return sum(param.elements for param in self._parameters if param.player == player)
+
+    def in_flight(self, settings: Settings) -> int:
+        """The least that a layer needs while it runs: the largest gradient whole, and at stage 3 its weight too."""
+        largest = max(param.elements * _converted(param.dtype, settings).itemsize for param in self._parameters)
+        return largest * max(settings.stage - 1, 0)
+
+    def estimate(self, settings: Settings, ranks: int) -> dict[str, dict[str, int]]:
+        """Bytes by place, "device" or "host", and by kind. Of gradients, those of the largest player."""
+        stage = settings.stage
+        weights_at = "host" if settings.offload_parameters else "device"
+        optimizer_at = "host" if settings.offload_optimizer else "device"
+        counts: dict[str, dict[str, float]] = {place: collections.defaultdict(float) for place in ("device", "host")}
+        gradients: dict[str, dict[str | None, float]] = {place: collections.defaultdict(float) for place in counts}
+        for param in self._parameters:
+            dtype = _converted(param.dtype, settings)
+            size, exact_size = dtype.itemsize, 4 if dtype in HALF else dtype.itemsize
+            # Stage 3 pads each parameter. Below it, whole buckets are cut.
+            share = math.ceil(param.elements / ranks) if stage == 3 else param.elements / ranks
+            if stage == 3 and dtype.is_floating_point:
+                counts[weights_at]["weights"] += share * size
+            else:
+                counts["device"]["weights"] += param.elements * size
+            has_master = param.player is not None and dtype in HALF
+            counts[optimizer_at if has_master else weights_at]["ema"] += param.averages * share * exact_size
+            if param.player is None:
+                continue
+            updated = share if stage else param.elements
+            copied = has_master or settings.offload_optimizer or settings.offload_parameters
+            counts[optimizer_at]["optimizer"] += updated * exact_size * (copied + param.moments * param.trainable)
+            if not param.trainable:
+                continue
+            reduces = stage > 0 and (ranks > 1 or settings.offload_optimizer or settings.offload_parameters)
+            held: dict[str, float] = {optimizer_at: share * exact_size} if reduces else {}
+            if stage < 2 or not reduces:  # The whole gradient waits for the step.
+                held["device"] = max(held.get("device", 0), param.elements * size)
+            for place, count in held.items():
+                gradients[place][param.player] += count
+        for place in counts:
+            counts[place]["gradients"] = max(gradients[place].values(), default=0)
+        counts["device"]["buffers"] = sum(n * _converted(dtype, settings).itemsize for n, dtype in self._buffers)
+        return {place: {kind: math.ceil(count) for kind, count in kinds.items()} for place, kinds in counts.items()}
+
+
+def _converted(dtype: torch.dtype, settings: Settings) -> torch.dtype:
+    return settings.weight_dtype if settings.weight_dtype and dtype.is_floating_point else dtype
+
+
+def _submodule(module: nn.Module, name: str) -> nn.Module:
+    try:
+        return module.get_submodule(name)
+    except AttributeError:
+        children = ", ".join(child for child, _ in module.named_children())
+        raise ValueError(f'--ema: the module has no submodule "{name}". Name one of: {children}.') from None
+
+
+def _moments(player: str, optimizer: Optimizer, group: dict[str, object]) -> float:
+    """Step a copy of the real optimizer, and weigh the state that it makes. Factored state is too small to count."""
+    values = torch.randn(_PROBE_SHAPE, generator=torch.Generator().manual_seed(0), device="cpu")
+    try:
+        param, state = elementwise._train(optimizer, elementwise._options(group), values)
+    except Exception as error:
+        raise ValueError(
+            f'Can\'t size the state of "{player}": {type(optimizer).__name__} does not step on a plain CPU tensor '
+            f"({error}). Measure a short run with `gan_zero.memory_report` instead."
+        ) from error
+    tensors = (value for value in state.values() if isinstance(value, Tensor) and value.numel() >= param.numel())
+    return sum(tensor.nbytes for tensor in tensors) / param.nbytes

@@ -1,0 +1,69 @@
+"""A memory report as text."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from gan_zero.zero.census import KINDS
+from gan_zero.zero.failures import readable_size
+
+if TYPE_CHECKING:
+    from gan_zero.memory.report import MemoryReport
+
+_MOST_COLUMNS = 8
+
+
+def title_of(report: "MemoryReport") -> str:
+    settings = report._settings
+    offloads = [name for name in ("offload_optimizer", "offload_parameters") if getattr(settings, name)]
+    ranks = f"{report.world_size} rank{'s' * (report.world_size > 1)}"
+    return f"Memory on {ranks}: {', '.join([f'stage {settings.stage}', settings.precision, *offloads])}"
+
+
+def places_of(report: "MemoryReport") -> dict[str, str]:
+    """The places worth showing, with their headings. Without offload, the host has only the optimizers' step counts."""
+    places = {"device": "GPU" if report._on_gpu else "device (CPU)"}
+    if 100 * max(report.bytes(place="host")) > max(report.bytes()):
+        places["host"] = "host (offloaded)"
+    return places
+
+
+def format_report(report: "MemoryReport") -> str:
+    listed = report.world_size <= _MOST_COLUMNS
+    columns = [f"rank {rank}" for rank in range(report.world_size)] if listed else ["least", "most", "on rank"]
+    columns += ["all ranks"] * (report.world_size > 1)
+
+    def cells(counts: list[int], summed: bool = True) -> list[str]:
+        texts = [readable_size(count) for count in (counts if listed else (min(counts), max(counts)))]
+        if not listed:
+            texts.append("all" if min(counts) == max(counts) else str(counts.index(max(counts))))
+        return texts + [readable_size(sum(counts)) if summed else ""] * (report.world_size > 1)
+
+    rows: list[list[str]] = []
+    for place, heading in places_of(report).items():
+        rows += [[], [heading, "", *columns]]
+        for player in report.players:
+            label = f"  {player}"
+            for kind in KINDS:
+                if any(counts := report.bytes(player=player, kind=kind, place=place)):
+                    rows.append([label, kind, *cells(counts)])
+                    label = ""
+        rows.append(["  model state", "", *cells(report.bytes(place=place))])
+    if report.peaks:
+        rows += [[], ["peak of phase", "", *columns[: len(columns) - (report.world_size > 1)]]]
+        rows += [[f"  {phase}", "", *cells(counts, summed=False)] for phase, counts in report.peaks.items()]
+
+    notes = ["Model state counts the most gradients that were held at the same time."]
+    if report.peaks:
+        notes.append(f"Peaks include activations{'' if report._on_gpu else ', and on the CPU the rest of the heap'}.")
+    if report._waiting:
+        notes.append(f"Not stepped yet, so more is to come: {', '.join(report._waiting)}.")
+    return "\n".join([title_of(report), *align(rows, left=2), "", *notes])
+
+
+def align(rows: Sequence[Sequence[str]], left: int) -> list[str]:
+    """Lines in which the first `left` columns are flush left, and the others flush right."""
+    widths = [max(len(row[i]) for row in rows if i < len(row)) for i in range(max(map(len, rows)))]
+    return [
+        "  ".join(cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(row)).rstrip()
+        for row in rows
+    ]
