@@ -3,6 +3,7 @@
 import json
 from typing import TYPE_CHECKING, Any
 
+from gan_zero.trainer.fast_paths import check_fast_paths
 from gan_zero.trainer.phases import PhaseRunner
 from gan_zero.trainer.players import name_optimizers
 from gan_zero.trainer.schedulers import Schedulers
@@ -27,6 +28,7 @@ class Driver(Base):
             self._shares = type(pl_module).shared_forward.__module__ != "gan_zero.trainer.module"
             methods = [name for name in dir(pl_module) if name.endswith("_loss") and callable(getattr(pl_module, name))]
             self._schedule.check(pl_module.players, [name.removesuffix("_loss") for name in methods])
+            check_fast_paths(pl_module, self._schedule)
             self._schedulers = Schedulers(pl_module)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
@@ -40,7 +42,7 @@ class Driver(Base):
             self._updates = ZeroUpdates(pl_module, optimizers, self._schedule, zero)
         else:
             self._updates = PlainUpdates(pl_module, optimizers, self._schedule)
-        self._runner = PhaseRunner(pl_module, self._updates)
+        self._runner = PhaseRunner(pl_module, self._updates, shares_graphs=self._shares)
         self._owners = {
             id(param): name for name, o in optimizers.items() for group in o.param_groups for param in group["params"]
         }

@@ -2,23 +2,19 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from gan_zero.schedule import Schedule
+from gan_zero.trainer.deferring import Deferring
 from gan_zero.trainer.driver import Driver
 from gan_zero.trainer.namespace import mixed_namespaces, package_of
 from gan_zero.trainer.players import declared_players
 from gan_zero.zero.phases import input_gradients
 
-if TYPE_CHECKING:
-    from pytorch_lightning import LightningModule as Base
-else:
-    Base = object
 
-
-class Module(Base):
+class Module(Deferring):
     """A `LightningModule` whose training step comes from a schedule. The phase NAME calls `NAME_loss(batch)`.
 
     A loss method returns a scalar; or `None` on every rank, to skip the update; or yields several scalars, each of
@@ -65,7 +61,7 @@ class Module(Base):
 
     @property
     def trainer(self) -> Any:
-        return super().trainer
+        return self._trainer or super().trainer  # The compiler can't follow `super()` to a property.
 
     @trainer.setter
     def trainer(self, trainer: Any) -> None:

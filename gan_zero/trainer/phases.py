@@ -1,7 +1,9 @@
 """Running one phase: its losses, their backwards, and its update."""
 
+import contextlib
+import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,40 +11,78 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from gan_zero.schedule import Phase, ScheduleError
+from gan_zero.trainer import capture
+from gan_zero.trainer.compiling import CompiledLoss
+from gan_zero.trainer.deferring import Entry, emit
+from gan_zero.trainer.graphs import GraphedPhase
 from gan_zero.trainer.shared import Graph
 from gan_zero.trainer.updates import Updates
 
 
 class PhaseRunner:
-    def __init__(self, module: Any, updates: Updates) -> None:
+    def __init__(self, module: Any, updates: Updates, *, shares_graphs: bool) -> None:
         self._module, self._updates = module, updates
+        phases = module.schedule.phases
+        self._losses = {phase: Losses(module, phase, shares_graphs) for phase in phases}
+        self._graphed: dict[Phase, GraphedPhase] = {}
+        graphed = [phase for phase in phases if phase.cuda_graph]
+        if graphed and (recorder := capture.recorder_for(module.trainer.strategy.root_device)):
+            for phase in graphed:
+                self._graphed[phase] = GraphedPhase(module, phase, updates, recorder, self._losses[phase].accumulate)
 
     def run(self, phase: Phase, batch: Any, graph: Graph = "none") -> None:
         for _ in range(phase.repeat):
             with self._updates.turn(phase):
-                if (loss := self._accumulate(phase, batch, graph)) is None:
+                loss, logs = self._accumulate(phase, batch, graph)
+                if loss is None:
                     self._updates.skip(phase)
                 else:
                     self._updates.step(phase)
+                    emit(self._module, logs)
                     self._module.log(f"loss/{phase.name}", loss, batch_size=1)
 
-    def _accumulate(self, phase: Phase, batch: Any, graph: Graph) -> Tensor | None:
-        """Leave the phase's gradients in its player, and return its loss before any weight."""
-        total = None
-        for part, share in micro_batches(phase, batch):
-            result = getattr(self._module, f"{phase.name}_loss")(part)
-            several = inspect.isgenerator(result)
-            for loss in result if several else [result]:
-                if loss is None:
-                    continue
-                _require_scalar(phase, loss)
-                factor = phase.loss_factor * share
-                retain = graph == "needed later" or (graph == "last use" and several)
-                with torch.autocast(loss.device.type, enabled=False):
-                    self._updates.backward(loss if factor == 1 else loss * factor, retain_graph=retain)
-                value = loss.detach().reshape(()) if share == 1 else loss.detach().reshape(()) * share
-                total = value if total is None else total + value
+    def _accumulate(self, phase: Phase, batch: Any, graph: Graph) -> tuple[Tensor | None, list[Entry]]:
+        if phase in self._graphed:
+            return self._graphed[phase].accumulate(batch)
+        return self._losses[phase].accumulate(batch, self._updates.backward, graph), []
+
+
+class Losses:
+    """A phase's loss method, run on each micro-batch."""
+
+    def __init__(self, module: Any, phase: Phase, shares_graphs: bool) -> None:
+        self._module, self._phase = module, phase
+        self._compiled = CompiledLoss(module, phase, retains_graphs=shares_graphs) if phase.compile else None
+
+    def accumulate(self, batch: Any, backward: Callable[..., None], graph: Graph = "none") -> Tensor | None:
+        """Pass each weighted loss to `backward`, and return their total before any weight."""
+        phase, total = self._phase, None
+        with self._compiled.running() if self._compiled else contextlib.nullcontext():
+            for part, share in micro_batches(phase, batch):
+                result = self._call(part)
+                several = inspect.isgenerator(result)
+                for loss in result if several else [result]:
+                    if loss is None:
+                        continue
+                    _require_scalar(phase, loss)
+                    factor = phase.loss_factor * share
+                    retain = graph == "needed later" or (graph == "last use" and several)
+                    with torch.autocast(loss.device.type, enabled=False):
+                        backward(loss if factor == 1 else loss * factor, retain_graph=retain)
+                    value = loss.detach().reshape(()) if share == 1 else loss.detach().reshape(()) * share
+                    total = value if total is None else total + value
         return total
+
+    def _call(self, batch: Any) -> Any:
+        if self._compiled is None:
+            return getattr(self._module, f"{self._phase.name}_loss")(batch)
+        if not self._compiled.yields:
+            return self._compiled(batch)
+        # They come out of one compiled graph, which has one backward.
+        losses = [loss for loss in self._compiled(batch) if loss is not None]
+        for loss in losses:
+            _require_scalar(self._phase, loss)
+        return functools.reduce(torch.add, losses) if losses else None
 
 
 def micro_batches(phase: Phase, batch: Any) -> Iterator[tuple[Any, float]]:

@@ -35,6 +35,10 @@ class Updates:
         with _corrected(optimizer, self._corrections[phase.player]):
             self._strategy.optimizer_step(optimizer, lambda: None)
 
+    def loss_scale(self) -> float:
+        """What `backward` multiplies a loss by in this turn, where the host knows it."""
+        return 1.0
+
     def before_step(self, optimizer: Optimizer) -> None:
         """The gradients are complete and unscaled."""
 
@@ -65,6 +69,9 @@ class ZeroUpdates(Updates):
             super().backward(loss, retain_graph=retain_graph)
         finally:
             self._strategy._settle = True
+
+    def loss_scale(self) -> float:
+        return scale.scale if (scale := self._zero._scale()) else 1.0
 
     def skip(self, phase: Phase) -> None:
         Channel.current().agree(

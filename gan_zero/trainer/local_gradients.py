@@ -1,0 +1,63 @@
+"""Computing this rank's gradients out of the strategy's sight, and handing them to it later."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@contextlib.contextmanager
+def diverted(module: nn.Module) -> Iterator[dict[Tensor, Tensor]]:
+    """Backwards in here end up in the dictionary, by parameter, and `p.grad` stays `None`.
+
+    The module holds twins of its trainable parameters meanwhile: new leaves on the same memory. The real ones carry
+    hooks that start collectives, and autograd may have tied them to another stream. A capture survives neither.
+    """
+    twins = {param: _twin(param) for param in module.parameters() if param.requires_grad}
+    places = [
+        (part._parameters, name, param)
+        for part in module.modules()
+        if not isinstance(part, nn.RNNBase)  # It would answer new parameters by moving them.
+        for name, param in part._parameters.items()
+        if param in twins
+    ]
+    gradients: dict[Tensor, Tensor] = {}
+    for home, name, param in places:
+        home[name] = twins[param]
+    try:
+        yield gradients
+        for param, twin in twins.items():
+            # A loss can still reach the real parameter, through a list of its own for instance.
+            if found := [leaf.grad for leaf in (twin, param) if leaf.grad is not None]:
+                gradients[param] = sum(found[1:], found[0])
+    finally:
+        for home, name, param in places:
+            home[name] = param
+        for param, twin in twins.items():
+            param.grad = twin.grad = None
+
+
+def loss_with(gradients: dict[Tensor, Tensor], value: Tensor, scale: float) -> Tensor:
+    """A scalar of this value whose backward gives each parameter a copy of its gradient, divided by `scale`."""
+    return _Known.apply(value, list(gradients.values()), scale, *gradients)
+
+
+class _Known(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, gradients: list[Tensor], scale: float, *params: Tensor) -> Tensor:
+        ctx.gradients, ctx.scale = gradients, scale
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        # Copies, because a graph's own memory is overwritten while an optimizer or a hook may still hold on to it.
+        factor = (outer if ctx.scale == 1 else outer / ctx.scale).to(ctx.gradients[0].real.dtype)
+        return None, None, None, *torch._foreach_mul(ctx.gradients, factor)
+
+
+def _twin(param: nn.Parameter) -> nn.Parameter:
+    twin = Tensor._make_subclass(type(param), param.detach(), True)
+    vars(twin).update(vars(param))
+    return twin
