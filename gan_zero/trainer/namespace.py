@@ -16,6 +16,11 @@ def lightning(instance: object, module: str = "") -> Any:
     return importlib.import_module(f"{package_of(instance)}.{module}".rstrip("."))
 
 
+def usage_note(ours: object) -> str:
+    other = next(package for package in _PACKAGES if package != package_of(ours))
+    return f"for `{package_of(ours)}`; for `{other}`, import it from `{_PACKAGES[other]}`"
+
+
 def mixed_namespaces(ours: object, other_package: str) -> TypeError:
     return TypeError(
         f"This {type(ours).__name__} is built on `{package_of(ours)}`, but is used with `{other_package}`, and the two "

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gan_zero.trainer import precision
-from gan_zero.trainer.namespace import lightning, mixed_namespaces, package_of
+from gan_zero.trainer.namespace import lightning, mixed_namespaces, package_of, usage_note
 from gan_zero.trainer.players import name_optimizers
 from gan_zero.trainer.reporting import Reporting
 from gan_zero.zero import collectives
@@ -70,6 +70,10 @@ class Strategy(Reporting):
             start_method=start_method,
         )
         self._settle = True
+
+    def __repr__(self) -> str:
+        """The other namespace's `Trainer` quotes this when it refuses the strategy, and explains nothing itself."""
+        return f"<GANZeroStrategy(stage={self._settings.stage}), {usage_note(self)}>"
 
     @property
     def zero(self) -> GANZero:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from gan_zero.ranks import Ranks
 from gan_zero.zero import collectives
 from gan_zero.zero.channel import Channel
-from gan_zero.zero.registry import find, timeout_of
+from gan_zero.zero.registry import timeout_of
 from gan_zero.zero.weights.parameter import shard_of
 
 
@@ -46,7 +46,7 @@ def gathered(module: nn.Module) -> Iterator[None]:
     """
     with whole_weights(module, "gan_zero.gathered(module)"):
         yield
-        if dist.is_initialized() and find(module) is not None:
+        if dist.is_initialized() and dist.get_world_size() > 1:
             # No short timeout here: one rank may well spend minutes on pictures or metrics.
             Channel.current().agree("leaving gan_zero.gathered(module)")
             collectives.broadcast(module.parameters())

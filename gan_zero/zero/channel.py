@@ -10,6 +10,7 @@ import contextlib
 import json
 import threading
 import time
+import uuid
 import weakref
 import zlib
 from typing import Any
@@ -50,6 +51,7 @@ class Channel:
             # Held weakly, so that `destroy_process_group` closes its sockets.
             timeout = dist.group.WORLD._get_backend(_any_device()).options._timeout  # type: ignore[union-attr]
             self._group = weakref.ref(dist.new_group(backend="gloo", timeout=timeout))
+            self._name = self._exchange("starting", uuid.uuid4().bytes)[0].hex()  # A store may outlive a process group.
             self._watchdog = threading.Thread(target=self._watch, name="gan_zero watchdog", daemon=True)
             self._watchdog.start()
             atexit.register(self._close)
@@ -75,6 +77,11 @@ class Channel:
         if latest is None or latest.world_size == 1 or not dist.is_initialized():
             return None
         return latest._pulse if latest._world() is dist.group.WORLD else None
+
+    def group_for(self, device: torch.device) -> Any:
+        """NCCL can't carry a model that has been moved back to the CPU."""
+        world: Any = dist.group.WORLD
+        return world if any(kind.type == device.type for kind in world._device_types) else self._group()
 
     def agree(self, what: str, mask: int = 0, width: int = 0, key: int = 0) -> int:
         """Check that all ranks are about to do `what`, and return the union of their masks of `width` bits.
@@ -150,13 +157,14 @@ class Channel:
         return self._rounds, dist.group.WORLD._get_sequence_number_for_group()  # type: ignore[union-attr]
 
     def _is_awaited(self, position: tuple[int, int]) -> bool:
-        """Publish where this rank is stalled, and compare it with the others that are."""
-        store = dist.PrefixStore("gan_zero/stalled", dist.distributed_c10d._get_default_store())
-        store.set(str(self.rank), json.dumps(position))
+        """A rank that waits for messages publishes where it is; the others compare that with where they are."""
+        store, key = dist.distributed_c10d._get_default_store(), f"gan_zero/waiting/{self._name}"
         if self._lock.locked():
-            return False
-        others = (json.loads(store.get(str(rank))) for rank in range(self.world_size) if store.check([str(rank)]))
-        return any(rounds > position[0] and collectives < position[1] for rounds, collectives in others)
+            store.set(key, json.dumps(position))
+        elif store.check([key]):
+            rounds, collectives = json.loads(store.get(key))
+            return rounds > position[0] and collectives < position[1]
+        return False
 
     def _close(self) -> None:
         self._closing.set()

@@ -7,6 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gan_zero.zero.channel import Channel
+
+_BROADCAST_BYTES = 2**24
+
 
 def _function(name: str, older_name: str) -> Callable[..., Any]:
     return getattr(dist, name, None) or getattr(dist, older_name)
@@ -59,9 +63,11 @@ def broadcast(tensors: Iterable[Tensor]) -> None:
     """Give every rank the values of rank 0."""
     if dist.get_world_size() == 1:
         return
+    by_device: dict[torch.device, list[Tensor]] = {}
     for tensor in tensors:
         if tensor.numel() and tensor.layout == torch.strided:
-            dense = tensor.data.contiguous()
-            dist.broadcast(dense.view(-1).view(torch.uint8), 0)
-            if dense.data_ptr() != tensor.data_ptr() and dist.get_rank() != 0:
-                tensor.data.copy_(dense)
+            # An expanded tensor can't be written to, but the elements that it repeats can.
+            data = tensor.data[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+            by_device.setdefault(data.device, []).append(data)
+    for device, group in by_device.items():
+        dist._broadcast_coalesced(Channel.current().group_for(device), group, _BROADCAST_BYTES, 0)

@@ -27,8 +27,10 @@ def examine(optimizer: Optimizer, device: torch.device) -> Nature:
     trials = {repr(group): group for group in map(_options, optimizer.param_groups)}
     random = torch.Generator().manual_seed(0)
     values = torch.randn(_STEPS + 1, *_SHAPE, generator=random, dtype=torch.float32, device="cpu").to(device)
-    # Rows of unequal size, and a direction that persists, bring out any use of norms or of statistics across elements.
-    values = (values + 2 * values[-1]) * torch.linspace(0.05, 2, _SHAPE[0], device=device, dtype=torch.float32)[:, None]
+    # Rows of unequal size, large in the weights where they are small in the gradients, and a direction that persists,
+    # bring out any use of norms or of statistics across elements.
+    sizes = torch.linspace(0.05, 2, _SHAPE[0], device=device, dtype=torch.float32)[:, None]
+    values = torch.cat([values[:1] * sizes.flip(0), (values[1:] + 2 * values[-1]) * sizes])
     flat = values.flatten(1)
     for options in trials.values():
         try:

@@ -46,6 +46,7 @@ class Player:
         self._weights, self._gradients = weights, gradients
         self._updated = [slot for slot in slots if slot.shape.numel()]
         self._on_parameters = all(slot.master is slot.param for slot in self._updated)
+        self._master_devices = {slot.master.device for slot in self._updated if slot.master is not None}
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         self._reevaluates = closure is not None and closure.default is closure.empty
 
@@ -100,7 +101,7 @@ class Player:
         skip_flag = None
         if scale is not None or (rules is not None and rules.nonfinite != "zero"):
             found = norms.find_nonfinite(self._gradients, pieces, self.device)
-            if scale is None and rules is not None and rules.nonfinite == "skip" and self._skips_on_device:
+            if scale is None and rules is not None and rules.nonfinite == "skip" and self._skips_by(found):
                 skip_flag = found
                 self.skips.record_later(found)
             elif self._must_skip(bool(found), scale):
@@ -127,11 +128,12 @@ class Player:
         self.skips.record(nonfinite, limited=self.rules is not None)
         return nonfinite
 
-    @property
-    def _skips_on_device(self) -> bool:
-        """Torch's fused Adam can be told to skip by a flag that stays on the device."""
-        return self.optimizer_class in (torch.optim.Adam, torch.optim.AdamW) and all(
-            group.get("fused") for group in self.optimizer.param_groups
+    def _skips_by(self, flag: Tensor) -> bool:
+        """Torch's fused Adam can be told to skip by a flag that stays on its device."""
+        return (
+            self.optimizer_class in (torch.optim.Adam, torch.optim.AdamW)
+            and all(group.get("fused") for group in self.optimizer.param_groups)
+            and self._master_devices <= {flag.device}
         )
 
     @contextlib.contextmanager

@@ -25,6 +25,7 @@ _SIZES = {
 }
 # These tune DeepSpeed's own step, reduction or logging. None changes a result, so existing files may keep them.
 _WITHOUT_EFFECT = {
+    "dump_state",
     "steps_per_print",
     "train_batch_size",
     "train_micro_batch_size_per_gpu",
@@ -38,10 +39,13 @@ _WITHOUT_EFFECT = {
             "allgather_partitions",
             "contiguous_gradients",
             "ignore_unused_parameters",
+            "log_trace_cache_warnings",
+            "memory_efficient_linear",
             "overlap_comm",
             "reduce_scatter",
             "round_robin_gradients",
             "stage3_gather_16bit_weights_on_model_save",
+            "stage3_module_granularity_threshold",
             "sub_group_size",
             "use_multi_rank_bucket_allreduce",
         )
@@ -71,6 +75,7 @@ _BREAKING: dict[str, tuple[Any, str]] = {
     _ZERO + "zero_hpz_partition_size": (1, "Its second copy of the weights would miss updates. Remove it."),
     _ZERO + "zenflow": (None, "It delays part of each update. Remove it."),
 }  # fmt: skip
+_NVME_OPTIONS = {"nvme_path", "buffer_count", "buffer_size", "max_in_cpu", "fast_init"}  # Unused on the host.
 _OFFLOADS = {_ZERO + "offload_optimizer": "offload_optimizer", _ZERO + "offload_param": "offload_parameters"}
 
 
@@ -197,6 +202,6 @@ def _translate_offload(key: str, value: Any) -> dict[str, Any]:
     fields: dict[str, Any] = {_OFFLOADS[key]: True} if device == "cpu" else {}
     if "pin_memory" in options:
         fields["pin_memory"] = bool(options.pop("pin_memory"))
-    if options:
-        raise ValueError(f"deepspeed_config: `{key}` takes only `device` and `pin_memory`. Remove {sorted(options)}.")
+    if unknown := sorted(options.keys() - _NVME_OPTIONS - ({"ratio"} if options.get("ratio") == 1 else set())):
+        raise ValueError(f"deepspeed_config: `{key}` takes only `device` and `pin_memory`. Remove {unknown}.")
     return fields

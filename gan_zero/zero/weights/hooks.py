@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from gan_zero.zero.weights.parameter import SHARD, BoundParameter
 from gan_zero.zero.weights.store import Shard, Store
 
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
 
 
@@ -50,7 +51,7 @@ def _enter(module: nn.Module, args: Any) -> None:
     store = shards[0].store
     store.use(shards)
     outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    torch._C._autograd._push_saved_tensors_default_hooks(_packer(store, outer), _unpack)
+    torch._C._autograd._push_saved_tensors_default_hooks(_packer(store, outer, _autocast_weight(module, args)), _unpack)
     store.bind(shards)
     _open.stack.append((module, shards))
 
@@ -63,7 +64,23 @@ def _leave(module: nn.Module, args: Any, output: Any) -> None:
         shards[0].store.unbind(shards)
 
 
-def _packer(store: Store, outer: tuple[Callable[..., Any], Callable[..., Any]] | None) -> Callable[[Tensor], Any]:
+def _autocast_weight(module: Any, args: Any) -> Shard | None:
+    """Under autocast, what is saved is a cast of the weight, and those would add up to half the model again.
+
+    A cast of a frozen weight carries no mark. But torch's own layers save nothing else than it and their input, so
+    there it can be told by its size.
+    """
+    weight = module._parameters.get("weight")
+    if weight is None or SHARD not in weight.__dict__ or not torch.is_autocast_enabled(weight.device.type):
+        return None
+    stock = type(module) is nn.Linear or (
+        type(module) in _CONVOLUTIONS and module.padding_mode == "zeros" and not isinstance(module.padding, str)
+    )
+    plain = stock and len(args) == 1 and len(module._forward_pre_hooks) == len(module._forward_hooks) == 1
+    return weight.__dict__[SHARD] if plain and args[0].numel() != weight.numel() else None
+
+
+def _packer(store: Store, outer: tuple[Any, Any] | None, cast: Shard | None) -> Callable[[Tensor], Any]:
     """Only the innermost hooks apply, so what is not a weight is passed on to `outer`: checkpointing's, say."""
 
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
@@ -71,6 +88,8 @@ def _packer(store: Store, outer: tuple[Callable[..., Any], Callable[..., Any]] |
             shard = store.by_address.get(tensor.untyped_storage().data_ptr())
             if shard is not None and tensor.dtype == shard.stub.dtype:
                 return _by_reference(shard, tensor)
+            if cast is not None and tensor.dtype != cast.stub.dtype and tensor.numel() == cast.stub.numel():
+                return _by_reference(cast, tensor)
         if outer is None:
             return _by_value(tensor)
         packed = outer[0](tensor)
@@ -84,14 +103,16 @@ def _unpack(restore: Callable[[], Tensor]) -> Tensor:
 
 
 def _by_reference(shard: Shard, tensor: Tensor) -> Callable[[], Tensor]:
-    geometry, updates = (tensor.shape, tensor.stride(), tensor.storage_offset()), shard.updates
+    geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
+    dtype, updates = tensor.dtype, shard.updates
 
     def restore() -> Tensor:
         if shard.updates != updates:
             raise RuntimeError(f"{_MODIFIED}: {shard.name} was updated after this forward. Run backward before step.")
         shard.store.use([shard])
         assert shard.whole is not None
-        return shard.whole.as_strided(geometry[0], geometry[1], shard.whole.storage_offset() + geometry[2])
+        whole = shard.whole.to(dtype)
+        return whole.as_strided(geometry[0], geometry[1], whole.storage_offset() + geometry[2])
 
     return restore
 

@@ -144,7 +144,7 @@ class Store:
             shard.binds -= 1
             if not shard.binds:
                 if shard.edited or shard.param._version != shard.version_at_bind:
-                    self.write_back([shard])
+                    self._write_back(shard)
                 self._unbind(shard)
                 if shard.index not in self._prefetched and shard not in self._lent:
                     self._drop(shard)
