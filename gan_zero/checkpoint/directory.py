@@ -77,6 +77,28 @@ def remove(path: PathLike) -> None:
             raise CheckpointError(f"{path} is not a checkpoint, so it was not removed. Delete it yourself if need be.")
 
 
+def link(target: Path, path: Path) -> None:
+    """Point `path` at `target`, so that it never names nothing. It may be a link, a file or a checkpoint now."""
+    if target == path:
+        return
+    with naming("link", path):
+        is_directory = path.is_dir() and not path.is_symlink()
+        if is_directory and set(path.iterdir()) != {path / MANIFEST, *_shards(path)}:
+            raise CheckpointError(f"{path} holds more than a checkpoint, and a link would replace it. Move it away.")
+        new = temporary_beside(path)
+        try:
+            os.symlink(os.path.relpath(target, path.parent), new)
+        except OSError as error:
+            raise CheckpointError(
+                f"Could not link {path}: {error.strerror}. If the file system has no links, use `save_last=True`."
+            ) from error
+        if is_directory:
+            _swap_in(new, path)
+        else:
+            os.replace(new, path)
+            sync_directory(path.parent)
+
+
 @dataclasses.dataclass
 class Destination:
     """Where one save goes, managed by rank 0.
@@ -188,7 +210,11 @@ def _move_into_place(new: Path, path: Path) -> None:
         return
     if path.is_dir() and not path.is_symlink():
         raise CheckpointError(f"Something else created {path} during this save. Give each run its own directory.")
-    # `rename` can't put a directory over a file or a link.
+    _swap_in(new, path)
+
+
+def _swap_in(new: Path, path: Path) -> None:
+    """`rename` can't put a directory over a file or a link, nor the reverse."""
     old = new
     if not _exchange(new, path):
         # No later save clears this name, since for a moment it is the only way to the old checkpoint.

@@ -33,23 +33,33 @@ def to_lightning(
     reader: Reader, *, ema: bool | str = False, optimizers: bool = True, progress: bool = False
 ) -> dict[str, Any]:
     """An ordinary Lightning checkpoint, for `torch.save`. It has optimizer states if asked and if any were saved."""
-    checkpoint = {"epoch": 0, "global_step": 0, "lr_schedulers": []}
-    for section in ("trainer", "hyper_parameters"):
-        if section in reader.sections:
-            checkpoint |= reader.state(section)
-    if "pytorch-lightning_version" not in checkpoint:  # Saved without Lightning, which can't load it without this.
-        checkpoint["pytorch-lightning_version"] = importlib.metadata.version("pytorch-lightning")
-
+    checkpoint: dict[str, Any] = {"lr_schedulers": []} | lightning_state(reader)
     selection = Selection.of(reader, None, ema)
     players = reader.state("players") if optimizers and "players" in reader.sections else {}
     slots = group_keys(reader.tensors, "optimizer") if players else {}
     slot_keys = [key for keys in slots.values() for key in keys.values()]
-    tensors = read_tensors(reader, [*selection.sources.values(), *slot_keys], progress)
+    averages = group_keys(reader.tensors, "ema") if optimizers else {}
+    ema_keys = [key for keys in averages.values() for key in keys.values()]
+    tensors = read_tensors(reader, [*selection.sources.values(), *slot_keys, *ema_keys], progress)
     checkpoint["state_dict"] = selection.state_dict(tensors)
+    for label, keys in averages.items():  # Where the `EMA` callback keeps them under Lightning's own strategies.
+        state = checkpoint.setdefault("callbacks", {}).setdefault(f"EMA({label})", {})
+        state["weights"] = {name: tensors[key] for name, key in keys.items()}
     if players:
         checkpoint["optimizer_states"] = [_optimizer_state(player, slots, tensors) for player in players.values()]
     else:
         del checkpoint["lr_schedulers"]
+    return checkpoint
+
+
+def lightning_state(reader: Reader, *, hyper_parameters: bool = True) -> dict[str, Any]:
+    """A Lightning checkpoint, less its weights and optimizers."""
+    checkpoint: dict[str, Any] = {"epoch": 0, "global_step": 0}
+    for section in ("trainer", "hyper_parameters") if hyper_parameters else ("trainer",):
+        if section in reader.sections:
+            checkpoint |= reader.state(section)
+    if "pytorch-lightning_version" not in checkpoint:  # Saved without Lightning, which can't load it without this.
+        checkpoint["pytorch-lightning_version"] = importlib.metadata.version("pytorch-lightning")
     return checkpoint
 
 

@@ -4,13 +4,14 @@ import dataclasses
 import io
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from gan_zero.checkpoint.background import BackgroundSave
-from gan_zero.checkpoint.directory import Destination, PathLike, local_path, remove
+from gan_zero.checkpoint.directory import Destination, PathLike, link, local_path, remove
 from gan_zero.checkpoint.errors import CheckpointError, naming
 from gan_zero.checkpoint.manifest import Manifest
 from gan_zero.checkpoint.shards import blocks, write_bytes, write_shards
@@ -55,10 +56,18 @@ class Writer:
     def remove(self, path: PathLike) -> None:
         """Like `remove`, but not before the background save has succeeded: `path` may be the only whole checkpoint."""
         target = local_path(path)
+        self._after_save(lambda: remove(target))
+
+    def link(self, target: PathLike, path: PathLike) -> None:
+        """Make `path` a link to the checkpoint at `target`, once that is whole. Call it on one rank."""
+        paths = local_path(target), local_path(path)
+        self._after_save(lambda: link(*paths))
+
+    def _after_save(self, action: Callable[[], None]) -> None:
         if self._pending is None:
-            remove(target)
+            action()
         else:
-            self._pending.after_success(lambda: remove(target))
+            self._pending.after_success(action)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The part of the strategy that saves and resumes."""
 
 import os
+import pickle
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,7 @@ import torch
 
 from gan_zero import checkpoint as storage
 from gan_zero.ranks import Ranks
+from gan_zero.trainer import loops, monitors, signals
 from gan_zero.zero import restoring, saving
 from gan_zero.zero.core import GANZero
 from gan_zero.zero.settings import Settings
@@ -32,6 +34,8 @@ class Checkpointing(Base):
     _settings: Settings
     _zero: GANZero | None = None
     _unloaded: tuple[Mapping[str, Any], bool] | None = None
+    _position: dict[str, Any] | None = None
+    _own_paths: frozenset[str] = frozenset()  # Those that this run has saved to or resumed from.
 
     @property
     def zero(self) -> GANZero:
@@ -45,6 +49,32 @@ class Checkpointing(Base):
     @property
     def _ranks(self) -> Ranks:
         return Ranks(self._settings.collective_timeout)
+
+    def setup_environment(self) -> None:
+        self._position = None
+        signals.listen(self._module.trainer)
+        super().setup_environment()
+
+    def setup_precision_plugin(self) -> None:
+        """The last step of `setup`. By now any checkpoint is open, and the callbacks are final."""
+        super().setup_precision_plugin()
+        if (trainer := self._module.trainer).state.fn == "fit":
+            loops.take_over(trainer, self._position)
+            monitors.take_over(trainer)
+
+    def process_dataloader(self, dataloader: object) -> object:
+        signals.shield_workers(dataloader, self._module.trainer)
+        return super().process_dataloader(dataloader)
+
+    def teardown(self) -> None:
+        if (trainer := getattr(self.model, "_trainer", None)) is not None:
+            monitors.release(trainer)
+        super().teardown()
+
+    def _configure_launcher(self) -> None:
+        super()._configure_launcher()
+        if self._start_method != "popen":
+            signals.relay_through(self._launcher)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         """The first thing that a save asks for, so the ranks meet here, before any hook can run a collective."""
@@ -62,7 +92,10 @@ class Checkpointing(Base):
         snapshot = saving.take_snapshot(self.zero, state.pop("state_dict"), weights_only=weights_only)
         snapshot.state["hyper_parameters"] = {key: state.pop(key) for key in _HYPERPARAMETER_KEYS if key in state}
         snapshot.state["trainer"] = state
+        if not weights_only:
+            self._add_what_resumes(snapshot, state)
         path = self._ranks.meet("trainer.save_checkpoint(path)", os.fspath(filepath))[0]
+        self._own_paths |= {os.path.abspath(path)}
         self.zero._writer.save(path, snapshot, background=self._settings.async_save and not self.zero._closed)
 
     def remove_checkpoint(self, filepath: Any) -> None:
@@ -73,16 +106,13 @@ class Checkpointing(Base):
         weights_only = weights_only is not False
         if self._zero is not None:
             self._zero._writer.wait()
+        self._own_paths |= {os.path.abspath(checkpoint_path)}
         with self._ranks.together("loading a checkpoint", error_type=storage.CheckpointError):
+            if "://" in os.fspath(checkpoint_path) and not storage.is_checkpoint(checkpoint_path):
+                return super().load_checkpoint(checkpoint_path, weights_only)
             if os.path.isfile(checkpoint_path):  # An ordinary one. Mapped, a rank reads little more than its slices.
                 return torch.load(checkpoint_path, map_location="cpu", mmap=True, weights_only=weights_only)
-            reader = storage.Reader(checkpoint_path, weights_only=weights_only)
-            checkpoint = reader.state("trainer")
-            checkpoint["state_dict"] = restoring.stored_state_dict(reader, self._ranks)
-            checkpoint[READER] = reader
-            if "players" in reader.sections:
-                checkpoint["optimizer_states"] = []
-            return checkpoint
+            return self._open(storage.Reader(checkpoint_path, weights_only=weights_only))
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         """Lightning loads before `setup`, when a rank does not know yet which elements are its own."""
@@ -101,3 +131,49 @@ class Checkpointing(Base):
         else:
             for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
                 optimizer.load_state_dict(state)
+            # The file has one loss scale, and every player starts from it.
+            self.zero._use_loss_scale(self.zero._shared_scale)
+
+    def _is_own(self, path: str) -> bool:
+        return os.path.abspath(path) in self._own_paths
+
+    def _add_what_resumes(self, snapshot: storage.Snapshot, state: dict[str, Any]) -> None:
+        trainer = self._module.trainer
+        if isinstance(trainer.fit_loop, loops.FitLoop):
+            snapshot.rank_state["position"] = trainer.fit_loop.position()
+        if (key := type(trainer.datamodule).__qualname__) in state:
+            snapshot.rank_state["datamodule"] = {key: state[key]}
+        # An export has room for one loss scale, and the lowest overflows for no player.
+        scales = [player.scale_in_use for player in self.zero._players.values() if player.scale_in_use]
+        if scales and (key := type(self.precision_plugin).__qualname__) in state:
+            lowest = min(scales, key=lambda scale: scale.scale)
+            state[key] = state[key] | {"scale": lowest.scale, "_growth_tracker": lowest.good_steps}
+
+    def _open(self, reader: storage.Reader) -> dict[str, Any]:
+        fitting = self._module.trainer.state.fn == "fit"
+        if fitting and "trainer" not in reader.sections:
+            raise storage.CheckpointError(
+                f"{reader.path} was saved without Lightning, so `fit` can't tell where it stopped. Resume it with "
+                "`GANZero.load`, or convert it with `gan-zero export`, which keeps the optimizers and starts at step 0."
+            )
+        checkpoint = storage.lightning_state(reader, hyper_parameters=False)
+        if fitting and "lr_schedulers" not in checkpoint:
+            raise restoring.weights_only_error(reader)
+        try:
+            checkpoint |= storage.lightning_state(reader)
+        except storage.CheckpointError as error:
+            if not isinstance(error.__cause__, pickle.UnpicklingError):  # The module has its hyperparameters already.
+                raise
+        checkpoint.setdefault("callbacks", {})  # Or Lightning would not show the checkpoint to the EMA.
+        checkpoint["state_dict"] = restoring.stored_state_dict(reader, self._ranks)
+        checkpoint["optimizer_states"] = []
+        checkpoint[READER] = reader
+        if fitting:
+            existed = self.global_rank < reader.world_size
+            own = reader.rank_state(self.global_rank if existed else 0)
+            if reader.world_size == self.world_size:
+                checkpoint |= own.get("datamodule", {})
+            self._position = own.get("position")
+            if self._position is not None and not existed:
+                self._position["generators"] = None  # Two ranks with one state would draw the same noise.
+        return checkpoint

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from gan_zero.checkpoint import CheckpointError, ema_key
+from gan_zero.checkpoint.keys import group_keys
 from gan_zero.ranks import Ranks
 from gan_zero.trainer.checkpoints import READER
 from gan_zero.zero.averaging import Average
@@ -58,6 +60,7 @@ class MovingAverage(Base):
         self._iterations = 0
         self._last_step = 0
         self._saved: Any = None
+        self._saved_step: int | None = None
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -83,7 +86,10 @@ class MovingAverage(Base):
         self._attach(trainer, pl_module)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._last_step = trainer.global_step
+        # A checkpoint from an earlier callback's `on_train_batch_end` lacks that batch's update.
+        saved_step, self._saved_step = self._saved_step, None
+        self._last_step = trainer.global_step if saved_step is None else saved_step
+        self.on_train_batch_end(trainer, pl_module)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn != "fit":
@@ -98,17 +104,26 @@ class MovingAverage(Base):
             self._iterations += 1
 
     def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"iterations": self._iterations}
+        state: dict[str, Any] = {"iterations": self._iterations, "step": self._last_step}
         if self._average is not None and self._average.zero is None:
             state["weights"] = {name: self._average.whole(name) for name in self._average.names}
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._iterations = state_dict["iterations"]
+        self._iterations, self._saved_step = state_dict.get("iterations", 0), state_dict.get("step")
+        self._last_step = self._saved_step or 0
         self._saved = state_dict.get("weights", self._saved)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._saved, self._average = checkpoint.get(READER), None
+        self._iterations, self._saved_step = 0, None
+        stored = group_keys(self._saved.tensors, "ema") if self._saved else {}
+        found = self._label in stored or "weights" in checkpoint.get("callbacks", {}).get(self.state_key, {})
+        if not found and trainer.is_global_zero:
+            warnings.warn(
+                f'The checkpoint has no EMA of "{self._label}", so the average starts from its live weights.',
+                stacklevel=2,
+            )
 
     def _current_decay(self) -> float:
         assert self._decay is not None

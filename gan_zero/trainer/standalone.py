@@ -6,6 +6,7 @@ from pytorch_lightning.strategies import DDPStrategy, StrategyRegistry
 from gan_zero.trainer.driver import Driver
 from gan_zero.trainer.ema import MovingAverage
 from gan_zero.trainer.module import Module
+from gan_zero.trainer.opening import open_directories
 from gan_zero.trainer.strategy import Strategy
 
 
@@ -27,3 +28,4 @@ class GANZeroModule(Module, pl.LightningModule):
 
 
 GANZeroStrategy.register_strategies(StrategyRegistry)
+open_directories("pytorch_lightning", "lightning_fabric")

@@ -9,6 +9,7 @@ from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from gan_zero.trainer.driver import Driver
 from gan_zero.trainer.ema import MovingAverage
 from gan_zero.trainer.module import Module
+from gan_zero.trainer.opening import open_directories
 from gan_zero.trainer.strategy import Strategy
 
 
@@ -30,3 +31,4 @@ class GANZeroModule(Module, pl.LightningModule):
 
 
 GANZeroStrategy.register_strategies(StrategyRegistry)
+open_directories("lightning.pytorch", "lightning.fabric")

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from gan_zero.checkpoint import Reader, Writer
 from gan_zero.ranks import Ranks
-from gan_zero.zero import assembly, process_group, registry, restoring, saving
+from gan_zero.zero import assembly, loaders, process_group, registry, restoring, saving
 from gan_zero.zero.channel import Channel
 from gan_zero.zero.failures import explaining_start
 from gan_zero.zero.loss_scale import LossScale
@@ -119,23 +119,28 @@ class GANZero:
         scale = self._scale()
         return input_gradients(output, inputs, scale.scale if scale else 1.0)
 
-    def save(self, path: str | os.PathLike[str], extra: Any = None) -> None:
+    def save(self, path: str | os.PathLike[str], extra: Any = None, *, loader: Any = None) -> None:
         """Collective: write a checkpoint directory, each rank its own shard.
 
-        `extra` is rank 0's to keep, such as the iteration and the schedulers' state dicts; `load` returns it.
+        `extra` is rank 0's to keep, such as the iteration and the schedulers' state dicts; `load` returns it. With a
+        `loader`, such as torchdata's `StatefulDataLoader`, each rank's position in it is saved too.
         """
-        self._ranks.meet("zero.save(path)")
+        with self._ranks.together("zero.save(path)"):
+            position = None if loader is None else loaders.capture(loader, self._ranks.world_size)
         snapshot = saving.take_snapshot(self, self._model.state_dict(keep_vars=True))
+        snapshot.rank_state["loader"] = position
         snapshot.state["extra"] = extra
         self._writer.save(path, snapshot, background=self._settings.async_save)
 
-    def load(self, path: str | os.PathLike[str], *, weights_only: bool = True) -> Any:
+    def load(self, path: str | os.PathLike[str], *, loader: Any = None, weights_only: bool = True) -> Any:
         """Collective: resume from a checkpoint of any stage and number of ranks. Returns the `extra` of `save`.
 
         With `weights_only=False`, `extra` may hold any pickled object: use it only on a checkpoint that you trust.
         """
         self._writer.wait()
         with self._ranks.together("zero.load(path)"):
+            if loader is not None:
+                loaders.require_stateful(loader)
             reader = Reader(path, weights_only=weights_only)
             extra = reader.state("extra") if "extra" in reader.sections else None
             state_dict = restoring.stored_state_dict(reader, self._ranks)
@@ -143,6 +148,8 @@ class GANZero:
             restoring.check_players(self, reader)
         restoring.restore_model(self, state_dict, strict=True)
         restoring.restore_players(self, reader)
+        if loader is not None:
+            restoring.restore_loader(reader, self._ranks, loader)
         restoring.restore_random_state(reader, self._ranks, self._device)
         return extra
 

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from gan_zero.checkpoint import CheckpointError, Reader, buffer_key, weight_key
 from gan_zero.checkpoint.keys import group_keys
 from gan_zero.ranks import Ranks
-from gan_zero.zero import optimizer_state, random_state
+from gan_zero.zero import loaders, optimizer_state, random_state
 from gan_zero.zero.gradients.placeholders import Placeholder
 from gan_zero.zero.saving import class_name
 from gan_zero.zero.weights.whole import Source
@@ -84,14 +85,18 @@ def restore_model(zero: "GANZero", saved: Mapping[str, Any], *, strict: bool) ->
     weights.after_writes()
 
 
+def weights_only_error(reader: Reader) -> CheckpointError:
+    return CheckpointError(
+        f"{reader.path} holds weights only, so training can't resume from it. To start anew from its weights, call "
+        "`model.load_state_dict(gan_zero.load_weights(path))` first."
+    )
+
+
 def check_players(zero: "GANZero", reader: Reader) -> None:
     if not zero._players:
         return
     if "players" not in reader.sections:
-        raise CheckpointError(
-            f"{reader.path} holds weights only, so training can't resume from it. To start anew from its weights, call "
-            "`model.load_state_dict(gan_zero.load_weights(path))` first."
-        )
+        raise weights_only_error(reader)
     saved = reader.state("players")
     if len(saved) != len(zero._players):
         raise CheckpointError(
@@ -138,6 +143,23 @@ def restore_players(zero: "GANZero", reader: Reader) -> None:
                 player.own_scale.restore(found.get("loss_scale"))
         if zero._shared_scale is not None and "loss_scale" in reader.sections:
             zero._shared_scale.restore(reader.state("loss_scale"))
+
+
+def restore_loader(reader: Reader, ranks: Ranks, loader: Any) -> None:
+    """Collective. If one rank's position does not fit its loader, no rank's is used."""
+    with ranks.together("loading the position in the data", error_type=CheckpointError):
+        saved = reader.rank_state(ranks.rank).get("loader") if ranks.rank < reader.world_size else None
+        fits = saved is not None and saved["layout"] == [ranks.world_size, loaders.describe(loader)]
+        if all(ranks.meet("comparing the loaders", fits)):
+            assert saved is not None
+            loaders.restore(loader, saved)
+        elif ranks.rank == 0:
+            reason = "was saved with another number of ranks, batch size, length or number of workers"
+            warnings.warn(
+                f"{reader.path} {reason if saved else 'was saved without `loader=`'}, so the loader starts from its "
+                "first batch.",
+                stacklevel=3,
+            )
 
 
 def restore_random_state(reader: Reader, ranks: Ranks, device: torch.device) -> None:
