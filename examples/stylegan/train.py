@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
+from typing import Any
 
 import torch
 import yaml
@@ -20,7 +21,7 @@ from stylegan2.runs import create_run, find_checkpoint
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    switch = {"type": arguments.boolean, "nargs": "?", "const": True, "metavar": "0|1"}
+    switch: dict[str, Any] = {"type": arguments.boolean, "nargs": "?", "const": True, "metavar": "0|1"}
     parser.add_argument("--outdir", type=Path, required=True, help="each run gets a new numbered folder in here")
     parser.add_argument("--dry-run", "-n", action="store_true", help="check the data, print the settings and stop")
     start = parser.add_mutually_exclusive_group()

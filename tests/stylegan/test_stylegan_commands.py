@@ -141,7 +141,7 @@ def test_dry_run_prints_the_settings_and_writes_nothing(inputs, tmp_path, capsys
         ("--resolution 28", "power of two"),
         ("--devices 3", "Use --batch 9"),
         ("--aug fixed", "Add --p"),
-        ("--aug noaug --p 0.1", "Add --aug fixed"),
+        ("--p 0.1", "Add --aug fixed"),
         ("--cfg paper", "Use one of auto, cifar"),
         ("--freezed 9", "has 4 layers"),
         ("--resume {run}", "already seen 0.096 kimg"),

@@ -16,6 +16,9 @@ _INSTALL = 'Run `pip install ".[examples,fid]"` in the repository.'
 class TimmFeatures(nn.Module):
     """The pooled features of a timm model, at its own input size unless another is given."""
 
+    mean: Tensor
+    std: Tensor
+
     def __init__(self, name: str, size: int | None) -> None:
         import timm
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from pytorch_lightning.strategies import Strategy
+from pytorch_lightning.strategies import ParallelStrategy
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset
@@ -58,7 +58,7 @@ class FID:
         }
 
     @torch.no_grad()
-    def measure(self, generator: Generator, strategy: Strategy) -> float:
+    def measure(self, generator: Generator, strategy: ParallelStrategy) -> float:
         """Collective. Every measurement uses the same latents, and training's random numbers are left alone."""
         device = strategy.root_device
         rank, ranks = strategy.global_rank, strategy.world_size
@@ -81,7 +81,7 @@ class FID:
         self.metric.cpu()
         return value
 
-    def _take_reals(self, strategy: Strategy) -> None:
+    def _take_reals(self, strategy: ParallelStrategy) -> None:
         """Leaves the statistics on rank 0 alone, because `compute` sums over the ranks."""
         if strategy.broadcast(self.cache.exists()):
             state = load_file(self.cache) if strategy.is_global_zero else {}
@@ -99,7 +99,7 @@ class FID:
             for name in _REAL_STATE:
                 getattr(self.metric, name).copy_(state[name])
 
-    def _take(self, batches: Iterable[Tensor], total: int, strategy: Strategy, *, real: bool) -> None:
+    def _take(self, batches: Iterable[Tensor], total: int, strategy: ParallelStrategy, *, real: bool) -> None:
         title = f"FID, {'real' if real else 'generated'} images"
         with tqdm(
             desc=title, total=total, unit="img", leave=False, mininterval=1, disable=not strategy.is_global_zero

@@ -32,7 +32,8 @@ class StyledConv(nn.Module):
         self.size, self.up, self.clamp = (resolution, resolution), up, architecture.clamp
 
     def forward(self, x: Tensor, w: Tensor, noise: Noise) -> Tensor:
-        style, weight = self.affine(w), self.weight  # [N, I], [O, I, 3, 3]
+        style: Tensor = self.affine(w)  # [N, I]
+        weight: Tensor = self.weight  # [O, I, 3, 3]
         if x.dtype == torch.float16:
             # Demodulation undoes both divisions; they keep the convolution inside fp16's range.
             weight = weight / (weight.abs().amax((1, 2, 3), keepdim=True) * math.sqrt(weight[0].numel()))

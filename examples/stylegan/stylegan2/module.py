@@ -144,5 +144,6 @@ class StyleGAN(GANZeroModule):
         self.images_seen = checkpoint["images_seen"]
 
     def on_train_start(self) -> None:
-        if self.config.aug == "fixed":  # a resumed run has just restored the old p
+        # A resumed run has just restored its old p.
+        if isinstance(self.augment, Augment) and self.config.aug == "fixed":
             self.augment.p.fill_(self.config.p)

@@ -46,8 +46,8 @@ def _open(settings: Mapping[str, Any]) -> tuple[ImageDataset, dict[str, Any]]:
 def _check_options(config: Config, changes: Mapping[str, Any]) -> None:
     if changes.get("aug") == "fixed" and "p" not in changes:
         raise InputError("--aug fixed needs a probability. Add --p 0.2 or the like.")
-    if "p" in changes and config.aug == "noaug":
-        raise InputError("--p does nothing without augmentation. Add --aug fixed.")
+    if "p" in changes and config.aug != "fixed":
+        raise InputError("--p sets a probability that does not adapt. Add --aug fixed.")
     if "target" in changes and config.aug != "ada":
         raise InputError("--target steers adaptive augmentation, which is off. Add --aug ada.")
     if "labels" in changes and not config.cond:

@@ -1,13 +1,10 @@
 """A progress bar that counts images."""
 
-import math
 from typing import Any
 
 from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import ProgressBar
 from tqdm import tqdm
-
-from .module import StyleGAN
 
 SHOWN = {"loss/generator": "G", "loss/discriminator": "D", "progress/augment_p": "p"}
 
@@ -28,11 +25,11 @@ class ImageProgress(ProgressBar):
         if self.is_enabled:
             tqdm.write(" ".join(map(str, args)))
 
-    def on_train_start(self, trainer: Trainer, module: StyleGAN) -> None:
-        total = math.ceil(module.config.kimg * 1000)
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self.total = round(module.config.kimg * 1000)
         self.bar = tqdm(
             desc="Training",
-            total=total,
+            total=self.total,
             initial=module.images_seen,
             unit="img",
             unit_scale=True,
@@ -40,14 +37,14 @@ class ImageProgress(ProgressBar):
             disable=not self.is_enabled,
         )
 
-    def on_train_batch_end(self, trainer: Trainer, module: StyleGAN, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         # Reading a loss waits for the GPU, so it is done only when the bar has been redrawn.
-        if self.is_enabled and self.bar.update(min(module.images_seen, self.bar.total) - self.bar.n):
+        if self.is_enabled and self.bar.update(min(module.images_seen, self.total) - self.bar.n):
             metrics = trainer.callback_metrics
             self.bar.set_postfix({short: f"{metrics[name]:.3f}" for name, short in SHOWN.items() if name in metrics})
 
-    def on_train_end(self, trainer: Trainer, module: StyleGAN) -> None:
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
         self.bar.close()
 
-    def on_exception(self, trainer: Trainer, module: StyleGAN, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
         self.bar.close()

@@ -2,12 +2,13 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.loggers import TensorBoardLogger
+from pytorch_lightning.strategies import ParallelStrategy
 from torch import Tensor
 
 from gan_zero import EMA
@@ -38,16 +39,17 @@ class Snapshots(Callback):
         self.directory, self.dataset, self.ema, self.fid = directory, dataset, ema, fid
         self.columns = min(max(4096 // dataset.resolution, 4), 16)
         self.indices = grid_indices(dataset, self.columns * 5 // 8, self.columns)
+        self.last_grid: Path | None = None
         self.zoom = max(64 // dataset.resolution, 1)
 
-    def on_train_start(self, trainer: Trainer, module: StyleGAN) -> None:
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self.directory = trainer.strategy.broadcast(self.directory)
         if trainer.is_global_zero:
             self._show(trainer, torch.stack([self.dataset[index] for index in self.indices]), "reals", "reals.png")
         with self.ema.applied():
             self._show_fakes(trainer, module, "fakes_init.png")
 
-    def on_train_batch_end(self, trainer: Trainer, module: StyleGAN, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         seen, interval = module.images_seen, module.config.snap * TICK
         if seen // interval == (seen - module.config.batch) // interval and trainer.global_step < trainer.max_steps:
             return
@@ -60,7 +62,12 @@ class Snapshots(Callback):
         with self.ema.applied():
             self._show_fakes(trainer, module, f"fakes{kimg}.png")
             if self.fid is not None:
-                self._report(trainer, module, self.fid, self.fid.measure(module.generator, trainer.strategy))
+                self._report(
+                    trainer,
+                    module,
+                    self.fid,
+                    self.fid.measure(module.generator, cast(ParallelStrategy, trainer.strategy)),
+                )
 
     @torch.no_grad()
     def _show_fakes(self, trainer: Trainer, module: StyleGAN, name: str) -> None:

@@ -1,9 +1,9 @@
 """Puts the module, the strategy and the fast paths together for some hardware."""
 
 import logging
-import os
 import warnings
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -48,7 +48,7 @@ def fit(
     module: StyleGAN,
     dataset: ImageDataset,
     hardware: Hardware,
-    checkpoint: os.PathLike[str] | None = None,
+    checkpoint: Path | None = None,
 ) -> None:
     config = module.config
     loader = training_loader(

@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -13,25 +14,32 @@ from gan_zero import load_weights
 
 from .architecture import Architecture
 from .errors import InputError, listing
-from .generator import Generator
+from .generator import Generator, SynthesisBlock
 from .runs import find_checkpoint, read_checkpoint
 
 StateDict = Mapping[str, Tensor]
 
 
+def _is_generator(state: object) -> bool:
+    landmarks = "mapping.w_avg", "synthesis.b4.conv1.bias", "synthesis.b4.torgb.bias"
+    return isinstance(state, Mapping) and all(name in state for name in landmarks)
+
+
 def _read_file(path: Path) -> Mapping[str, StateDict]:
     """The file holds a generator's state dict, or several under `G`, `D` and `G_ema`. No code in it is run."""
+    content: Any
     try:
         content = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
     except (pickle.UnpicklingError, SafetensorError, RuntimeError, EOFError, KeyError, IndexError, OSError):
         content = None
-    if isinstance(content, Mapping) and "mapping.w_avg" in content:
+    if _is_generator(content):
         return {"G_ema": content}
-    if isinstance(content, Mapping) and ("G" in content or "G_ema" in content):
+    if isinstance(content, Mapping) and _is_generator(content.get("G_ema", content.get("G"))):
         return content
     raise InputError(
-        f"{path} holds no StyleGAN2 state dict. An official .pkl runs code when it is opened, so export it where you "
-        'trust it: torch.save({name: snapshot[name].state_dict() for name in ("G", "D", "G_ema")}, "weights.pt").'
+        f"{path} holds no state dict of a StyleGAN2 generator. An official .pkl runs code when it is opened, "
+        "so export it where you trust it: "
+        'torch.save({name: snapshot[name].state_dict() for name in ("G", "D", "G_ema")}, "weights.pt").'
     )
 
 
@@ -77,8 +85,9 @@ def load_generator(path: Path) -> Generator:
         architecture, _ = read_checkpoint(path)
         state = load_weights(path, submodule="generator", ema=True)
     generator = Generator(architecture)
-    for block in generator.synthesis.children():
-        block.dtype = torch.float32
+    for block in generator.modules():
+        if isinstance(block, SynthesisBlock):
+            block.dtype = torch.float32
     _fill(generator, state, path)
     return generator.eval().requires_grad_(False)
 

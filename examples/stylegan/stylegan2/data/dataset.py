@@ -57,7 +57,7 @@ def _open_source(data: str) -> Source:
     path = Path(data).expanduser().absolute()
     if not path.exists():
         raise InputError(f"{path} does not exist. Give --data a folder or zip of images, IDX files, or `digits`.")
-    if idx_files := find_idx(path):
+    if idx_files := find_idx(path) or find_idx(path / "raw"):  # where torchvision keeps them
         return IdxFiles(idx_files)
     if path.is_dir() or path.suffix.lower() == ".zip" or zipfile.is_zipfile(path):
         return ImageFiles(path)

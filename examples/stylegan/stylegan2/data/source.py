@@ -9,7 +9,11 @@ from PIL import Image
 class Source(Protocol):
     channels: int  # 1 if every image is grey, otherwise 3
     typical_size: int  # the median of the images' shorter sides
-    version: object  # changes whenever the images do
+
+    @property
+    def version(self) -> object:
+        """Changes whenever the images do."""
+        ...
 
     def __len__(self) -> int: ...
 
