@@ -45,10 +45,10 @@ class Estimator:
             owner, moments = owners.get(param, (None, 0.0))
             trainable = param.requires_grad and owner is not None
             self._parameters.append(_Parameter(param.numel(), param.dtype, owner, trainable, moments, averages[param]))
-        self._buffers = [(buffer.numel(), buffer.dtype) for buffer in module.buffers()]
+        self._buffers = [("buffers", buffer.numel(), buffer.dtype) for buffer in module.buffers()]
         for part in parts:
             saved = part.state_dict(keep_vars=True)
-            self._buffers += [(b.numel(), b.dtype) for name, b in part.named_buffers() if name in saved]
+            self._buffers += [("ema", b.numel(), b.dtype) for name, b in part.named_buffers() if name in saved]
 
     def elements(self, player: str | None) -> int:
         return sum(param.elements for param in self._parameters if param.player == player)
@@ -91,7 +91,8 @@ class Estimator:
                 gradients[place][param.player] += count
         for place in counts:
             counts[place]["gradients"] = max(gradients[place].values(), default=0)
-        counts["device"]["buffers"] = sum(n * _converted(dtype, settings).itemsize for n, dtype in self._buffers)
+        for kind, elements, dtype in self._buffers:
+            counts["device"][kind] += elements * _converted(dtype, settings).itemsize
         return {place: {kind: math.ceil(count) for kind, count in kinds.items()} for place, kinds in counts.items()}
 
 

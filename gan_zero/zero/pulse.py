@@ -83,7 +83,8 @@ class Pulse:
                 if self._verdict is not None:
                     return self._verdict
                 now = self._read()
-                silent = [rank for rank in range(self._size) if rank != self.rank and now[rank] == before[rank]]
+                others = (rank for rank in range(self._size) if rank != self.rank)
+                silent = [rank for rank in others if now[rank] == before[rank] or now[rank][2]]
             if not silent:
                 return "All ranks are alive, so one has left the process group, or the network has failed."
             # The first verdict stands. Later ones would also blame the ranks that stopped because of it.
@@ -130,6 +131,9 @@ class Pulse:
                     self._read_at = self._ticks
             self._words = self._words or _LEFT
             self._publish()
+            if self.rank == 0 and self._words != _LEFT:  # Its words would go down with the store.
+                self._store.compare_set("verdict", "", _describe([0], self._read()))
+                time.sleep(2 * _BEAT_SECONDS)
         except RuntimeError:  # The store's host closed its sockets, which the collectives will notice too.
             pass
         finally:
@@ -173,7 +177,7 @@ def _describe(ranks: list[int], entries: list[Any]) -> str:
     for (host, words), group in list(groups.items())[:4]:
         who = f"{name_ranks(group).capitalize()} on {host}"
         if words == _LEFT:
-            sentences.append(f"{who} ended normally, so the ranks did different things.")
+            sentences.append(f"{who} left without raising an error.")
         elif words:
             sentences.append(f"{who} failed with {words.rstrip('.')}.")
         else:

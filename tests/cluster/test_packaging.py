@@ -1,0 +1,43 @@
+import re
+import shutil
+import sys
+import zipfile
+
+import pytest
+from cluster_processes import ROOT, run
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """The wheel, built from a copy so as to leave no litter, and installed without the network."""
+    folder = tmp_path_factory.mktemp("packaging")
+    shutil.copytree(ROOT / "gan_zero", folder / "source/gan_zero", ignore=shutil.ignore_patterns("__pycache__"))
+    for path in [ROOT / "pyproject.toml", ROOT / "README.md", *ROOT.glob("LICENSE*")]:
+        shutil.copy(path, folder / "source")
+    pip, offline = [sys.executable, "-m", "pip", "--disable-pip-version-check"], ["--no-deps", "--no-index"]
+    run([*pip, "wheel", *offline, "--no-build-isolation", "-w", folder, folder / "source"], folder / "log")
+    (wheel,) = folder.glob("*.whl")
+    run([*pip, "install", *offline, "--target", folder / "site", wheel], folder / "log")
+    return wheel, folder / "site"
+
+
+def test_the_wheel_holds_the_whole_package_and_nothing_else(installed):
+    names = {name for name in zipfile.ZipFile(installed[0]).namelist() if ".dist-info/" not in name}
+    source = installed[0].parent / "source"
+    assert names == {path.relative_to(source).as_posix() for path in source.glob("gan_zero/**/*") if path.is_file()}
+
+
+def test_the_wheel_trains_the_readmes_gan_outside_the_checkout(installed, tmp_path):
+    block = re.search(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.DOTALL | re.MULTILINE)
+    (tmp_path / "train.py").write_text(f"{block[1]}\nimport gan_zero\nprint('from', gan_zero.__file__)\n")
+    output = run([sys.executable, "train.py"], tmp_path / "log", cwd=tmp_path, PYTHONPATH=str(installed[1]))
+    assert f"from {installed[1]}" in output
+    assert "`Trainer.fit` stopped" in output
+
+
+def test_help_imports_neither_torch_nor_lightning(installed, tmp_path):
+    command = [sys.executable, "-X", "importtime", installed[1] / "bin/gan-zero", "--help"]
+    output = run(command, tmp_path / "log", cwd=tmp_path, PYTHONPATH=str(installed[1]))
+    imported = set(re.findall(r"^import time:.*\| +(\w+)", output, re.MULTILINE))
+    assert "gan_zero" in imported and "plan" in output
+    assert not imported & {"torch", "numpy", "deepspeed", "lightning", "pytorch_lightning", "matplotlib"}

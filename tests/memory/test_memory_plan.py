@@ -1,0 +1,155 @@
+import re
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from memory_models import FEATURES, Scheduled, fit
+
+from gan_zero import EMA, GANZero, memory_report
+from gan_zero.cli import main
+from gan_zero.memory.building import build
+from gan_zero.memory.estimate import Estimator
+from gan_zero.memory.plan import CHOICES
+from gan_zero.zero.settings import PRECISIONS, Settings
+
+MODELS = Path(__file__).with_name("memory_models.py")
+
+
+@pytest.fixture(autouse=True)
+def own_import_path(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.chdir(tmp_path)
+
+
+def measured_without_lightning(precision, **options):
+    module = Scheduled()
+    module.configure_model()
+    module._trainer = types.SimpleNamespace(max_steps=1)
+    optimizers = [entry["optimizer"] for entry in module.configure_optimizers()]
+    zero = GANZero(module, dict(zip(module.players, optimizers, strict=True)), precision=precision, **options)
+    for player in module.players:
+        with zero.phase(player) as optimizer:
+            zero.backward(getattr(module, f"{player}_loss")(torch.randn(4, FEATURES)))
+            optimizer.step()
+    return memory_report(module)
+
+
+def measured(precision, **strategy):
+    class Measure(pl.Callback):
+        def on_train_end(self, trainer, module):
+            self.report = memory_report(module)
+
+    callbacks = [EMA("generator", decay=0.9), measure := Measure()]
+    fit(Scheduled(), steps=1, precision=precision, callbacks=callbacks, **strategy)
+    return measure.report
+
+
+def cases():
+    for label, (_, offloads, _) in CHOICES.items():
+        yield from ((2, label, p) for p in PRECISIONS if not (offloads and p == "64-true"))
+        yield from [(1, label, "32-true"), (1, label, "bf16-true"), (4, label, "bf16-true")]
+
+
+@pytest.mark.parametrize(("count", "label", "precision"), sorted(cases()))
+def test_plan_is_within_five_percent_of_the_report(ranks, count, label, precision):
+    options = dict(zip(("stage", "offload_optimizer", "offload_parameters"), CHOICES[label], strict=True))
+    lightning = precision != "16-mixed"  # On the CPU, Lightning would make it bf16.
+    report = ranks(count).run(measured if lightning else measured_without_lightning, precision, **options)[0]
+    estimator = Estimator(*build("memory_models:Scheduled", {}), ["generator"] if lightning else [])
+    for place, kinds in estimator.estimate(Settings(precision=precision, **options), count).items():
+        assert sum(kinds.values()) == pytest.approx(max(report.bytes(place=place)), rel=0.05), (place, kinds, report)
+        for kind in ("weights", "gradients", "buffers"):
+            assert kinds.get(kind, 0) == pytest.approx(max(report.bytes(place=place, kind=kind)), rel=0.05), kind
+
+
+def plan(capsys, *arguments):
+    status = main(["plan", *map(str, arguments)])
+    captured = capsys.readouterr()
+    return captured.err if status else captured.out
+
+
+PLAIN = """
+from torch import nn
+
+def pair(width, bias=True):
+    return nn.ModuleDict({name: nn.Linear(width, width, bias=bias) for name in "abcdefghij"})
+"""
+
+
+def test_a_model_larger_than_any_machine_is_tabulated(capsys):
+    Path("huge.py").write_text(PLAIN)
+    arguments = ["huge.py:pair", "width=100_000", "bias=false", "--gpus", "1,1000", "--precision", "32-true"]
+    text = plan(capsys, *arguments, "--memory", "445GB")
+    # 1e11 parameters: 4 bytes of weight, 8 of Adam, and a tenth of them with 4 of gradient.
+    assert re.search(r"stage 0 +1.2 TB +1.2 TB\n", text)
+    assert re.search(r"stage 1 +1.2 TB +440.8 GB\n", text)
+    assert re.search(r"stage 3 +1.2 TB +1.2 GB\n", text)
+    assert "1000 GPUs of 445.0 GB: stage 1, which leaves 4.2 GB" in text
+    assert "1 GPU of 445.0 GB: stage 1, offload optimizer" in text
+    assert "Activations come on top" in text and "Adam (assumed)" in text
+    # The shards would fit, but not one whole layer and its gradient.
+    assert "1000 GPUs of 25.8 GB: none" in plan(capsys, *arguments, "--memory", "24GiB")
+
+
+def test_file_and_package_names_give_the_same_plan(capsys):
+    Path("planned_package").mkdir()
+    Path("planned_package/__init__.py").touch()
+    Path("planned_package/nets.py").write_text(MODELS.read_text())
+    Path("planned_package/gan.py").write_text("from .nets import Scheduled")
+    targets = [f"{MODELS}:Scheduled", "planned_package.gan:Scheduled", "planned_package/gan.py:Scheduled"]
+    texts = {plan(capsys, target, "width=10") for target in targets}
+    assert len(texts) == 1
+    assert re.search(r"discriminator +SGD +521 parameters", texts.pop())
+
+
+FAULTY = """
+import torch
+from torch import nn
+
+class Factored(nn.Linear):
+    def configure_optimizers(self):
+        return torch.optim.Adafactor(self.parameters())
+
+class Reads(nn.Module):
+    def __init__(self):
+        torch.ones(1).item()
+
+def lazy():
+    return nn.LazyLinear(3)
+"""
+
+
+def test_an_optimizer_that_cannot_be_sharded_gets_stage_0_only(capsys):
+    Path("faulty.py").write_text(FAULTY)
+    text = plan(capsys, "faulty.py:Factored", "in_features=1000", "out_features=1000", "--precision", "32-true")
+    assert re.search(r"stage 0 +8.0 MB", text)
+    assert "stage 1" not in text and "runs at stage 0 only" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["faulty.py"], "train.py:MyGAN"),
+        (["absent.py:GAN"], "There is no file absent.py"),
+        (["absent.module:GAN"], "ModuleNotFoundError"),
+        (["faulty.py:Factord"], "Its classes are: Factored, Reads"),
+        (["faulty.py:Factored"], "'in_features' and 'out_features'. Give the constructor's arguments"),
+        (["faulty.py:Factored", "512"], "NAME=VALUE"),
+        (["faulty.py:Reads"], 'device="cpu"'),
+        (["faulty.py:lazy"], "Give it its input size"),
+        (["faulty.py:nn.Identity"], "has no parameters"),
+        (["builtins:dict"], "gave a dict"),
+        (["exits.py:GAN"], "__main__"),
+        (["memory_models:Scheduled", "--ema", "G"], "generator, discriminator, critic"),
+        (["memory_models:Scheduled", "--gpus", "0"], "from 1 up"),
+        (["memory_models:Scheduled", "--memory", "80"], "with its unit"),
+    ],
+)
+def test_bad_input_names_the_fix(capsys, arguments, message):
+    Path("faulty.py").write_text(FAULTY)
+    Path("exits.py").write_text("raise SystemExit(2)")
+    text = plan(capsys, *arguments)
+    assert text.startswith("gan-zero: ") and message in text
