@@ -3,15 +3,17 @@
 import collections
 import contextlib
 from collections.abc import Iterator
+from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
 
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.weights import hooks
-from gan_zero.zero.weights.parameter import shard_of
+from gan_zero.zero.weights.parameter import ShardedParameter, shard_of
 from gan_zero.zero.weights.partitioned import is_shardable
-from gan_zero.zero.weights.store import Store
+from gan_zero.zero.weights.store import Shard, Store
 
 
 @contextlib.contextmanager
@@ -23,25 +25,41 @@ def sharding_new_parameters(settings: Settings, device: torch.device, store: Sto
     """
     store = store or Store(settings, device)
     waiting: collections.deque[tuple[nn.Module, str, nn.Parameter]] = collections.deque()
+    registered: list[tuple[nn.Module, Shard | None]] = []
 
     def shard_until(current: nn.Module | None) -> None:
         while waiting and waiting[0][0] is not current:
             module, name, param = waiting.popleft()
             if module._parameters.get(name) is param and type(param) is nn.Parameter and is_shardable(param):
-                store.add(param, f"{type(module).__name__}.{name}")
+                registered.append((module, store.add(param, f"{type(module).__name__}.{name}")))
                 hooks.install(module)
 
     def on_registration(module: nn.Module, name: str, param: nn.Parameter | None) -> None:
-        if param is not None and shard_of(param) is None:
-            shard_until(module)
-            waiting.append((module, name, param))
+        if param is not None:
+            registered.append((module, shard_of(param)))
+            if shard_of(param) is None:
+                shard_until(module)
+                waiting.append((module, name, param))
 
-    handle = nn.modules.module.register_module_parameter_registration_hook(on_registration)
-    store.building = True
-    try:
+    construct = nn.Parameter.__new__
+
+    def new_parameter(cls: type[nn.Parameter], data: Any = None, requires_grad: bool = True) -> nn.Parameter:
+        """Torch refuses to wrap a subclass, which `nn.Parameter(layer.weight)` and weight norm would run into."""
+        return construct(cls, data.detach() if isinstance(data, ShardedParameter) else data, requires_grad)
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(nn.modules.module.register_module_parameter_registration_hook(on_registration).remove)
+        stack.enter_context(mock.patch.object(nn.Parameter, "__new__", staticmethod(new_parameter)))
+        stack.enter_context(mock.patch.object(store, "building", True))
         yield
         shard_until(None)
         store.configure(settings, device)
-    finally:
-        store.building = False
-        handle.remove()
+    _release_replaced(store, registered)
+
+
+def _release_replaced(store: Store, registered: list[tuple[nn.Module, Shard | None]]) -> None:
+    """Give up the shards of parameters that were sharded and then replaced, as weight norm replaces `weight`."""
+    in_use = {shard_of(param) for module, _ in registered for param in module.parameters(recurse=False)}
+    for shard in dict.fromkeys(shard for _, shard in registered):
+        if shard is not None and shard not in in_use and shard_of(shard.param) is shard:
+            store.remove(shard, store.fetch(shard))

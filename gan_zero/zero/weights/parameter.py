@@ -67,7 +67,7 @@ class _Lend(torch.autograd.Function):
 
 
 class _Partitioned(nn.Parameter):
-    """The attributes by which tools that know DeepSpeed size a stage 3 parameter."""
+    """`ds_tensor` and `ds_numel` are how tools that know DeepSpeed size a stage 3 parameter."""
 
     @property
     def ds_tensor(self) -> Tensor:
@@ -76,6 +76,11 @@ class _Partitioned(nn.Parameter):
     @property
     def ds_numel(self) -> int:
         return self.numel()
+
+    def set_(self, source: Tensor) -> Tensor:  # type: ignore[override]
+        """Parametrizations call this, and torch does not dispatch it."""
+        self.data = source
+        return self
 
 
 class ShardedParameter(_Partitioned):

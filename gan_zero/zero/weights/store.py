@@ -16,7 +16,7 @@ from gan_zero.zero import collectives
 from gan_zero.zero.adapters.partitioned import Partition, Partitioner, start_gather
 from gan_zero.zero.channel import Channel
 from gan_zero.zero.settings import Settings
-from gan_zero.zero.weights.parameter import SHARD, BoundParameter, ShardedParameter, set_data
+from gan_zero.zero.weights.parameter import SHARD, BoundParameter, ShardedParameter, raw_data, set_data
 from gan_zero.zero.weights.prefetch import Budget, Prefetcher
 
 _WINDOWS_PER_MODEL = 16
@@ -92,6 +92,7 @@ class Store:
         del shard.param.__dict__[SHARD]
         shard.partition.tensor.data = shard.stub.new_empty(0)
         shard.param.data = values
+        shard.param = nn.Parameter()  # The shard keeps its place in the list, but must not keep these values alive.
 
     def configure(self, settings: Settings, device: torch.device) -> None:
         """Collective: release everything, and put the partitions where a new engine expects them."""
@@ -108,7 +109,7 @@ class Store:
             shard.partition.move(torch.device("cpu") if settings.offload_parameters else device)
 
     def forget_traces(self) -> None:
-        sizes = [shard.stub.numel() for shard in self.shards]
+        sizes = [shard.stub.numel() if SHARD in vars(shard.param) else 0 for shard in self.shards]
         window = self.settings.prefetch_elements
         if window is None:
             window = min(sum(sizes) // _WINDOWS_PER_MODEL, _LARGEST_WINDOW)
@@ -190,6 +191,8 @@ class Store:
 
     def fetch(self, shard: Shard) -> Tensor:
         """Collective: the whole values, for reading once. The store does not keep them."""
+        if shard.pins:
+            return raw_data(shard.param)  # Averaged weights may have been swapped in.
         if shard not in self._held:
             self._gather([shard])
         self._wait([shard])
@@ -212,8 +215,9 @@ class Store:
                     f"Parameter {shard.name} is sharded, so its shape, dtype and device can't change. Convert the "
                     "model before training starts, or load `gan_zero.full_state_dict(module)` into a new one."
                 )
+            param = shard.param
             self.remove(shard, values)
-            self.add(shard.param, shard.name)
+            self.add(param, shard.name)
             return
         if not shard.binds:
             self.lend(shard)
