@@ -1,0 +1,72 @@
+"""Seeded random programs of backward, zero_grad, freeze, clip and step, run by gan_zero and by plain torch."""
+
+import random
+
+import pytest
+import torch
+from parity import assert_same, assert_same_optimizer, assert_same_weights, build, every_stage, shard
+from plain_torch import WIDTH, Plain, adam, batches, mlp, sgd
+from torch import nn
+
+PLAYERS = ("a", "b", "c")
+LENGTH = 40
+
+
+def model():
+    return nn.ModuleDict({name: nn.ModuleList(mlp(WIDTH, 11, WIDTH) for _ in range(2)) for name in PLAYERS})
+
+
+def optimizers(model):
+    makers = {"a": adam, "b": sgd, "c": lambda params: adam(params, weight_decay=0.1, amsgrad=True)}
+    return {name: makers[name](model[name].parameters()) for name in PLAYERS}
+
+
+def execute(run, model, seed, rank_salt):
+    """`rank_salt` makes each rank go through other networks."""
+    shared, own = random.Random(seed), random.Random(f"{seed}/{rank_salt}")
+    stepped, observed = set(), []
+    for real, _ in batches(LENGTH):
+        name = shared.choice(PLAYERS)
+        optimizer, params = run.optimizers[name], list(model[name].parameters())
+        action = shared.choice(["backward"] * 4 + ["step"] * 3 + ["zero", "freeze", "clip", "read"])
+        if action == "zero" or (name in stepped and action in ("step", "clip", "read")):
+            shared.choice([optimizer, model[name]]).zero_grad(set_to_none=shared.random() < 0.7)
+            stepped.discard(name)
+        elif action == "backward":
+            x = real.requires_grad_()
+            for _ in range(own.randint(1, 3)):
+                x = own.choice(model[own.choice(PLAYERS)])(x)
+            run.backward(x.square().mean(), retain_graph=True)
+            if shared.random() < 0.3:
+                run.backward(x.mean())
+        elif action == "step":
+            optimizer.step()
+            stepped.add(name)
+            if shared.random() < 0.6:
+                optimizer.zero_grad()
+                stepped.discard(name)
+        elif action == "freeze":
+            for p in shared.sample(params, 3):
+                p.requires_grad_(not p.requires_grad)
+        elif action == "clip":
+            observed.append(torch.nn.utils.clip_grad_norm_(params, 0.1))
+        elif (p := shared.choice(params)).grad is not None:
+            observed.append(p.grad.clone())
+    return observed
+
+
+@every_stage
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_random_programs_equal_plain_torch(ranks, size, stage):
+    def job():
+        for seed in range(10 * size + stage, 160, 40):
+            salt = torch.distributed.get_rank() if stage < 3 and seed % 80 < 40 else 0
+            plain_model, plain_optimizers = build(model, optimizers)
+            expected = execute(Plain(plain_model, plain_optimizers), plain_model, seed, salt)
+            zero, sharded = shard(stage, model, optimizers)
+            assert_same(execute(zero, sharded, seed, salt), expected)
+            assert_same_weights(sharded, plain_model)
+            for name in PLAYERS:
+                assert_same_optimizer(zero.optimizers[name], plain_optimizers[name])
+
+    ranks(size).run(job, timeout=120)

@@ -1,0 +1,71 @@
+"""Train one loop with gan_zero and in plain torch, on the calling ranks, and require the same result."""
+
+import gc
+
+import pytest
+import torch
+import torch.distributed as dist
+from plain_torch import Pair, Plain, alternate, batches, two_optimizers
+
+import gan_zero
+
+STAGES = (0, 1, 2, 3)
+every_stage = pytest.mark.parametrize("stage", STAGES)
+# Several buckets per player and several windows per pass, as a large model has.
+SMALL = {"zero_optimization": {"reduce_bucket_size": 150, "stage3_prefetch_bucket_size": 150}}
+
+
+def build(model=Pair, optimizers=two_optimizers, device="cpu"):
+    gc.freeze()  # DeepSpeed collects garbage when it starts, which is slow over all that has been imported.
+    torch.manual_seed(0)
+    model = model().to(device)
+    return model, optimizers(model)
+
+
+def shard(stage, model=Pair, optimizers=two_optimizers, device="cpu", **options):
+    model, optimizers = build(model, optimizers, device)
+    return gan_zero.GANZero(model, optimizers, stage=stage, **{"deepspeed_config": SMALL, **options}), model
+
+
+def train(run, model, loop=alternate, count=5, device="cpu"):
+    return [loop(run, model, index, *batch) for index, batch in enumerate(batches(count, device=device))]
+
+
+def assert_same(found, expected, **tolerance):
+    torch.testing.assert_close(found, expected, check_device=False, **(tolerance or {"rtol": 1e-4, "atol": 2e-6}))
+
+
+def assert_same_weights(model, plain_model, **tolerance):
+    state = gan_zero.full_state_dict(model)
+    if dist.get_rank() == 0:
+        assert_same(dict(state), dict(plain_model.state_dict()), **tolerance)
+    # Without the broadcast of `gathered`: each rank's own copy must be right.
+    assert_same(
+        [p.detach().clone() for p in model.parameters()], [p.detach() for p in plain_model.parameters()], **tolerance
+    )
+
+
+def assert_same_optimizer(optimizer, plain_optimizer, **tolerance):
+    found, expected = optimizer.state_dict(), plain_optimizer.state_dict()
+    assert_same(found["state"], {key: state for key, state in expected["state"].items() if state}, **tolerance)
+    for group, plain_group in zip(found["param_groups"], expected["param_groups"], strict=True):
+        assert {key: group[key] for key in plain_group} == plain_group
+
+
+def check(
+    stage, loop=alternate, model=Pair, optimizers=two_optimizers, count=5, device="cpu", autocast=None, **options
+):
+    """Compares the weights, the optimizers' state and step counts, and whatever the loop returns."""
+    plain_model, plain_optimizers = build(model, optimizers, device)
+    start = [p.detach().clone() for p in plain_model.parameters()]
+    expected = train(Plain(plain_model, plain_optimizers, autocast), plain_model, loop, count, device)
+    assert any(
+        (p - before).abs().max() > 1e-3 for p, before in zip(plain_model.parameters(), start, strict=True) if p.numel()
+    )
+
+    zero, sharded_model = shard(stage, model, optimizers, device, **options)
+    assert_same(train(zero, sharded_model, loop, count, device), expected)
+    assert_same_weights(sharded_model, plain_model)
+    for name, optimizer in plain_optimizers.items():
+        assert_same_optimizer(zero.optimizers[name], optimizer)
+    zero.close()
