@@ -90,7 +90,7 @@ def train(args: argparse.Namespace, plan: Plan, hardware: Hardware) -> None:
     from stylegan2.module import generator_ema
     from stylegan2.progress import ImageProgress
     from stylegan2.snapshots import Snapshots
-    from stylegan2.training import build_module, build_trainer, fit
+    from stylegan2.training import build_module, build_trainer, fit, is_first_rank
     from stylegan2.weights import start_from
 
     config = plan.config
@@ -112,20 +112,24 @@ def train(args: argparse.Namespace, plan: Plan, hardware: Hardware) -> None:
             workers=hardware.workers,
         )
 
+    run = args.outdir
+    if is_first_rank(hardware):  # the others run this script too, but rank 0 says where everything is written
+        run = create_run(args.outdir, re.sub(r"[^\w.-]+", "_", f"{Path(config.data).stem}-{Path(config.cfg).stem}"))
+        (run / "config.yaml").write_text(yaml.safe_dump(asdict(config), sort_keys=False))
+        print(f"{describe(plan, hardware)}\nRun: {run}", flush=True)
     ema = generator_ema(config)
-    snapshots = Snapshots(args.outdir, plan.dataset, ema, fid)
+    snapshots = Snapshots(run, plan.dataset, ema, fid)
     trainer = build_trainer(
-        hardware, iterations=plan.iterations, callbacks=[ema, ImageProgress(), snapshots], log_every_n_steps=16
+        hardware,
+        iterations=plan.iterations,
+        callbacks=[ema, ImageProgress(), snapshots],
+        logger=TensorBoardLogger(run, name="", version="", default_hp_metric=False),
+        log_every_n_steps=16,
+        default_root_dir=run,  # where SIGTERM saves last.ckpt
     )
-    if trainer.is_global_zero:  # the other ranks run this script too, and learn the directory from rank 0
-        description = re.sub(r"[^\w.-]+", "_", f"{Path(config.data).stem}-{Path(config.cfg).stem}")
-        snapshots.directory = create_run(args.outdir, description)
-        (snapshots.directory / "config.yaml").write_text(yaml.safe_dump(asdict(config), sort_keys=False))
-        print(f"{describe(plan, hardware)}\nRun: {snapshots.directory}", flush=True)
-    trainer.logger = TensorBoardLogger(snapshots.directory, name="", version="", default_hp_metric=False)
     fit(trainer, module, plan.dataset, hardware, args.resume)
     if trainer.is_global_zero:
-        print(f"Samples: {snapshots.last_grid}\nCheckpoint: {snapshots.directory / 'last.ckpt'}")
+        print(f"Samples: {snapshots.last_grid}\nCheckpoint: {run / 'last.ckpt'}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

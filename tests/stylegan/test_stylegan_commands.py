@@ -4,9 +4,11 @@ import json
 import os
 import pickle
 import runpy
+import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import generate
 import numpy as np
@@ -16,6 +18,7 @@ import torch
 import train
 import yaml
 from PIL import Image
+from stylegan2.module import StyleGAN
 from stylegan2.networks import build_networks
 from stylegan2.runs import read_checkpoint
 from stylegan_runs import run_train, write_inputs
@@ -92,6 +95,22 @@ def test_resume_keeps_the_count_with_another_batch_stage_and_ranks(ranks, run, f
     checkpoint, progress = read_checkpoint(folder / "moved/00000-data-small/last.ckpt")
     assert (checkpoint.batch, progress.iterations, progress.images) == (4, 13, 100)
     assert load_weights(folder / "moved/00000-data-small/last.ckpt")["augment.p"] == 0.25
+
+
+def test_sigterm_saves_into_the_run(ranks, inputs, folder):
+    def train_until_signalled():
+        start = StyleGAN.on_train_batch_start
+
+        def signalling(module, *arguments):
+            start(module, *arguments)
+            if module.global_step == 2:
+                signal.raise_signal(signal.SIGTERM)
+
+        with mock.patch.object(StyleGAN, "on_train_batch_start", signalling), pytest.raises(SystemExit):
+            run_train(folder / "stopped", *inputs)
+
+    ranks(1).run(train_until_signalled, timeout=120, disposable=True)
+    assert read_checkpoint(folder / "stopped/00000-data-small/last.ckpt")[1] == (3, 24)
 
 
 def test_transfer_starts_from_official_state_dicts_and_freezes(ranks, inputs, folder):

@@ -3,6 +3,7 @@
 import copy
 import itertools
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -144,6 +145,29 @@ def test_the_largest_phase_compiles_to_one_graph_around_the_kernel():
         )(blank_batch("meta"))
     assert len(graphs) == 1
     assert "stylegan2.fir" in graphs[0].code
+
+
+def train_graphed_and_eagerly():
+    from replay_on_cpu import counted_graphs
+
+    config, hardware, results = small_config(micro_batch=4), Hardware(), []
+    for graphed in (True, False):
+        torch.manual_seed(0)
+        module = StyleGAN(asdict(config), graphed=graphed)
+        with counted_graphs("cpu") as replays:
+            trainer = build_trainer(hardware, iterations=33, callbacks=[], enable_progress_bar=False)
+            fit(trainer, module, open_dataset("digits", resolution=8, labels="file"), hardware)
+        results.append((full_state_dict(module), replays))
+    return results
+
+
+def test_every_phase_can_be_replayed_as_a_graph(ranks, monkeypatch):
+    """With the library's stand-in for CUDA graphs, which replays kernels and runs no Python."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "performance")
+    [((graphed, replays), (eager, _))] = ranks(1).run(train_graphed_and_eagerly, timeout=240)
+    assert len(replays) == 4
+    assert min(replays) >= 1
+    torch.testing.assert_close(graphed, eager)
 
 
 @pytest.mark.gpu

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.loggers import Logger
+from pytorch_lightning.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 
 from gan_zero import GANZeroStrategy
 
@@ -23,11 +25,16 @@ def build_module(config: Config, hardware: Hardware) -> StyleGAN:
     return StyleGAN(asdict(config), ranks=hardware.ranks, compiled=hardware.compiled, graphed=hardware.graphed)
 
 
-def build_trainer(hardware: Hardware, *, iterations: int, callbacks: list[Callback], **options: Any) -> Trainer:
+def build_trainer(
+    hardware: Hardware, *, iterations: int, callbacks: list[Callback], logger: Logger | bool = False, **options: Any
+) -> Trainer:
     logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)  # its notes would break up the progress bar
     if hardware.gpu:
         torch.set_float32_matmul_precision("high")
+    # A requeued job would start a new run from nothing. Without requeueing, SLURM's SIGTERM saves for --resume.
+    on_slurm = SLURMEnvironment.detect() and not TorchElasticEnvironment.detect()
     return Trainer(
+        plugins=SLURMEnvironment(auto_requeue=False) if on_slurm else None,
         accelerator="cuda" if hardware.gpu else "cpu",
         devices=hardware.devices,
         num_nodes=hardware.nodes,
@@ -38,9 +45,14 @@ def build_trainer(hardware: Hardware, *, iterations: int, callbacks: list[Callba
         use_distributed_sampler=False,
         enable_checkpointing=False,
         enable_model_summary=False,
-        logger=False,
+        logger=logger,
         **options,
     )
+
+
+def is_first_rank(hardware: Hardware) -> bool:
+    """Before any process has been started or joined. Only a trainer knows every launcher's way of saying so."""
+    return build_trainer(hardware, iterations=1, callbacks=[]).is_global_zero
 
 
 def fit(
