@@ -59,8 +59,9 @@ def main() -> None:
     torch.manual_seed(0)
     points = normalize(torch.randn(65536, 2))
     torch.manual_seed(1 + trainer.global_rank)  # Each rank draws its own latents.
-    last = args.outdir / "last.ckpt"
-    trainer.fit(RingGAN(), DataLoader(points, batch_size=64), ckpt_path=last if last.exists() else None)
+    # The newest is a periodic one, or the one that was saved when SLURM's time ran out.
+    newest = max(args.outdir.glob("*.ckpt"), key=lambda path: path.stat().st_mtime, default=None)
+    trainer.fit(RingGAN(), DataLoader(points, batch_size=64), ckpt_path=newest)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ def format_report(report: "MemoryReport") -> str:
     def cells(counts: list[int], summed: bool = True) -> list[str]:
         texts = [readable_size(count) for count in (counts if listed else (min(counts), max(counts)))]
         if not listed:
-            texts.append("all" if min(counts) == max(counts) else str(counts.index(max(counts))))
+            texts.append("all" if texts[0] == texts[1] else str(counts.index(max(counts))))
         return texts + [readable_size(sum(counts)) if summed else ""] * (report.world_size > 1)
 
     rows: list[list[str]] = []

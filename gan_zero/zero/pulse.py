@@ -47,6 +47,7 @@ class Pulse:
         self._silence_ticks: int | None = None
         self._closing = threading.Event()
         self._lock, self._process = threading.Lock(), os.getpid()
+        self._store.delete_key("verdict")  # The store may have served an earlier process group.
         self._publish()
         # Two, because a store whose host has vanished blocks its caller.
         self._threads = [
