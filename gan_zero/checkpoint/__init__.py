@@ -6,12 +6,13 @@ from gan_zero.checkpoint.keys import buffer_key, ema_key, optimizer_key, weight_
 from gan_zero.checkpoint.manifest import FORMAT_VERSION, TensorInfo
 from gan_zero.checkpoint.plain import lightning_state, load_weights, to_lightning
 from gan_zero.checkpoint.reader import Reader
-from gan_zero.checkpoint.snapshot import Piece, Snapshot
+from gan_zero.checkpoint.snapshot import Deferred, Piece, Snapshot
 from gan_zero.checkpoint.writer import Writer
 
 __all__ = [
     "FORMAT_VERSION",
     "CheckpointError",
+    "Deferred",
     "Piece",
     "Reader",
     "Snapshot",

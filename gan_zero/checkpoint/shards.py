@@ -17,7 +17,7 @@ from torch import Tensor
 
 from gan_zero.checkpoint.errors import CheckpointError, naming
 from gan_zero.checkpoint.manifest import ALIGNMENT, CHUNK_BYTES, FileInfo, Fragment, Manifest, TensorInfo
-from gan_zero.checkpoint.snapshot import Piece
+from gan_zero.checkpoint.snapshot import Deferred, Piece
 
 FILE_BYTES = 256 * 2**20  # Of tensor data in one shard file.
 FILE_FRAGMENTS = 20_000  # Keeps a header far below the 100 MB that safetensors allows.
@@ -49,7 +49,7 @@ class ChecksummedFile:
         self._descriptor = descriptor
         self._hash = xxhash.xxh3_64()
         self._checksums: list[str] = []
-        self._size = 0
+        self._size = self._sent = 0
         self._small = bytearray()
 
     def write(self, data: bytes | memoryview) -> None:
@@ -70,8 +70,10 @@ class ChecksummedFile:
                 self.flush()
             if not gather:
                 self._write_all(part)
+            if self._size - self._sent >= BLOCK_BYTES:
+                self._start_writeback()
 
-    def write_tensor(self, data: Tensor) -> None:
+    def write_tensor(self, data: Tensor | Deferred) -> None:
         """Write a 1-D tensor: straight from its memory if that is contiguous and on the host, else block by block."""
         for block in blocks(data):
             host = block.resolve_conj().resolve_neg().to("cpu").contiguous()
@@ -85,6 +87,13 @@ class ChecksummedFile:
     @property
     def info(self) -> FileInfo:
         return FileInfo(self._size, self._checksums + ([self._hash.hexdigest()] if self._size % CHUNK_BYTES else []))
+
+    def _start_writeback(self) -> None:
+        """Let the disk work while the rest is hashed, instead of leaving all of it to `fsync`."""
+        if hasattr(os, "posix_fadvise"):
+            with contextlib.suppress(OSError):  # Only advice.
+                os.posix_fadvise(self._descriptor, self._sent, self._size - self._sent, os.POSIX_FADV_DONTNEED)
+        self._sent = self._size
 
     def _write_all(self, view: memoryview) -> None:
         while view:
@@ -155,10 +164,11 @@ def safetensors_header(tensors: Mapping[str, TensorInfo]) -> tuple[bytes, dict[s
     return header, {name: len(header) + offset for name, offset in offsets.items()}
 
 
-def blocks(data: Tensor) -> Iterator[Tensor]:
+def blocks(data: Tensor | Deferred) -> Iterator[Tensor]:
     """Views of a 1-D tensor, each small enough to copy."""
     step = BLOCK_BYTES // data.element_size()
-    return (data[start : start + step] for start in range(0, data.numel(), step))
+    values = (data.values() if isinstance(data, Deferred) else data).detach()
+    return (values[start : start + step] for start in range(0, data.numel(), step))
 
 
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
@@ -166,7 +176,7 @@ def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     batch: list[Piece] = []
     room = FILE_BYTES
     for piece in pieces:
-        data, start, width = piece.data.detach(), piece.start, piece.data.element_size()
+        data, start, width = piece.data, piece.start, piece.data.element_size()
         while data.numel():
             if room < width or len(batch) == FILE_FRAGMENTS:
                 yield batch

@@ -2,12 +2,34 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gan_zero.checkpoint.errors import CheckpointError
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Deferred:
+    """Stands for a 1-D tensor that takes a copy to make, so that the copy exists only while it is written."""
+
+    make: Callable[[], Tensor]
+    dtype: torch.dtype
+    elements: range
+
+    def numel(self) -> int:
+        return len(self.elements)
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def __getitem__(self, part: slice) -> "Deferred":
+        return dataclasses.replace(self, elements=self.elements[part])
+
+    def values(self) -> Tensor:
+        return self.make()[self.elements.start : self.elements.stop]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -20,10 +42,11 @@ class Piece:
     key: str
     shape: tuple[int, ...]
     start: int
-    data: Tensor
+    data: Tensor | Deferred
 
     def check(self) -> None:
-        data = self.data
+        if isinstance(data := self.data, Deferred):
+            return
         if data.is_meta or data.is_quantized or data.layout != torch.strided:
             raise CheckpointError(
                 f'Can\'t save "{self.key}": it is sparse, quantized or on the meta device. Make it a dense tensor, or '

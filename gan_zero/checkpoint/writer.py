@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import mmap
 import os
 import time
 from collections.abc import Callable
@@ -13,7 +14,7 @@ import torch
 from gan_zero.checkpoint.background import BackgroundSave
 from gan_zero.checkpoint.directory import Destination, PathLike, link, local_path, remove
 from gan_zero.checkpoint.errors import CheckpointError, naming
-from gan_zero.checkpoint.manifest import Manifest
+from gan_zero.checkpoint.manifest import ALIGNMENT, Manifest
 from gan_zero.checkpoint.shards import blocks, write_bytes, write_shards
 from gan_zero.checkpoint.snapshot import Piece, Snapshot
 from gan_zero.ranks import Ranks, name_ranks
@@ -86,7 +87,7 @@ class _Payload:
         return cls(
             sections={name: _serialise(f'the section "{name}"', value) for name, value in state.items()},
             rank_state=_serialise(f"the state of rank {rank}", snapshot.rank_state),
-            pieces=[_host_copy(piece) if copy else piece for piece in snapshot.pieces],
+            pieces=_host_copies(snapshot.pieces) if copy else list(snapshot.pieces),
         )
 
 
@@ -190,9 +191,17 @@ def _serialise(what: str, value: Any) -> bytes:
     return buffer.getvalue()
 
 
-def _host_copy(piece: Piece) -> Piece:
-    copy = torch.empty(piece.data.numel(), dtype=piece.data.dtype, device="cpu")
-    # Block by block, because a strided tensor is first made contiguous on its device.
-    for target, source in zip(blocks(copy), blocks(piece.data.detach()), strict=True):
-        target.copy_(source)
-    return dataclasses.replace(piece, data=copy)
+def _host_copies(pieces: list[Piece]) -> list[Piece]:
+    """In one mapping, which goes back to the system after the save. Memory from the heap might stay."""
+    sizes = [piece.data.numel() * piece.data.element_size() for piece in pieces]
+    padded = [size + -size % ALIGNMENT for size in sizes]
+    memory = mmap.mmap(-1, sum(padded) + ALIGNMENT, access=mmap.ACCESS_COPY)  # A mapping can't be empty.
+    rooms = torch.frombuffer(memory, dtype=torch.uint8).split([*padded, ALIGNMENT])[:-1]
+    copies = []
+    for piece, room, size in zip(pieces, rooms, sizes, strict=True):
+        copy = room[:size].view(piece.data.dtype)
+        # Block by block, because a strided tensor is first made contiguous on its device.
+        for target, source in zip(blocks(copy), blocks(piece.data), strict=True):
+            target.copy_(source)
+        copies.append(dataclasses.replace(piece, data=copy))
+    return copies

@@ -59,7 +59,7 @@ class FitLoop(_FitLoop):
         if self._fixed is not None or self._data is None or self._data_fetcher is None:
             return self._fixed
         progress, place = self.epoch_loop.batch_progress, self._place
-        if place == IN_BATCH and progress.current.processed == progress.current.ready:
+        if place == IN_BATCH and progress.current.processed == progress.current.ready:  # type: ignore[attr-defined]
             place = AFTER_BATCH
         return {
             "place": place,

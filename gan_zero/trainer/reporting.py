@@ -45,7 +45,8 @@ class Reporting(Checkpointing):
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
-        state = self._module.trainer.state if self.lightning_module is not None else None
+        # Under spawn this also runs in the launching process, where the module has no trainer.
+        state = getattr(getattr(self.lightning_module, "_trainer", None), "state", None)
         zero = self._zero if self._zero is not None and not self._zero._closed else None
         if zero is None:
             where = AT_START

@@ -102,14 +102,25 @@ def restore_options(group: dict[str, Any], saved: Mapping[str, Any]) -> None:
             group[key] = copy.deepcopy(value)
 
 
-def restore(player: Player, slot: Slot, group: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
-    """Set one parameter's state, on the devices and in the dtypes that torch's own loading would choose."""
+def restore(
+    player: Player, slot: Slot, group: Mapping[str, Any], saved: Mapping[str, Any], spare: dict[str, Any] | None = None
+) -> None:
+    """Set one parameter's state, on the devices and in the dtypes that torch's own loading would choose.
+
+    The tensors of `spare`, its earlier state, are filled where they fit, so that loading takes no memory twice.
+    """
     if (master := slot.master) is None:
         return
     state = player.optimizer.state[slot.param] = {}
     for key, value in saved.items():
         if isinstance(value, PerElement):
-            state[key] = torch.empty_like(master, dtype=master.dtype if value.dtype.is_floating_point else value.dtype)
+            dtype, old = master.dtype if value.dtype.is_floating_point else value.dtype, (spare or {}).get(key)
+            fits = isinstance(old, Tensor) and (old.shape, old.dtype, old.device) == (
+                master.shape,
+                dtype,
+                master.device,
+            )
+            state[key] = old if fits else torch.empty_like(master, dtype=dtype)
             fill(state[key], value.source, slot.start if slot.sliced else 0)
         elif isinstance(value, Tensor):
             on_host = key in ("step", "mu_product") and not (group.get("fused") or group.get("capturable"))

@@ -15,12 +15,13 @@ from gan_zero.ranks import Ranks
 from gan_zero.zero import loaders, optimizer_state, random_state
 from gan_zero.zero.gradients.placeholders import Placeholder
 from gan_zero.zero.saving import class_name
-from gan_zero.zero.weights.whole import Source
+from gan_zero.zero.weights.whole import Source, fill
 
 if TYPE_CHECKING:
     from gan_zero.zero.core import GANZero
 
 _LISTED = 20
+_LARGE_BUFFER = 2**16  # Elements. Smaller ones go through `load_state_dict` together, and so through its hooks.
 
 
 class Stored(Placeholder):
@@ -75,10 +76,14 @@ def restore_model(zero: "GANZero", saved: Mapping[str, Any], *, strict: bool) ->
     with zero._ranks.together("loading the weights", error_type=CheckpointError), torch.no_grad():
         for slot, key in {slot: key for key, slot in slots.items() if key in saved}.items():
             weights.write(slot, _source(saved[key]))
+        buffers = {id(buffer) for buffer in model.buffers() if buffer.numel() >= _LARGE_BUFFER}
+        large = {key for key, value in entries.items() if id(value) in buffers and key in saved}
+        for key in large:
+            fill(entries[key], _source(saved[key]), 0)
         others: Any = collections.OrderedDict(
             (key, value.values_or_raise() if isinstance(value, Stored) else value)
             for key, value in saved.items()
-            if key in entries and key not in slots
+            if key in entries and key not in slots and key not in large
         )
         others._metadata = getattr(saved, "_metadata", None)
         model.load_state_dict(others, strict=False)
@@ -127,7 +132,7 @@ def restore_players(zero: "GANZero", reader: Reader) -> None:
         stored = group_keys(reader.tensors, "optimizer")
         for player, found in _paired(zero, reader.state("players")):
             player.optimizer.zero_grad()
-            player.optimizer.state = collections.defaultdict(dict)
+            earlier, player.optimizer.state = player.optimizer.state, collections.defaultdict(dict)
             for group, saved_group in zip(player.optimizer.param_groups, found["param_groups"], strict=True):
                 optimizer_state.restore_options(group, saved_group)
                 for slot in map(player.slot_of, group["params"]):
@@ -137,7 +142,7 @@ def restore_players(zero: "GANZero", reader: Reader) -> None:
                             source = functools.partial(reader.read_into, key)
                             state[entry] = optimizer_state.PerElement(source, reader.tensors[key].dtype)
                     if state:
-                        optimizer_state.restore(player, slot, group, state)
+                        optimizer_state.restore(player, slot, group, state, earlier.pop(slot.param, None))
             player.skips.restore(found)
             if player.own_scale is not None:
                 player.own_scale.restore(found.get("loss_scale"))

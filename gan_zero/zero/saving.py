@@ -1,15 +1,18 @@
 """This rank's part of a checkpoint. The tensors are views of what it holds: nothing is gathered or copied."""
 
+import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
-from gan_zero.checkpoint import Piece, Snapshot, buffer_key, optimizer_key, weight_key
+from gan_zero.checkpoint import Deferred, Piece, Snapshot, buffer_key, optimizer_key, weight_key
 from gan_zero.zero import optimizer_state, random_state
 from gan_zero.zero.layout import Slot
 from gan_zero.zero.player import Player
+from gan_zero.zero.weights.parameter import shard_of
 
 if TYPE_CHECKING:
     from gan_zero.zero.core import GANZero
@@ -32,10 +35,16 @@ def take_snapshot(zero: "GANZero", state_dict: Mapping[str, Any], *, weights_onl
     return snapshot
 
 
-def pieces_of(key: str, slot: Slot, data: Tensor, rank: int) -> list[Piece]:
+def pieces_of(key: str, slot: Slot, data: Tensor | Deferred, rank: int) -> list[Piece]:
     """A tensor with no elements is rank 0's."""
-    mine = len(data) > 0 or (rank == 0 and not slot.shape.numel())
+    mine = data.numel() > 0 or (rank == 0 and not slot.shape.numel())
     return [Piece(key, tuple(slot.shape), slot.start, data)] if mine else []
+
+
+def _flat(make: Callable[[], Tensor], is_view: bool) -> Tensor | Deferred:
+    """Flattening copies a tensor that is, say, channels-last, and all such copies at once would be a second model."""
+    data = make()
+    return data if is_view else Deferred(make, data.dtype, range(len(data)))
 
 
 def _add_model(zero: "GANZero", state_dict: Mapping[str, Any], snapshot: Snapshot) -> None:
@@ -46,9 +55,14 @@ def _add_model(zero: "GANZero", state_dict: Mapping[str, Any], snapshot: Snapsho
         if not isinstance(value, Tensor):
             extra[key] = value
         elif (slot := zero._slots.get(value)) is None:
-            snapshot.pieces.append(Piece(buffer_key(rank, key), tuple(value.shape), 0, value.detach().reshape(-1)))
+            data: Tensor | Deferred = value  # If it is sparse, the writer refuses it by name, on all ranks.
+            if value.layout == torch.strided:
+                data = _flat(functools.partial(value.detach().reshape, -1), value.is_contiguous())
+            snapshot.pieces.append(Piece(buffer_key(rank, key), tuple(value.shape), 0, data))
         elif first_names.setdefault(slot, key) == key:
-            snapshot.pieces.extend(pieces_of(weight_key(key), slot, zero._weights.read(slot), rank))
+            in_order = shard_of(value) is not None or value.is_contiguous()
+            data = _flat(functools.partial(zero._weights.read, slot), in_order)
+            snapshot.pieces.extend(pieces_of(weight_key(key), slot, data, rank))
         else:
             aliases[key] = first_names[slot]
     metadata = dict(getattr(state_dict, "_metadata", {}))
@@ -65,7 +79,7 @@ def _add_player(zero: "GANZero", player: Player, snapshot: Snapshot) -> dict[str
         )
     for slot, each, _ in optimizer_state.entries(player):
         for key, value in each.items():
-            data = value if slot.sliced else slot.own(value)
+            data = value if slot.sliced else _flat(functools.partial(slot.own, value), value.is_contiguous())
             snapshot.pieces.extend(pieces_of(optimizer_key(slot.name, key), slot, data, zero._ranks.rank))
     return {
         "class": class_name(player),

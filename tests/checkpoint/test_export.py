@@ -186,6 +186,10 @@ def test_what_is_not_there_is_refused(save, emas, request_, message):
 
 def test_to_lightning_gives_back_lightnings_own_checkpoint(trained, save):
     actual, expected = to_lightning(Reader(save())), dict(trained[1])
+    average = actual["callbacks"].pop("EMA(generator)")["weights"]
+    averaged = load_weights(save(), ema=True)
+    assert average
+    torch.testing.assert_close(average, {name: averaged[name] for name in average}, **EXACT)
     for key in ("state_dict", "optimizer_states"):
         assert_close_or_equal(actual.pop(key), expected.pop(key))
     assert actual == expected
