@@ -102,7 +102,7 @@ class StyleGAN(Workload):
         super().__init__()
         if _EXAMPLE not in sys.path:
             sys.path.append(_EXAMPLE)
-        from stylegan2 import losses, networks
+        from stylegan2 import losses, networks  # type: ignore[import-not-found, unused-ignore]
 
         self._path_length, self._r1 = losses.path_length_penalty, losses.r1_penalty
         generator, self.discriminator = networks.build_networks(preset, resolution, precision=precision, mbstd_group=4)

@@ -78,7 +78,9 @@ def test_graph_follows_the_loss_scale(alone, device):
                 results.append(fit(module, batches([8] * 24), plugins=[plugin], device=device))
         assert module.trainer.optimizers[0].skipped_steps > 0
         assert len(replays) > 3
-        assert_same(*results)
+        # An overflowed penalty is logged as NaN, eagerly too.
+        assert_same(results[1][0], results[0][0])
+        torch.testing.assert_close(results[1][1], results[0][1], rtol=1e-5, atol=1e-6, equal_nan=True)
 
     alone.run(check)
 

@@ -56,6 +56,8 @@ def _data_parallel(run: Run, optimizers: Mapping[str, torch.optim.Optimizer]) ->
 def fsdp2(run: Run) -> Weights:
     workload = run.workload
     mesh = init_device_mesh(run.device.type, (dist.get_world_size(),))
+    for param in workload.parameters():
+        param.data = torch.atleast_1d(param.data)  # It can't shard a scalar.
     for player in PLAYERS:
         for unit in list(workload.units(player)):
             fully_shard(unit, mesh=mesh, reshard_after_forward=True)
