@@ -19,6 +19,9 @@ from .hardware import Hardware
 from .module import StyleGAN
 from .ops import use_backend
 
+# Biases and other small tensors stay whole: gathering one would cost a collective and save a few kilobytes.
+STAGE_3 = {"zero_optimization": {"stage3_param_persistence_threshold": 4096}}
+
 
 def build_module(config: Config, hardware: Hardware) -> StyleGAN:
     torch.manual_seed(config.seed)
@@ -38,7 +41,7 @@ def build_trainer(
         accelerator="cuda" if hardware.gpu else "cpu",
         devices=hardware.devices,
         num_nodes=hardware.nodes,
-        strategy=GANZeroStrategy(stage=hardware.stage),
+        strategy=GANZeroStrategy(stage=hardware.stage, deepspeed_config=STAGE_3 if hardware.stage == 3 else None),
         max_steps=iterations,
         callbacks=callbacks,
         benchmark=hardware.gpu,
