@@ -19,8 +19,8 @@ def mlp(*sizes, wrap=lambda layer: layer):
 class Pair(nn.Module):
     def __init__(self, generator=None, discriminator=None, **others):
         super().__init__()
-        self.generator = generator or mlp(LATENT, 13, 11, WIDTH)
-        self.discriminator = discriminator or mlp(WIDTH, 17, 7, 1)
+        self.generator = mlp(LATENT, 13, 11, WIDTH) if generator is None else generator
+        self.discriminator = mlp(WIDTH, 17, 7, 1) if discriminator is None else discriminator
         for name, other in others.items():
             setattr(self, name, other)
 

@@ -1,10 +1,10 @@
 """Lightning's precision plugin keeps autocast and the hooks, and hands loss scaling and clipping to the players."""
 
-import functools
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from gan_zero.trainer.extending import extend
 from gan_zero.trainer.namespace import lightning
 from gan_zero.zero.loss_scale import LossScale
 from gan_zero.zero.optimizer import PlayerOptimizer
@@ -60,16 +60,10 @@ class PlayerPrecision(Base):
             optimizer.clip_grad_norm_(clip_val)
 
 
-@functools.cache
-def _subclass_of(cls: type) -> type:
-    # Checkpoints keep a plugin's state under its qualified name.
-    return type(cls.__name__, (PlayerPrecision, cls), {"__qualname__": cls.__qualname__})
-
-
 def take_over(plugin: Any) -> LossScale | None:
     """Convert the plugin in place, and return its loss scale if it has one."""
     if not isinstance(plugin, PlayerPrecision):
-        plugin.__class__ = _subclass_of(plugin.__class__)
+        extend(plugin, PlayerPrecision)
         if (scaler := getattr(plugin, "scaler", None)) is not None and scaler.is_enabled():
             plugin.scaler = Scaler(scaler)
     scaler = getattr(plugin, "scaler", None)

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gan_zero.ranks import CollectiveError
 from gan_zero.trainer import precision
 from gan_zero.trainer.namespace import lightning, mixed_namespaces, package_of, usage_note
 from gan_zero.trainer.players import name_optimizers
 from gan_zero.trainer.reporting import Reporting
 from gan_zero.zero import collectives
+from gan_zero.zero.channel import Channel
 from gan_zero.zero.core import GANZero
 from gan_zero.zero.settings import DEFAULT_TIMEOUT, Settings
 from gan_zero.zero.weights.building import sharding_new_parameters
@@ -70,6 +72,7 @@ class Strategy(Reporting):
             start_method=start_method,
         )
         self._settle = True
+        self._accumulating = False
 
     def __repr__(self) -> str:
         """The other namespace's `Trainer` quotes this when it refuses the strategy, and explains nothing itself."""
@@ -132,7 +135,9 @@ class Strategy(Reporting):
         self._finish_loading()
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        self._share_buffers()
+        if not self._accumulating:
+            self._share_buffers()
+        self._accumulating = self._module.trainer.fit_loop._should_accumulate()
         return super().training_step(*args, **kwargs)
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -144,7 +149,16 @@ class Strategy(Reporting):
         return plugin.post_backward(loss, module)
 
     def on_validation_start(self) -> None:
-        self._share_buffers()
+        if not self._accumulating:
+            self._share_buffers()
+        trainer = self._module.trainer
+        self._require_even(trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches)
+
+    def on_test_start(self) -> None:
+        self._require_even(self._module.trainer.num_test_batches)
+
+    def on_predict_start(self) -> None:
+        self._require_even(self._module.trainer.num_predict_batches)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._ending_pass(super().validation_step(*args, **kwargs))
@@ -171,6 +185,15 @@ class Strategy(Reporting):
     def _ending_pass(self, result: Any) -> Any:
         self.zero._weights.end_pass()
         return result
+
+    def _require_even(self, batches: list[float]) -> None:
+        if self._settings.stage == 3:
+            counts = Channel.current().collect("starting to evaluate", batches)
+            if any(count != counts[0] for count in counts):
+                raise CollectiveError(
+                    f"At stage 3 every forward is collective, but the ranks have {counts} batches to evaluate. Give "
+                    "them equally many, as `DistributedSampler` does, or use stage 2."
+                )
 
     def _share_buffers(self) -> None:
         """Lightning's DDP broadcasts rank 0's buffers before each step, under automatic optimization only."""

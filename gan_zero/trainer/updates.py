@@ -1,6 +1,7 @@
 """What a phase asks of the strategy: through `GANZero`, or on the plain optimizers of Lightning's own strategies."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -34,6 +35,7 @@ class Updates:
         optimizer = self._optimizers[phase.player]
         with _corrected(optimizer, self._corrections[phase.player]):
             self._strategy.optimizer_step(optimizer, lambda: None)
+        optimizer.zero_grad()  # So that a hook that goes through all gradients finds only the active player's.
 
     def loss_scale(self) -> float:
         """What `backward` multiplies a loss by in this turn, where the host knows it."""
@@ -61,10 +63,11 @@ class ZeroUpdates(Updates):
         )
 
     def turn(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
+        self._yields = inspect.isgeneratorfunction(getattr(self._module, f"{phase.name}_loss"))
         return self._zero._turn(phase.player, phase.name)
 
     def backward(self, loss: Tensor, *, retain_graph: bool) -> None:
-        self._strategy._settle = self._watched
+        self._strategy._settle = self._watched or self._yields  # The method goes on, and may look.
         try:
             super().backward(loss, retain_graph=retain_graph)
         finally:

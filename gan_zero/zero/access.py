@@ -13,6 +13,7 @@ from gan_zero.ranks import Ranks
 from gan_zero.zero import collectives
 from gan_zero.zero.channel import Channel
 from gan_zero.zero.registry import timeout_of
+from gan_zero.zero.weights.hooks import saving_by_reference
 from gan_zero.zero.weights.parameter import shard_of
 
 
@@ -60,8 +61,10 @@ def whole_weights(module: nn.Module, what: str) -> Iterator[None]:
         yield
         return
     store = shards[0].store
+    released_later = any(not shard.pins for shard in shards)
     store.pin(shards)
     try:
-        yield
+        with saving_by_reference(store) if released_later else contextlib.nullcontext():
+            yield
     finally:
         store.unpin(shards)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -42,6 +42,10 @@ def assemble(
     _check_arguments(model, optimizers)
     slots = assign_slots(model, optimizers)
     _check_parameters(slots, settings)
+    if settings.stage:
+        _check_no_overlap(slots.values())
+    for name, optimizer in optimizers.items():
+        _check_optimizer(name, optimizer)
     device = process_group.resolve_device(device or next((p.device for p in model.parameters()), "cpu"))
     process_group.join(device)
     for optimizer in optimizers.values():
@@ -93,6 +97,36 @@ def _check_arguments(model: nn.Module, optimizers: Mapping[str, Optimizer]) -> N
         raise TypeError(
             '`optimizers` must map names to torch optimizers: {"generator": opt_g, "discriminator": opt_d}.'
         )
+
+
+def _check_optimizer(name: str, optimizer: Optimizer) -> None:
+    held = (item for value in vars(optimizer).values() for item in (value if isinstance(value, list) else [value]))
+    if inner := next((item for item in held if isinstance(item, Optimizer)), None):
+        raise ValueError(
+            f'The optimizer of "{name}", {type(optimizer).__name__}, wraps another, whose state could be '
+            f"neither sharded nor saved. Pass the {type(inner).__name__} itself, and apply the wrapper's rule yourself."
+        )
+    step = vars(optimizer).get("step")
+    if step and not (
+        hasattr(step, "_wrapped_by_lr_sched") and getattr(step, "__wrapped__", None) is type(optimizer).step
+    ):
+        raise ValueError(
+            f'`step` was replaced on the optimizer of "{name}", and would run on the wrong tensors. Use '
+            "`optimizer.register_step_pre_hook` or `register_step_post_hook` instead."
+        )
+
+
+def _check_no_overlap(slots: Iterable[Slot]) -> None:
+    """Sharding moves each parameter into memory of its own, which would untie them."""
+    plain = [
+        slot for slot in slots if shard_of(slot.param) is None and slot.shape.numel() and slot.param.is_contiguous()
+    ]
+    for first, second in itertools.pairwise(sorted(plain, key=lambda slot: slot.param.data_ptr())):
+        if first.param.data_ptr() + first.param.nbytes > second.param.data_ptr() and (first.player or second.player):
+            raise ValueError(
+                f"Parameters {first.name} and {second.name} share memory, which sharding would undo. Tie them by "
+                "assigning the parameter itself, as in `b.weight = a.weight`, or clone one, or use stage 0."
+            )
 
 
 def _check_parameters(slots: Mapping[Tensor, Slot], settings: Settings) -> None:

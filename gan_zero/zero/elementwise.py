@@ -32,6 +32,9 @@ def examine(optimizer: Optimizer, device: torch.device) -> Nature:
     sizes = torch.linspace(0.05, 2, _SHAPE[0], device=device, dtype=torch.float32)[:, None]
     values = torch.cat([values[:1] * sizes.flip(0), (values[1:] + 2 * values[-1]) * sizes])
     flat = values.flatten(1)
+    # Adam hides a constant scale of the gradients, so clipping shows only if the slices' sizes vary apart.
+    flat[1:, :_CUT] *= flat.new_tensor([1, 30, 0.01, 5])[:, None]
+    flat[1:, _CUT:] *= flat.new_tensor([10, 0.02, 3, 0.001])[:, None]
     for options in trials.values():
         try:
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
@@ -42,7 +45,7 @@ def examine(optimizer: Optimizer, device: torch.device) -> Nature:
             elementwise = False
             continue
         moved = (whole - values[0]).norm()
-        elementwise &= bool((torch.cat(slices) - whole.flatten()).norm() <= 1e-3 * moved)
+        elementwise &= bool((torch.cat(slices) - whole.flatten()).norm() < 1e-3 * moved)
     return Nature(elementwise, frozenset(whole_entries))
 
 

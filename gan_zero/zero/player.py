@@ -19,7 +19,10 @@ from gan_zero.zero.layout import Slot
 from gan_zero.zero.loss_scale import LossScale
 from gan_zero.zero.peaks import Peaks
 from gan_zero.zero.skips import Skips, nonfinite_error
+from gan_zero.zero.weights.alike import differing, drifted
 from gan_zero.zero.weights.whole import Weights
+
+_CHECK_EVERY = 1024
 
 
 class Player:
@@ -44,6 +47,7 @@ class Player:
         self.scale_in_use: LossScale | None = None
         self.blocked: str | None = None  # Why it can't step now.
         self._weights, self._gradients = weights, gradients
+        self._updates = 0
         self._updated = [slot for slot in slots if slot.shape.numel()]
         self._on_parameters = all(slot.master is slot.param for slot in self._updated)
         self._master_devices = {slot.master.device for slot in self._updated if slot.master is not None}
@@ -114,11 +118,23 @@ class Player:
             if rules.clip_value is not None:
                 norms.clip_value(pieces, rules.clip_value)
         slots = list(pieces)
+        self._updates += 1
+        if self._updates % _CHECK_EVERY == 0 or self._updates.bit_count() == 1:
+            self._require_alike(slots)
         self._weights.before_update(slots)
         with self._presenting(pieces, skip_flag):
             self.optimizer_class.step(self.optimizer, **kwargs)
             self.peaks.sample()
         self._weights.after_update(slots)
+
+    def _require_alike(self, slots: list[Slot]) -> None:
+        """A pass over the weights and a read of the device, so it is made often at first and seldom later."""
+        copies = {
+            slot: copy for slot in slots if slot.sliced and (copy := self._weights.copy_on_rank(slot)) is not None
+        }
+        for slot, differs in zip(copies, differing(list(copies.values()), "comparing weights"), strict=True):
+            if differs:
+                raise drifted(slot.name)
 
     def _must_skip(self, nonfinite: bool, scale: LossScale | None) -> bool:
         if scale is not None:
@@ -150,12 +166,14 @@ class Player:
         stepped = {
             slot: slot.master for group in groups for slot in group if slot in pieces and slot.master is not None
         }
+        homes = {} if self._on_parameters else {slot: master.data for slot, master in stepped.items()}
         if not self._on_parameters:
             state: dict[Tensor, Any] = collections.defaultdict(dict)
             changes["state"] = state
             for slot, master in stepped.items():
                 master.grad = _as_gradient_of(master, slot, pieces[slot])
                 state[master] = optimizer.state[slot.param]
+                vars(master).update(vars(slot.param))  # Such as an `lr_scale` that the optimizer looks for.
             for group, slots in zip(optimizer.param_groups, groups, strict=True):
                 group["params"] = [stepped[slot] for slot in slots if slot in stepped]
         before = {name: attributes[name] for name in changes if name in attributes}
@@ -173,6 +191,8 @@ class Player:
                     optimizer.state[slot.param] = used[master]
                     if master is not slot.param:
                         master.grad = None
+                        if master.data_ptr() != homes[slot].data_ptr():  # It wrote `p.data = ...`.
+                            master.data = homes[slot].copy_(master)
 
     def _step_with_closure(self, closure: Callable[[], Any] | None, **kwargs: Any) -> Any:
         """LBFGS decides by the loss how often to call the closure, so all ranks must see the same loss."""

@@ -54,7 +54,7 @@ class Stored(Placeholder):
 def stored_state_dict(reader: Reader, ranks: Ranks) -> dict[str, Any]:
     """The saved state dict, with this rank's own buffers if the number of ranks is the same, and else rank 0's."""
     model = reader.state("model")
-    rank = ranks.rank if reader.world_size == ranks.world_size else 0
+    rank = _saved_rank(reader, ranks)
     extra = reader.rank_state(rank).get("extra", model["extra"]) if rank and model["extra"] else model["extra"]
     state: Any = collections.OrderedDict()
     for name in model["keys"]:
@@ -62,6 +62,10 @@ def stored_state_dict(reader: Reader, ranks: Ranks) -> dict[str, Any]:
         state[name] = extra[name] if name in extra else Stored.of(reader, next(k for k in keys if k in reader.tensors))
     state._metadata = model["metadata"]
     return state
+
+
+def _saved_rank(reader: Reader, ranks: Ranks) -> int:
+    return ranks.rank if reader.world_size == ranks.world_size else 0
 
 
 def restore_model(zero: "GANZero", saved: Mapping[str, Any], *, strict: bool) -> None:
@@ -72,6 +76,11 @@ def restore_model(zero: "GANZero", saved: Mapping[str, Any], *, strict: bool) ->
         key: slot for key, value in entries.items() if isinstance(value, Tensor) and (slot := zero._slots.get(value))
     }
     require_match(entries, saved, strict)
+    for key, slot in slots.items():
+        if isinstance(stored := saved.get(key), Stored) and stored.key == buffer_key(
+            _saved_rank(stored.reader, zero._ranks), key
+        ):
+            weights.keep_on_rank(slot)
     weights.before_writes()
     with zero._ranks.together("loading the weights", error_type=CheckpointError), torch.no_grad():
         for slot, key in {slot: key for key, slot in slots.items() if key in saved}.items():

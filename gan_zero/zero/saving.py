@@ -12,6 +12,7 @@ from gan_zero.checkpoint import Deferred, Piece, Snapshot, buffer_key, optimizer
 from gan_zero.zero import optimizer_state, random_state
 from gan_zero.zero.layout import Slot
 from gan_zero.zero.player import Player
+from gan_zero.zero.weights.alike import differing
 from gan_zero.zero.weights.parameter import shard_of
 
 if TYPE_CHECKING:
@@ -51,10 +52,12 @@ def _add_model(zero: "GANZero", state_dict: Mapping[str, Any], snapshot: Snapsho
     rank = zero._ranks.rank
     first_names: dict[Slot, str] = {}
     aliases, extra = {}, {}
+    private = _private_weights(zero)
     for key, value in state_dict.items():
         if not isinstance(value, Tensor):
             extra[key] = value
-        elif (slot := zero._slots.get(value)) is None:
+        elif (slot := zero._slots.get(value)) is None or slot in private:
+            value = value if slot is None else private[slot]
             data: Tensor | Deferred = value  # If it is sparse, the writer refuses it by name, on all ranks.
             if value.layout == torch.strided:
                 data = _flat(functools.partial(value.detach().reshape, -1), value.is_contiguous())
@@ -68,6 +71,14 @@ def _add_model(zero: "GANZero", state_dict: Mapping[str, Any], snapshot: Snapsho
     metadata = dict(getattr(state_dict, "_metadata", {}))
     snapshot.state["model"] = {"keys": list(state_dict), "aliases": aliases, "extra": extra, "metadata": metadata}
     snapshot.rank_state["extra"] = extra
+
+
+def _private_weights(zero: "GANZero") -> dict[Slot, Tensor]:
+    """Collective: the parameters whose values differ between ranks. Like buffers, they are saved by each."""
+    zero._weights.end_pass()
+    copies = {slot: copy for slot in zero._slots.values() if (copy := zero._weights.copy_on_rank(slot)) is not None}
+    differs = differing(list(copies.values()), "comparing weights before a save")
+    return {slot: copy for (slot, copy), private in zip(copies.items(), differs, strict=True) if private}
 
 
 def _add_player(zero: "GANZero", player: Player, snapshot: Snapshot) -> dict[str, Any]:

@@ -419,3 +419,29 @@ def test_every_prefetch_setting(ranks, reuse, window, persistent):
     sizes = {"max_reuse_distance": reuse, "prefetch_bucket_size": window, "param_persistence_threshold": persistent}
     config = {"zero_optimization": {f"stage3_{key}": value for key, value in sizes.items()}}
     ranks(2).run(check, 3, with_penalties, count=7, deepspeed_config=config)
+
+
+@every_stage
+def test_function_transforms(ranks, stage):
+    def loop(run, model, index, real, z):
+        def score(x):
+            return model.discriminator(x).sum() * model.discriminator[0].bias[0]
+
+        update(run, "discriminator", lambda: torch.func.grad(score)(real).square().sum())
+        update(run, "generator", lambda: torch.func.jvp(model.generator, (z,), (z,))[1].square().mean())
+
+    ranks(2).run(check, stage, loop)
+
+
+class ReadsAChild(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(LATENT, 8), nn.Linear(8, WIDTH)
+
+    def forward(self, z):
+        return F.linear(self.first(z).tanh(), self.second.weight, self.second.bias)
+
+
+@every_stage
+def test_a_compiled_network(ranks, stage):
+    ranks(2).run(check, stage, model=lambda: Pair(torch.compile(ReadsAChild(), backend="aot_eager")), count=2)

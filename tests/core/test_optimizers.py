@@ -57,8 +57,14 @@ class Lars(optim.Optimizer):
                 p -= group["lr"] * p.norm() / p.grad.norm() * p.grad
 
 
+class ClippingAdam(optim.Adam):
+    def step(self, closure=None):
+        torch.nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 1.0)
+        return super().step(closure)
+
+
 class SignMomentum(optim.Optimizer):
-    """Elementwise, with a counter on the object and one in the state."""
+    """Elementwise, with counters on the object and in the state. It assigns `p.data`, and reads an attribute."""
 
     def __init__(self, params):
         super().__init__(params, {"lr": 0.02})
@@ -71,20 +77,25 @@ class SignMomentum(optim.Optimizer):
             for p in (p for p in group["params"] if p.grad is not None):
                 state = self.state[p] = self.state[p] or {"count": 0, "mean": torch.zeros_like(p)}
                 state["count"] += 1
-                p -= group["lr"] * state["mean"].lerp_(p.grad, 0.5).tanh() * state["count"] / self.calls**0.5
+                rate = group["lr"] * getattr(p, "rate_scale", 1) * state["count"] / self.calls**0.5
+                p.data = p.data - rate * state["mean"].lerp_(p.grad, 0.5).tanh()
 
 
 @every_stage
 def test_a_custom_elementwise_optimizer(ranks, stage):
-    ranks(3).run(check, stage, optimizers=for_both(SignMomentum))
+    def optimizers(model):
+        model.generator[0].weight.rate_scale = 3
+        return for_both(SignMomentum)(model)
+
+    ranks(3).run(check, stage, optimizers=optimizers)
 
 
 @every_stage
-@pytest.mark.parametrize("name", ["Adafactor", "Muon", "Lars"])
+@pytest.mark.parametrize("name", ["Adafactor", "Muon", "Lars", "ClippingAdam"])
 def test_optimizers_that_are_not_elementwise(ranks, stage, name):
     def make(parameters):
         # At a rate of 0, as in a warm-up, every optimizer looks elementwise.
-        cls = Lars if name == "Lars" else getattr(optim, name)
+        cls = {"Lars": Lars, "ClippingAdam": ClippingAdam}.get(name) or getattr(optim, name)
         return cls([p for p in parameters if p.ndim == 2], lr=0.0 if stage else 0.05)
 
     def job():

@@ -61,6 +61,23 @@ def test_an_ordinary_deepspeed_file_is_read(tmp_path):
     )
 
 
+def wrapping(model):
+    outer = adam(model.parameters())
+    outer.base_optimizer = adam(model.parameters())
+    return {"g": outer}
+
+
+def patched(model):
+    optimizer = adam(model.parameters())
+    optimizer.step = lambda step=optimizer.step: step()
+    return {"g": optimizer}
+
+
+def tied_by_data(model):
+    model.generator[2].bias.data = model.generator[0].bias.data[:11]
+    return {"g": adam(model.parameters())}
+
+
 @pytest.mark.parametrize(
     ("optimizers", "error", "message"),
     [
@@ -70,6 +87,9 @@ def test_an_ordinary_deepspeed_file_is_read(tmp_path):
             'discriminator.0.weight is in two optimizers, "g" and "d"',
         ),
         (lambda m: {"g": adam([nn.Parameter(torch.ones(2))])}, ValueError, "not a parameter of the model"),
+        (wrapping, ValueError, "wraps another.*Pass the Adam itself"),
+        (patched, ValueError, "register_step_pre_hook"),
+        (tied_by_data, ValueError, "share memory"),
         (lambda m: [adam(m.parameters())], TypeError, "must map names"),
         (lambda m: {"g": adam(m.half().parameters())}, ValueError, "16-mixed"),
     ],

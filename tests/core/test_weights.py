@@ -228,3 +228,94 @@ def test_the_model_works_after_close(ranks, size, stage):
             zero.optimizers["generator"].step()
 
     ranks(size).run(job)
+
+
+class Codebook(nn.Module):
+    """A frozen parameter that follows each rank's own batches."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean = nn.Parameter(torch.zeros(2, WIDTH), requires_grad=False)
+
+    def forward(self, x):
+        self.mean.data.lerp_(x.detach().mean(0), 0.5)
+        return x - self.mean[0]
+
+
+@every_stage
+def test_frozen_parameters_may_differ_by_rank(ranks, stage, tmp_path):
+    def model():
+        return Pair(nn.Sequential(mlp(LATENT, 7, WIDTH), Codebook()))
+
+    def job():
+        plain_model, optimizers = build(model)
+        for _ in range(2):
+            train(Plain(plain_model, optimizers), plain_model, count=2)
+        zero, sharded = shard(stage, model)
+        train(zero, sharded, count=2)
+        zero.save(tmp_path / "saved")
+        state = gan_zero.full_state_dict(sharded)
+        if dist.get_rank() == 0:
+            assert_same(dict(gan_zero.load_weights(tmp_path / "saved")), dict(state), rtol=0, atol=0)
+        zero, sharded = shard(stage, model)
+        zero.load(tmp_path / "saved")
+        train(zero, sharded, count=2)
+        assert_same_weights(sharded, plain_model)
+
+    ranks(2).run(job)
+
+
+@every_stage
+def test_trained_parameters_that_differ_by_rank(ranks, stage):
+    def loop(run, model, index, real, z):
+        model.generator[0].bias.data.add_(real.mean())
+        alternate(run, model, index, real, z)
+
+    def job():
+        if stage == 0:
+            plain_model, optimizers = build()
+            train(Plain(plain_model, optimizers), plain_model, loop)
+            train(*(run := shard(stage)), loop)
+            return assert_same_weights(run[1], plain_model)
+        with pytest.raises(RuntimeError, match=r"edited generator\.0\.bias differently.*gathered"):
+            check(stage, loop)
+        return None
+
+    ranks(2).run(job)
+
+
+class HandWrittenSpectralNorm(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+        layer.left = nn.Parameter(torch.randn(layer.out_features), requires_grad=False)
+        layer.right = nn.Parameter(torch.randn(layer.in_features), requires_grad=False)
+
+    def forward(self, x):
+        layer = self.layer
+        layer.right.data = nn.functional.normalize(layer.weight.data.t() @ layer.left.data, dim=0)
+        layer.left.data = nn.functional.normalize(layer.weight.data @ layer.right.data, dim=0)
+        return nn.functional.linear(x, layer.weight / layer.left.dot(layer.weight.mv(layer.right)), layer.bias)
+
+
+@every_stage
+def test_vectors_replaced_between_two_forwards(ranks, stage):
+    ranks(2).run(check, stage, model=lambda: Pair(None, mlp(WIDTH, 17, 7, 1, wrap=HandWrittenSpectralNorm)))
+
+
+@every_stage
+def test_a_forward_inside_gathered_and_its_backward_outside(ranks, stage):
+    def loop(run, model, index, real, z):
+        with run.phase("generator") as optimizer:
+            with gan_zero.gathered(model):
+                loss = (model.generator(z) * model.generator[4].bias).square().mean()
+            run.backward(loss)
+            optimizer.step()
+
+    ranks(2).run(check, stage, loop)
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2])
+def test_converting_a_network_and_back_between_steps(ranks, stage):
+    """As loops do with `.cpu()` and `.cuda()` around a save."""
+    ranks(2).run(check, stage, then(lambda model, z: model.generator.double().float()(z).detach()))

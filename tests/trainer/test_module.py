@@ -318,7 +318,7 @@ def test_fp16_gives_each_player_its_own_scale(ranks, stage):
 def test_hooks_see_the_true_gradients(ranks, stage):
     class Logging(Scheduled):
         def on_before_optimizer_step(self, optimizer):
-            seen.append(optimizer.param_groups[0]["params"][0].grad.clone())
+            seen.append(next(p.grad.clone() for p in self.parameters() if p.grad is not None))
 
     def loop(run, model, index, real, z):
         alternate(run, model, index, real, z)
@@ -408,3 +408,19 @@ def test_ema(ranks, stage, options, decay):
 
     shares = ranks(2).run(job)
     assert shares == pytest.approx([1, 1] if stage == PLAIN else [0.5, 0.5], abs=0.05)
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+def test_a_loss_method_sees_true_gradients_between_its_yields(ranks, stage):
+    class Looking(Scheduled):
+        def generator_loss(self, batch):
+            yield super().generator_loss(batch)
+            self.seen = self.generator[0].weight.grad.clone()
+
+    def job():
+        modules = Looking(), Looking()
+        for strategy, module in zip((stage, PLAIN), modules, strict=True):
+            trainer(strategy).fit(module, loader(batches(1)))
+        assert_same(modules[0].seen, modules[1].seen)
+
+    ranks(2).run(job)

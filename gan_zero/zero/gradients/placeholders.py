@@ -28,6 +28,10 @@ def _in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def _is_converted(param: Tensor, gradient: Tensor) -> bool:
+    return (param.dtype, param.device) != (gradient.dtype, gradient.device)
+
+
 class Placeholder(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -89,9 +93,19 @@ class Consumed(Placeholder):
 
     def values_or_raise(self) -> Tensor:
         raise RuntimeError(
-            f"The gradient of {self.name_of_parameter} was consumed by `optimizer.step()`. Read or clip gradients "
-            "between backward and step, and call `optimizer.zero_grad()` before the next backward."
+            f"The gradient of {self.name_of_parameter} was consumed by its optimizer's last step. Read or clip a "
+            "player's gradients between backward and step, or call `optimizer.zero_grad()` right after each step."
         )
+
+    @property
+    def data(self) -> Tensor:
+        return self
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """`module.to` assigns what it has converted."""
+        if value is not self and (slot := self.slot()) is not None:
+            slot.param.grad = value
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<gradient of {self.name_of_parameter}, consumed by step>"
@@ -102,6 +116,8 @@ class Consumed(Placeholder):
         if isinstance(first, cls) and (owner := first.owner()) is not None and (slot := first.slot()) is not None:
             if func in (aten.add_.Tensor, aten.add.Tensor) and _in_backward():
                 return first
+            if func is aten._to_copy.default and _is_converted(slot.param, first):
+                return owner.consumed(slot, anew=True)
             if func is aten.zero_.default:
                 owner.set_to_zero(slot)
                 return first

@@ -60,9 +60,12 @@ class Gradients:
 
     def consume(self, slots: Iterable[Slot]) -> None:
         for slot in slots:
-            if (placeholder := self._consumed.get(slot)) is None:
-                placeholder = self._consumed[slot] = Consumed.of(slot, self)
-            slot.param.grad = placeholder
+            slot.param.grad = self.consumed(slot)
+
+    def consumed(self, slot: Slot, *, anew: bool = False) -> Consumed:
+        if anew or slot not in self._consumed:
+            self._consumed[slot] = Consumed.of(slot, self)
+        return self._consumed[slot]
 
     def set_to_zero(self, slot: Slot) -> None:
         slot.param.grad = torch.zeros_like(slot.param)

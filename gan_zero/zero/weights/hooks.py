@@ -49,6 +49,9 @@ def _enter(module: nn.Module, args: Any) -> None:
     if not (shards := list(dict.fromkeys(shard for shard in found if shard is not None))):
         return
     store = shards[0].store
+    if torch._C._are_functorch_transforms_active():  # `torch.func` forbids the hooks below.
+        store.make_persistent(shards)
+        return
     store.use(shards)
     outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
     torch._C._autograd._push_saved_tensors_default_hooks(_packer(store, outer, _autocast_weight(module, args)), _unpack)
@@ -62,6 +65,12 @@ def _leave(module: nn.Module, args: Any, output: Any) -> None:
         _, shards = _open.stack.pop()
         torch._C._autograd._pop_saved_tensors_default_hooks()
         shards[0].store.unbind(shards)
+
+
+def saving_by_reference(store: Store) -> torch.autograd.graph.saved_tensors_hooks:
+    """For other code than a forward that uses whole weights, and whose backward may come after they are released."""
+    outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return torch.autograd.graph.saved_tensors_hooks(_packer(store, outer, None), _unpack)
 
 
 def _autocast_weight(module: Any, args: Any) -> Shard | None:
@@ -86,7 +95,7 @@ def _packer(store: Store, outer: tuple[Any, Any] | None, cast: Shard | None) -> 
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
         if type(tensor) in (Tensor, BoundParameter) and tensor.layout == torch.strided and not tensor.is_nested:
             shard = store.by_address.get(tensor.untyped_storage().data_ptr())
-            if shard is not None and tensor.dtype == shard.stub.dtype:
+            if shard is not None and tensor.dtype == shard.stub.dtype and not shard.private:
                 return _by_reference(shard, tensor)
             if cast is not None and tensor.dtype != cast.stub.dtype and tensor.numel() == cast.stub.numel():
                 return _by_reference(cast, tensor)

@@ -45,7 +45,7 @@ def shard_of(param: Tensor) -> "Shard | None":
 
 
 def set_data(param: Tensor, data: Tensor) -> None:
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableFuncTorch():
         _DATA.__set__(param, data)
 
 
@@ -99,6 +99,10 @@ class ShardedParameter(_Partitioned):
             lent: list[tuple[Tensor, Tensor]] = []
 
             def lend(param: Tensor) -> Tensor:
+                if torch._C._are_functorch_transforms_active():  # See `hooks`.
+                    param.__dict__[SHARD].store.make_persistent([param.__dict__[SHARD]])
+                    lent.append((param, param))
+                    return param
                 whole = _borrow(param)
                 lent.append((_Lend.apply(param, whole) if param.requires_grad else whole, param))
                 return lent[-1][0]
@@ -124,7 +128,9 @@ class ShardedParameter(_Partitioned):
 
     @property
     def data(self) -> Tensor:
-        return _borrow(self).data
+        whole = _borrow(self)
+        self.__dict__[SHARD].edited = True
+        return whole.data
 
     @data.setter
     def data(self, value: Tensor) -> None:

@@ -1,6 +1,7 @@
 """Stage 3: each rank holds and updates a partition of every weight."""
 
 import contextlib
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from gan_zero.zero.layout import Slot
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.weights import hooks
+from gan_zero.zero.weights.alike import drifted
 from gan_zero.zero.weights.parameter import shard_of
 from gan_zero.zero.weights.store import Shard, Store
 from gan_zero.zero.weights.whole import Source, Weights
@@ -16,6 +18,11 @@ from gan_zero.zero.weights.whole import Source, Weights
 
 def is_shardable(param: nn.Parameter) -> bool:
     return param.is_floating_point() and param.numel() > 0 and not param.is_meta
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    wrapped = isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules
+    return wrapped or module._compiled_call_impl is not None
 
 
 def shards_of(params: Iterable[Tensor]) -> list[Shard]:
@@ -70,16 +77,20 @@ class PartitionedWeights(Weights):
 
     def adopt(self, slots: Sequence[Slot]) -> None:
         store, settings = self._store, self._store.settings
-        # TorchScript reads parameters without going through Python.
-        scripted = (module for module in self._model.modules() if isinstance(module, torch.jit.ScriptModule))
-        persistent = set(shards_of(param for module in scripted for param in module.parameters()))
+        compiled = [(name, module) for name, module in self._model.named_modules() if _is_compiled(module)]
+        persistent = set(shards_of(param for _, module in compiled for param in module.parameters()))
+        if persistent and not store.is_local:
+            warnings.warn(
+                f"Stage 3 keeps the weights of {compiled[0][0] or 'the model'} whole, because it is compiled or "
+                "scripted and so reads them without going through Python. Leave it eager to shard them.",
+                stacklevel=2,
+            )
         room = settings.total_persistent_elements
         for shard in self._shards.values():
             if store.is_local or shard.stub.numel() <= min(settings.persistent_elements, room):
                 room -= shard.stub.numel()
                 persistent.add(shard)
-        store.persistent = sorted(persistent, key=lambda shard: shard.index)
-        store.pin(store.persistent)
+        store.make_persistent(sorted(persistent, key=lambda shard: shard.index))
         for module in self._model.modules():
             if not persistent.issuperset(shards_of(module.parameters(recurse=False))):
                 hooks.install(module)
@@ -94,12 +105,22 @@ class PartitionedWeights(Weights):
 
     def before_update(self, slots: Sequence[Slot]) -> None:
         self._store.end_pass()
+        if private := next((slot for slot in slots if self._shards[slot].private), None):
+            raise drifted(private.name)
         self._store.write_back(self._shards[slot] for slot in slots)
         super().before_update(slots)
 
     def after_update(self, slots: Sequence[Slot]) -> None:
         super().after_update(slots)
         self._store.refresh(self._shards[slot] for slot in slots)
+
+    def copy_on_rank(self, slot: Slot) -> Tensor | None:
+        shard = shard_of(slot.param)
+        return super().copy_on_rank(slot) if shard is None else shard.whole if shard.pins else None
+
+    def keep_on_rank(self, slot: Slot) -> None:
+        if (shard := shard_of(slot.param)) is not None:
+            self._store.make_private(shard)
 
     def before_writes(self) -> None:
         self._store.end_pass()
@@ -123,7 +144,7 @@ class PartitionedWeights(Weights):
         return shard.owned
 
     def _write_weight(self, slot: Slot, source: Source) -> None:
-        if (shard := shard_of(slot.param)) is None:
+        if (shard := shard_of(slot.param)) is None or shard.private:
             super()._write_weight(slot, source)
         else:
             source(shard.start, shard.owned)

@@ -16,6 +16,7 @@ from gan_zero.zero import collectives
 from gan_zero.zero.adapters.partitioned import Partition, Partitioner, start_gather
 from gan_zero.zero.channel import Channel
 from gan_zero.zero.settings import Settings
+from gan_zero.zero.weights.alike import differing, drifted
 from gan_zero.zero.weights.parameter import SHARD, BoundParameter, ShardedParameter, raw_data, set_data
 from gan_zero.zero.weights.prefetch import Budget, Prefetcher
 
@@ -37,8 +38,10 @@ class Shard:
     arriving: Callable[[], None] | None = None
     binds: int = 0
     pins: int = 0  # Binds that outlast a forward. Only one rank may be using such a weight.
-    edited: bool = False
+    edited: bool = False  # Or may be: `.data` was touched.
+    private: bool = False  # Each rank has values of its own, which stay whole.
     version_at_bind: int = 0
+    version_at_loan: int = 0
     updates: int = 0
 
     @property
@@ -49,7 +52,7 @@ class Shard:
 @contextlib.contextmanager
 def _plainly() -> Iterator[None]:
     # Tensors gathered in inference mode could not be used for training afterwards.
-    with torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
+    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableFuncTorch():
         yield
 
 
@@ -74,7 +77,7 @@ class Store:
         Channel.current().agree(f"sharding a parameter of shape {tuple(shape)}")
         with _plainly():
             param.grad = None
-            partition = self._partitioner.partition(param.data)
+            partition = self._partitioner.partition(raw_data(param))
             stub = torch.full((), torch.nan, dtype=param.dtype, device=self.device).expand(shape)
         share = len(partition.tensor)
         start = min(Channel.current().rank * share, shape.numel())
@@ -144,8 +147,9 @@ class Store:
         for shard in shards:
             shard.binds -= 1
             if not shard.binds:
-                if shard.edited or shard.param._version != shard.version_at_bind:
-                    self._write_back(shard)
+                shard.edited |= shard.param._version != shard.version_at_bind
+                if shard.edited and shard not in self._lent:  # It stays until the ranks have compared their edits.
+                    self._begin_loan(shard)
                 self._unbind(shard)
                 if shard.index not in self._prefetched and shard not in self._lent:
                     self._drop(shard)
@@ -176,7 +180,23 @@ class Store:
     def unpin(self, shards: Sequence[Shard]) -> None:
         for shard in shards:
             shard.pins -= 1
+            if shard.binds == 1:
+                self._write_back(shard)
+                shard.edited, shard.version_at_bind = False, shard.param._version
         self.unbind(shards)
+
+    def make_persistent(self, shards: Sequence[Shard]) -> None:
+        """Collective: keep these whole for as long as this engine runs."""
+        known = set(self.persistent)
+        self.pin(added := [shard for shard in shards if shard not in known])
+        self.persistent += added
+
+    def make_private(self, shard: Shard) -> None:
+        """Collective: keep it whole for good, and never again fill it from the partitions."""
+        if not shard.private:
+            shard.private = True
+            self._lent.discard(shard)
+            self.pin([shard])
 
     def lend(self, shard: Shard) -> Tensor:
         """Collective, unless it is lent already: a new tensor on the whole values. Edits through it are kept."""
@@ -185,7 +205,7 @@ class Store:
             if shard not in self._held:
                 self._gather([shard])
             self._wait([shard])
-            self._lent.add(shard)
+            self._begin_loan(shard)
         assert shard.whole is not None
         return shard.whole.detach()
 
@@ -223,10 +243,14 @@ class Store:
             self.lend(shard)
         self._drop(shard)
         self._hold(shard, values.contiguous().data)
+        shard.edited = True
         if shard.binds:
             assert shard.whole is not None
             set_data(shard.param, shard.whole)
-            shard.edited = True
+        if values.ndim <= 1 and not shard.param.requires_grad and not self.building and not shard.pins:
+            # Hand-written spectral norm replaces its vectors between two forwards of one graph. Torch's backward then
+            # sees the new ones in both, which takes the parameter itself in the graph.
+            self.make_persistent([shard])
 
     # Keeping the partitions and the whole values alike.
 
@@ -241,7 +265,7 @@ class Store:
         stale = []
         for shard in shards:
             shard.updates += 1
-            if shard.whole is not None:
+            if shard.whole is not None and not shard.private:
                 torch.autograd.graph.increment_version([shard.whole, shard.param])
                 if shard.whole.data_ptr() != shard.partition.tensor.data_ptr():
                     stale.append(shard)
@@ -258,7 +282,6 @@ class Store:
 
     def _write_back(self, shard: Shard) -> None:
         assert shard.whole is not None
-        shard.edited = False
         if shard.whole.data_ptr() != shard.partition.tensor.data_ptr():
             with _plainly():
                 shard.owned.copy_(shard.whole.view(-1)[shard.start : shard.start + shard.size])
@@ -266,10 +289,32 @@ class Store:
     def _recall(self, what: str) -> None:
         """Take back the lent weights that no rank refers to any more."""
         busy = sum(1 << shard.index for shard in self._lent if shard.binds or _is_referenced(shard))
-        busy = Channel.current().agree(what, busy, len(self.shards))
+        edited = sum(1 << shard.index for shard in self._lent if _may_be_edited(shard) and not shard.pins)
+        width = len(self.shards)
+        busy = Channel.current().agree(what, busy | edited << width, 2 * width)
+        if busy >> width and not self.building:
+            self._compare([shard for shard in self.shards if busy >> (width + shard.index) & 1])
         for shard in sorted(self._lent, key=lambda shard: shard.index):
             if not busy >> shard.index & 1:
                 self.return_loan(shard)
+
+    def _begin_loan(self, shard: Shard) -> None:
+        assert shard.whole is not None
+        shard.version_at_loan = shard.whole._version
+        self._lent.add(shard)
+
+    def _compare(self, shards: Sequence[Shard]) -> None:
+        """A codebook that follows each rank's own batches, say, can't be shared."""
+        channel = Channel.current()
+        missing = channel.agree("comparing edited weights", any(shard.whole is None for shard in shards), 1)
+        if missing:  # Some rank has not even read it.
+            raise drifted(shards[0].name)
+        wholes = [shard.whole for shard in shards if shard.whole is not None]
+        for shard, differs in zip(shards, differing(wholes, "comparing edited weights"), strict=True):
+            self._begin_loan(shard)
+            shard.edited = False
+            if differs:
+                self.make_private(shard)
 
     def return_loan(self, shard: Shard) -> None:
         if shard in self._lent:
@@ -278,6 +323,7 @@ class Store:
                 assert shard.whole is not None
                 collectives.broadcast([shard.whole])
             self._write_back(shard)
+            shard.edited = False
             self._lent.remove(shard)
             if not shard.binds and shard.index not in self._prefetched:
                 self._drop(shard)
@@ -338,6 +384,11 @@ class Store:
             count += shard.stub.numel()
         if batch:
             yield batch
+
+
+def _may_be_edited(shard: Shard) -> bool:
+    assert shard.whole is not None
+    return shard.edited or shard.whole._version != shard.version_at_loan
 
 
 def _is_referenced(shard: Shard) -> bool:

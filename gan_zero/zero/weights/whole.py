@@ -54,6 +54,13 @@ class Weights:
             return _with_edits(master, weight)
         return master
 
+    def copy_on_rank(self, slot: Slot) -> Tensor | None:
+        """The whole values, if each rank holds a copy of them that could differ from the others'."""
+        return slot.param.detach()
+
+    def keep_on_rank(self, slot: Slot) -> None:
+        """Collective: let each rank have values of its own for this parameter."""
+
     def before_writes(self) -> None:
         pass
 
