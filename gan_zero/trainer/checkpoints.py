@@ -13,6 +13,7 @@ from gan_zero.trainer import loops, monitors, signals
 from gan_zero.zero import restoring, saving
 from gan_zero.zero.core import GANZero
 from gan_zero.zero.settings import Settings
+from gan_zero.zero.weights.partitioned import store_of
 
 if TYPE_CHECKING:
     from pytorch_lightning.strategies import DDPStrategy as Base
@@ -79,7 +80,7 @@ class Checkpointing(Base):
     def lightning_module_state_dict(self) -> dict[str, Any]:
         """The first thing that a save asks for, so the ranks meet here, before any hook can run a collective."""
         self._ranks.meet("trainer.save_checkpoint(path)")
-        return self._module.state_dict(keep_vars=True)
+        return self._module.state_dict(keep_vars=self._zero is not None)
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
         return {}
@@ -87,6 +88,9 @@ class Checkpointing(Base):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         if storage_options is not None:
             raise TypeError("GANZeroStrategy writes to a shared file system. Remove `storage_options`.")
+        if self._zero is None and store_of(self._module) is None:  # As in the process that spawned the ranks.
+            super().save_checkpoint(checkpoint, filepath)
+            return
         state = dict(checkpoint)
         weights_only = state.pop("optimizer_states", None) is None
         snapshot = saving.take_snapshot(self.zero, state.pop("state_dict"), weights_only=weights_only)

@@ -93,6 +93,7 @@ class MovingAverage(Base):
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn != "fit":
+            self._saved_step = None
             self._attach(trainer, pl_module)
 
     on_test_start = on_predict_start = on_validation_start

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import os
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -26,7 +27,7 @@ def take_over(trainer: Any) -> None:
     for callback in trainer.callbacks:
         if isinstance(callback, callbacks.ModelCheckpoint):
             extend(callback, Saver)
-            callback._unwanted = []
+            callback.prepare(trainer)
         elif isinstance(callback, callbacks.EarlyStopping):
             extend(callback, Stopper)
 
@@ -41,6 +42,14 @@ class Saver(ModelCheckpoint):
     """Lightning calls a module's hook after the callbacks'. Saving waits for it, or a resumed run would miss it."""
 
     _unwanted: list[str]
+
+    def prepare(self, trainer: Any) -> None:
+        self._unwanted = []
+        if self.save_last == "link" and trainer.ckpt_path and not self.last_model_path:
+            # A run's first checkpoint is older than the link to it, which would be taken for another run's.
+            resumed = os.path.realpath(trainer.ckpt_path)
+            links = (path for path in sorted(self._find_last_checkpoints(trainer)) if os.path.realpath(path) == resumed)
+            self.last_model_path = trainer.strategy._ranks.meet("finding the last checkpoint", next(links, ""))[0]
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
         hook = functools.partial(super().on_train_batch_end, trainer, pl_module, *args, **kwargs)

@@ -115,12 +115,10 @@ def restore(
     for key, value in saved.items():
         if isinstance(value, PerElement):
             dtype, old = master.dtype if value.dtype.is_floating_point else value.dtype, (spare or {}).get(key)
-            fits = isinstance(old, Tensor) and (old.shape, old.dtype, old.device) == (
-                master.shape,
-                dtype,
-                master.device,
+            fits = isinstance(old, Tensor) and (old.shape, old.device) == (master.shape, master.device)
+            state[key] = (
+                old if old is not None and fits and old.dtype == dtype else torch.empty_like(master, dtype=dtype)
             )
-            state[key] = old if fits else torch.empty_like(master, dtype=dtype)
             fill(state[key], value.source, slot.start if slot.sliced else 0)
         elif isinstance(value, Tensor):
             on_host = key in ("step", "mu_product") and not (group.get("fused") or group.get("capturable"))

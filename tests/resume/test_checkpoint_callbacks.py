@@ -80,8 +80,10 @@ def test_the_link_to_the_last_checkpoint_never_dangles_and_resumes(ranks, tmp_pa
             seen.append(step_of(tmp_path / "last.ckpt"))
 
         seen, options = [], {"zero": {"async_save": background}}
+        Run(tmp_path, callbacks=saver(), max_steps=1, **options)
+        dist.barrier()
         with mock.patch.object(writer, "remove", remove):
-            Run(tmp_path, callbacks=saver(), max_steps=3, **options)
+            Run(tmp_path, callbacks=saver(), resume="last", max_steps=3, **options)
         dist.barrier()
         resumed = Run(tmp_path, callbacks=saver(), resume="last", max_steps=5, **options)
         assert_continues(resumed, Run(tmp_path, max_steps=5))

@@ -176,6 +176,12 @@ def test_load_from_checkpoint_opens_a_directory_for_any_module(ranks, tmp_path):
     assert Unchanged.load_from_checkpoint(tmp_path / "pickled", weights_only=False).hparams.name == Path("name")
 
 
+def test_a_process_that_is_no_rank_saves_an_ordinary_checkpoint(tmp_path):
+    (run := trainer(tmp_path)).strategy.connect(module := Unchanged(2))
+    run.save_checkpoint(tmp_path / "plain.ckpt")
+    torch.testing.assert_close(torch.load(tmp_path / "plain.ckpt")["state_dict"], module.state_dict(), **EXACT)
+
+
 def test_the_unified_namespace_resumes_and_opens_directories_too(ranks, tmp_path):
     def check():
         import lightning.pytorch as unified
