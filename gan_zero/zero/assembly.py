@@ -63,7 +63,7 @@ def assemble(
         bucket
         for name, optimizer in optimizers.items()
         for bucket in fill_buckets(
-            name, [[slots[p] for p in group["params"]] for group in optimizer.param_groups], settings.bucket_elements
+            name, [[slots[p] for p in group["params"]] for group in optimizer.param_groups], settings
         )
     ]
     weights: Weights
@@ -189,7 +189,7 @@ def _place(model: nn.Module, settings: Settings, device: torch.device) -> None:
 
 def _gradients(slots: list[Slot], buckets: list[Bucket], settings: Settings, device: torch.device) -> Gradients:
     trainable = [s for s in slots if s.player is None and (s.param.is_floating_point() or s.param.is_complex())]
-    unowned = fill_buckets(None, [trainable], settings.bucket_elements)
+    unowned = fill_buckets(None, [trainable], settings)
     offloads = settings.offload_optimizer or settings.offload_parameters
     if settings.stage == 0 or (Channel.current().world_size == 1 and not offloads):
         return Gradients(slots, buckets + unowned, device)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gan_zero.zero.settings import Settings
+
 HALF = (torch.float16, torch.bfloat16)
-_BUCKETS_PER_PLAYER = 8
-_LEAST_BUCKET, _LARGEST_BUCKET = 2**20, 2**25
+_LARGEST_BUCKET = 2**25
 
 
 @dataclasses.dataclass(eq=False)
@@ -88,14 +89,19 @@ def assign_slots(model: nn.Module, optimizers: Mapping[str, Optimizer]) -> dict[
     return slots
 
 
-def default_bucket_elements(player_elements: int) -> int:
-    """Enough buckets to overlap with backward, each large enough to use the link's bandwidth."""
-    return min(max(player_elements // _BUCKETS_PER_PLAYER, _LEAST_BUCKET), _LARGEST_BUCKET)
+def default_bucket_elements(player_elements: int, stage: int) -> int:
+    """Enough buckets to overlap with backward, each large enough to use the link's bandwidth.
+
+    Stage 3 is chosen for memory, and beside its gathers a few more reductions hardly count.
+    """
+    count, least = (16, 2**14) if stage == 3 else (8, 2**20)
+    return min(max(player_elements // count, least), _LARGEST_BUCKET)
 
 
-def fill_buckets(player: str | None, groups: list[list[Slot]], capacity: int | None) -> list[Bucket]:
+def fill_buckets(player: str | None, groups: list[list[Slot]], settings: Settings) -> list[Bucket]:
     """Cut each group into buckets. What is frozen at the start goes apart, so that it is not sent for nothing."""
-    capacity = capacity or default_bucket_elements(sum(slot.shape.numel() for group in groups for slot in group))
+    elements = sum(slot.shape.numel() for group in groups for slot in group)
+    capacity = settings.bucket_elements or default_bucket_elements(elements, settings.stage)
     buckets: list[Bucket] = []
     for group in groups:
         filling: dict[tuple[torch.dtype, bool], tuple[Bucket, int]] = {}

@@ -3,7 +3,8 @@
 import collections
 import contextlib
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from gan_zero.zero.weights.alike import differing, drifted
 from gan_zero.zero.weights.whole import Weights
 
 _CHECK_EVERY = 1024
+_NO_HOOKS: Mapping[int, Any] = types.MappingProxyType({})
 
 
 class Player:
@@ -154,45 +156,56 @@ class Player:
 
     @contextlib.contextmanager
     def _presenting(self, pieces: Pieces, skip_flag: Tensor | None) -> Iterator[None]:
-        """Have the optimizer hold masters in place of parameters, with their gradients and the parameters' state."""
-        optimizer = self.optimizer
-        attributes = vars(optimizer)
+        """Prepare the user's optimizer for its plain step."""
+        attributes = vars(self.optimizer)
         # The hooks have run already, around this call, where they saw the parameters.
-        changes: dict[str, Any] = {"_optimizer_step_pre_hooks": {}, "_optimizer_step_post_hooks": {}}
+        hooks = {name: attributes[name] for name in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")}
+        attributes.update(dict.fromkeys(hooks, _NO_HOOKS))
         if skip_flag is not None:
-            changes["found_inf"] = skip_flag
+            attributes["found_inf"] = skip_flag
+        try:
+            if self._on_parameters:
+                for group in self.optimizer.param_groups:
+                    for stranger in (param for param in group["params"] if id(param) not in self.slots):
+                        self.slot_of(stranger)
+                yield
+            else:
+                with self._holding_masters(pieces):
+                    yield
+        finally:
+            attributes.pop("found_inf", None)
+            attributes.update(hooks)
+
+    @contextlib.contextmanager
+    def _holding_masters(self, pieces: Pieces) -> Iterator[None]:
+        """Have the optimizer hold masters in place of parameters, with their gradients and the parameters' state."""
+        optimizer, state = self.optimizer, self.optimizer.state
         lists = [group["params"] for group in optimizer.param_groups]
         groups = [[self.slot_of(param) for param in params] for params in lists]
-        stepped = {
-            slot: slot.master for group in groups for slot in group if slot in pieces and slot.master is not None
-        }
-        homes = {} if self._on_parameters else {slot: master.data for slot, master in stepped.items()}
-        if not self._on_parameters:
-            state: dict[Tensor, Any] = collections.defaultdict(dict)
-            changes["state"] = state
-            for slot, master in stepped.items():
-                master.grad = _as_gradient_of(master, slot, pieces[slot])
-                state[master] = optimizer.state[slot.param]
-                vars(master).update(vars(slot.param))  # Such as an `lr_scale` that the optimizer looks for.
-            for group, slots in zip(optimizer.param_groups, groups, strict=True):
-                group["params"] = [stepped[slot] for slot in slots if slot in stepped]
-        before = {name: attributes[name] for name in changes if name in attributes}
-        attributes.update(changes)
+        stepped: list[tuple[Slot, Tensor, Tensor]] = []
         try:
+            optimizer.state = collections.defaultdict(dict)
+            for group, slots in zip(optimizer.param_groups, groups, strict=True):
+                group["params"] = []
+                for slot in slots:
+                    if (master := slot.master) is not None and (piece := pieces.get(slot)) is not None:
+                        group["params"].append(master)
+                        optimizer.state[master] = state[slot.param]
+                        stepped.append((slot, master, master.data))
+                        if master is not slot.param:
+                            master.grad = _as_gradient_of(master, slot, piece)
+                            vars(master).update(vars(slot.param))  # Such as an `lr_scale` that it looks for.
             yield
         finally:
-            used = optimizer.state
-            attributes.pop("found_inf", None)
-            attributes.update(before)
+            for slot, master, home in stepped:
+                state[slot.param] = optimizer.state[master]
+                if master is not slot.param:
+                    master.grad = None
+                    if master.data_ptr() != home.data_ptr():  # It wrote `p.data = ...`.
+                        master.data = home.copy_(master)
+            optimizer.state = state
             for group, params in zip(optimizer.param_groups, lists, strict=True):
                 group["params"] = params
-            if not self._on_parameters:
-                for slot, master in stepped.items():
-                    optimizer.state[slot.param] = used[master]
-                    if master is not slot.param:
-                        master.grad = None
-                        if master.data_ptr() != homes[slot].data_ptr():  # It wrote `p.data = ...`.
-                            master.data = homes[slot].copy_(master)
 
     def _step_with_closure(self, closure: Callable[[], Any] | None, **kwargs: Any) -> Any:
         """LBFGS decides by the loss how often to call the closure, so all ranks must see the same loss."""
@@ -213,9 +226,8 @@ class Player:
         return loss
 
 
-def _as_gradient_of(master: Tensor, slot: Slot, piece: Tensor | None) -> Tensor:
-    assert piece is not None
-    if master is slot.param:
-        return piece
+def _as_gradient_of(master: Tensor, slot: Slot, piece: Tensor) -> Tensor:
     require_dense(slot, piece)
+    if piece.ndim == master.ndim and piece.dtype == master.dtype and piece.device == master.device:
+        return piece
     return (piece.reshape(-1) if slot.sliced else piece).to(master)

@@ -35,6 +35,9 @@ class OverlappedGradients(ShardedGradients):
         self._awaited: dict[int, int] = {}
         self._sent: set[int] = set()
         self._refilled: set[int] = set()
+        # Buckets that were the last to fill in a backward. They leave with the closing message, which saves one.
+        self._closers: set[int] = set()
+        self._latest: int | None = None
         self._accumulators: dict[Slot, Any] = {}
         self._hooks = []
         for slot in self._sharded:
@@ -54,6 +57,9 @@ class OverlappedGradients(ShardedGradients):
         self._scale, self._unreduced, self._awaited, self._sent = scale, 0, {}, set()
         try:
             super()._run(run, scale)
+            if self._latest is not None:
+                self._closers = self._closers - self._sent | {self._latest}
+                self._latest = None
             running = True
             while running:
                 left = (index for index, bucket in enumerate(self._buckets) if bucket.mask & self._unreduced)
@@ -79,7 +85,9 @@ class OverlappedGradients(ShardedGradients):
         if not self._awaited[index]:
             del self._awaited[index]
             self._sent.add(index)
-            self._negotiate(1 << index, running=True)
+            self._latest = index
+            if index not in self._closers:
+                self._negotiate(1 << index, running=True)
 
     def _is_expected(self, slot: Slot, index: int) -> bool:
         if not slot.param.requires_grad or type(slot.param.grad) is Consumed:

@@ -130,16 +130,22 @@ class Gradients:
         """Move these gradients, divided by the number of ranks, into one buffer. Each keeps its identity."""
         sizes = [slot.shape.numel() for slot in slots]
         flat = torch.empty(sum(sizes), dtype=slots[0].param.dtype, device=self._device)
+        gradients, views = [], []
         for slot, span in zip(slots, flat.split(sizes), strict=True):
             gradient = slot.param.grad
             if gradient is None or type(gradient) is Consumed:
                 gradient = slot.param.grad = torch.zeros_like(slot.param)
             require_dense(slot, gradient)
-            # Fused optimizers need a gradient in its parameter's memory format, which autograd gave it.
-            view = span.data.as_strided(slot.shape, torch.empty_like(gradient, device="meta").stride())
-            torch.div(gradient.detach(), self._channel.world_size, out=view)
+            gradients.append(gradient)
+            if gradient.is_contiguous():
+                views.append(span.view(slot.shape))
+            else:  # Fused optimizers need a gradient in its parameter's memory format, which autograd gave it.
+                views.append(span.as_strided(slot.shape, torch.empty_like(gradient, device="meta").stride()))
+        with torch.no_grad():
+            torch._foreach_copy_(views, gradients)
+        for gradient, view in zip(gradients, views, strict=True):
             gradient.data = view
-        return flat
+        return flat.div_(self._channel.world_size)
 
 
 def require_dense(slot: Slot, gradient: Tensor) -> None:

@@ -17,17 +17,25 @@ class FlatWeights(Weights):
         self._homes: dict[Slot, Tensor] = {}
 
     def adopt(self, slots: Sequence[Slot]) -> None:
-        self._homes = {slot: slot.param.data for slot in slots}
+        for slot in slots:
+            if dist.get_world_size() == 1 and slot.master is slot.weight:
+                slot.sliced, slot.weight, slot.master = False, slot.param, slot.param  # Its slice is all of it.
+            else:
+                self._homes[slot] = slot.param.data
 
     def before_update(self, slots: Sequence[Slot]) -> None:
         # The gather overwrites whole buckets, so it concerns the parameters that are not updated too.
+        if not self._homes:
+            return
         for bucket in self._buckets_of(slots):
             for slot in bucket.slots:
-                if slot.param.data_ptr() != self._homes[slot].data_ptr():
+                if slot.sliced and slot.param.data_ptr() != self._homes[slot].data_ptr():
                     self._bring_home(slot)
         super().before_update(slots)
 
     def after_update(self, slots: Sequence[Slot]) -> None:
+        if not self._homes:
+            return
         super().after_update(slots)
         if dist.get_world_size() > 1:
             gathers = [collectives.start_all_gather(b.flat) for b in self._buckets_of(slots) if b.flat is not None]
