@@ -4,6 +4,7 @@ import copy
 import itertools
 from dataclasses import asdict
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from stylegan2.data import Batch, open_dataset, training_loader
 from stylegan2.hardware import Hardware
 from stylegan2.module import StyleGAN, build_schedule, generator_ema
 from stylegan2.ops import use_backend
-from stylegan2.training import build_module, build_trainer, fit
+from stylegan2.training import STAGE_3, build_module, build_trainer, fit
 
 from gan_zero import Schedule, full_state_dict
 
@@ -70,6 +71,8 @@ def train_plainly(module, dataset, random_state):
     return module.state_dict(), {name: each.detach() for name, each in average.named_parameters()}
 
 
+# These networks are so small that the example's own threshold would leave every tensor whole.
+@mock.patch.dict(STAGE_3["zero_optimization"], stage3_param_persistence_threshold=8)
 def train_both_ways(stage, changes):
     hardware = Hardware(devices=dist.get_world_size(), stage=stage)
     config, dataset = small_config(hardware.ranks, **changes), open_dataset("digits", resolution=8, labels="file")
