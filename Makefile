@@ -2,6 +2,8 @@ PYTHON ?= python3
 # The requirement for torch, if you want a particular build: `make test TORCH=torch==2.13.0`.
 TORCH ?= torch
 VENV ?= .venv
+# Test files that run at once. Each starts up to eight ranks of its own.
+JOBS ?= 2
 BIN := $(VENV)/bin
 
 export OMP_NUM_THREADS ?= 1
@@ -21,7 +23,7 @@ demo: install
 	$(BIN)/python examples/stylegan/train.py --data digits --outdir runs/demo --devices 2 --stage 2
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
