@@ -108,7 +108,7 @@ def test_each_loader_resumes_mid_epoch_on_the_last_batch_and_between_epochs(rank
         {"reload_dataloaders_every_n_epochs": 2, "loader": LOADERS["torchdata, shuffled"]},
         {"limit_train_batches": 2, "loader": with_stateful_sampler},
     ],
-    ids=str,
+    ids="-".join,
 )
 def test_each_stage_and_setting_resumes_between_lazy_phases(ranks, tmp_path, options):
     ranks(2).run(resume_from_each, tmp_path, ["batch-step=3", "epoch-epoch=1"], max_steps=7, **options)
