@@ -146,6 +146,8 @@ class ReadBacks(TorchDispatchMode):
             self.count += bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags))
             if func.namespace == "c10d":
                 outputs = inputs
+            elif result is None:  # The `_foreach` operations that work in place.
+                outputs = args[0]
             self._fresh.update({t.untyped_storage().data_ptr(): t.data for t in outputs if t.numel()})
         return result
 

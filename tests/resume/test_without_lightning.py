@@ -120,6 +120,7 @@ def test_saving_and_loading_take_far_less_memory_than_a_shard(ranks, tmp_path, o
             assert all(torch.equal(saved[name], weights[name]) for name in weights)
         return saving, loading
 
+    ranks(2).close()  # What earlier tests left in the heap would change how much of it is resident.
     for saving, loading in ranks(2).run(check, timeout=120):
         assert saving < 48 * MB and loading < 64 * MB  # A rank's shard is 180 MB or more.
 

@@ -356,7 +356,7 @@ class Unreduced(Scheduled):
         (Three, ValueError, "returned 2 optimizer"),
         (Unreduced, TypeError, r"`discriminator_loss` gave a tensor of shape \(6, 1\)"),
         (
-            lambda: Scheduled({"phases": [{"name": "r1", "player": "generator"}]}),
+            lambda: Scheduled({"phases": [{"name": "discriminator", "player": "generator"}]}),
             RuntimeError,
             'parameter of "generator"',
         ),

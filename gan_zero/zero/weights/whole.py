@@ -11,6 +11,7 @@ from gan_zero.zero.layout import HALF, Slot
 Source = Callable[[int, Tensor], None]
 
 _COMPARED_ELEMENTS = 2**22
+_BUFFERED_ELEMENTS = 2**18
 
 
 class Weights:
@@ -84,10 +85,14 @@ class Weights:
 
 
 def fill(target: Tensor, source: Source, start: int) -> None:
-    dense = target.contiguous()
-    source(start, dense.view(-1))
-    if dense is not target:
-        target.copy_(dense)
+    """A tensor that is not in row-major order goes through a buffer, a few rows at a time."""
+    if target.is_contiguous():
+        source(start, target.view(-1))
+        return
+    for rows in target.split(max(_BUFFERED_ELEMENTS // target[0].numel(), 1)):
+        source(start, buffer := rows.new_empty(rows.numel()))
+        rows.copy_(buffer.view(rows.shape))
+        start += rows.numel()
 
 
 def _with_edits(master: Tensor, weight: Tensor) -> Tensor:
