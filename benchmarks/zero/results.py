@@ -62,6 +62,8 @@ def _targets(device: str, ranks: int) -> Iterator[tuple[str, str, str, float]]:
     for peer, limit in (("two-engines-3", 0.5), ("fsdp2", 1.0)):
         yield "time", "ganzero-3", peer, limit
         yield "peak", "ganzero-3", peer, 1.0
+    yield "time", "ganzero-3-roomy", "two-engines-3", 0.5
+    yield "peak", "ganzero-3-roomy", "two-engines-3", 1.0
     if ranks == 1:
         yield from (("peak", f"ganzero-{stage}", "plain", 1.05) for stage in range(3))
     else:  # Plain data parallelism is exactly one all-reduce for each updated parameter.

@@ -14,6 +14,7 @@ _HOMES: dict[str, tuple[str, str, tuple[int, ...]]] = {
     **{f"two-engines-{stage}": ("stock", "two_engines", (stage,)) for stage in (1, 2, 3)},
     "merged-adam": ("stock", "merged_adam", ()),
     **{f"ganzero-{stage}": ("ours", "direct", (stage,)) for stage in range(4)},
+    "ganzero-3-roomy": ("ours", "roomy", ()),
     **{f"strategy-{stage}": ("trainers", "strategy", (stage,)) for stage in range(4)},
     **{f"module-{stage}": ("trainers", "scheduled", (stage,)) for stage in range(4)},
 }

@@ -1,5 +1,7 @@
 """`GANZero` in a plain loop."""
 
+from typing import Any
+
 from torch import Tensor
 
 import gan_zero
@@ -7,9 +9,17 @@ from zero.contenders.loop import Run, Weights
 from zero.workloads import PLAYERS, Step
 
 
-def direct(run: Run, stage: int) -> Weights:
+def roomy(run: Run) -> Weights:
+    """Stage 3 with larger windows and buckets, which spend some of the memory that two stock engines take."""
+    elements = sum(param.numel() for param in run.workload.parameters())
+    sizes = {"stage3_prefetch_bucket_size": elements // 4, "reduce_bucket_size": elements // 12}
+    return direct(run, 3, {"zero_optimization": sizes})
+
+
+def direct(run: Run, stage: int, config: dict[str, Any] | None = None) -> Weights:
     workload = run.workload
-    zero = gan_zero.GANZero(workload, {player: workload.optimizer(player) for player in PLAYERS}, stage=stage)
+    optimizers = {player: workload.optimizer(player) for player in PLAYERS}
+    zero = gan_zero.GANZero(workload, optimizers, stage=stage, deepspeed_config=config)
 
     def update(step: Step, real: Tensor) -> None:
         with zero.phase(step.player) as optimizer:
