@@ -169,10 +169,7 @@ class Store:
         for shard in shards:
             if shard.whole is None and shard.arriving is None and self.is_local:
                 self._hold(shard, shard.partition.tensor.view(shard.stub.shape).data)
-        for batch in self._batches([shard for shard in shards if shard not in self._held]):
-            self._gather(batch)
-            self._wait(batch)
-        self._wait(shards)
+        self._obtain(shards)
         self.bind(shards)
         for shard in shards:
             shard.pins += 1
@@ -202,9 +199,7 @@ class Store:
         """Collective, unless it is lent already: a new tensor on the whole values. Edits through it are kept."""
         if shard not in self._lent:
             self._recall(f"reading {shard.name} outside its module's forward")
-            if shard not in self._held:
-                self._gather([shard])
-            self._wait([shard])
+            self._obtain([shard])
             self._begin_loan(shard)
         assert shard.whole is not None
         return shard.whole.detach()
@@ -213,9 +208,7 @@ class Store:
         """Collective: the whole values, for reading once. The store does not keep them."""
         if shard.pins:
             return raw_data(shard.param)  # Averaged weights may have been swapped in.
-        if shard not in self._held:
-            self._gather([shard])
-        self._wait([shard])
+        self._obtain([shard])
         whole = shard.whole
         assert whole is not None
         self._drop_unused()
@@ -327,6 +320,13 @@ class Store:
             self._lent.remove(shard)
             if not shard.binds and shard.index not in self._prefetched:
                 self._drop(shard)
+
+    def _obtain(self, shards: Sequence[Shard]) -> None:
+        """Make these whole now, apart from the prefetcher."""
+        for batch in self._batches([shard for shard in shards if shard not in self._held]):
+            self._gather(batch)
+            self._wait(batch)
+        self._wait(shards)
 
     def _gather(self, shards: Sequence[Shard]) -> None:
         if not shards:
