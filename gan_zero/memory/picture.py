@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from gan_zero.memory.table import places_of, title_of
-from gan_zero.zero.census import KINDS, NO_PLAYER
+from gan_zero.zero.usage.census import KINDS, NO_PLAYER
 
 if TYPE_CHECKING:
     from gan_zero.memory.report import MemoryReport

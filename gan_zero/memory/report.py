@@ -11,8 +11,8 @@ from torch import nn
 from gan_zero.memory.table import format_report
 from gan_zero.ranks import Ranks
 from gan_zero.zero import registry
-from gan_zero.zero.census import KINDS, NO_PLAYER, Account, count_state
 from gan_zero.zero.settings import Settings
+from gan_zero.zero.usage.census import KINDS, NO_PLAYER, Account, count_state
 
 if TYPE_CHECKING:
     from gan_zero.zero.core import GANZero

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from gan_zero.zero.census import KINDS
 from gan_zero.zero.failures import readable_size
+from gan_zero.zero.usage.census import KINDS
 
 if TYPE_CHECKING:
     from gan_zero.memory.report import MemoryReport

@@ -12,9 +12,9 @@ from torch import nn
 from gan_zero.checkpoint import CheckpointError, ema_key
 from gan_zero.checkpoint.keys import group_keys
 from gan_zero.ranks import Ranks
-from gan_zero.trainer.checkpoints import READER
+from gan_zero.trainer.strategy.checkpoints import READER
 from gan_zero.zero.averaging import Average
-from gan_zero.zero.optimizer_state import source_of
+from gan_zero.zero.state.optimizer_state import source_of
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback as Base

@@ -6,11 +6,11 @@
 import lightning.pytorch as pl
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 
-from gan_zero.trainer.driver import Driver
 from gan_zero.trainer.ema import MovingAverage
-from gan_zero.trainer.module import Module
-from gan_zero.trainer.opening import open_directories
-from gan_zero.trainer.strategy import Strategy
+from gan_zero.trainer.module.driver import Driver
+from gan_zero.trainer.module.module import Module
+from gan_zero.trainer.strategy.adapter import Strategy
+from gan_zero.trainer.strategy.opening import open_directories
 
 
 class GANZeroStrategy(Strategy, DDPStrategy):

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from gan_zero.ranks import Ranks
-from gan_zero.zero import collectives
-from gan_zero.zero.channel import Channel
+from gan_zero.zero.comm import collectives
+from gan_zero.zero.comm.channel import Channel
 from gan_zero.zero.registry import timeout_of
 from gan_zero.zero.weights.hooks import saving_by_reference
 from gan_zero.zero.weights.parameter import shard_of

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gan_zero.zero import collectives, process_group, registry
+from gan_zero.zero import registry
 from gan_zero.zero.adapters.engine import start_engine
-from gan_zero.zero.channel import Channel
+from gan_zero.zero.comm import collectives, process_group
+from gan_zero.zero.comm.channel import Channel
 from gan_zero.zero.elementwise import Nature, examine
 from gan_zero.zero.gradients.overlapped import OverlappedGradients
 from gan_zero.zero.gradients.sharded import ShardedGradients

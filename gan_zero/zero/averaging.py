@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from gan_zero.checkpoint import Piece, ema_key
-from gan_zero.zero import collectives
 from gan_zero.zero.access import whole_weights
+from gan_zero.zero.comm import collectives
 from gan_zero.zero.layout import HALF, Slot
-from gan_zero.zero.saving import pieces_of
+from gan_zero.zero.state.saving import pieces_of
 from gan_zero.zero.weights.parameter import raw_data, set_data
 from gan_zero.zero.weights.whole import Source, fill
 

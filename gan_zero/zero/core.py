@@ -12,14 +12,16 @@ from torch.optim import Optimizer
 
 from gan_zero.checkpoint import Reader, Writer
 from gan_zero.ranks import Ranks
-from gan_zero.zero import assembly, loaders, process_group, registry, restoring, saving
-from gan_zero.zero.channel import Channel
+from gan_zero.zero import assembly, registry
+from gan_zero.zero.comm import process_group
+from gan_zero.zero.comm.channel import Channel
 from gan_zero.zero.failures import explaining_start
 from gan_zero.zero.loss_scale import LossScale
 from gan_zero.zero.optimizer import PlayerOptimizer, adopt
-from gan_zero.zero.peaks import Peaks
 from gan_zero.zero.phases import frozen, input_gradients
 from gan_zero.zero.settings import DEFAULT_TIMEOUT, DeepSpeedConfig, Settings
+from gan_zero.zero.state import loaders, restoring, saving
+from gan_zero.zero.usage.peaks import Peaks
 from gan_zero.zero.weights.building import sharding_new_parameters
 
 

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import nn
 
 from gan_zero.ranks import CollectiveError
-from gan_zero.zero.census import count_state
-from gan_zero.zero.channel import Channel
+from gan_zero.zero.comm.channel import Channel
 from gan_zero.zero.settings import Settings
+from gan_zero.zero.usage.census import count_state
 
 if TYPE_CHECKING:
     from gan_zero.zero.core import GANZero

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gan_zero.zero import optimizer_state
 from gan_zero.zero.player import Player
+from gan_zero.zero.state import optimizer_state
 
 
 class PlayerOptimizer(Optimizer):

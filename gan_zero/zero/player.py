@@ -18,8 +18,8 @@ from gan_zero.zero.gradients import norms
 from gan_zero.zero.gradients.whole import Gradients, Pieces, require_dense
 from gan_zero.zero.layout import Slot
 from gan_zero.zero.loss_scale import LossScale
-from gan_zero.zero.peaks import Peaks
 from gan_zero.zero.skips import Skips, nonfinite_error
+from gan_zero.zero.usage.peaks import Peaks
 from gan_zero.zero.weights.alike import differing, drifted
 from gan_zero.zero.weights.whole import Weights
 

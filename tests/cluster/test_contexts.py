@@ -9,7 +9,7 @@ import pytest
 import torch
 from cluster_processes import run
 
-from gan_zero.zero import process_group
+from gan_zero.zero.comm import process_group
 
 HERE = str(Path(__file__).parent)
 

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from lightning_fabric.plugins.environments import TorchElasticEnvironment
 
 import gan_zero
-from gan_zero.zero import pulse
-from gan_zero.zero.channel import Channel
+from gan_zero.zero.comm import pulse
+from gan_zero.zero.comm.channel import Channel
 
 
 def fit(module, **strategy):

@@ -12,7 +12,7 @@ from cluster_processes import ROOT, SECONDS, free_port, kill, run, started
 
 import gan_zero
 from gan_zero.checkpoint import Reader
-from gan_zero.zero.process_group import _slurm_address
+from gan_zero.zero.comm.process_group import _slurm_address
 
 WIDTH = 768
 

@@ -13,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gan_zero.trainer import capture
+from gan_zero.trainer.fast import capture
 
 
 def _tensors(tree):

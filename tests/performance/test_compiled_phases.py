@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from fast_path_gans import HALVES, R1, D, G, Toy, assert_same, batches, fit, fit_plainly, without_statistics
 
 from gan_zero import ScheduleError
-from gan_zero.trainer import compiling
+from gan_zero.trainer.fast import compiling
 
 
 @contextlib.contextmanager

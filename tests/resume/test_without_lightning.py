@@ -18,7 +18,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from gan_zero import GANZero, full_state_dict, load_weights
-from gan_zero.zero.weights import store
+from gan_zero.zero.weights import wholes
 
 MB = 2**20
 
@@ -101,16 +101,21 @@ def large(layout=torch.contiguous_format, **options):
     return model, GANZero(model, {"only": optimizer}, **options)
 
 
-linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.fixture
+def fresh_ranks(ranks):
+    """New processes: malloc would spread tensors over what earlier tests left of the heap, and not give it back."""
+    if sys.platform != "linux":
+        pytest.skip("reads /proc")
+    ranks(2).close()
+    return ranks(2)
 
 
-@linux
 @pytest.mark.parametrize(
     "options",
     [{"stage": 0, "layout": torch.channels_last}, {"stage": 2}, {"stage": 3, "precision": "bf16-true"}],
     ids=str,
 )
-def test_saving_and_loading_take_far_less_memory_than_a_shard(ranks, tmp_path, options):
+def test_saving_and_loading_take_far_less_memory_than_a_shard(fresh_ranks, tmp_path, options):
     def check():
         model, zero = large(**options)
         saving = extra_bytes(lambda: zero.save(tmp_path / "saved"))
@@ -120,41 +125,38 @@ def test_saving_and_loading_take_far_less_memory_than_a_shard(ranks, tmp_path, o
             assert all(torch.equal(saved[name], weights[name]) for name in weights)
         return saving, loading
 
-    ranks(2).close()  # What earlier tests left in the heap would change how much of it is resident.
-    for saving, loading in ranks(2).run(check, timeout=120):
+    for saving, loading in fresh_ranks.run(check, timeout=120):
         assert saving < 48 * MB and loading < 64 * MB  # A rank's shard is 180 MB or more.
 
 
-@linux
-def test_a_background_save_holds_one_shard(ranks, tmp_path):
+def test_a_background_save_holds_one_shard(fresh_ranks, tmp_path):
     def check():
         _, zero = large(stage=3, async_save=True)
         return extra_bytes(lambda: (zero.save(tmp_path / "first"), zero.save(tmp_path / "second"), zero.close()))
 
-    for peak in ranks(2).run(check, timeout=120):
+    for peak in fresh_ranks.run(check, timeout=120):
         assert peak < (216 + 32) * MB
 
 
-@linux
-def test_full_state_dict_holds_one_whole_tensor_at_a_time(ranks):
+def test_full_state_dict_holds_one_whole_tensor_at_a_time(fresh_ranks):
     def check():
-        def counting(*args, original=store.start_gather):
+        def counting(*args, original=wholes.start_gather):
             finish = original(*args)
 
             def counted():
-                wholes = finish()
-                gathered.extend(weakref.ref(whole.untyped_storage()) for whole in wholes)
+                tensors = finish()
+                gathered.extend(weakref.ref(tensor.untyped_storage()) for tensor in tensors)
                 alive.append(sum(reference() is not None for reference in gathered))
-                return wholes
+                return tensors
 
             return counted
 
         gathered, alive = [], []
         model, _zero = large(stage=3)
         dist.barrier()
-        with mock.patch.object(store, "start_gather", counting):
+        with mock.patch.object(wholes, "start_gather", counting):
             return extra_bytes(lambda: full_state_dict(model)), alive
 
-    (first, alive), (other, _) = ranks(2).run(check, timeout=120)
+    (first, alive), (other, _) = fresh_ranks.run(check, timeout=120)
     assert alive == [1] * 16
     assert first < (216 + 48) * MB and other < 48 * MB  # Rank 0 holds the result.

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gan_zero.zero import collectives
+from gan_zero.zero.comm import collectives
 from gan_zero.zero.gradients.norms import each_norm
 from gan_zero.zero.gradients.placeholders import Consumed, Parts, Pending, Placeholder
 from gan_zero.zero.gradients.whole import Gradients, Pieces, require_dense, unscale

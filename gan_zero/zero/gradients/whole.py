@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gan_zero.zero.channel import Channel
+from gan_zero.zero.comm.channel import Channel
 from gan_zero.zero.gradients.placeholders import Consumed, Placeholder
 from gan_zero.zero.layout import Bucket, Slot, mask_of
 

@@ -13,7 +13,8 @@ from gan_zero.zero.settings import Settings
 from gan_zero.zero.weights import hooks
 from gan_zero.zero.weights.parameter import ShardedParameter, shard_of
 from gan_zero.zero.weights.partitioned import is_shardable
-from gan_zero.zero.weights.store import Shard, Store
+from gan_zero.zero.weights.shard import Shard
+from gan_zero.zero.weights.store import Store
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gan_zero.zero import collectives
+from gan_zero.zero.comm import collectives
 from gan_zero.zero.layout import Bucket, Slot, mask_of
 from gan_zero.zero.weights.whole import Weights
 

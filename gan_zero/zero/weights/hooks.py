@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from gan_zero.zero.weights.parameter import SHARD, BoundParameter
-from gan_zero.zero.weights.store import Shard, Store
+from gan_zero.zero.weights.shard import Shard
+from gan_zero.zero.weights.store import Store
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
@@ -94,7 +95,7 @@ def _packer(store: Store, outer: tuple[Any, Any] | None, cast: Shard | None) -> 
 
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
         if type(tensor) in (Tensor, BoundParameter) and tensor.layout == torch.strided and not tensor.is_nested:
-            shard = store.by_address.get(tensor.untyped_storage().data_ptr())
+            shard = store.wholes.by_address.get(tensor.untyped_storage().data_ptr())
             if shard is not None and tensor.dtype == shard.stub.dtype and not shard.private:
                 return _by_reference(shard, tensor)
             if cast is not None and tensor.dtype != cast.stub.dtype and tensor.numel() == cast.stub.numel():

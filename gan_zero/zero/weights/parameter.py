@@ -14,7 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils._pytree import tree_map_only
 
 if TYPE_CHECKING:
-    from gan_zero.zero.weights.store import Shard
+    from gan_zero.zero.weights.shard import Shard
 
 SHARD = "_gan_zero_shard"
 _DATA: Any = torch._C.TensorBase.data

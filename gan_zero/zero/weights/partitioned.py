@@ -12,7 +12,8 @@ from gan_zero.zero.settings import Settings
 from gan_zero.zero.weights import hooks
 from gan_zero.zero.weights.alike import drifted
 from gan_zero.zero.weights.parameter import shard_of
-from gan_zero.zero.weights.store import Shard, Store
+from gan_zero.zero.weights.shard import Shard
+from gan_zero.zero.weights.store import Store
 from gan_zero.zero.weights.whole import Source, Weights
 
 

@@ -5,55 +5,23 @@ A weight is whole while it is *bound* (in its module's forward, in `gathered`, o
 only drops a reference, so a tensor that someone still holds stays valid.
 """
 
-import contextlib
-import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from gan_zero.zero import collectives
-from gan_zero.zero.adapters.partitioned import Partition, Partitioner, start_gather
-from gan_zero.zero.channel import Channel
+from gan_zero.zero.adapters.partitioned import Partitioner
+from gan_zero.zero.comm import collectives
+from gan_zero.zero.comm.channel import Channel
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.weights.alike import differing, drifted
 from gan_zero.zero.weights.parameter import SHARD, BoundParameter, ShardedParameter, raw_data, set_data
 from gan_zero.zero.weights.prefetch import Budget, Prefetcher
+from gan_zero.zero.weights.shard import Shard
+from gan_zero.zero.weights.wholes import Wholes, plainly
 
 _WINDOWS_PER_MODEL = 16
 _LARGEST_WINDOW = 5 * 10**7
-
-
-@dataclasses.dataclass(eq=False, repr=False)
-class Shard:
-    store: "Store"
-    param: nn.Parameter
-    name: str
-    index: int
-    partition: Partition
-    stub: Tensor
-    start: int
-    size: int
-    whole: Tensor | None = None
-    arriving: Callable[[], None] | None = None
-    binds: int = 0
-    pins: int = 0  # Binds that outlast a forward. Only one rank may be using such a weight.
-    edited: bool = False  # Or may be: `.data` was touched.
-    private: bool = False  # Each rank has values of its own, which stay whole.
-    version_at_bind: int = 0
-    version_at_loan: int = 0
-    updates: int = 0
-
-    @property
-    def owned(self) -> Tensor:
-        return self.partition.tensor[: self.size]
-
-
-@contextlib.contextmanager
-def _plainly() -> Iterator[None]:
-    # Tensors gathered in inference mode could not be used for training afterwards.
-    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableFuncTorch():
-        yield
 
 
 class Store:
@@ -62,20 +30,19 @@ class Store:
     def __init__(self, settings: Settings, device: torch.device) -> None:
         self.settings, self.device = settings, device
         self.shards: list[Shard] = []
-        self.by_address: dict[int, Shard] = {}  # Gathered values, each at the start of a storage of its own.
+        self.wholes = Wholes(device)
         self.building = False
         self._partitioner = Partitioner(settings, device)
         self.persistent: list[Shard] = []
         self._lent: set[Shard] = set()
         self._prefetched: frozenset[int] = frozenset()
-        self._held: set[Shard] = set()  # Whole or arriving.
         self.forget_traces()
 
     def add(self, param: nn.Parameter, name: str) -> Shard:
         """Collective: shard a plain parameter, with rank 0's values."""
         shape = param.shape
         Channel.current().agree(f"sharding a parameter of shape {tuple(shape)}")
-        with _plainly():
+        with plainly():
             param.grad = None
             partition = self._partitioner.partition(raw_data(param))
             stub = torch.full((), torch.nan, dtype=param.dtype, device=self.device).expand(shape)
@@ -90,7 +57,7 @@ class Store:
     def remove(self, shard: Shard, values: Tensor) -> None:
         """Make a parameter plain again."""
         self._lent.discard(shard)
-        self._drop(shard)
+        self.wholes.drop(shard)
         shard.param.__class__ = nn.Parameter
         del shard.param.__dict__[SHARD]
         shard.partition.tensor.data = shard.stub.new_empty(0)
@@ -103,11 +70,10 @@ class Store:
         self.persistent = []
         self.end_pass()
         for shard in sorted(self._lent, key=lambda shard: shard.index):
-            self.return_loan(shard)
+            self._return_loan(shard)
         if device != self.device:
             raise ValueError(f"These weights are sharded on {self.device}, so they can't be trained on {device}.")
-        self.settings = settings
-        self._partitioner = Partitioner(settings, device)
+        self.settings, self._partitioner = settings, Partitioner(settings, device)
         for shard in self.shards:
             shard.partition.move(torch.device("cpu") if settings.offload_parameters else device)
 
@@ -128,10 +94,10 @@ class Store:
         moved, self._prefetched = wanted is not self._prefetched or not wanted, wanted
         if moved:
             self._drop_unused(keep=shards)
-        self._gather([shard for shard in shards if shard not in self._held])
+        self.wholes.request(shards)
         if moved:
-            self._gather([self.shards[index] for index in sorted(wanted) if self.shards[index] not in self._held])
-        self._wait(shards)
+            self.wholes.request(self.shards[index] for index in sorted(wanted))
+        self.wholes.wait(shards)
 
     def bind(self, shards: Sequence[Shard]) -> None:
         """Put whole values into the parameters themselves. They must be held already."""
@@ -151,8 +117,8 @@ class Store:
                 if shard.edited and shard not in self._lent:  # It stays until the ranks have compared their edits.
                     self._begin_loan(shard)
                 self._unbind(shard)
-                if shard.index not in self._prefetched and shard not in self._lent:
-                    self._drop(shard)
+                if not self._is_needed(shard):
+                    self.wholes.drop(shard)
 
     def end_pass(self) -> None:
         """Collective: release all that is not in use."""
@@ -168,8 +134,8 @@ class Store:
         """Collective: keep these whole, and their parameters usable on any one rank, until `unpin`."""
         for shard in shards:
             if shard.whole is None and shard.arriving is None and self.is_local:
-                self._hold(shard, shard.partition.tensor.view(shard.stub.shape).data)
-        self._obtain(shards)
+                self.wholes.hold(shard, shard.partition.tensor.view(shard.stub.shape).data)
+        self.wholes.obtain(shards)
         self.bind(shards)
         for shard in shards:
             shard.pins += 1
@@ -199,7 +165,7 @@ class Store:
         """Collective, unless it is lent already: a new tensor on the whole values. Edits through it are kept."""
         if shard not in self._lent:
             self._recall(f"reading {shard.name} outside its module's forward")
-            self._obtain([shard])
+            self.wholes.obtain([shard])
             self._begin_loan(shard)
         assert shard.whole is not None
         return shard.whole.detach()
@@ -208,7 +174,7 @@ class Store:
         """Collective: the whole values, for reading once. The store does not keep them."""
         if shard.pins:
             return raw_data(shard.param)  # Averaged weights may have been swapped in.
-        self._obtain([shard])
+        self.wholes.obtain([shard])
         whole = shard.whole
         assert whole is not None
         self._drop_unused()
@@ -234,8 +200,8 @@ class Store:
             return
         if not shard.binds:
             self.lend(shard)
-        self._drop(shard)
-        self._hold(shard, values.contiguous().data)
+        self.wholes.drop(shard)
+        self.wholes.hold(shard, values.contiguous().data)
         shard.edited = True
         if shard.binds:
             assert shard.whole is not None
@@ -260,13 +226,9 @@ class Store:
             shard.updates += 1
             if shard.whole is not None and not shard.private:
                 torch.autograd.graph.increment_version([shard.whole, shard.param])
-                if shard.whole.data_ptr() != shard.partition.tensor.data_ptr():
+                if shard.is_copy:
                     stale.append(shard)
-        for batch in self._batches(stale):
-            Channel.current().agree("gathering updated weights", key=hash(tuple(shard.index for shard in batch)))
-            with _plainly():
-                wholes = start_gather([shard.partition for shard in batch], self.device)()
-                torch._foreach_copy_([shard.whole for shard in batch], wholes)  # type: ignore[misc]
+        self.wholes.refill(stale)
 
     @property
     def is_local(self) -> bool:
@@ -275,21 +237,21 @@ class Store:
 
     def _write_back(self, shard: Shard) -> None:
         assert shard.whole is not None
-        if shard.whole.data_ptr() != shard.partition.tensor.data_ptr():
-            with _plainly():
+        if shard.is_copy:
+            with plainly():
                 shard.owned.copy_(shard.whole.view(-1)[shard.start : shard.start + shard.size])
 
     def _recall(self, what: str) -> None:
         """Take back the lent weights that no rank refers to any more."""
-        busy = sum(1 << shard.index for shard in self._lent if shard.binds or _is_referenced(shard))
-        edited = sum(1 << shard.index for shard in self._lent if _may_be_edited(shard) and not shard.pins)
+        busy = sum(1 << shard.index for shard in self._lent if shard.binds or shard.is_referenced)
+        edited = sum(1 << shard.index for shard in self._lent if shard.may_be_edited and not shard.pins)
         width = len(self.shards)
         busy = Channel.current().agree(what, busy | edited << width, 2 * width)
         if busy >> width and not self.building:
             self._compare([shard for shard in self.shards if busy >> (width + shard.index) & 1])
         for shard in sorted(self._lent, key=lambda shard: shard.index):
             if not busy >> shard.index & 1:
-                self.return_loan(shard)
+                self._return_loan(shard)
 
     def _begin_loan(self, shard: Shard) -> None:
         assert shard.whole is not None
@@ -309,89 +271,24 @@ class Store:
             if differs:
                 self.make_private(shard)
 
-    def return_loan(self, shard: Shard) -> None:
-        if shard in self._lent:
-            if self.building:
-                # Ranks may have been seeded apart. As under DDP, the model is rank 0's.
-                assert shard.whole is not None
-                collectives.broadcast([shard.whole])
-            self._write_back(shard)
-            shard.edited = False
-            self._lent.remove(shard)
-            if not shard.binds and shard.index not in self._prefetched:
-                self._drop(shard)
-
-    def _obtain(self, shards: Sequence[Shard]) -> None:
-        """Make these whole now, apart from the prefetcher."""
-        for batch in self._batches([shard for shard in shards if shard not in self._held]):
-            self._gather(batch)
-            self._wait(batch)
-        self._wait(shards)
-
-    def _gather(self, shards: Sequence[Shard]) -> None:
-        if not shards:
-            return
-        Channel.current().agree(f"gathering {shards[0].name}", key=hash(tuple(shard.index for shard in shards)))
-        with _plainly():
-            finish = start_gather([shard.partition for shard in shards], self.device)
-
-        def arrive() -> None:
-            with _plainly():
-                for shard, whole in zip(shards, finish(), strict=True):
-                    shard.arriving = None
-                    self._hold(shard, whole)
-                    self.by_address[whole.data_ptr()] = shard
-
-        for shard in shards:
-            shard.arriving = arrive
-        self._held.update(shards)
-
-    def _wait(self, shards: Iterable[Shard]) -> None:
-        for shard in shards:
-            if shard.arriving:
-                shard.arriving()
-
-    def _hold(self, shard: Shard, whole: Tensor) -> None:
-        shard.whole = whole
-        self._held.add(shard)
-
-    def _drop(self, shard: Shard) -> None:
-        if shard.arriving:
-            shard.arriving()
-        if shard.whole is not None and self.by_address.get(shard.whole.data_ptr()) is shard:
-            del self.by_address[shard.whole.data_ptr()]
-        shard.whole = None
-        self._held.discard(shard)
+    def _return_loan(self, shard: Shard) -> None:
+        if self.building:
+            # Ranks may have been seeded apart. As under DDP, the model is rank 0's.
+            assert shard.whole is not None
+            collectives.broadcast([shard.whole])
+        self._write_back(shard)
+        shard.edited = False
+        self._lent.remove(shard)
+        if not self._is_needed(shard):
+            self.wholes.drop(shard)
 
     def _drop_unused(self, keep: Sequence[Shard] = ()) -> None:
-        for shard in [shard for shard in self._held if not shard.binds and shard.index not in self._prefetched]:
-            if shard not in self._lent and shard not in keep:
-                self._drop(shard)
+        for shard in [shard for shard in self.wholes.held if not self._is_needed(shard) and shard not in keep]:
+            self.wholes.drop(shard)
+
+    def _is_needed(self, shard: Shard) -> bool:
+        return shard.binds > 0 or shard.index in self._prefetched or shard in self._lent
 
     def _unbind(self, shard: Shard) -> None:
         set_data(shard.param, shard.stub)
         shard.param.__class__ = ShardedParameter
-
-    def _batches(self, shards: Sequence[Shard]) -> Iterator[list[Shard]]:
-        """A gather needs its size again as a buffer, so large ones are split."""
-        batch: list[Shard] = []
-        count = 0
-        for shard in shards:
-            if batch and count + shard.stub.numel() > 2**24:
-                yield batch
-                batch, count = [], 0
-            batch.append(shard)
-            count += shard.stub.numel()
-        if batch:
-            yield batch
-
-
-def _may_be_edited(shard: Shard) -> bool:
-    assert shard.whole is not None
-    return shard.edited or shard.whole._version != shard.version_at_loan
-
-
-def _is_referenced(shard: Shard) -> bool:
-    """Whether any tensor but the store's own shares the whole values. The other reference is the storage object."""
-    assert shard.whole is not None
-    return torch._C._storage_Use_Count(shard.whole.untyped_storage()._cdata) > 2

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from gan_zero.zero.census import Account, count_gradients
 from gan_zero.zero.failures import explain
-from gan_zero.zero.gauge import read_gauge
+from gan_zero.zero.usage.census import Account, count_gradients
+from gan_zero.zero.usage.gauge import read_gauge
 
 if TYPE_CHECKING:
     from gan_zero.zero.core import GANZero

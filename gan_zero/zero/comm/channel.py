@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from gan_zero.ranks import CollectiveError, name_ranks
-from gan_zero.zero.pulse import Pulse
+from gan_zero.zero.comm.pulse import Pulse
 
 _TAG_BYTES = 8
 _MASK_BYTES = 120

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from gan_zero.ranks import CollectiveError, Ranks
-from gan_zero.zero.channel import Channel
+from gan_zero.zero.comm.channel import Channel
 
 
 def resolve_device(device: torch.device | str) -> torch.device:

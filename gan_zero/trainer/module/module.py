@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from gan_zero.schedule import Schedule
-from gan_zero.trainer.deferring import Deferring
-from gan_zero.trainer.driver import Driver
+from gan_zero.trainer.module.deferring import Deferring
+from gan_zero.trainer.module.driver import Driver
 from gan_zero.trainer.namespace import mixed_namespaces, package_of
 from gan_zero.trainer.players import declared_players
 from gan_zero.zero.phases import input_gradients
@@ -45,6 +45,10 @@ class Module(Deferring):
     def shared_forward(self, batch: Any) -> Any:
         """Runs once per iteration with every player trainable. Its result is the batch that the phases get."""
         return batch
+
+    @property
+    def _has_shared_forward(self) -> bool:
+        return getattr(self.shared_forward, "__func__", None) is not Module.shared_forward
 
     def grad(self, output: Tensor, inputs: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
         """The differentiable gradients of `output.sum()`, for a penalty. Under fp16 they use the loss scale."""

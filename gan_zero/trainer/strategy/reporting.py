@@ -3,15 +3,15 @@
 from typing import Any
 
 from gan_zero.memory.report import collect_report
-from gan_zero.trainer.checkpoints import Checkpointing
 from gan_zero.trainer.namespace import lightning
-from gan_zero.zero.channel import Channel
+from gan_zero.trainer.strategy.base import StrategyBase
+from gan_zero.zero.comm.channel import Channel
 from gan_zero.zero.failures import AT_START, explain
 
 _LATEST_REPORT = 16  # Iterations after the first update, for a player that starts late.
 
 
-class Reporting(Checkpointing):
+class Reporting(StrategyBase):
     _report_within: int | None = None  # None once the report is out, or if none is wanted.
 
     def on_train_start(self) -> None:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from gan_zero.schedule import Phase, Schedule
 from gan_zero.trainer.namespace import lightning
-from gan_zero.zero.channel import Channel
+from gan_zero.zero.comm.channel import Channel
 from gan_zero.zero.core import GANZero
 from gan_zero.zero.gradients import norms
 from gan_zero.zero.phases import frozen

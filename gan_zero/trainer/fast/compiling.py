@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gan_zero.schedule import Phase, ScheduleError
 from gan_zero.schedule.errors import fault
-from gan_zero.trainer.deferring import deferring_logs, emit
+from gan_zero.trainer.module.deferring import deferring_logs, emit
 
 BACKEND = "inductor"
 

@@ -8,12 +8,12 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from gan_zero.trainer import signals
-from gan_zero.trainer.data_position import DataPosition
 from gan_zero.trainer.extending import extend
-from gan_zero.trainer.logged_values import LoggedValues
-from gan_zero.zero import random_state
-from gan_zero.zero.channel import Channel
+from gan_zero.trainer.resuming import signals
+from gan_zero.trainer.resuming.data_position import DataPosition
+from gan_zero.trainer.resuming.logged_values import LoggedValues
+from gan_zero.zero.comm.channel import Channel
+from gan_zero.zero.state import random_state
 
 if TYPE_CHECKING:
     from pytorch_lightning.loops import _FitLoop, _TrainingEpochLoop

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from gan_zero.schedule import Phase, ScheduleError
 from gan_zero.schedule.errors import fault
-from gan_zero.trainer import conditions
-from gan_zero.trainer.capture import Recorder
-from gan_zero.trainer.conditions import Facts
-from gan_zero.trainer.deferring import Entry, deferring_logs, watching_counters
-from gan_zero.trainer.local_gradients import diverted, loss_with
-from gan_zero.trainer.updates import Updates
+from gan_zero.trainer.fast import conditions
+from gan_zero.trainer.fast.capture import Recorder
+from gan_zero.trainer.fast.conditions import Facts
+from gan_zero.trainer.fast.local_gradients import diverted, loss_with
+from gan_zero.trainer.module.deferring import Entry, deferring_logs, watching_counters
+from gan_zero.trainer.module.updates import Updates
 
 # Iterations under the same conditions that run eagerly before a capture. They are real: their gradients are used.
 REHEARSALS = 2

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gan_zero.zero.channel import Channel
+from gan_zero.zero.comm.channel import Channel
 
 _BROADCAST_BYTES = 2**24
 

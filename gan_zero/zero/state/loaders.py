@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from gan_zero.zero import random_state
+from gan_zero.zero.state import random_state
 
 
 def is_stateful(loader: Any) -> bool:

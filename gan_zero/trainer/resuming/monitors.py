@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gan_zero.trainer.extending import extend, revert
 from gan_zero.trainer.namespace import lightning
-from gan_zero.zero.channel import Channel
+from gan_zero.zero.comm.channel import Channel
 
 if TYPE_CHECKING:
     from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint

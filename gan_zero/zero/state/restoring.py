@@ -12,9 +12,9 @@ from torch import Tensor
 from gan_zero.checkpoint import CheckpointError, Reader, buffer_key, weight_key
 from gan_zero.checkpoint.keys import group_keys
 from gan_zero.ranks import Ranks
-from gan_zero.zero import loaders, optimizer_state, random_state
 from gan_zero.zero.gradients.placeholders import Placeholder
-from gan_zero.zero.saving import class_name
+from gan_zero.zero.state import loaders, optimizer_state, random_state
+from gan_zero.zero.state.saving import class_name
 from gan_zero.zero.weights.whole import Source, fill
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from gan_zero.trainer.namespace import lightning
-from gan_zero.zero import loaders
+from gan_zero.zero.state import loaders
 
 
 class DataPosition:

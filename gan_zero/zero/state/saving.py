@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from gan_zero.checkpoint import Deferred, Piece, Snapshot, buffer_key, optimizer_key, weight_key
-from gan_zero.zero import optimizer_state, random_state
 from gan_zero.zero.layout import Slot
 from gan_zero.zero.player import Player
+from gan_zero.zero.state import optimizer_state, random_state
 from gan_zero.zero.weights.alike import differing
 from gan_zero.zero.weights.parameter import shard_of
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from gan_zero.ranks import Ranks
-from gan_zero.zero import collectives
-from gan_zero.zero.channel import Channel
+from gan_zero.zero.comm import collectives
+from gan_zero.zero.comm.channel import Channel
 from gan_zero.zero.layout import Slot
 from gan_zero.zero.player import Player
 from gan_zero.zero.registry import timeout_of

@@ -10,19 +10,20 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gan_zero.ranks import CollectiveError
-from gan_zero.trainer import precision
 from gan_zero.trainer.namespace import lightning, mixed_namespaces, package_of, usage_note
 from gan_zero.trainer.players import name_optimizers
-from gan_zero.trainer.reporting import Reporting
-from gan_zero.zero import collectives
-from gan_zero.zero.channel import Channel
+from gan_zero.trainer.strategy import precision
+from gan_zero.trainer.strategy.checkpoints import Checkpointing
+from gan_zero.trainer.strategy.reporting import Reporting
+from gan_zero.zero.comm import collectives
+from gan_zero.zero.comm.channel import Channel
 from gan_zero.zero.core import GANZero
 from gan_zero.zero.settings import DEFAULT_TIMEOUT, Settings
 from gan_zero.zero.weights.building import sharding_new_parameters
 from gan_zero.zero.weights.partitioned import store_of
 
 
-class Strategy(Reporting):
+class Strategy(Reporting, Checkpointing):
     """Trains any `LightningModule` under ZeRO, with one or more optimizers, and with the result of DDP.
 
     Args:
@@ -77,13 +78,6 @@ class Strategy(Reporting):
     def __repr__(self) -> str:
         """The other namespace's `Trainer` quotes this when it refuses the strategy, and explains nothing itself."""
         return f"<GANZeroStrategy(stage={self._settings.stage}), {usage_note(self)}>"
-
-    @property
-    def zero(self) -> GANZero:
-        """The `GANZero` that trains the module, from the start of `fit`."""
-        if self._zero is None:
-            raise RuntimeError("Nothing is sharded yet. Call `fit`, `validate`, `test` or `predict` first.")
-        return self._zero
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:

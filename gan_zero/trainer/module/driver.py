@@ -3,13 +3,13 @@
 import json
 from typing import TYPE_CHECKING, Any
 
-from gan_zero.trainer.fast_paths import check_fast_paths
-from gan_zero.trainer.phases import PhaseRunner
+from gan_zero.trainer.fast.obstacles import check_fast_paths
+from gan_zero.trainer.module.phases import PhaseRunner
+from gan_zero.trainer.module.schedulers import Schedulers
+from gan_zero.trainer.module.shared import SharedBatch
+from gan_zero.trainer.module.updates import PlainUpdates, Updates, ZeroUpdates
 from gan_zero.trainer.players import name_optimizers
-from gan_zero.trainer.schedulers import Schedulers
-from gan_zero.trainer.shared import SharedBatch
-from gan_zero.trainer.updates import PlainUpdates, Updates, ZeroUpdates
-from gan_zero.zero.process_group import require_same
+from gan_zero.zero.comm.process_group import require_same
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback as Base
@@ -25,7 +25,7 @@ class Driver(Base):
         self._module = self._updates = None
         if stage == "fit" and hasattr(pl_module, "_driver_class"):
             self._module, self._schedule = pl_module, pl_module.schedule
-            self._shares = type(pl_module).shared_forward.__module__ != "gan_zero.trainer.module"
+            self._shares = pl_module._has_shared_forward
             methods = [name for name in dir(pl_module) if name.endswith("_loss") and callable(getattr(pl_module, name))]
             self._schedule.check(pl_module.players, [name.removesuffix("_loss") for name in methods])
             check_fast_paths(pl_module, self._schedule)

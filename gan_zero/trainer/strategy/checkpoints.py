@@ -3,22 +3,15 @@
 import os
 import pickle
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from gan_zero import checkpoint as storage
-from gan_zero.ranks import Ranks
-from gan_zero.trainer import loops, monitors, signals
-from gan_zero.zero import restoring, saving
-from gan_zero.zero.core import GANZero
-from gan_zero.zero.settings import Settings
+from gan_zero.trainer.resuming import loops, monitors, signals
+from gan_zero.trainer.strategy.base import StrategyBase
+from gan_zero.zero.state import restoring, saving
 from gan_zero.zero.weights.partitioned import store_of
-
-if TYPE_CHECKING:
-    from pytorch_lightning.strategies import DDPStrategy as Base
-else:
-    Base = object
 
 _HYPERPARAMETER_KEYS = (
     "hyper_parameters",
@@ -31,25 +24,10 @@ _HYPERPARAMETER_KEYS = (
 READER = "gan_zero_reader"  # In a loaded checkpoint, for the callbacks that have tensors in it.
 
 
-class Checkpointing(Base):
-    _settings: Settings
-    _zero: GANZero | None = None
+class Checkpointing(StrategyBase):
     _unloaded: tuple[Mapping[str, Any], bool] | None = None
     _position: dict[str, Any] | None = None
     _own_paths: frozenset[str] = frozenset()  # Those that this run has saved to or resumed from.
-
-    @property
-    def zero(self) -> GANZero:
-        raise NotImplementedError
-
-    @property
-    def _module(self) -> Any:
-        assert self.lightning_module is not None
-        return self.lightning_module
-
-    @property
-    def _ranks(self) -> Ranks:
-        return Ranks(self._settings.collective_timeout)
 
     def setup_environment(self) -> None:
         self._position = None

@@ -11,12 +11,12 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from gan_zero.schedule import Phase, ScheduleError
-from gan_zero.trainer import capture
-from gan_zero.trainer.compiling import CompiledLoss
-from gan_zero.trainer.deferring import Entry, emit
-from gan_zero.trainer.graphs import GraphedPhase
-from gan_zero.trainer.shared import Graph
-from gan_zero.trainer.updates import Updates
+from gan_zero.trainer.fast import capture
+from gan_zero.trainer.fast.compiling import CompiledLoss
+from gan_zero.trainer.fast.graphs import GraphedPhase
+from gan_zero.trainer.module.deferring import Entry, emit
+from gan_zero.trainer.module.shared import Graph
+from gan_zero.trainer.module.updates import Updates
 
 
 class PhaseRunner:

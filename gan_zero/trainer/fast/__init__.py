@@ -1,0 +1,1 @@
+"""The schedule's `compile` and `cuda_graph`."""

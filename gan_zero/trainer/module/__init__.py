@@ -1,0 +1,1 @@
+"""`GANZeroModule`, and running its schedule."""

@@ -1,0 +1,1 @@
+"""`GANZeroStrategy`: the adapter itself, and a mixin for each of its other jobs."""

@@ -1,0 +1,1 @@
+"""Between what a rank holds and what a checkpoint holds."""

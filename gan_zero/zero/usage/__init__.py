@@ -1,0 +1,1 @@
+"""Measuring one rank's memory."""
