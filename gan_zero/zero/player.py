@@ -48,6 +48,7 @@ class Player:
         self.own_scale: LossScale | None = None
         self.scale_in_use: LossScale | None = None
         self.blocked: str | None = None  # Why it can't step now.
+        self.had_gradients = False  # At its last step, on any rank.
         self._weights, self._gradients = weights, gradients
         self._updates = 0
         self._updated = [slot for slot in slots if slot.shape.numel()]
@@ -68,6 +69,7 @@ class Player:
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             pieces = self._gradients.collect(self._updated, f'stepping "{self.name}"')
             self.peaks.note_gradients()
+            self.had_gradients = bool(pieces)
             if pieces:
                 self._update(pieces, kwargs)
             self._gradients.consume(pieces)

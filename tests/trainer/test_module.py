@@ -1,6 +1,7 @@
 """`GANZeroModule` against the same alternation written out in plain torch."""
 
 import math
+import warnings
 
 import pytest
 import pytorch_lightning as pl
@@ -103,6 +104,19 @@ def test_lazy_regularisation_on_top_of_schedulers(ranks, stage):
     lazy = {"name": "r1", "player": "discriminator", "every": 4, "lazy": True}
     schedule = {"phases": [{"name": "discriminator"}, {"name": "generator"}, lazy]}
     ranks(2).run(lambda: bool(check(stage, lambda: Lazy(schedule), loop, optimizers, count=3, epochs=2)))
+
+
+@every_strategy
+def test_a_penalty_on_the_wrong_player_is_warned_of_once(ranks, stage):
+    def run():
+        phases = [{"name": "discriminator"}, {"name": "generator"}, {"name": "r1", "player": "generator"}]
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            check(stage, lambda: Scheduled({"phases": phases}), alternate)
+        return [str(warning.message) for warning in caught if "trained nothing" in str(warning.message)]
+
+    for (message,) in ranks(2).run(run):
+        assert message.startswith('`r1_loss` gave no parameter of "generator" a gradient')
 
 
 def test_a_plateau_scheduler_sees_the_same_metric_on_all_ranks(ranks):

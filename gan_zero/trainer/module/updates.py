@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -23,6 +24,7 @@ class Updates:
         self._module, self._optimizers, self._schedule = module, optimizers, schedule
         self._strategy = module.trainer.strategy
         self._corrections = {name: schedule.lazy_correction(name) for name in optimizers}
+        self._stepped: set[Phase] = set()
 
     def turn(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
         """Clear the player's gradients, and freeze all else."""
@@ -36,6 +38,16 @@ class Updates:
         with _corrected(optimizer, self._corrections[phase.player]):
             self._strategy.optimizer_step(optimizer, lambda: None)
         optimizer.zero_grad()  # So that a hook that goes through all gradients finds only the active player's.
+        if phase not in self._stepped and not self._had_gradients(phase.player):
+            warnings.warn(
+                f'`{phase.name}_loss` gave no parameter of "{phase.player}" a gradient, so the phase trained nothing. '
+                "Check its `player`, and look for a `detach()` too many. To skip an update on purpose, return `None`.",
+                stacklevel=2,
+            )
+        self._stepped.add(phase)
+
+    def _had_gradients(self, player: str) -> bool:
+        raise NotImplementedError
 
     def loss_scale(self) -> float:
         """What `backward` multiplies a loss by in this turn, where the host knows it."""
@@ -73,6 +85,9 @@ class ZeroUpdates(Updates):
         finally:
             self._strategy._settle = True
 
+    def _had_gradients(self, player: str) -> bool:
+        return self._zero._players[player].had_gradients
+
     def loss_scale(self) -> float:
         return scale.scale if (scale := self._zero._scale()) else 1.0
 
@@ -88,6 +103,7 @@ class PlainUpdates(Updates):
         super().__init__(module, optimizers, schedule)
         self._skips = {name: Skips(name) for name in optimizers}
         self._parameters = list(module.parameters())
+        self._reached = False
 
     @contextlib.contextmanager
     def turn(self, phase: Phase) -> Iterator[None]:
@@ -97,11 +113,15 @@ class PlainUpdates(Updates):
         with frozen([param for param in self._parameters if param.requires_grad and id(param) not in own]):
             yield
 
+    def _had_gradients(self, player: str) -> bool:
+        return self._reached
+
     @torch.no_grad()
     def before_step(self, optimizer: Optimizer) -> None:
         name = next(name for name, candidate in self._optimizers.items() if candidate is optimizer)
         rules = self._schedule.rules(name)
         params = [param for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
+        self._reached = bool(params)
         if not params:
             return
         scaled = getattr(self._strategy.precision_plugin, "scaler", None) is not None  # Then Lightning's scaler skips.
