@@ -79,10 +79,11 @@ def main() -> None:
     with gathered(module.autoencoder), torch.no_grad():
         if trainer.is_global_zero:
             copies = module.autoencoder(held_out.to(module.device)).cpu()
-            rows = torch.stack([held_out[:16], copies[:16]]).view(2, 16, 8, 8).transpose(1, 2).reshape(16, 128)
+            tiles = F.pad(torch.stack([held_out[:16], copies[:16]]).view(2, 16, 8, 8), (1, 1, 1, 1), value=-1)
+            rows = tiles.transpose(1, 2).reshape(20, 160)
             options.out.parent.mkdir(parents=True, exist_ok=True)
             picture = Image.fromarray((127.5 * (rows + 1)).clamp(0, 255).byte().numpy())
-            picture.resize((1024, 128), Image.Resampling.NEAREST).save(options.out)
+            picture.resize((1280, 160), Image.Resampling.NEAREST).save(options.out)
             print(f"Held-out L1 error: {F.l1_loss(copies, held_out):.4f}. Digits above their copies: {options.out}")
 
 

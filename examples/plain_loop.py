@@ -64,9 +64,9 @@ def main() -> None:
     with gathered(generator), torch.no_grad():
         if dist.get_rank() == 0:
             samples = generator(torch.randn(64, LATENT, device=device)).cpu()
-            grid = samples.view(4, 16, 8, 8).transpose(1, 2).reshape(32, 128)
+            grid = F.pad(samples.view(4, 16, 8, 8), (1, 1, 1, 1), value=-1).transpose(1, 2).reshape(40, 160)
             picture = Image.fromarray((127.5 * (grid + 1)).byte().numpy())
-            picture.resize((1024, 256), Image.Resampling.NEAREST).save(options.outdir / "samples.png")
+            picture.resize((1280, 320), Image.Resampling.NEAREST).save(options.outdir / "samples.png")
     zero.close()
     dist.destroy_process_group()
 
