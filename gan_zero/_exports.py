@@ -13,6 +13,7 @@ _HOMES = {
     "free_devices": "gan_zero.devices",
     "full_state_dict": "gan_zero.zero.access",
     "gathered": "gan_zero.zero.access",
+    "load_metadata": "gan_zero.checkpoint",
     "load_weights": "gan_zero.checkpoint",
     "memory_report": "gan_zero.memory.report",
 }

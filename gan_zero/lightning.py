@@ -6,6 +6,7 @@ from gan_zero import _exports
 
 if TYPE_CHECKING:
     from gan_zero.checkpoint import CheckpointError as CheckpointError
+    from gan_zero.checkpoint import load_metadata as load_metadata
     from gan_zero.checkpoint import load_weights as load_weights
     from gan_zero.devices import free_devices as free_devices
     from gan_zero.memory.report import memory_report as memory_report

@@ -4,7 +4,7 @@ from gan_zero.checkpoint.directory import is_checkpoint, remove
 from gan_zero.checkpoint.errors import CheckpointError
 from gan_zero.checkpoint.keys import buffer_key, ema_key, optimizer_key, weight_key
 from gan_zero.checkpoint.manifest import FORMAT_VERSION, TensorInfo
-from gan_zero.checkpoint.plain import lightning_state, load_weights, to_lightning
+from gan_zero.checkpoint.plain import lightning_state, load_metadata, load_weights, to_lightning
 from gan_zero.checkpoint.reader import Reader
 from gan_zero.checkpoint.snapshot import Deferred, Piece, Snapshot
 from gan_zero.checkpoint.writer import Writer
@@ -22,6 +22,7 @@ __all__ = [
     "ema_key",
     "is_checkpoint",
     "lightning_state",
+    "load_metadata",
     "load_weights",
     "optimizer_key",
     "remove",

@@ -29,6 +29,18 @@ def load_weights(
     return selection.state_dict(read_tensors(reader, selection.sources.values()))
 
 
+def load_metadata(path: PathLike, *, weights_only: bool = True) -> dict[str, Any]:
+    """What a checkpoint says of its run, without reading a weight.
+
+    From Lightning, its checkpoint dict less `state_dict` and `optimizer_states`: `global_step`, `hyper_parameters`,
+    what `on_save_checkpoint` added, and so on. From `GANZero.save`, `{"extra": extra}`.
+    """
+    reader = Reader(path, weights_only=weights_only)
+    if "trainer" in reader.sections:
+        return lightning_state(reader)
+    return {"extra": reader.state("extra") if "extra" in reader.sections else None}
+
+
 def to_lightning(
     reader: Reader, *, ema: bool | str = False, optimizers: bool = True, progress: bool = False
 ) -> dict[str, Any]:

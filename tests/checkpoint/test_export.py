@@ -20,6 +20,7 @@ from gan_zero.checkpoint import (
     Writer,
     buffer_key,
     ema_key,
+    load_metadata,
     load_weights,
     optimizer_key,
     to_lightning,
@@ -193,6 +194,12 @@ def test_to_lightning_gives_back_lightnings_own_checkpoint(trained, save):
     for key in ("state_dict", "optimizer_states"):
         assert_close_or_equal(actual.pop(key), expected.pop(key))
     assert actual == expected
+
+
+def test_metadata_is_lightnings_checkpoint_less_its_tensors(trained, save):
+    expected = {key: value for key, value in trained[1].items() if key not in ("state_dict", "optimizer_states")}
+    assert load_metadata(save()) == expected
+    assert expected["global_step"] == 4 and expected["hyper_parameters"] == {"width": 4}
 
 
 def assert_close_or_equal(actual, expected):

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from gan_zero.checkpoint import Reader
+from gan_zero import load_metadata
 
 from .config import Config
 from .errors import InputError
@@ -53,9 +53,7 @@ def find_checkpoint(path: Path) -> Path:
 
 def read_checkpoint(path: Path) -> tuple[Config, Progress]:
     """The settings of the run that wrote it, and how far it had come."""
-    reader = Reader(path)
-    trainer = reader.state("trainer") if "trainer" in reader.sections else {}
-    if "images_seen" not in trainer:
+    saved = load_metadata(path)
+    if "images_seen" not in saved:
         raise InputError(f"{path} is a checkpoint of another model. Give one that this trainer wrote.")
-    settings = reader.state("hyper_parameters")["hyper_parameters"]["settings"]
-    return Config(**settings), Progress(trainer["global_step"], trainer["images_seen"])
+    return Config(**saved["hyper_parameters"]["settings"]), Progress(saved["global_step"], saved["images_seen"])
