@@ -5,22 +5,24 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
 import yaml
 from stylegan2 import arguments
 from stylegan2.config import AUGMENTATIONS, Config, preset_names
-from stylegan2.discriminator import Discriminator
 from stylegan2.errors import InputError, exit_on_input_error
-from stylegan2.generator import Generator
 from stylegan2.hardware import Hardware, add_hardware_arguments, hardware_from
 from stylegan2.plan import Plan, plan_new, plan_resumed
-from stylegan2.runs import create_run, find_checkpoint
+from stylegan2.runs import create_run, find_checkpoint, require_apart
+from stylegan2.summary import describe
+from stylegan2.weights import StateDict, read_initial
+
+if TYPE_CHECKING:
+    from stylegan2.fid import FID
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     switch: dict[str, Any] = {"type": arguments.boolean, "nargs": "?", "const": True, "metavar": "0|1"}
     parser.add_argument("--outdir", type=Path, required=True, help="each run gets a new numbered folder in here")
     parser.add_argument("--dry-run", "-n", action="store_true", help="check the data, print the settings and stop")
@@ -35,6 +37,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument_group("data").add_argument
     add("--data", metavar="PATH", help="a folder or zip of images, IDX files, or `digits`")
     add("--resolution", type=int, help="crop and resize to this power of two (the nearest to the images' size)")
+    add("--channels", dest="image_channels", type=int, choices=(1, 3), help="grey or colour (as the images are)")
     add("--cond", **switch, help="condition on the labels")
     add("--labels", choices=("file", "folders"), help="take labels from dataset.json or from folder names (file)")
     add("--mirror", **switch, help="also train on mirror images")
@@ -50,67 +53,64 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--target", type=float, help="the mean sign of D on reals that --aug ada aims for")
     add("--freezed", type=int, metavar="N", help="freeze the discriminator's first N layers")
     add("--precision", type=arguments.precision, help="fp32, bf16 or fp16 (half on a GPU, fp32 on a CPU)")
+    add("--fp32", **switch, help="the same as --precision fp32")
     add("--snap", type=float, metavar="TICKS", help="ticks of 4 kimg between snapshots")
     add("--seed", type=int)
 
     add = parser.add_argument_group("quality").add_argument
-    add("--metrics", choices=("none", "fid"), default="none", help="what to measure at each snapshot (none)")
+    add(
+        "--metrics",
+        choices=("none", "fid", "fid50k_full"),
+        default="none",
+        help="what to measure at each snapshot (none)",
+    )
     add("--fid-network", metavar="NAME", help="inception (the default), timm/MODEL, or module:function")
     add("--fid-size", type=arguments.at_least(8), metavar="PIXELS", help="input size for a timm model (its own)")
     add("--fid-samples", type=arguments.at_least(2), metavar="N", help="generated images (50000)")
     add_hardware_arguments(parser)
 
     args = parser.parse_args(argv)
-    if args.metrics != "fid" and (args.fid_network or args.fid_size or args.fid_samples):
+    if args.metrics == "none" and (args.fid_network or args.fid_size or args.fid_samples):
         parser.error("the --fid options do nothing without --metrics fid; add it")
+    if args.fp32:
+        if args.precision not in (None, "fp32"):
+            parser.error(f"--fp32 contradicts --precision {args.precision}; leave one out")
+        args.precision = "fp32"
     return args
 
 
-def describe(plan: Plan, hardware: Hardware) -> str:
-    config = plan.config
-    with torch.device("meta"):
-        generator, discriminator = Generator(config), Discriminator(config)
-    discriminator.freeze(config.freezed)
-    sizes = [sum(parameter.numel() for parameter in network.parameters()) for network in (generator, discriminator)]
-    labels = f"labels of size {config.label_dim}" if config.cond else "no labels"
-    return (
-        f"Data: {len(plan.dataset):,} {'grey' if config.image_channels == 1 else 'colour'} images at "
-        f"{config.resolution} x {config.resolution}, {labels}\n"
-        f"Networks: {sizes[0]:,} parameters in G, {sizes[1]:,} in D, {config.precision}\n"
-        f"Training: {plan.done.images / 1000:g} to {config.kimg:g} kimg, batch {config.batch}, "
-        f"{hardware.ranks} x {'GPU' if hardware.gpu else 'CPU'}, ZeRO stage {hardware.stage}"
+def load_fid(args: argparse.Namespace, plan: Plan, hardware: Hardware) -> "FID":
+    from stylegan2.features import INCEPTION, load_features
+    from stylegan2.fid import FID, STANDARD_SAMPLES
+
+    if len(plan.dataset) < 2:
+        raise InputError("FID needs at least two real images. Add more, or leave out --metrics fid.")
+    name = args.fid_network or INCEPTION
+    return FID(
+        plan.dataset,
+        load_features(name, args.fid_size),
+        name=f"{name} at {args.fid_size} px" if args.fid_size else name,
+        samples=args.fid_samples or STANDARD_SAMPLES,
+        batch=plan.config.images_at_once(hardware.ranks),
+        workers=hardware.workers,
     )
 
 
-def train(args: argparse.Namespace, plan: Plan, hardware: Hardware) -> None:
+def train(
+    args: argparse.Namespace, plan: Plan, hardware: Hardware, initial: dict[str, StateDict], fid: "FID | None"
+) -> None:
     # Lightning and DeepSpeed take seconds to import, which a mistyped option should not wait for.
     from pytorch_lightning.loggers import TensorBoardLogger
-    from stylegan2.features import INCEPTION, load_features
-    from stylegan2.fid import FID, STANDARD_SAMPLES
     from stylegan2.module import generator_ema
     from stylegan2.progress import ImageProgress
     from stylegan2.snapshots import Snapshots
     from stylegan2.training import build_module, build_trainer, fit, is_first_rank
-    from stylegan2.weights import start_from
+    from stylegan2.transfer import Transfer
 
     config = plan.config
     module = build_module(config, hardware)
     module.images_seen = plan.done.images
-    if args.init:
-        start_from(args.init, module.generator, module.discriminator)
-    fid = None
-    if args.metrics == "fid":
-        if len(plan.dataset) < 2:
-            raise InputError("FID needs at least two real images. Add more, or leave out --metrics fid.")
-        name = args.fid_network or INCEPTION
-        fid = FID(
-            plan.dataset,
-            load_features(name, args.fid_size),
-            name=f"{name} at {args.fid_size} px" if args.fid_size else name,
-            samples=args.fid_samples or STANDARD_SAMPLES,
-            batch=module.micro_batch,
-            workers=hardware.workers,
-        )
+    transfer = [Transfer(module, initial)] if initial else []
 
     run = args.outdir
     if is_first_rank(hardware):  # the others run this script too, but rank 0 says where everything is written
@@ -122,7 +122,7 @@ def train(args: argparse.Namespace, plan: Plan, hardware: Hardware) -> None:
     trainer = build_trainer(
         hardware,
         iterations=plan.iterations,
-        callbacks=[ema, ImageProgress(), snapshots],
+        callbacks=[ema, *transfer, ImageProgress(), snapshots],
         logger=TensorBoardLogger(run, name="", version="", default_hp_metric=False),
         log_every_n_steps=16,
         default_root_dir=run,  # where SIGTERM saves last.ckpt
@@ -143,10 +143,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         else:
             preset = args.cfg or ("tiny" if args.data == "digits" else "auto")
             plan = plan_new(preset, changes, hardware, transfer=args.init is not None)
+        require_apart(args.outdir, plan.config.data)
+        initial = read_initial(args.init, plan.config) if args.init else {}
+        fid = load_fid(args, plan, hardware) if args.metrics != "none" else None
         if args.dry_run:
             print(yaml.safe_dump(asdict(plan.config), sort_keys=False), describe(plan, hardware), sep="\n")
         else:
-            train(args, plan, hardware)
+            train(args, plan, hardware, initial, fid)
 
 
 if __name__ == "__main__":

@@ -125,6 +125,58 @@ def test_transfer_starts_from_official_state_dicts_and_freezes(ranks, inputs, fo
     assert kept == {"b8.fromrgb", "b8.conv0"}
 
 
+@pytest.mark.parametrize("stage", [1, 3])
+def test_transfer_takes_the_generator_and_its_average_apart(ranks, run, inputs, tmp_path, stage):
+    def first_state():
+        def save_and_stop(module, *arguments):
+            module.trainer.save_checkpoint(tmp_path / "first.ckpt")
+            raise SystemExit
+
+        with mock.patch.object(StyleGAN, "on_train_batch_start", save_and_stop), pytest.raises(SystemExit):
+            run_train(tmp_path / "runs", *inputs, "--init", run, "--stage", stage)
+
+    ranks(2).run(first_state, timeout=180, disposable=True)
+    for part in ({"submodule": "generator"}, {"submodule": "generator", "ema": True}, {"submodule": "discriminator"}):
+        expected = load_weights(run / "last.ckpt", **part)
+        torch.testing.assert_close(load_weights(tmp_path / "first.ckpt", **part), expected, rtol=0, atol=0)
+
+
+def test_last_is_a_link_to_the_newest_snapshot(run):
+    assert os.readlink(run / "last.ckpt") == "network-snapshot-000000.096.ckpt"
+
+
+def test_resume_refuses_a_settings_file_that_was_edited(run, inputs, folder, tmp_path, capsys):
+    options = *inputs, "--outdir", tmp_path, "--resume", run, "--kimg", 1, "--batch", 4, "--dry-run"
+    train.main(list(map(str, options)))
+    assert "0.096 to 1 kimg" in capsys.readouterr().out
+    text = (folder / "small.yaml").read_text()
+    (folder / "small.yaml").write_text(text.replace("lr: 0.01", "lr: 0.02"))
+    try:
+        assert "lr is 0.02 there and 0.01 in the checkpoint" in fails(train, *options)
+    finally:
+        (folder / "small.yaml").write_text(text)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--data {few} --batch 14 --gpus 2", "group is 1 and not 4, which turns that layer off"),
+        ("--data {few} --channels 1", "Warning: the colour images will be turned grey"),
+        ("--data {few} --cond", "Warning: 1,990 of the 1,991 classes have no image"),
+        ("--data digits --channels 3 --fp32=1", "1,797 colour images"),
+        ("--data {few} --resume {run} --kimg 1", "has trained on 20 images and now has 2"),
+    ],
+)
+def test_the_summary_says_what_may_not_be_meant(run, tmp_path, capsys, options, expected):
+    for name in "ab":
+        (tmp_path / "few" / name).mkdir(parents=True)
+        Image.new("RGB", (8, 8), "red").save(tmp_path / "few" / name / "x.png")
+    (tmp_path / "few/dataset.json").write_text('{"labels": [["a/x.png", 1990], ["b/x.png", 1990]]}')
+    options = options.format(few=tmp_path / "few", run=run)
+    train.main([*options.split(), "--outdir", str(tmp_path / "out"), "--cpu", "--dry-run"])
+    assert expected in capsys.readouterr().out
+
+
 def test_fid_is_logged_and_marked_as_not_comparable(run):
     records = [json.loads(line) for line in (run / "metric-fid.jsonl").read_text().splitlines()]
     assert [(each["kimg"], each["reals"], each["comparable"]) for each in records] == [
@@ -149,7 +201,7 @@ def test_dry_run_prints_the_settings_and_writes_nothing(inputs, tmp_path, capsys
         ]
     )
     printed = capsys.readouterr().out
-    for expected in ("gamma: 7.0", "precision: bf16", "20 colour images at 16 x 16, labels of size 2", "2 x CPU"):
+    for expected in ("gamma: 7.0", "precision: bf16", "20 colour images at 16 x 16, 2 classes", "2 x CPU"):
         assert expected in printed
     assert not (tmp_path / "out").exists()
 
@@ -168,7 +220,10 @@ def test_dry_run_prints_the_settings_and_writes_nothing(inputs, tmp_path, capsys
         ("--resume {run}/reals.png", "use --init"),
         ("--resume {run}/../../data", "not a checkpoint"),
         ("--init {run} --resolution 16", "don't fit this generator"),
+        ("--init {run} --channels 1 --dry-run", "--channels"),
         ("--metrics fid --fid-network vgg", "Use inception"),
+        ("--metrics fid50k_full --fid-network vgg --dry-run", "Use inception"),
+        ("--outdir {run}/../../data/0/out", "is inside the data"),
     ],
 )
 def test_bad_options_stop_before_a_run_is_made(inputs, run, tmp_path, options, message):

@@ -16,12 +16,13 @@ from stylegan2.runs import create_run, find_checkpoint
         (256, 8, 64, 4, 0.0025, 0.2048, 20),
         (1024, 1, 4, 4, 0.002, 52.4288, 1.25),
         (1024, 32, 64, 2, 0.002, 3.2768, 20),
-        (32, 3, 63, 3, 0.0025, 0.2048 / 63, 19.6875),
+        (32, 3, 60, 4, 0.0025, 0.2048 / 60, 18.75),
+        (32, 12, 48, 4, 0.0025, 0.2048 / 48, 15),
     ],
 )
 def test_auto_follows_the_official_rules(resolution, ranks, batch, group, lr, gamma, ema_kimg):
     config = resolve(read_preset("auto"), resolution=resolution, ranks=ranks)
-    assert (config.batch, config.mbstd_group, config.lr, config.ema_kimg) == (batch, group, lr, ema_kimg)
+    assert (config.batch, config.stddev_group(ranks), config.lr, config.ema_kimg) == (batch, group, lr, ema_kimg)
     assert config.gamma == pytest.approx(gamma)
 
 

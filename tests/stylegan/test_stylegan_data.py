@@ -79,6 +79,7 @@ def test_zips_inside_a_folder_bring_their_own_labels(folder, tmp_path):
         ("a.pgm", Image.new("I;16", (8, 8), 100 * 257), (100,)),
         ("a.TIFF", Image.new("I;16B", (8, 8), 100 * 257), (100,)),
         ("a.tif", Image.new("F", (8, 8), 0.4), (102,)),
+        ("a.tif", Image.new("I", (8, 8), 100), (100,)),
         ("a.tif", Image.new("LAB", (8, 8), (255, 128, 128)), (255, 255, 255)),
     ],
 )
@@ -118,6 +119,30 @@ def test_every_unreadable_image_is_named(folder):
         open_dataset(str(folder))
 
 
+def test_values_with_no_known_scale_are_named(folder):
+    write(folder / "signed.tif", Image.new("F", (8, 8), -0.5))
+    with pytest.raises(InputError, match=r"signed\.tif: its values run from -0\.5"):
+        open_dataset(str(folder))
+
+
+def test_threads_check_a_zip_whose_members_have_timestamps(tmp_path):
+    with zipfile.ZipFile(tmp_path / "set.zip", "w") as archive:
+        for index in range(1000):
+            member = zipfile.ZipInfo(f"{index}.png")
+            member.extra = struct.pack("<HHBI", 0x5455, 5, 1, 0)
+            with archive.open(member, "w") as file:
+                Image.effect_noise((32, 32), 50).save(file, "PNG")
+    assert len(open_dataset(str(tmp_path / "set.zip"))) == 1000
+
+
+def test_a_folder_named_digits_is_not_passed_over(folder, monkeypatch):
+    folder.rename(folder.with_name("digits"))
+    monkeypatch.chdir(folder.parent)
+    with pytest.raises(InputError, match=r"--data \./digits"):
+        open_dataset("digits")
+    assert len(open_dataset("./digits")) == 3
+
+
 def test_an_image_that_breaks_later_is_not_hidden_by_the_cache(folder):
     open_dataset(str(folder))
     (folder / "cats/a.png").write_bytes(b"broken")
@@ -142,7 +167,7 @@ def test_data_that_is_no_data_is_named(tmp_path, name, message):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("values", [(2, 0, 1), (2.0, "0", " 1"), ("zebra", "ant", "bee")])
+@pytest.mark.parametrize("values", [(2, 0, 1), (2.0, "0", " 1"), ("zebra", "ant", "bee"), ("Nan", "911", "Infinity")])
 def test_classes_become_one_hot(folder, values, encoding):
     label(folder, *values, encoding=encoding)
     assert open_dataset(str(folder), labels="file").labels(np.arange(3)).tolist() == [[0, 0, 1], [1, 0, 0], [0, 1, 0]]
@@ -208,6 +233,18 @@ def test_folders_are_classes_only_when_asked(folder):
     write(folder / "loose.png", shade(0))
     with pytest.raises(InputError, match=r"loose\.png"):
         classes(folder, "folders")
+
+
+def test_train_and_val_are_not_classes(tmp_path):
+    for name in ("Val/cat", "Val/dog", "train/cat", "train/dog", "train/eel"):
+        write(tmp_path / name / "a.png", shade(0))
+    assert classes(tmp_path, "folders") == [0, 1, 0, 1, 2]
+
+
+def test_a_label_file_that_is_gone_is_named(folder):
+    (folder / "dataset.json").symlink_to("nowhere")
+    with pytest.raises(InputError, match=r"dataset\.json can't be read"):
+        classes(folder)
 
 
 def idx(array):

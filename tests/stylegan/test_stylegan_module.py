@@ -95,7 +95,7 @@ def train_both_ways(stage, changes):
     return actual, expected, module.augment.p.item(), seen["random_state"]
 
 
-@pytest.mark.parametrize(("stage", "changes"), [(1, {"path_length_weight": 0.0}), (3, {})])
+@pytest.mark.parametrize(("stage", "changes"), [(1, {"path_length_weight": 0.0, "gamma": 0.0}), (3, {})])
 def test_sharded_training_is_the_papers_loop(ranks, stage, changes):
     (actual, expected, p, random_state), (_, _, other_p, other_state) = ranks(2).run(
         train_both_ways, stage, changes, timeout=180

@@ -7,6 +7,13 @@ import torch
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+def largest_divisor(number: int, limit: int) -> int:
+    divisor = min(number, limit)
+    while number % divisor:
+        divisor -= 1
+    return divisor
+
+
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     resolution: int

@@ -43,7 +43,7 @@ class Draws:
 def random_geometry(count: int, size: int, p: Tensor) -> Tensor:
     """[N, 2, 3] maps from an output position to its source, as (x, y) in pixels from the centre."""
     draws = Draws(count, p)
-    turns = Draws(count, 1 - (1 - p).clamp(min=0).sqrt())  # so that at least one of the two happens with chance p
+    turns = Draws(count, 1 - (1 - p).sqrt())  # so that at least one of the two happens with chance p
     flip = draws.sign()
     quarter_turn = draws.uniform(0, 4).floor() * (math.pi / 2)
     whole_shift = (draws.uniform(-0.125, 0.125, 2) * size).round()

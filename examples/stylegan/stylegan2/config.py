@@ -3,13 +3,13 @@
 import difflib
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, get_args
 
 import yaml
 
-from .architecture import DTYPES, Architecture
+from .architecture import DTYPES, Architecture, largest_divisor
 from .errors import InputError
 
 PRESETS = Path(__file__).parent / "presets"
@@ -22,6 +22,7 @@ class Config(Architecture):
 
     cfg: str = ""  # the preset that these came from
     data: str = ""
+    images: int = 0  # in the data
     cond: bool = False
     labels: str = "file"  # or "folders"
     mirror: bool = False
@@ -76,12 +77,14 @@ class Config(Architecture):
                 f"Use --batch {math.ceil(self.batch / ranks) * ranks}."
             )
         share = self.batch // ranks
-        return share // _largest_divisor(share, self.micro_batch or share)
+        return share // largest_divisor(share, self.micro_batch or share)
 
-    def fitted_to(self, ranks: int) -> "Config":
-        """With a minibatch-stddev group that divides the micro-batch, as it must."""
-        parts = self.micro_batches(ranks)
-        return replace(self, mbstd_group=_largest_divisor(self.batch // ranks // parts, self.mbstd_group))
+    def images_at_once(self, ranks: int) -> int:
+        return self.batch // ranks // self.micro_batches(ranks)
+
+    def stddev_group(self, ranks: int) -> int:
+        """`mbstd_group`, shrunk until it divides the micro-batch."""
+        return largest_divisor(self.images_at_once(ranks), self.mbstd_group)
 
 
 def check_resolution(resolution: object) -> None:
@@ -96,10 +99,6 @@ def _check_type(name: str, value: object, annotation: Any) -> None:
     ):
         words = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
         raise InputError(f"{name} is {value!r}. Use {words[allowed[0]]}.")
-
-
-def _largest_divisor(number: int, limit: int) -> int:
-    return next(divisor for divisor in range(min(number, limit), 0, -1) if number % divisor == 0)
 
 
 def preset_names() -> list[str]:
@@ -134,7 +133,8 @@ def read_preset(name: str) -> dict[str, Any]:
 
 def resolve(preset: Mapping[str, Any], *, resolution: int, ranks: int = 1, **changes: Any) -> Config:
     """Fills in the preset's `auto` values, then applies `changes`. A new batch is not split unless asked to be."""
-    batch = max(min(ranks * min(4096 // resolution, 32), 64) // ranks, 1) * ranks
+    share = max(min(4096 // resolution, 32, 64 // ranks), 1)
+    batch = ranks * (share // 4 * 4 or share)  # in whole minibatch-stddev groups, on any number of ranks
     automatic = {
         "batch": batch,
         "channel_base": 32768 if resolution >= 512 else 16384,
@@ -145,4 +145,6 @@ def resolve(preset: Mapping[str, Any], *, resolution: int, ranks: int = 1, **cha
     settings = {key: automatic.get(key, value) if value == "auto" else value for key, value in preset.items()}
     if "batch" in changes:
         settings["micro_batch"] = None
-    return Config(**{**settings, **changes, "resolution": resolution}).fitted_to(ranks)
+    config = Config(**{**settings, **changes, "resolution": resolution})
+    config.micro_batches(ranks)  # refuses a batch that the ranks can't share
+    return config

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from .architecture import Architecture
+from .architecture import Architecture, largest_divisor
 from .errors import InputError
 from .layers import Conv, Dense, as_block_input, resample_filter
 from .mapping import Mapping
@@ -14,7 +14,7 @@ from .mapping import Mapping
 def append_minibatch_stddev(x: Tensor, group: int) -> Tensor:
     """Adds a channel that holds the variation within each sample's group. Groups are strided through the batch."""
     count, _, height, width = x.shape
-    group = min(group, count)
+    group = largest_divisor(count, group)
     grouped = x.unflatten(0, (group, count // group))
     variance = (grouped - grouped.mean(0)).square().mean(0)
     stddev = (variance + 1e-8).sqrt().mean((1, 2, 3))  # [N / group]

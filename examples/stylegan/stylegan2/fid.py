@@ -17,6 +17,7 @@ from .cache import cache_path, writing
 from .data import ImageDataset
 from .features import INCEPTION
 from .generator import Generator
+from .hardware import tf32
 from .pictures import to_bytes
 
 STANDARD_SAMPLES = 50_000
@@ -43,7 +44,7 @@ class FID:
     ) -> None:
         self.dataset, self.samples, self.batch, self.workers = dataset, samples, batch, workers
         self.cache = cache_path(
-            "fid.safetensors", dataset.source.version, dataset.resolution, name, _fingerprint(network)
+            "fid.safetensors", dataset.source.version, dataset.resolution, dataset.channels, name, _fingerprint(network)
         )
         with torch.no_grad():
             self.metric = FrechetInceptionDistance(network, input_img_size=(3, dataset.resolution, dataset.resolution))
@@ -64,10 +65,7 @@ class FID:
         rank, ranks = strategy.global_rank, strategy.world_size
         self.metric.to(device).reset()
         # TF32 would make the score depend on the GPU.
-        with (
-            torch.random.fork_rng([device] if device.type == "cuda" else []),
-            torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
-        ):
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), tf32(False):
             self._take_reals(strategy)
             torch.manual_seed(rank)
             draws = np.random.default_rng(0).integers(len(self.dataset), size=self.samples)[rank::ranks]

@@ -1,7 +1,9 @@
-"""Where a run goes and which fast paths it takes. None of this changes what is trained."""
+"""Where a run goes and which fast paths it takes."""
 
 import argparse
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -37,6 +39,18 @@ class Hardware:
         if not self.gpu:
             return "fp32"
         return "bf16" if torch.cuda.get_device_capability(0) >= (8, 0) else "fp16"
+
+
+@contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    """Whether a GPU may round the inputs of fp32 products and convolutions to 10 bits."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32
+    matmul.allow_tf32 = cudnn.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before
 
 
 def add_hardware_arguments(parser: argparse.ArgumentParser) -> None:

@@ -56,14 +56,12 @@ class StyleGAN(GANZeroModule):
         super().__init__(schedule=build_schedule(config, ranks=ranks, compiled=compiled, graphed=graphed))
         self.save_hyperparameters("settings", logger=False)
         self.config = config
-        self.micro_batch = config.batch // ranks // config.micro_batches(ranks)
+        self.micro_batch = config.images_at_once(ranks)
         self.generator, self.discriminator = Generator(config), Discriminator(config)
         self.discriminator.freeze(config.freezed)
         self.augment = nn.Identity() if config.aug == "noaug" else Augment(config.p)
         self.register_buffer("path_length_mean", torch.zeros(()))
-        self.register_buffer(
-            "real_signs", torch.zeros(2)
-        )  # the sum of the signs of D's logits on reals, and their count
+        self.register_buffer("real_signs", torch.zeros(2))  # the sum of the signs of D(real), and their count
         self.images_seen = 0
 
     def configure_optimizers(self) -> tuple[torch.optim.Optimizer, torch.optim.Optimizer]:
@@ -71,8 +69,11 @@ class StyleGAN(GANZeroModule):
             trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
             return torch.optim.Adam(trained, lr=self.config.lr * correction, betas=(0.0, 0.99**correction), fused=True)
 
-        # The paper's CIFAR-10 runs kept G's lazy-regularisation correction although they had no path length.
-        return adam(self.generator, 1.0 if self.config.path_length_weight else 0.8), adam(self.discriminator, 1.0)
+        # A penalty that is off has no phase, but keeps its lazy correction, as in the paper's CIFAR-10 runs.
+        return (
+            adam(self.generator, 1.0 if self.config.path_length_weight else 4 / 5),
+            adam(self.discriminator, 1.0 if self.config.gamma else 16 / 17),
+        )
 
     def generator_loss(self, batch: Batch) -> Tensor:
         return F.softplus(-self._fake_logits(batch.generator_labels)).mean()

@@ -6,14 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from .architecture import Architecture
-from .config import Config, read_preset, resolve
+from .config import Config, preset_names, read_preset, resolve
 from .data import ImageDataset, open_dataset
-from .errors import InputError
+from .errors import InputError, listing
 from .hardware import Hardware
 from .runs import Progress, read_checkpoint
 
 # A checkpoint's weights, optimizer state and buffers depend on these.
 _FIXED = ({field.name for field in fields(Architecture)} - {"precision", "mbstd_group"}) | {"cond", "freezed"}
+# Trained networks overfit new data sooner, and their average needs no warm-up.
+_TRANSFER: dict[str, Any] = {"ada_kimg": 100.0, "ema_ramp_up": None}
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Plan:
     config: Config
     dataset: ImageDataset
     done: Progress
+    before: Config | None = None  # of the run that is resumed
 
     @property
     def iterations(self) -> int:
@@ -34,9 +37,11 @@ def _open(settings: Mapping[str, Any]) -> tuple[ImageDataset, dict[str, Any]]:
     if not data:
         raise InputError("There is no data to train on. Add --data with a folder, a zip, IDX files, or `digits`.")
     labels = settings.get("labels", Config.labels) if settings.get("cond") else None
-    dataset = open_dataset(str(data), resolution=settings.get("resolution"), labels=labels)
+    resolution, channels = settings.get("resolution"), settings.get("image_channels")
+    dataset = open_dataset(str(data), resolution=resolution, labels=labels, channels=channels)
     return dataset, {
         "data": data if data == "digits" else str(Path(data).expanduser().absolute()),
+        "images": len(dataset),
         "resolution": dataset.resolution,
         "image_channels": dataset.channels,
         "label_dim": dataset.label_dim,
@@ -56,8 +61,8 @@ def _check_options(config: Config, changes: Mapping[str, Any]) -> None:
 
 def plan_new(preset_name: str, changes: Mapping[str, Any], hardware: Hardware, *, transfer: bool = False) -> Plan:
     preset = {"precision": hardware.default_precision, **read_preset(preset_name), "cfg": preset_name}
-    if transfer:  # trained networks overfit new data sooner, and their average needs no warm-up
-        preset |= {"ada_kimg": 100.0, "ema_ramp_up": None}
+    if transfer:  # a file of the user's own has the last word
+        preset = preset | _TRANSFER if preset_name in preset_names() else _TRANSFER | preset
     dataset, facts = _open({**preset, **changes})
     config = resolve(preset, ranks=hardware.ranks, **{**changes, **facts})
     _check_options(config, changes)
@@ -70,7 +75,8 @@ def plan_resumed(checkpoint: Path, preset_name: str | None, changes: Mapping[str
     """The checkpoint's settings with `changes` on top. Naming its preset again, as a repeated command does, is fine."""
     before, done = read_checkpoint(checkpoint)
     dataset, facts = _open({**asdict(before), **changes})
-    config = replace(before, **{**changes, **facts}).fitted_to(hardware.ranks)
+    config = replace(before, **{**changes, **facts})
+    config.micro_batches(hardware.ranks)  # refuses a batch that the ranks can't share
     _check_options(config, changes)
     faults = [
         f"{name} from {getattr(before, name)} to {getattr(config, name)}"
@@ -87,8 +93,24 @@ def plan_resumed(checkpoint: Path, preset_name: str | None, changes: Mapping[str
         raise InputError(
             f"--resume can't change {', '.join(faults)}. To start a new run from these weights, use --init."
         )
+    if preset_name is not None and preset_name not in preset_names():
+        _require_unedited(preset_name, config, overridden={"cfg", *changes, *facts})
     if round(config.kimg * 1000) <= done.images:
         raise InputError(
             f"{checkpoint} has already seen {done.images / 1000:g} kimg. To train on, give a larger --kimg."
         )
-    return Plan(config, dataset, done)
+    return Plan(config, dataset, done, before)
+
+
+def _require_unedited(path: str, config: Config, overridden: set[str]) -> None:
+    if "batch" in overridden:
+        overridden = overridden | {"micro_batch"}
+    if edits := [
+        f"{name} is {value} there and {getattr(config, name)} in the checkpoint"
+        for name, value in read_preset(path).items()
+        if name not in overridden and value not in ("auto", getattr(config, name))
+    ]:
+        raise InputError(
+            f"--resume takes its settings from the checkpoint, and {path} has others:{listing(edits)}"
+            "Leave out --cfg and give changes as options, such as --kimg; or start a new run with --init."
+        )

@@ -37,6 +37,25 @@ def create_run(outdir: Path, description: str) -> Path:
         raise InputError(f"Can't make a run in {outdir}: {error.strerror}. Choose another --outdir.") from None
 
 
+def link_last(snapshot: Path) -> bool:
+    """Points `last.ckpt` at a snapshot beside it, in one step. False on a file system that has no links."""
+    link = snapshot.with_name(".last.tmp")
+    try:
+        link.symlink_to(snapshot.name, target_is_directory=True)
+        link.replace(snapshot.with_name("last.ckpt"))
+    except OSError:
+        link.unlink(missing_ok=True)
+        return False
+    return True
+
+
+def require_apart(outdir: Path, data: str) -> None:
+    if data != "digits" and outdir.resolve().is_relative_to(Path(data).resolve()):
+        raise InputError(
+            f"{outdir} is inside the data, so the sample grids would be trained on. Choose another --outdir."
+        )
+
+
 def find_checkpoint(path: Path) -> Path:
     """`path` is a checkpoint, a run, or a folder of runs, which stands for the newest that has a checkpoint."""
     if path.is_file():

@@ -17,6 +17,7 @@ from .data import ImageDataset
 from .fid import FID
 from .module import StyleGAN
 from .pictures import grid, save_png, to_bytes
+from .runs import link_last
 
 TICK = 4000  # images
 
@@ -57,8 +58,9 @@ class Snapshots(Callback):
         kimg = (
             f"{seen // 1000:06d}" if interval % 1000 == 0 and module.config.kimg % 1 == 0 else f"{seen / 1000:010.3f}"
         )
-        trainer.save_checkpoint(self.directory / f"network-snapshot-{kimg}.ckpt")
-        trainer.save_checkpoint(self.directory / "last.ckpt")
+        trainer.save_checkpoint(snapshot := self.directory / f"network-snapshot-{kimg}.ckpt")
+        if not trainer.strategy.broadcast(trainer.is_global_zero and link_last(snapshot)):
+            trainer.save_checkpoint(self.directory / "last.ckpt")
         with self.ema.applied():
             self._show_fakes(trainer, module, f"fakes{kimg}.png")
             if self.fid is not None:

@@ -15,7 +15,7 @@ from gan_zero import GANZeroStrategy
 
 from .config import Config
 from .data import ImageDataset, training_loader
-from .hardware import Hardware
+from .hardware import Hardware, tf32
 from .module import StyleGAN
 from .ops import use_backend
 
@@ -32,8 +32,6 @@ def build_trainer(
     hardware: Hardware, *, iterations: int, callbacks: list[Callback], logger: Logger | bool = False, **options: Any
 ) -> Trainer:
     logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)  # its notes would break up the progress bar
-    if hardware.gpu:
-        torch.set_float32_matmul_precision("high")
     # A requeued job would start a new run from nothing. Without requeueing, SLURM's SIGTERM saves for --resume.
     on_slurm = SLURMEnvironment.detect() and not TorchElasticEnvironment.detect()
     return Trainer(
@@ -77,7 +75,8 @@ def fit(
         workers=hardware.workers,
         pin_memory=hardware.gpu,
     )
-    with warnings.catch_warnings(), use_backend("auto" if hardware.fast else "plain"):
+    rounded = hardware.gpu and config.precision != "fp32"
+    with warnings.catch_warnings(), use_backend("auto" if hardware.fast else "plain"), tf32(rounded):
         warnings.filterwarnings("ignore", ".*does not have many workers")
         warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's use of torch, and nothing that a user can change
         # The loader has no state to restore: it starts from the count of images.

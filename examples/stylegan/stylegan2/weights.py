@@ -1,18 +1,17 @@
 """Weights from a checkpoint of this trainer, or from a file of state dicts with the official names."""
 
-import pickle
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from gan_zero import load_weights
 
 from .architecture import Architecture
+from .discriminator import Discriminator
 from .errors import InputError, listing
 from .generator import Generator, SynthesisBlock
 from .runs import find_checkpoint, read_checkpoint
@@ -30,7 +29,7 @@ def _read_file(path: Path) -> Mapping[str, StateDict]:
     content: Any
     try:
         content = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-    except (pickle.UnpicklingError, SafetensorError, RuntimeError, EOFError, KeyError, IndexError, OSError):
+    except Exception:  # unpickling other bytes raises nearly every type
         content = None
     if _is_generator(content):
         return {"G_ema": content}
@@ -43,7 +42,7 @@ def _read_file(path: Path) -> Mapping[str, StateDict]:
     )
 
 
-def _fill(network: nn.Module, state: StateDict, origin: Path) -> None:
+def _require_fit(network: nn.Module, state: StateDict, origin: Path) -> None:
     wanted = {name: list(tensor.shape) for name, tensor in network.state_dict().items()}
     found = {name: list(tensor.shape) for name, tensor in state.items()}
     if faults := [
@@ -53,9 +52,8 @@ def _fill(network: nn.Module, state: StateDict, origin: Path) -> None:
     ]:
         raise InputError(
             f"The weights in {origin} don't fit this {type(network).__name__.lower()}:{listing(faults, 5)}"
-            "Use the --cfg, --resolution and --cond that they were trained with."
+            "Use the --cfg, --resolution, --channels and --cond that they were trained with."
         )
-    network.load_state_dict(state)
 
 
 def _architecture_of(state: StateDict) -> Architecture:
@@ -88,18 +86,27 @@ def load_generator(path: Path) -> Generator:
     for block in generator.modules():
         if isinstance(block, SynthesisBlock):
             block.dtype = torch.float32
-    _fill(generator, state, path)
+    _require_fit(generator, state, path)
+    generator.load_state_dict(state)
     return generator.eval().requires_grad_(False)
 
 
-def start_from(path: Path, generator: nn.Module, discriminator: nn.Module) -> None:
-    """For transfer learning: the weights alone, with no optimizer state and no count of images."""
+def read_initial(path: Path, architecture: Architecture) -> dict[str, StateDict]:
+    """`G`, `D` and `G_ema` for transfer learning: the weights alone, with no optimizer state and no count of images."""
     if path.is_file():
         states = _read_file(path)
         if "G" not in states or "D" not in states:
             raise InputError(f'--init needs both networks, and {path} lacks one. Save them as {{"G": ..., "D": ...}}.')
     else:
         path = find_checkpoint(path)
-        states = {"G": load_weights(path, submodule="generator"), "D": load_weights(path, submodule="discriminator")}
-    _fill(generator, states["G"], path)
-    _fill(discriminator, states["D"], path)
+        read_checkpoint(path)  # refuses that of another model
+        states = {
+            "G": load_weights(path, submodule="generator"),
+            "D": load_weights(path, submodule="discriminator"),
+            "G_ema": load_weights(path, submodule="generator", ema=True),
+        }
+    initial = {"G": states["G"], "D": states["D"], "G_ema": states.get("G_ema", states["G"])}
+    with torch.device("meta"):
+        for name, state in initial.items():
+            _require_fit(Discriminator(architecture) if name == "D" else Generator(architecture), state, path)
+    return initial

@@ -21,8 +21,8 @@ from .source import Source
 class ImageDataset(Dataset[Tensor]):
     """Items are uint8 [channels, resolution, resolution], each read from its file when asked for."""
 
-    def __init__(self, source: Source, resolution: int, labels: np.ndarray | None) -> None:
-        self.source, self.resolution, self.channels = source, resolution, source.channels
+    def __init__(self, source: Source, resolution: int, labels: np.ndarray | None, channels: int | None = None) -> None:
+        self.source, self.resolution, self.channels = source, resolution, channels or source.channels
         self._labels = np.zeros((len(source), 0), np.float32) if labels is None else labels
         self.classes = self._labels if self._labels.ndim == 1 else None
         self.label_dim = self._labels.shape[1] if self._labels.ndim == 2 else int(self._labels.max()) + 1
@@ -39,20 +39,27 @@ class ImageDataset(Dataset[Tensor]):
         return labels if self._labels.ndim == 2 else torch.nn.functional.one_hot(labels, self.label_dim).float()
 
 
-def open_dataset(data: str, *, resolution: int | None = None, labels: str | None = None) -> ImageDataset:
+def open_dataset(
+    data: str, *, resolution: int | None = None, labels: str | None = None, channels: int | None = None
+) -> ImageDataset:
     """`data` is `digits` or a path; `labels` is `file`, `folders` or None.
 
-    The resolution defaults to the power of two nearest to the images' size, up to 1024.
+    The resolution defaults to the power of two nearest to the images' size, up to 1024, and the channels to theirs.
     """
     if resolution is not None:
         check_resolution(resolution)
     source = _open_source(data)
     resolution = resolution or 2 ** min(max(round(math.log2(source.typical_size)), 3), 10)
-    return ImageDataset(source, resolution, None if labels is None else source.labels(labels))
+    return ImageDataset(source, resolution, None if labels is None else source.labels(labels), channels)
 
 
 def _open_source(data: str) -> Source:
     if data == "digits":
+        if Path(data).exists():
+            raise InputError(
+                "`digits` names the bundled data, but there is also one here. "
+                "For yours, give --data ./digits; for the bundled one, start from another folder."
+            )
         return Digits()
     path = Path(data).expanduser().absolute()
     if not path.exists():

@@ -15,13 +15,20 @@ from .tree import Entry
 Label = int | str | tuple[float, ...]
 
 MAX_CLASSES = 100_000
+_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+_NUMBER = re.compile(r"\s*[-+]?\d+(\.\d*)?([eE][-+]?\d+)?\s*")
 _SHAPE = 'Write it as {"labels": [["folder/image.png", 0], ...]}.'
 
 
 def labels_from_folders(images: list[Entry]) -> np.ndarray:
-    """Each folder at the first level that has several is a class, numbered in sorted order."""
+    """Each folder at the first level that has several is a class, numbered in sorted order.
+
+    In `train/cats` and `val/cats`, the class is the cats.
+    """
     folders = [image.name.split("/")[:-1] for image in images]
     level = len(posixpath.commonprefix(folders))
+    if all(len(folder) > level + 1 and folder[level].lower() in _SPLITS for folder in folders):
+        level += 1
     if loose := [str(image) for image, folder in zip(images, folders, strict=True) if len(folder) == level]:
         raise InputError(f"These images are in no class's folder:{listing(loose)}Keep one subfolder for each class.")
     names = [folder[level] for folder in folders]
@@ -32,13 +39,14 @@ def labels_from_folders(images: list[Entry]) -> np.ndarray:
 def labels_from_files(images: list[Entry], label_files: list[Entry]) -> np.ndarray:
     """Whole numbers are classes, names are classes in sorted order, and lists are vectors."""
     known: dict[str, Label] = {}
-    for file in label_files:
-        for path, value in _pairs(file):
-            if value is None or value == "":
-                continue
-            name, label = _canonical(posixpath.join(posixpath.dirname(file.name), path)), _label(value, file, path)
-            if known.setdefault(name, label) != label:
-                raise InputError(f'{file} gives "{path}" two labels, {known[name]} and {label}. Keep one.')
+    given = [(file, path, value) for file in label_files for path, value in _pairs(file) if value not in (None, "")]
+    # "911" is a name beside "Cayenne", and a number beside "912".
+    quoted_numbers = all(_NUMBER.fullmatch(value) for _, _, value in given if isinstance(value, str))
+    for file, path, value in given:
+        name = _canonical(posixpath.join(posixpath.dirname(file.name), path))
+        label = _label(float(value) if isinstance(value, str) and quoted_numbers else value, file, path)
+        if known.setdefault(name, label) != label:
+            raise InputError(f'{file} gives "{path}" two labels, {known[name]} and {label}. Keep one.')
     if missing := [str(image) for image in images if _canonical(image.name) not in known]:
         raise InputError(
             f"These images have no label in {label_files[0]}:{listing(missing)}"
@@ -60,6 +68,8 @@ def _pairs(file: Entry) -> list[Any]:
     try:
         with file.open() as stream:
             document = json.loads(stream.read())
+    except OSError as error:
+        raise InputError(f"{file} can't be read: {error.strerror}. Replace it, or train without --cond.") from None
     except UnicodeDecodeError:
         raise InputError(f"{file} is not in UTF-8. Save it again with that encoding.") from None
     except json.JSONDecodeError as error:
@@ -89,10 +99,7 @@ def _canonical(path: str) -> str:
 
 def _label(value: Any, file: Entry, path: str) -> Label:
     if isinstance(value, str):
-        try:
-            value = float(value)
-        except ValueError:
-            return unicodedata.normalize("NFC", value.strip())
+        return unicodedata.normalize("NFC", value.strip())
     if isinstance(value, int | float) and 0 <= value < MAX_CLASSES and value == int(value):
         return int(value)
     if isinstance(value, list) and value and all(isinstance(x, int | float) and math.isfinite(x) for x in value):

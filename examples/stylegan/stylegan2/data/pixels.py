@@ -35,12 +35,15 @@ def is_grey(image: Image.Image) -> bool:
 
 def eight_bit(image: Image.Image) -> Image.Image:
     """Upright, in mode L or RGB, with white behind anything transparent."""
+    undeclared = image.mode == "F" or (image.mode == "I" and image.format == "TIFF")  # no value stands for white
     if image.getexif():
         image = ImageOps.exif_transpose(image)
     if image.mode[0] in "IF":
         # Pillow's own conversion clips at 255, which would turn a 16-bit image white.
         values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        white = 65535 if image.mode != "F" else next((top for top in (1, 255) if values.max() < 2 * top), 65535)
+        white = next((top for top in (1, 255) if values.max() < 2 * top), 65535) if undeclared else 65535
+        if values.min() < -0.01 * white or values.max() >= 2 * white:
+            raise ValueError(f"its values run from {values.min():g} to {values.max():g}; scale them to 8 or 16 bits")
         return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

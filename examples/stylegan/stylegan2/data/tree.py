@@ -1,6 +1,8 @@
 """The files in a folder or a zip, as one tree in which a zip is like any other folder."""
 
+import io
 import os
+import threading
 import zipfile
 from collections.abc import Iterator
 from functools import lru_cache
@@ -10,6 +12,8 @@ from typing import IO, NamedTuple
 from ..errors import InputError
 
 _UTF8_FLAG = 0x800
+_LARGEST_MEMBER = 2**30  # bytes that are read of it, should a zip also hold a film
+_ZIP_LOCK = threading.Lock()  # in Python 3.12.3, threads that share a ZipFile move each other's position
 
 
 class Entry(NamedTuple):
@@ -23,7 +27,8 @@ class Entry(NamedTuple):
     def open(self) -> IO[bytes]:
         if self.member is None:
             return open(self.file, "rb")
-        return _archive(self.file, os.getpid(), os.stat(self.file).st_mtime_ns).open(self.member)
+        with _ZIP_LOCK, _archive(self.file, os.getpid(), os.stat(self.file).st_mtime_ns).open(self.member) as member:
+            return io.BytesIO(member.read(_LARGEST_MEMBER))
 
 
 @lru_cache(maxsize=128)

@@ -1,0 +1,23 @@
+"""Starts a new run from trained weights."""
+
+from typing import Any
+
+from pytorch_lightning import Callback, Trainer
+
+from gan_zero import gathered
+
+from .module import StyleGAN
+from .weights import StateDict
+
+
+class Transfer(Callback):
+    """List it after the EMA. That starts as a copy of the generator, which so holds `G_ema` until then."""
+
+    def __init__(self, module: StyleGAN, states: dict[str, StateDict]) -> None:
+        module.generator.load_state_dict(states.pop("G_ema"))
+        module.discriminator.load_state_dict(states.pop("D"))
+        self.states = states
+
+    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
+        with gathered(module.generator):
+            module.generator.load_state_dict(self.states.pop("G"))
