@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Every GPU test and every benchmark, on one card. It is sized for about ten minutes.
+# Every GPU test and every benchmark, on one card. The parts' time limits add up to 21 minutes.
+# One card runs none of NCCL's collectives: the tests of those need two, and skip.
 #
 #   PYTHON  the interpreter (python)
 #   OUT     where the results and the logs go (runs/gpu)
@@ -44,7 +45,7 @@ compare() {
         --budget $((budget * slack)) --timeout $((40 * slack)) --out "$out/$model" --contenders "$@"
 }
 
-everyone=(ganzero-{0,1,2,3} two-engines-{2,3} fsdp2 two-engines-1 merged-adam zero-redundancy lightning-ddp strategy-2)
+everyone=(ganzero-{0,1,2,3} strategy-2 lightning-ddp two-engines-{2,3} fsdp2 two-engines-1 merged-adam zero-redundancy)
 part tests 420 -m pytest -q -m gpu
 compare small 100 "${everyone[@]}"
 compare large 130 "${everyone[@]}"

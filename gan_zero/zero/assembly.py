@@ -80,7 +80,14 @@ def assemble(
     gradients = _gradients(list(slots.values()), buckets, settings, device)
     players = {
         name: Player(
-            name, o, natures[name], [s for s in slots.values() if s.player == name], weights, gradients, device
+            name,
+            o,
+            natures[name],
+            [s for s in slots.values() if s.player == name],
+            weights,
+            gradients,
+            device,
+            settings.offload_optimizer,
         )
         for name, o in optimizers.items()
     }

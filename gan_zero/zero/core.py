@@ -76,6 +76,7 @@ class GANZero:
         self._ranks = Ranks(settings.collective_timeout)
         self._writer = Writer(self._ranks)
         self._peaks = Peaks(self)
+        self._gradients.at_fullest = self._peaks.sample  # type: ignore[method-assign]
         for player in self._players.values():
             player.peaks = self._peaks
         self._averages: dict[str, Any] = {}
@@ -90,7 +91,7 @@ class GANZero:
 
     @staticmethod
     @contextlib.contextmanager
-    def init_sharded(device: torch.device | str = "cpu", *, offload_parameters: bool = False) -> Iterator[None]:
+    def init_sharded(device: torch.device | str, *, offload_parameters: bool = False) -> Iterator[None]:
         """Collective: a context in which modules are built straight into stage 3's shards, on `device`."""
         device = process_group.resolve_device(device)
         process_group.join(device)
@@ -158,6 +159,9 @@ class GANZero:
     def close(self) -> None:
         """Wait for a background save, and release the engine. The weights can still be used and saved."""
         if not self._closed:
+            pulse = Channel.running_pulse()
+            with pulse.giving_up_if_lost() if pulse else contextlib.nullcontext():
+                torch.get_device_module(self._device).synchronize(self._device)
             self._closed = True
             self._block("after `close()` or the end of `fit`. Build a new `GANZero`, or call `fit` again.")
             self._gradients.close()

@@ -39,6 +39,7 @@ class Player:
         weights: Weights,
         gradients: Gradients,
         device: torch.device,
+        offloaded: bool,
     ) -> None:
         self.name, self.optimizer, self.nature, self.device = name, optimizer, nature, device
         self.optimizer_class = type(optimizer)
@@ -54,6 +55,8 @@ class Player:
         self._updated = [slot for slot in slots if slot.shape.numel()]
         self._on_parameters = all(slot.master is slot.param for slot in self._updated)
         self._master_devices = {slot.master.device for slot in self._updated if slot.master is not None}
+        if offloaded:  # Also on a rank that owns none of them, or it would skip in another way than the others.
+            self._master_devices.add(torch.device("cpu"))
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         self._reevaluates = closure is not None and closure.default is closure.empty
 

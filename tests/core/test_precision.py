@@ -151,7 +151,7 @@ def test_a_model_built_into_shards_takes_its_precision(ranks):
     def job():
         expected = build()[0].bfloat16()
         torch.manual_seed(0)
-        with gan_zero.GANZero.init_sharded():
+        with gan_zero.GANZero.init_sharded("cpu"):
             model = Pair()
         zero = gan_zero.GANZero(model, two_optimizers(model), stage=3, precision="bf16-true")
         assert_same_weights(model, expected, rtol=0, atol=0)

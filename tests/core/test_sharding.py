@@ -6,6 +6,7 @@ import gc
 import pytest
 import torch
 import torch.distributed as dist
+from live_memory import live_bytes
 from parity import assert_same, assert_same_weights, build, check, every_stage, shard, train
 from plain_torch import (
     LATENT,
@@ -37,15 +38,6 @@ def deep(**others):
 
 def both_adam(model):
     return {name: adam(getattr(model, name).parameters()) for name in ("generator", "discriminator")}
-
-
-def live_bytes():
-    """All tensor memory in the process that was allocated since `gc.freeze`, whoever holds it."""
-    gc.collect()
-    with torch._C.DisableTorchFunctionSubclass():
-        tensors = [t for t in gc.get_objects() if issubclass(type(t), torch.Tensor) and not t.is_meta]
-        plain = (t for t in tensors if type(t).__torch_dispatch__ is torch.Tensor.__torch_dispatch__)
-        return sum({(s := t.untyped_storage()).data_ptr(): s.nbytes() for t in plain}.values())
 
 
 @every_stage
@@ -190,7 +182,7 @@ def test_building_into_shards_gives_rank_0s_model(ranks, size):
     def job():
         plain_model, plain_optimizers = build(elaborate)
         torch.manual_seed(dist.get_rank())
-        with gan_zero.GANZero.init_sharded():
+        with gan_zero.GANZero.init_sharded("cpu"):
             model = elaborate()
         assert_same_weights(model, plain_model, rtol=0, atol=0)
         train(Plain(plain_model, plain_optimizers), plain_model, count=2)
@@ -210,7 +202,7 @@ def test_building_into_shards_never_holds_the_model(ranks):
                 super().reset_parameters()
                 seen.append(live_bytes())
 
-        with gan_zero.GANZero.init_sharded():
+        with gan_zero.GANZero.init_sharded("cpu"):
             model = nn.Sequential(*(Measured(WIDE, WIDE) for _ in range(12)))
             for layer in model:
                 nn.init.xavier_uniform_(layer.weight)

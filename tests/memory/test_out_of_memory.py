@@ -84,7 +84,7 @@ def test_start_up_without_lightning(ranks):
             exhaust()
 
     def build():
-        with GANZero.init_sharded():
+        with GANZero.init_sharded("cpu"):
             nn.Linear(2**29, 2**29)
 
     def run():

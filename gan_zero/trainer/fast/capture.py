@@ -36,7 +36,7 @@ class Recorder:
         graph = torch.cuda.CUDAGraph()
         pool = torch.cuda.graph_pool_handle() if self._latest is None else self._latest.pool()
         # Not `torch.cuda.graph`: after a failure it hides the cause, and stays on the capturing stream.
-        with _no_garbage_collection(), self.rehearsing():
+        with _no_garbage_collection(), self.rehearsing(), _own_workspaces():
             torch.cuda.synchronize(self.device)
             torch.cuda.empty_cache()  # The pool can't take cached blocks, and none can be released during a capture.
             # Other threads go on calling CUDA: the loader's pinning, NCCL's watchdog, a background save.
@@ -54,6 +54,16 @@ class Recorder:
 def recorder_for(device: torch.device) -> Recorder | None:
     """`None` where there are no CUDA graphs."""
     return Recorder(device) if device.type == "cuda" else None
+
+
+@contextlib.contextmanager
+def _own_workspaces() -> Iterator[None]:
+    """Have cuBLAS take its workspaces from the pool: since torch 2.13, destroying a graph frees its stream's."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 @contextlib.contextmanager

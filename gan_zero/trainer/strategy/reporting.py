@@ -14,6 +14,10 @@ _LATEST_REPORT = 16  # Iterations after the first update, for a player that star
 class Reporting(StrategyBase):
     _report_within: int | None = None  # None once the report is out, or if none is wanted.
 
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        Channel.current()  # From now on a rank that fails, as in the `setup` hook, leaves word of why.
+
     def on_train_start(self) -> None:
         super().on_train_start()
         trainer = self._module.trainer

@@ -30,7 +30,7 @@ _ADVICE = (
     "Every rank must make the same calls to backward, step and clipping, and at stage 3 run the same modules in the "
     "same order. To use weights on one rank alone, to sample pictures for instance, enter `with "
     "gan_zero.gathered(module):` on every rank, or call `gan_zero.full_state_dict(module)` on every rank. Read "
-    "`p.grad` on every rank or on none."
+    "`p.grad`, and log with `sync_dist=True`, on every rank or on none."
 )
 
 
@@ -46,6 +46,9 @@ class Channel:
         self._lock = threading.Lock()
         self._closing = threading.Event()
         self._group: Any = None
+        # A stray collective blocks under gloo, and the watchdog finds it. NCCL returns at once, and would pair it with
+        # the others' next. Only NCCL's count leaves out sends and receives, which need not be alike on all ranks.
+        self._compares_counts = dist.group.WORLD._get_backend_name() == "nccl"  # type: ignore[union-attr]
         if self.world_size > 1:
             self._pulse = Pulse()
             # Held weakly, so that `destroy_process_group` closes its sockets.
@@ -104,11 +107,12 @@ class Channel:
 
     def _agree(self, what: str, mask: int, width: int, key: int) -> int:
         self._rounds += 1
-        tag = (hash((zlib.crc32(what.encode()), width, key)) % 2**64).to_bytes(_TAG_BYTES, "little")
+        count = self._position()[1] if self._compares_counts else 0
+        tag = (hash((zlib.crc32(what.encode()), width, key, count)) % 2**64).to_bytes(_TAG_BYTES, "little")
         payload = mask.to_bytes(max(_MASK_BYTES, -(-width // 8)), "little")
         heads = self._exchange(what, tag + payload[:_MASK_BYTES])
         if any(head[:_TAG_BYTES] != tag for head in heads):
-            raise self._disagreement(what)
+            raise self._disagreement(f"{what}, after {count} collectives" if self._compares_counts else what)
         tails = self._exchange(what, payload[_MASK_BYTES:]) if len(payload) > _MASK_BYTES else [b""] * len(heads)
         for head, tail in zip(heads, tails, strict=True):
             mask |= int.from_bytes(head[_TAG_BYTES:] + tail, "little")

@@ -15,6 +15,7 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -24,6 +25,7 @@ from gan_zero.ranks import name_ranks
 _BEAT_SECONDS = 0.5
 _DIAGNOSIS_SECONDS = 3.0
 _GRACE_SECONDS = 15.0  # Beyond `collective_timeout`, so that a roll call, which can raise, gives up first.
+_DRAIN_SECONDS = 5.0
 _READINGS = 8  # Of all ranks' beats, within the silence that is allowed.
 _WORDS_CHARACTERS = 1000
 _LEFT = "left"
@@ -41,6 +43,7 @@ class Pulse:
         self._run: weakref.ref[Any] | None = None
         self._beats, self._words = 0, ""
         self._verdict: str | None = None
+        self._diagnosis: str | None = None  # Once a collective has failed.
         self._latest: list[Any] = []  # Every rank's host, beats and words, as last read.
         self._read_at = 0
         self._ticks = 0  # The clock. It stops when the whole job is suspended, as real time would not.
@@ -73,8 +76,21 @@ class Pulse:
 
         `advice` is added unless a death or an error explains it, as the ranks may then have done different things.
         """
-        verdict = self._find_verdict()
+        verdict = self._diagnosis = self._find_verdict()
         return verdict if " failed with " in verdict or _DIED in verdict else f"{verdict} {advice}".rstrip()
+
+    @contextlib.contextmanager
+    def giving_up_if_lost(self) -> Iterator[None]:
+        """For a wait on the device, where a collective that was queued for a lost rank would never end."""
+        timer = threading.Timer(
+            _DRAIN_SECONDS, self._abort, [f"Its device is waiting for a lost rank. {self._diagnosis}"]
+        )
+        if self._diagnosis is not None:
+            timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def _find_verdict(self) -> str:
         try:
@@ -178,7 +194,7 @@ def _describe(ranks: list[int], entries: list[Any]) -> str:
     for (host, words), group in list(groups.items())[:4]:
         who = f"{name_ranks(group).capitalize()} on {host}"
         if words == _LEFT:
-            sentences.append(f"{who} left without raising an error.")
+            sentences.append(f"{who} has exited or left the process group; if that was early, look in its log.")
         elif words:
             sentences.append(f"{who} failed with {words.rstrip('.')}.")
         else:

@@ -144,6 +144,7 @@ class ShardedGradients(Gradients):
         with torch.no_grad():
             rows = _pack(bucket, gradients, world_size, self._device)
             wait = collectives.start_reduce_scatter(rows, torch.float32 if dtype in HALF else dtype)
+        self.at_fullest()
 
         @torch.no_grad()
         def finish() -> None:

@@ -40,6 +40,9 @@ class Gradients:
         if settle and self._channel.world_size > 1:
             self._settle()
 
+    def at_fullest(self) -> None:
+        """Called when a bucket has been packed, and its gradients are still alive. `GANZero` measures there."""
+
     def collect(self, slots: Sequence[Slot], what: str) -> Pieces:
         """Collective: finish averaging these gradients."""
         gradients = self._fresh(slots, what)

@@ -105,7 +105,7 @@ class PartitionedWeights(Weights):
         self._store.end_pass()
 
     def before_update(self, slots: Sequence[Slot]) -> None:
-        self._store.end_pass()
+        self._quiesce()
         if private := next((slot for slot in slots if self._shards[slot].private), None):
             raise drifted(private.name)
         self._store.write_back(self._shards[slot] for slot in slots)
@@ -124,8 +124,14 @@ class PartitionedWeights(Weights):
             self._store.make_private(shard)
 
     def before_writes(self) -> None:
-        self._store.end_pass()
+        self._quiesce()
         self._store.write_back(self._shards.values())
+
+    def _quiesce(self) -> None:
+        """The host is about to write partitions, from which the device may still be copying if they are offloaded."""
+        self._store.end_pass()
+        if self._store.settings.offload_parameters and self._store.device.type == "cuda":
+            torch.cuda.current_stream(self._store.device).synchronize()
 
     def after_writes(self) -> None:
         self._store.refresh(self._shards.values())
