@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from gan_zero.zero.access import gathered as gathered
     from gan_zero.zero.core import GANZero as GANZero
 
+__version__ = "0.1.0"
 __all__ = list(_exports.NAMES)
 
 

@@ -144,8 +144,10 @@ def _agreed(uuids: list[str], look: Callable[[], list[str | None]]) -> list[str 
     inherited = json.loads(environment.get(_INHERITED, "{}"))
     if is_worker and inherited.get("uuids") == uuids:
         return inherited["uses"]
-    if "TORCHELASTIC_RUN_ID" in environment or int(environment.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
-        launch = [socket.gethostname(), uuids, *map(environment.get, _TORCHRUN + _SLURM)]
+    several = any(environment.get(name, "1") not in ("", "1") for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
+    parent = multiprocessing.parent_process()  # As under `torch.multiprocessing.spawn`.
+    if several or parent is not None or "TORCHELASTIC_RUN_ID" in environment:
+        launch = [socket.gethostname(), uuids, parent and parent.pid, *map(environment.get, _TORCHRUN + _SLURM)]
         uses = _shared_by_file(hashlib.sha256(json.dumps(launch).encode()).hexdigest()[:32], look)
     else:
         uses = look()

@@ -4,6 +4,7 @@ import ast
 import os
 import re
 import runpy
+import sys
 
 import pytest
 from processes import ROOT, run_python
@@ -28,6 +29,17 @@ def test_programs_run(ranks, code, tmp_path):
         run_python(script, cwd=tmp_path)
     else:
         ranks(1).run(lambda: (os.chdir(tmp_path), bool(runpy.run_path(str(script), run_name="__main__"))))
+
+
+@pytest.mark.parametrize("block", blocks("console"))
+def test_commands_print_what_is_shown(block, capsys, monkeypatch):
+    from gan_zero.cli import main
+
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    command, _, shown = block.partition("\n")
+    assert main(command.removeprefix("$ gan-zero ").split()) == 0
+    assert capsys.readouterr().out == shown
 
 
 @pytest.mark.parametrize("code", blocks("py"))

@@ -8,7 +8,7 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import nn
 from torch.nn.functional import normalize, softplus
-from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from gan_zero import GANZeroModule, GANZeroStrategy
 
@@ -53,7 +53,7 @@ def main() -> None:
         devices=args.devices,
         max_steps=args.steps,
         default_root_dir=args.outdir,
-        callbacks=[ModelCheckpoint(args.outdir, every_n_train_steps=min(args.steps, 500), save_last=True)],
+        callbacks=[ModelCheckpoint(args.outdir, every_n_train_steps=500, save_last=True)],
         logger=False,
     )
     torch.manual_seed(0)
@@ -61,7 +61,8 @@ def main() -> None:
     torch.manual_seed(1 + trainer.global_rank)  # Each rank draws its own latents.
     # The newest is a periodic one, or the one that was saved when SLURM's time ran out.
     newest = max(args.outdir.glob("*.ckpt"), key=lambda path: path.stat().st_mtime, default=None)
-    trainer.fit(RingGAN(), DataLoader(points, batch_size=64), ckpt_path=newest)
+    trainer.fit(RingGAN(), StatefulDataLoader(points, batch_size=64), ckpt_path=newest)
+    trainer.save_checkpoint(args.outdir / "last.ckpt")
 
 
 if __name__ == "__main__":

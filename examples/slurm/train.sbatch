@@ -22,5 +22,6 @@ export OMP_NUM_THREADS="${SLURM_CPUS_PER_TASK:-1}"
 # If a node has several networks, name the one that reaches the others. Both libraries are used, on GPUs too.
 # export NCCL_SOCKET_IFNAME=ib0 GLOO_SOCKET_IFNAME=ib0
 
-# --outdir must be on a file system that all nodes share. Once a task has failed, the others get 30 s to say why.
+# --outdir must be on a file system that all nodes share. Once a task has ended, the others get 30 s to say why,
+# so if rank 0 has long work after `fit`, have the others wait for it in `trainer.strategy.barrier()`.
 srun --wait=30 python train.py --nodes "$SLURM_NNODES" --devices "$SLURM_NTASKS_PER_NODE" --outdir runs/gan "$@"

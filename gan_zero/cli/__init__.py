@@ -6,18 +6,26 @@ None. It alone imports torch and the like, so that `--help` answers at once.
 """
 
 import argparse
+import functools
 import importlib
 import os
 import pkgutil
 import sys
 from collections.abc import Sequence
+from typing import Any
+
+import gan_zero
 
 __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one subcommand and return its exit status: 1 for bad input, which is explained on stderr."""
-    arguments = _parser().parse_args(argv)
+    arguments, rest = (parser := _parser()).parse_known_args(argv)
+    if "arguments" in arguments and not any(word.startswith("-") for word in rest):
+        arguments.arguments += rest  # Before Python 3.12, argparse takes such a list only ahead of the options.
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
         status = arguments.run(arguments)
         sys.stdout.flush()
@@ -32,8 +40,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="gan-zero", description="Tools for training with gan_zero.")
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    # An abbreviation that works today would be broken by the next option that begins alike.
+    exact: Any = functools.partial(argparse.ArgumentParser, allow_abbrev=False)
+    parser = exact(prog="gan-zero", description="Tools for training with gan_zero.")
+    parser.add_argument("--version", action="version", version=f"gan-zero {gan_zero.__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True, parser_class=exact)
     for module in pkgutil.iter_modules(__path__):
         if not module.name.startswith("_"):
             importlib.import_module(f"{__name__}.{module.name}").add_parsers(subparsers)

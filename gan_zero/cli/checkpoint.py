@@ -6,6 +6,8 @@ import sys
 import warnings
 from typing import TYPE_CHECKING, Any
 
+from gan_zero.text import align, readable_size
+
 if TYPE_CHECKING:
     from gan_zero.checkpoint import Reader, TensorInfo
 
@@ -64,7 +66,7 @@ def _inspect(arguments: argparse.Namespace) -> int:
         [
             ("format", reader.version),
             ("saved by", _count(reader.world_size, "rank")),
-            ("size", f"{_size(sum(files.values()))} in {_count(len(files), 'file')}"),
+            ("size", f"{readable_size(sum(files.values()))} in {_count(len(files), 'file')}"),
             ("sections", ", ".join(reader.sections) or "none"),
             *((name, trainer[name]) for name in ("epoch", "global_step") if name in trainer),
         ]
@@ -91,7 +93,7 @@ def _verify(arguments: argparse.Namespace) -> None:
     total = sum(reader.files.values())
     with byte_bar("Verifying", total, not arguments.quiet) as bar:
         reader.verify(bar.update)
-    print(f"{reader.path} is intact: {_size(total)} in {_count(len(reader.files), 'file')}.")
+    print(f"{reader.path} is intact: {readable_size(total)} in {_count(len(reader.files), 'file')}.")
 
 
 def _export(arguments: argparse.Namespace) -> None:
@@ -112,7 +114,7 @@ def _export(arguments: argparse.Namespace) -> None:
         )
     for warning in caught:
         print(f"gan-zero: {warning.message}", file=sys.stderr)
-    print(f"Wrote {arguments.output} ({_size(local_path(arguments.output).stat().st_size)}).")
+    print(f"Wrote {arguments.output} ({readable_size(local_path(arguments.output).stat().st_size)}).")
 
 
 def _contents(reader: "Reader") -> list[tuple[Any, ...]]:
@@ -124,12 +126,18 @@ def _contents(reader: "Reader") -> list[tuple[Any, ...]]:
         elif kind == "ema":
             label = f"EMA of {rest.split('/')[0] or 'the root'}"
         elif kind == "optimizer":
-            label = f"optimizer {rest.split('/')[0]}"
+            label = f"optimizer state {rest.split('/')[0]}"
         else:
             label = "buffers of all ranks" if kind == "buffers" else kind
         groups[label].append(info)
     return [
-        (label, len(infos), f"{sum(i.numel for i in infos):,}", _size(sum(i.nbytes for i in infos)), _dtypes(infos))
+        (
+            label,
+            len(infos),
+            f"{sum(i.numel for i in infos):,}",
+            readable_size(sum(i.nbytes for i in infos)),
+            _dtypes(infos),
+        )
         for label, infos in groups.items()
     ]
 
@@ -148,10 +156,8 @@ def _player_row(name: str, player: dict[str, Any]) -> tuple[Any, ...]:
 
 
 def _print_table(rows: list[tuple[Any, ...]]) -> None:
-    cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+    for line in align([[str(cell) for cell in row] for row in rows]):
+        print(f"  {line}")
 
 
 def _dtypes(infos: "list[TensorInfo]") -> str:
@@ -160,10 +166,3 @@ def _dtypes(infos: "list[TensorInfo]") -> str:
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
-def _size(size: int) -> str:
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if size >= scale:
-            return f"{size / scale:.1f} {unit}"
-    return f"{size} B"

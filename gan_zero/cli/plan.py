@@ -5,6 +5,8 @@ import ast
 import re
 from typing import Any
 
+from gan_zero.text import align
+
 _UNITS = {"k": 1, "m": 2, "g": 3, "t": 4}
 _PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true", "64-true")
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
@@ -16,14 +18,14 @@ def add_parsers(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]
         help="work out the memory per GPU at each stage",
         description="Build a module on the meta device, and tabulate its model state per GPU. This imports and runs "
         "the module's file.",
-        epilog="example: gan-zero plan train.py:MyGAN width=1024 --gpus 8,64 --memory 80GB --ema generator",
+        epilog="example: gan-zero plan train.py:MyGAN width=1024 --gpus 8,64 --memory 80GB --ema-of generator",
     )
     parser.add_argument("module", help="file.py:Class or package.module:Class; or a function that returns the module")
     parser.add_argument("arguments", nargs="*", metavar="NAME=VALUE", help="constructor arguments: literals, or text")
     parser.add_argument("--gpus", default="1,8", metavar="N[,N...]", help="numbers of GPUs, over all nodes (1,8)")
     parser.add_argument("--memory", metavar="SIZE", help="one card's memory, such as 24GB or 80GiB")
     parser.add_argument("--precision", choices=_PRECISIONS, help="only this one")
-    parser.add_argument("--ema", action="append", default=[], metavar="SUBMODULE", help="count an EMA of it")
+    parser.add_argument("--ema-of", action="append", default=[], metavar="SUBMODULE", help="count an EMA of it")
     parser.set_defaults(run=_plan)
 
 
@@ -34,10 +36,9 @@ def _plan(arguments: argparse.Namespace) -> None:
     from gan_zero.memory.building import build
     from gan_zero.memory.estimate import Estimator
     from gan_zero.memory.plan import format_table
-    from gan_zero.memory.table import align
 
     module, optimizers = build(arguments.module, keywords)
-    estimator = Estimator(module, optimizers, arguments.ema)
+    estimator = Estimator(module, optimizers, arguments.ema_of)
     assumed = "" if hasattr(module, "configure_optimizers") else " (assumed)"
     players = [[name, type(o).__name__ + assumed, estimator.elements(name)] for name, o in optimizers.items()]
     players += [["no player", "", estimator.elements(None)]] * bool(estimator.elements(None))
@@ -47,9 +48,13 @@ def _plan(arguments: argparse.Namespace) -> None:
     for precision, heading in ({arguments.precision: arguments.precision} if arguments.precision else headings).items():
         print(f"\nModel state per GPU: {heading}\n", *format_table(estimator, precision, gpus, card_bytes), sep="\n")
     print(
-        "\nModel state is weights, optimizer state, buffers, any --ema, and one player's gradients.\n"
-        "Activations come on top, as do CUDA's context and, at stages 2 and 3, the layers in flight."
+        "\nModel state is weights, optimizer state, buffers, any EMA, and one player's gradients.\n"
+        "Activations come on top, as do CUDA's context and the layers and buckets in flight."
     )
+    for name, count in estimator.frozen.items():
+        print(
+            f'{count:,} parameters of "{name}" are frozen. If you thaw them, add their gradients and optimizer state.'
+        )
     for name in estimator.unshardable:
         print(f'The optimizer of "{name}" is not elementwise, so it runs at stage 0 only.')
 

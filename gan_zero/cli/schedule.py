@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from gan_zero.schedule import Phase, Schedule
 from gan_zero.schedule.errors import did_you_mean
+from gan_zero.text import align
 
 _DEFAULT_PLAYERS = ("generator", "discriminator")
 _DEFAULT_ITERATIONS = 50
@@ -156,5 +157,4 @@ def _chart(schedule: Schedule, iterations: range) -> str:
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join(align(rows))

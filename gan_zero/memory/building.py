@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -31,6 +32,7 @@ _TRAINER = {
     "global_step": 0,
     "current_epoch": 0,
     "is_global_zero": True,
+    "progress_bar_callback": None,
 }
 
 
@@ -66,7 +68,7 @@ def _find(target: str) -> Any:
     is_file = source.endswith(".py")
     if is_file and not Path(source).is_file():
         raise ValueError(f"There is no file {source}. Give its path from the current directory.")
-    with _blaming(f"Importing {source}"):
+    with _no_training(), _blaming(f"Importing {source}"):
         if is_file:
             found: Any = _import_file(Path(source).resolve())
         else:
@@ -96,6 +98,21 @@ def _import_file(path: Path) -> types.ModuleType:
 
 
 @contextlib.contextmanager
+def _no_training() -> Iterator[None]:
+    """A script with no guard for `__main__` would train as it is imported, perhaps on a login node."""
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise SystemExit("it began to train")
+
+    starts = ["gan_zero.zero.comm.process_group.join", "pytorch_lightning.Trainer.fit"]
+    starts += ["lightning.pytorch.Trainer.fit"] if importlib.util.find_spec("lightning") else []
+    with contextlib.ExitStack() as stack:
+        for start in starts:
+            stack.enter_context(mock.patch(start, refuse))
+        yield
+
+
+@contextlib.contextmanager
 def _blaming(what: str) -> Iterator[None]:
     """The user's code failed. Say where, and the likely fix."""
     try:
@@ -110,6 +127,8 @@ def _blaming(what: str) -> Iterator[None]:
             fix = 'Tensors have no values on the meta device. Make any that are read with `device="cpu"`.'
         elif isinstance(error, ImportError):
             fix = "Install it, or run the command where Python can import it."
+        elif "configure_" in what:
+            fix = f"If it needs data or a running trainer, name a subclass whose {what} does without them."
         else:
             fix = "If it needs data or a running trainer, name a function that builds the module without them."
         raise ValueError(f"{what} raised {type(error).__name__}: {text.rstrip('.')}. {fix}") from error

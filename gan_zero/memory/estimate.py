@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gan_zero.zero import elementwise
-from gan_zero.zero.layout import HALF
+from gan_zero.zero.layout import HALF, Slot, fill_buckets
 from gan_zero.zero.settings import Settings
 
 _PROBE_SHAPE = (2, 64, 96)  # One step on a matrix.
@@ -38,6 +38,15 @@ class Estimator:
                 owners |= dict.fromkeys(group["params"], (player, _moments(player, optimizer, group)))
             if not elementwise.examine(optimizer, torch.device("cpu")).elementwise:
                 self.unshardable.append(player)
+        slots = {param: Slot(name, param, 0, param.shape, param) for name, param in module.named_parameters()}
+        self._groups = {
+            player: [[slots[p] for p in group["params"] if p in slots] for group in optimizer.param_groups]
+            for player, optimizer in optimizers.items()
+        }
+        self.frozen: collections.Counter[str] = collections.Counter()  # Elements that are in an optimizer all the same.
+        for param, (player, _) in owners.items():
+            if not param.requires_grad:
+                self.frozen[player] += param.numel()
         parts = [_submodule(module, name) for name in averaged]
         averages = collections.Counter(p for part in parts for p in part.parameters() if p.is_floating_point())
         self._parameters = []
@@ -53,10 +62,21 @@ class Estimator:
     def elements(self, player: str | None) -> int:
         return sum(param.elements for param in self._parameters if param.player == player)
 
-    def in_flight(self, settings: Settings) -> int:
-        """The least that a layer needs while it runs: the largest gradient whole, and at stage 3 its weight too."""
-        largest = max(param.elements * _converted(param.dtype, settings).itemsize for param in self._parameters)
-        return largest * max(settings.stage - 1, 0)
+    def in_flight(self, settings: Settings, ranks: int) -> int:
+        """What comes and goes on top of the model state: buckets being reduced, and at stage 3 a whole weight."""
+        weight = max(param.elements * _converted(param.dtype, settings).itemsize for param in self._parameters)
+        reducing = 0
+        for player, groups in self._groups.items() if ranks > 1 or settings.offload_optimizer else ():
+            sizes = [
+                sum(slot.shape.numel() * _converted(slot.param.dtype, settings).itemsize for slot in bucket.slots)
+                for bucket in fill_buckets(player, groups, settings)
+                if bucket.slots[0].param.requires_grad
+            ]
+            largest, second = [*sorted(sizes, reverse=True), 0, 0][:2]
+            # A bucket is packed into a copy while the one before it is under way. Below stage 2, whole gradients are
+            # model state, and those of the earlier bucket have made room for it.
+            reducing = max(reducing, largest + largest // ranks if settings.stage < 2 else 2 * largest + second)
+        return reducing + weight * (settings.stage == 3)
 
     def estimate(self, settings: Settings, ranks: int) -> dict[str, dict[str, int]]:
         """Bytes by place, "device" or "host", and by kind. Of gradients, those of the largest player."""
@@ -105,7 +125,7 @@ def _submodule(module: nn.Module, name: str) -> nn.Module:
         return module.get_submodule(name)
     except AttributeError:
         children = ", ".join(child for child, _ in module.named_children())
-        raise ValueError(f'--ema: the module has no submodule "{name}". Name one of: {children}.') from None
+        raise ValueError(f'--ema-of: the module has no submodule "{name}". Name one of: {children}.') from None
 
 
 def _moments(player: str, optimizer: Optimizer, group: dict[str, object]) -> float:

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from gan_zero.memory.estimate import Estimator
-from gan_zero.memory.table import align
-from gan_zero.zero.failures import readable_size
+from gan_zero.text import align, readable_size
 from gan_zero.zero.settings import Settings
 
 # By label: the stage, and whether the optimizer and the weights are offloaded. Each is slower than those before it.
@@ -20,7 +19,7 @@ def format_table(estimator: Estimator, precision: str, gpus: Sequence[int], card
     rows = [["", *(cell for count in gpus for cell in (_gpus(count), "+ host"))]]
     fitting: dict[int, str] = {}
     for label, (stage, optimizer, weights) in CHOICES.items():
-        if stage and estimator.unshardable:
+        if (stage and estimator.unshardable) or (optimizer and precision == "64-true"):  # Training refuses these.
             break
         settings = Settings(stage=stage, offload_optimizer=optimizer, offload_parameters=weights, precision=precision)
         rows.append([f"  {label}"])
@@ -28,7 +27,7 @@ def format_table(estimator: Estimator, precision: str, gpus: Sequence[int], card
             estimate = estimator.estimate(settings, count)
             device, host = (sum(estimate[place].values()) for place in ("device", "host"))
             rows[-1] += [readable_size(device), readable_size(host) if host else ""]
-            needed = device + estimator.in_flight(settings)
+            needed = device + estimator.in_flight(settings, count)
             if card_bytes is not None and needed <= card_bytes and count not in fitting:
                 fitting[count] = f"{label}, which leaves {readable_size(card_bytes - needed)} for activations"
     lines = align(rows, left=1)

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -74,6 +75,7 @@ class MemoryReport:
             from gan_zero.memory.picture import draw
         except ModuleNotFoundError as error:
             raise ModuleNotFoundError("Drawing the report needs matplotlib. Run `pip install matplotlib`.") from error
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
         draw(self).savefig(path, dpi=110)
 
     def __repr__(self) -> str:

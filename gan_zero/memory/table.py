@@ -1,9 +1,8 @@
 """A memory report as text."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from gan_zero.zero.failures import readable_size
+from gan_zero.text import align, readable_size
 from gan_zero.zero.usage.census import KINDS
 
 if TYPE_CHECKING:
@@ -58,12 +57,3 @@ def format_report(report: "MemoryReport") -> str:
     if report._waiting:
         notes.append(f"Not stepped yet, so more is to come: {', '.join(report._waiting)}.")
     return "\n".join([title_of(report), *align(rows, left=2), "", *notes])
-
-
-def align(rows: Sequence[Sequence[str]], left: int) -> list[str]:
-    """Lines in which the first `left` columns are flush left, and the others flush right."""
-    widths = [max(len(row[i]) for row in rows if i < len(row)) for i in range(max(map(len, rows)))]
-    return [
-        "  ".join(cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(row)).rstrip()
-        for row in rows
-    ]

@@ -25,7 +25,6 @@ _OTHER_NAMES = {
     "interval": "every",
     "frequency": "every",
     "period": "every",
-    "n_critic": "repeat",
     "steps": "repeat",
     "begin": "start",
     "end": "stop",
@@ -36,6 +35,12 @@ _OTHER_NAMES = {
     "gain": "weight",
     "max_norm": "clip_norm",
     "gradient_clip_val": "clip_norm",
+}
+# Keys that look like one of ours, or are called so elsewhere, but mean something else.
+_FALSE_FRIENDS = {
+    "epoch": "Schedules count iterations. Multiply epochs by their length, and use `start`, `stop` or `every`.",
+    "critic": "For 5 critic updates on fresh batches to one of the generator, give the generator's phase `every: 5`.",
+    "decay": "Set it on the optimizer or a scheduler, in `configure_optimizers`.",
 }
 
 PHASES_FIX = "Write `phases:`, and under it one line for each phase, such as `- name: generator`."
@@ -124,6 +129,8 @@ def _unknown_key(key: object, known: tuple[str, ...], owner: str, where: str) ->
     other_name = _OTHER_NAMES.get(word.lower())
     if homes:
         fix = homes[0]
+    elif advice := [text for part, text in _FALSE_FRIENDS.items() if part in word.lower()]:
+        fix = advice[0]
     elif word.isdigit():
         # Between braces, `start: 1,000` is `start: 1` and a key `000`.
         fix = f"A comma has split a value. {COMMA_FIX} Put several offsets in brackets."

@@ -16,7 +16,7 @@ OPTIONAL_KEYS = ("stop", "clip_norm", "clip_value")
 
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _NUMBER = re.compile(rf"[+-]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][+-]?[0-9]{{1,4}})?")
-_POINT_OR_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.000")
+_POINT_OR_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 COMMA_FIX = "Write numbers with a decimal point and no commas, such as 0.5, 1000 or 1_000."
@@ -44,8 +44,8 @@ def flag(key: str, value: object) -> bool:
 def whole_number(key: str, value: object, *, minimum: int) -> int:
     exact = _decimal(key, value, "a whole number")
     if isinstance(value, str) and _POINT_OR_THOUSANDS.fullmatch(value.strip()):
-        small = int(exact)
-        raise BadValue(f"`{key}` is {value}, which may mean {small} or {small}000.\nWrite it without the point.", key)
+        small, large = f"{exact.normalize():f}", int(exact * 1000)
+        raise BadValue(f"`{key}` is {value}, which may mean {small} or {large}.\nWrite it without the point.", key)
     if exact != exact.to_integral_value():
         raise BadValue(f"`{key}` must be a whole number, but is {_bare(value)}.\nRemove the fraction.", key)
     if exact < minimum:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from gan_zero.ranks import CollectiveError
+from gan_zero.text import readable_size
 from gan_zero.zero.comm.channel import Channel
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.usage.census import count_state
@@ -21,13 +22,6 @@ _EXPLAINED = "_gan_zero_explained"
 _HOST_SIGNS = ("DefaultCPUAllocator", "std::bad_alloc")
 _DEVICE_SIGNS = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
 _CONNECTION_SIGNS = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "ncclRemoteError")
-
-
-def readable_size(count: float) -> str:
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale * 0.99995:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count:.0f} B"
 
 
 @contextlib.contextmanager

@@ -142,13 +142,35 @@ def test_ranks_started_by_the_first_inherit_its_answer(script, tmp_path, launche
     assert run([*command, launcher], tmp_path / "log", **environment) == "[1, 2]\n[1, 2]\n"
 
 
+def test_spawned_workers_agree_although_their_parent_never_asked(script, tmp_path):
+    (tmp_path / "parent.py").write_text(
+        """
+import importlib, multiprocessing
+
+def work(first, asked, done):
+    first or asked.wait(60)
+    importlib.import_module("rank")
+    (asked if first else done).set()
+    done.wait(60)
+
+if __name__ == "__main__":
+    context = multiprocessing.get_context("spawn")
+    events = context.Event(), context.Event()
+    workers = [context.Process(target=work, args=(first, *events)) for first in (True, False)]
+    [worker.start() for worker in workers], [worker.join() for worker in workers]
+"""
+    )
+    assert run([sys.executable, tmp_path / "parent.py"], tmp_path / "log", **script[1]) == "[1, 2]\n[1, 2]\n"
+
+
 @pytest.mark.parametrize(
     ("launch", "rank_name", "launch_name"),
     [
         ({"TORCHELASTIC_RUN_ID": "none", "MASTER_PORT": "29500"}, "LOCAL_RANK", "MASTER_PORT"),
         ({"SLURM_JOB_ID": "8", "SLURM_STEP_NUM_TASKS": "2"}, "SLURM_LOCALID", "SLURM_JOB_ID"),
+        ({"WORLD_SIZE": "2", "MASTER_PORT": "29500"}, "LOCAL_RANK", "MASTER_PORT"),
     ],
-    ids=["torchrun", "slurm"],
+    ids=["torchrun", "slurm", "by hand"],
 )
 def test_ranks_started_side_by_side_agree_and_other_jobs_do_not(script, tmp_path, launch, rank_name, launch_name):
     command, environment = script

@@ -35,6 +35,28 @@ def test_the_wheel_trains_the_readmes_gan_outside_the_checkout(installed, tmp_pa
     assert "`Trainer.fit` stopped" in output
 
 
+def test_a_git_url_installs_the_same_files(installed, tmp_path):
+    source = shutil.copytree(
+        installed[0].parent / "source", tmp_path / "source", ignore=shutil.ignore_patterns("build")
+    )
+    git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
+    for arguments in (["init"], ["add", "."], ["commit", "-m", "all"]):
+        run([*git, *arguments], tmp_path / "log")
+    options = ["--disable-pip-version-check", "--no-deps", "--no-index", "--no-build-isolation", "--target"]
+    run(
+        [sys.executable, "-m", "pip", "install", *options, tmp_path / "site", f"git+{source.as_uri()}"],
+        tmp_path / "log",
+    )
+
+    def files(site):
+        return {path.relative_to(site): path.read_bytes() for path in site.glob("gan_zero/**/*.py")}
+
+    assert files(tmp_path / "site") == files(installed[1]) != {}
+    command = [sys.executable, tmp_path / "site/bin/gan-zero", "--version"]
+    version = run(command, tmp_path / "log", cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
+    assert version == f"gan-zero {installed[0].name.split('-')[1]}\n"
+
+
 def test_help_imports_neither_torch_nor_lightning(installed, tmp_path):
     command = [sys.executable, "-X", "importtime", installed[1] / "bin/gan-zero", "--help"]
     output = run(command, tmp_path / "log", cwd=tmp_path, PYTHONPATH=str(installed[1]))

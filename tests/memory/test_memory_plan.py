@@ -1,11 +1,15 @@
+import itertools
 import re
 import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import pytorch_lightning as pl
 import torch
+import torch.distributed as dist
+from live_memory import frozen_heap, live_bytes
 from memory_models import FEATURES, Scheduled, fit
 
 from gan_zero import EMA, GANZero, memory_report
@@ -13,6 +17,7 @@ from gan_zero.cli import main
 from gan_zero.memory.building import build
 from gan_zero.memory.estimate import Estimator
 from gan_zero.memory.plan import CHOICES
+from gan_zero.zero.comm import collectives
 from gan_zero.zero.settings import PRECISIONS, Settings
 
 MODELS = Path(__file__).with_name("memory_models.py")
@@ -82,16 +87,70 @@ def pair(width, bias=True):
 def test_a_model_larger_than_any_machine_is_tabulated(capsys):
     Path("huge.py").write_text(PLAIN)
     arguments = ["huge.py:pair", "width=100_000", "bias=false", "--gpus", "1,1000", "--precision", "32-true"]
-    text = plan(capsys, *arguments, "--memory", "445GB")
+    text = plan(capsys, *arguments, "--memory", "485GB")
     # 1e11 parameters: 4 bytes of weight, 8 of Adam, and a tenth of them with 4 of gradient.
     assert re.search(r"stage 0 +1.2 TB +1.2 TB\n", text)
     assert re.search(r"stage 1 +1.2 TB +440.8 GB\n", text)
     assert re.search(r"stage 3 +1.2 TB +1.2 GB\n", text)
-    assert "1000 GPUs of 445.0 GB: stage 1, which leaves 4.2 GB" in text
-    assert "1 GPU of 445.0 GB: stage 1, offload optimizer" in text
+    assert "1000 GPUs of 485.0 GB: stage 1, which leaves 4.2 GB" in text  # After a packed layer of 40 GB.
+    assert "1 GPU of 485.0 GB: stage 2, offload optimizer" in text
     assert "Activations come on top" in text and "Adam (assumed)" in text
     # The shards would fit, but not one whole layer and its gradient.
     assert "1000 GPUs of 25.8 GB: none" in plan(capsys, *arguments, "--memory", "24GiB")
+
+
+@pytest.mark.parametrize("widths", [[1500, 1500, 1], [1100] * 4], ids=["one large layer", "several"])
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_what_fits_has_room_for_the_buckets_in_flight(ranks, stage, widths):
+    def network():
+        model = torch.nn.Sequential(*(torch.nn.Linear(*pair) for pair in itertools.pairwise(widths)))
+        return model, {"only": torch.optim.Adam(model.parameters(), fused=True)}
+
+    def fullest():
+        def measuring(rows, dtype):
+            readings.append(live_bytes())
+            done = dist.all_reduce(rows, async_op=True)  # In place, as on a GPU, where gloo's path takes a copy.
+            return lambda: done.wait() and rows[dist.get_rank()].to(dtype, copy=True)
+
+        with frozen_heap():
+            model, optimizers = network()
+            zero, readings = GANZero(model, optimizers, stage=stage), []
+            with mock.patch.object(collectives, "start_reduce_scatter", measuring):
+                for _ in range(2):
+                    with zero.phase("only") as optimizer:
+                        zero.backward(model(torch.ones(widths[0])).sum())
+                        optimizer.step()
+        return max(readings)
+
+    estimator, settings = Estimator(*network()), Settings(stage=stage)
+    state = sum(estimator.estimate(settings, 2)["device"].values())
+    for measured_bytes in ranks(2).run(fullest):
+        assert state < measured_bytes <= state + estimator.in_flight(settings, 2) < 1.5 * measured_bytes
+
+
+@pytest.mark.parametrize(
+    "start", ["pl.Trainer(max_steps=1).fit(Scheduled(), [0])", "GANZero(torch.nn.Linear(1, 1), {})"]
+)
+def test_a_script_with_no_guard_is_not_left_to_train(capsys, start):
+    imports = "import torch, pytorch_lightning as pl\nfrom gan_zero import GANZero\nfrom memory_models import Scheduled"
+    Path("unguarded.py").write_text(f"{imports}\n{start}")
+    assert "it began to train. Put the code that trains under `if __name__" in plan(capsys, "unguarded.py:Scheduled")
+
+
+def test_arguments_may_follow_options_and_fp64_is_not_offloaded(capsys):
+    text = plan(capsys, "memory_models:Scheduled", "--precision", "64-true", "width=10")
+    assert re.search(r"discriminator +SGD +521 parameters", text)
+    assert "stage 3" in text and "offload" not in text
+
+
+def test_parameters_that_may_thaw_are_named(capsys):
+    Path("thawing.py").write_text(
+        "import torch\nclass Late(torch.nn.Linear):\n    def configure_optimizers(self):\n"
+        "        self.weight.requires_grad_(False)\n        return torch.optim.Adam(self.parameters())"
+    )
+    assert '12 parameters of "optimizer_0" are frozen' in plan(
+        capsys, "thawing.py:Late", "in_features=3", "out_features=4"
+    )
 
 
 def test_file_and_package_names_give_the_same_plan(capsys):
@@ -143,7 +202,7 @@ def test_an_optimizer_that_cannot_be_sharded_gets_stage_0_only(capsys):
         (["faulty.py:nn.Identity"], "has no parameters"),
         (["builtins:dict"], "gave a dict"),
         (["exits.py:GAN"], "__main__"),
-        (["memory_models:Scheduled", "--ema", "G"], "generator, discriminator, critic"),
+        (["memory_models:Scheduled", "--ema-of", "G"], "generator, discriminator, critic"),
         (["memory_models:Scheduled", "--gpus", "0"], "from 1 up"),
         (["memory_models:Scheduled", "--memory", "80"], "with its unit"),
     ],

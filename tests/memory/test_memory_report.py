@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from live_memory import live_bytes
 from memory_models import FEATURES, Manual, Scheduled, fit, networks
 from torch import nn
 
@@ -68,14 +69,6 @@ def test_offloaded_state_is_on_the_host(ranks):
     assert report.bytes(kind="weights", place="host") == pytest.approx([4 * half] * 2, rel=0.01)
     assert report.bytes(kind="optimizer", place="host") == pytest.approx([12 * half] * 2, rel=0.01)
     assert "host (offloaded)" in str(report)
-
-
-def live_bytes():
-    gc.collect()
-    tensors = [t for t in gc.get_objects() if issubclass(type(t), torch.Tensor) and "Consumed" not in type(t).__name__]
-    with torch._C.DisableTorchFunctionSubclass():
-        storages = [t.untyped_storage() for t in tensors if t.is_cpu and t.layout == torch.strided]
-    return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
 
 
 def reported_and_found(options):

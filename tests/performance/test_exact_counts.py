@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from fast_path_gans import D, G, Toy, batches, fit
+from live_memory import live_bytes
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -80,15 +81,6 @@ def test_a_phase_moves_one_all_reduce_of_its_own_player(ranks, stage):
     ranks(2).run(check)
 
 
-def live_bytes():
-    """Of the tensors that were made since `gc.freeze`, and of their gradients."""
-    gc.collect()
-    found = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
-    found += [each.grad for each in found if type(each) is torch.nn.Parameter]
-    storages = [each.untyped_storage() for each in found if type(each) in (torch.Tensor, torch.nn.Parameter)]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-
-
 @pytest.mark.parametrize("size", [1, 2, 4, 8])
 def test_model_state_follows_the_formula_of_zero(ranks, size):
     def check(stage):
@@ -121,7 +113,9 @@ def test_model_state_follows_the_formula_of_zero(ranks, size):
 def test_peak_on_one_rank_is_that_of_plain_torch(ranks, device):
     def peak(name):
         where = torch.device(device)
-        return short_run(contenders.load(name), functools.partial(stack, where), where)["peak_bytes"]
+        measured = short_run(contenders.load(name), functools.partial(stack, where), where)["peak_bytes"]
+        gc.collect()
+        return measured - (torch.cuda.memory_allocated() if device == "cuda" else 0)  # cuBLAS's large workspaces stay.
 
     pool = ranks(1, backend="nccl") if device == "cuda" else ranks(1)
     plain = pool.run(peak, "plain")[0]
