@@ -6,9 +6,7 @@ up early, say who is missing, and be followed by another.
 """
 
 import contextlib
-import dataclasses
 import json
-import logging
 import threading
 import time
 import weakref
@@ -17,11 +15,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-_log = logging.getLogger(__name__)
+from gan_zero.roll_call import Call, RollCall, Watch, heartbeat
 
 _MESSAGE_CHARACTERS = 4000  # Of another rank's error: every rank receives every rank's.
-_LINGER_SECONDS = 5.0  # The longest that a rank waits for the others to collect a result.
-_ROUNDS_SKIPPED = 2**20  # Far more than can pass while one rank tries to close a round.
 
 
 class CollectiveError(RuntimeError):
@@ -57,7 +53,7 @@ class Ranks:
 
         Raises `CollectiveError` if some are not there within the timeout, or came for something else.
         """
-        call = _Call(self.rank, what, value, level=2 * _open_blocks.count)
+        call = Call(self.rank, what, value, level=2 * _open_blocks.count)
         if self.world_size == 1:
             return [json.loads(json.dumps(value))]
         deadline = time.monotonic() + self.timeout
@@ -88,7 +84,7 @@ class Ranks:
             store.add(f"heartbeat/{self.rank}", 1)  # The key must exist before anyone reads it.
         self.meet(what)
         level = 2 * _open_blocks.count + 1
-        with _heartbeat(store, self.rank, self.timeout):
+        with heartbeat(store, self.rank, self.timeout):
             _open_blocks.count += 1
             try:
                 yield
@@ -107,12 +103,12 @@ class Ranks:
         """These ranks, for a thread that meets only its like on `channel` and may outlive the process group."""
         return _PinnedRanks(self, channel)
 
-    def _finish(self, what: str, level: int, failure: str | None) -> list["_Call"]:
+    def _finish(self, what: str, level: int, failure: str | None) -> list[Call]:
         """The roll call that ends a `together` block."""
-        call = _Call(self.rank, f"the end of {what}", None, level, failure)
+        call = Call(self.rank, f"the end of {what}", None, level, failure)
         with _store_errors(what):
             roll_call = self._roll_call()
-            watch = _Watch(roll_call.store, self.world_size, self.timeout, failure)
+            watch = Watch(roll_call.store, self.world_size, self.timeout, failure)
             while True:
                 calls = roll_call.attend(call, watch.someone_is_silent)
                 if missing := self._missing(calls):
@@ -130,12 +126,12 @@ class Ranks:
                     _require_same_call(calls)
                     return calls
 
-    def _missing(self, calls: list["_Call"]) -> list[int]:
+    def _missing(self, calls: list[Call]) -> list[int]:
         return sorted(set(range(self.world_size)) - {call.rank for call in calls})
 
-    def _roll_call(self) -> "_RollCall":
+    def _roll_call(self) -> RollCall:
         channel = "main" if threading.current_thread() is threading.main_thread() else "background"
-        return _RollCall(dist.PrefixStore(f"gan_zero/{channel}", _connection()), self.world_size, self.timeout)
+        return RollCall(dist.PrefixStore(f"gan_zero/{channel}", _connection()), self.world_size, self.timeout)
 
 
 class _PinnedRanks(Ranks):
@@ -155,8 +151,8 @@ class _PinnedRanks(Ranks):
     def world_size(self) -> int:
         return self._world_size
 
-    def _roll_call(self) -> "_RollCall":
-        return _RollCall(self._store, self._world_size, self.timeout)
+    def _roll_call(self) -> RollCall:
+        return RollCall(self._store, self._world_size, self.timeout)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -172,135 +168,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"{'rank' if len(ordered) == 1 else 'ranks'} {', '.join(parts)}"
 
 
-@dataclasses.dataclass(frozen=True)
-class _Call:
-    rank: int
-    what: str
-    value: Any
-    level: int  # Twice the number of enclosing `together` blocks; the end of one lies between inside and outside.
-    failure: str | None = None
-
-
-class _RollCall:
-    """Rounds of arrivals, numbered by the store so that a rank which missed one is not out of step for the next.
-
-    Each arrival draws a ticket from one counter, and every `size` tickets make a round. Exactly one rank closes a round
-    and publishes who came: the one that draws its last ticket, or one that gives up and moves the counter past it.
-    """
-
-    def __init__(self, store: dist.Store, size: int, timeout: float) -> None:
-        self.store, self.size, self.timeout = store, size, timeout
-
-    def attend(self, call: _Call, give_up: Callable[[], bool]) -> list[_Call]:
-        """The calls of this round, in rank order: all ranks' unless one gave up."""
-        message = json.dumps(vars(call))
-        ticket = self.store.add("tickets", 1) - 1
-        first = ticket - ticket % self.size
-        result = f"result/{first}"
-        self.store.set(f"call/{ticket}", message)
-        if ticket == first + self.size - 1:
-            self._publish(first, self.size)
-        else:
-            try:
-                _poll(lambda: self.store.check([result]) or give_up())
-            except (KeyboardInterrupt, SystemExit):
-                self._close_early(first, call.rank)  # Or this ticket would stand for us in the next roll call.
-                raise
-            if not self.store.check([result]):
-                self._close_early(first, call.rank)
-                if not _poll(lambda: self.store.check([result]), self.timeout):
-                    return [call]  # The rank that closed the round died before it published.
-        calls = sorted((_Call(**fields) for fields in json.loads(self.store.get(result))), key=lambda c: c.rank)
-        with contextlib.suppress(dist.DistError):
-            self._leave(ticket, first, len(calls), last_out=call.rank == calls[0].rank)
-        return calls
-
-    def _close_early(self, first: int, rank: int) -> None:
-        end = first + self.size
-        # compare_set answers only with the resulting value, so each rank must propose one that no other can reach.
-        proposal = end + (rank + 1) * self.size * _ROUNDS_SKIPPED
-        while (drawn := self.store.add("tickets", 0)) < end:
-            if int(self.store.compare_set("tickets", str(drawn), str(proposal))) == proposal:
-                self._publish(first, drawn - first)
-                return
-
-    def _publish(self, first: int, count: int) -> None:
-        keys = [f"call/{ticket}" for ticket in range(first, first + count)]
-        if not _poll(lambda: self.store.check(keys), self.timeout):
-            keys = [key for key in keys if self.store.check([key])]
-        self.store.set(f"result/{first}", f"[{b','.join(self.store.multi_get(keys)).decode()}]")
-
-    def _leave(self, ticket: int, first: int, count: int, last_out: bool) -> None:
-        self.store.delete_key(f"call/{ticket}")
-        self.store.add(f"left/{first}", 1)
-        # The lowest rank stays to clear up. That also keeps rank 0, which usually hosts the store, from exiting early.
-        if last_out and _poll(lambda: self.store.add(f"left/{first}", 0) >= count, min(self.timeout, _LINGER_SECONDS)):
-            self.store.delete_key(f"result/{first}")
-            self.store.delete_key(f"left/{first}")
-
-
-class _Watch:
-    """Follows the ranks' heartbeats, on this rank's clock alone."""
-
-    def __init__(self, store: dist.Store, size: int, timeout: float, failure: str | None) -> None:
-        self._store, self._timeout, self._failure = store, timeout, failure
-        self._keys = [f"heartbeat/{rank}" for rank in range(size)]
-        self._started = self._looked = time.monotonic()
-        self._beats = [b""] * size
-        self._heard = [self._started] * size
-
-    def silent(self, seconds: float) -> set[int]:
-        return {rank for rank, heard in enumerate(self._heard) if self._looked - heard > seconds}
-
-    def someone_is_silent(self) -> bool:
-        now = time.monotonic()
-        if now - self._looked < _beat_interval(self._timeout):
-            return False
-        self._looked = now
-        for rank, beat in enumerate(self._store.multi_get(self._keys)):
-            if beat != self._beats[rank]:
-                self._beats[rank], self._heard[rank] = beat, now
-        if self._failure and now - self._started > self._timeout:
-            # The others may be stuck in a collective that this rank never reached.
-            _log.error("Still waiting for the other ranks after this one failed with %s", self._failure)
-            self._failure = None
-        return bool(self.silent(self._timeout))
-
-
-@contextlib.contextmanager
-def _heartbeat(store: dist.Store, rank: int, timeout: float) -> Iterator[None]:
-    stop = threading.Event()
-
-    def beat() -> None:
-        with contextlib.suppress(dist.DistError):  # The roll call at the block's end reports a lost store.
-            while not stop.wait(_beat_interval(timeout)):
-                store.add(f"heartbeat/{rank}", 1)
-
-    thread = threading.Thread(target=beat, name="gan-zero-heartbeat", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
-
-
-def _beat_interval(timeout: float) -> float:
-    return min(timeout / 10, 1.0)
-
-
-def _poll(done: Callable[[], bool], seconds: float = float("inf")) -> bool:
-    """Polling leaves the connection free for other threads, which `Store.wait` would not."""
-    started = time.monotonic()
-    while not done():
-        waited = time.monotonic() - started
-        if waited > seconds:
-            return False
-        time.sleep(min(max(waited / 10, 1e-4), 0.05))
-    return True
-
-
-def _require_same_call(calls: list[_Call]) -> None:
+def _require_same_call(calls: list[Call]) -> None:
     if len({(call.what, call.level) for call in calls}) == 1:
         return
     if failures := _describe_failures(calls):
@@ -318,11 +186,11 @@ def _group(pairs: Iterable[tuple[str, int]]) -> list[tuple[str, str]]:
     return [(name_ranks(group), text) for text, group in ranks.items()]
 
 
-def _who_called_what(calls: list[_Call]) -> str:
+def _who_called_what(calls: list[Call]) -> str:
     return "; ".join(f"{ranks} reached {what}" for ranks, what in _group((call.what, call.rank) for call in calls))
 
 
-def _describe_failures(calls: list[_Call]) -> str:
+def _describe_failures(calls: list[Call]) -> str:
     groups = _group((call.failure, call.rank) for call in calls if call.failure)
     return "\nand on ".join(f"{ranks}: {failure}" for ranks, failure in groups[:4])
 
