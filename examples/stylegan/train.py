@@ -143,7 +143,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         else:
             preset = args.cfg or ("tiny" if args.data == "digits" else "auto")
             plan = plan_new(preset, changes, hardware, transfer=args.init is not None)
-        require_apart(args.outdir, plan.config.data)
+        require_apart(args.outdir, plan.dataset)
         initial = read_initial(args.init, plan.config) if args.init else {}
         fid = load_fid(args, plan, hardware) if args.metrics != "none" else None
         if args.dry_run:

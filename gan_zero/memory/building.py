@@ -68,12 +68,10 @@ def _find(target: str) -> Any:
     is_file = source.endswith(".py")
     if is_file and not Path(source).is_file():
         raise ValueError(f"There is no file {source}. Give its path from the current directory.")
-    with _no_training(), _blaming(f"Importing {source}"):
-        if is_file:
-            found: Any = _import_file(Path(source).resolve())
-        else:
-            sys.path.insert(0, str(Path.cwd()))  # As `python -m` has it.
-            found = importlib.import_module(source)
+    root = _root_of(Path(source).resolve()) if is_file else Path.cwd()  # As `python -m` has it.
+    sys.path.insert(0, str(root))
+    with _blaming(f"Importing {source}"), _no_training():
+        found: Any = _import_file(Path(source).resolve(), root) if is_file else importlib.import_module(source)
     for part in name.split("."):
         if not hasattr(found, part):
             classes = [k for k, v in vars(found).items() if isinstance(v, type) and v.__module__ == found.__name__]
@@ -82,12 +80,15 @@ def _find(target: str) -> Any:
     return found
 
 
-def _import_file(path: Path) -> types.ModuleType:
-    """As a member of its package if it is in one, so that relative imports work."""
+def _root_of(path: Path) -> Path:
     root = path.parent
     while (root / "__init__.py").is_file():
         root = root.parent
-    sys.path.insert(0, str(root))
+    return root
+
+
+def _import_file(path: Path, root: Path) -> types.ModuleType:
+    """As a member of its package if it is in one, so that relative imports work."""
     if root != path.parent:
         return importlib.import_module(".".join(path.relative_to(root).with_suffix("").parts))
     spec = importlib.util.spec_from_file_location(f"_planned_{path.stem}", path)
@@ -105,7 +106,9 @@ def _no_training() -> Iterator[None]:
         raise SystemExit("it began to train")
 
     starts = ["gan_zero.zero.comm.process_group.join", "pytorch_lightning.Trainer.fit"]
-    starts += ["lightning.pytorch.Trainer.fit"] if importlib.util.find_spec("lightning") else []
+    unified = importlib.util.find_spec("lightning")  # The user may have a module of that name.
+    if unified and unified.origin and Path(unified.origin).with_name("pytorch").is_dir():
+        starts.append("lightning.pytorch.Trainer.fit")
     with contextlib.ExitStack() as stack:
         for start in starts:
             stack.enter_context(mock.patch(start, refuse))

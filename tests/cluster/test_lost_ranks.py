@@ -79,19 +79,21 @@ def test_survivors_quote_an_error_in_the_setup_hook(ranks):
     assert re.search(r"Rank 1 on \S+ failed with FileNotFoundError: the data is not", str(survivor.error))
 
 
-def test_a_device_that_waits_for_a_lost_rank_does_not_hold_up_closing(ranks, capsys):
+@pytest.mark.parametrize(("lost", "cause"), [(True, r"Rank 1 on \S+ died"), (False, "The ranks are out of step")])
+def test_a_device_that_waits_for_another_rank_does_not_hold_up_closing(ranks, capsys, lost, cause):
     def run():
         pulse._DRAIN_SECONDS = 0.5
         model, zero = sharded()
+        Channel.current()._compares_counts = True
         if dist.get_rank() == 1:
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), signal.SIGKILL) if lost else dist.all_reduce(torch.ones(1), async_op=True)
         torch.cpu.synchronize = lambda device: time.sleep(600)  # As a GPU does behind a queued collective.
         with pytest.raises(gan_zero.CollectiveError):
             job.train(model, zero, 1)
         zero.close()
 
     assert ranks(2).outcomes(run, timeout=45)[0].exitcode == 1
-    assert re.search(r"rank 0 is stopping. Its device is waiting .* Rank 1 on \S+ died", capsys.readouterr().out)
+    assert re.search(f"rank 0 is stopping. Its device is stuck in a collective. {cause}", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("stage", range(4))

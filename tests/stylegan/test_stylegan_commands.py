@@ -97,7 +97,8 @@ def test_resume_keeps_the_count_with_another_batch_stage_and_ranks(ranks, run, f
     assert load_weights(folder / "moved/00000-data-small/last.ckpt")["augment.p"] == 0.25
 
 
-def test_sigterm_saves_into_the_run(ranks, inputs, folder):
+@pytest.mark.parametrize("snapshots", [[], ["--snap", 0.004]], ids=["first", "after a snapshot"])
+def test_sigterm_saves_into_the_run(ranks, inputs, tmp_path, snapshots):
     def train_until_signalled():
         start = StyleGAN.on_train_batch_start
 
@@ -107,10 +108,12 @@ def test_sigterm_saves_into_the_run(ranks, inputs, folder):
                 signal.raise_signal(signal.SIGTERM)
 
         with mock.patch.object(StyleGAN, "on_train_batch_start", signalling), pytest.raises(SystemExit):
-            run_train(folder / "stopped", *inputs)
+            run_train(tmp_path / "stopped", *inputs, *snapshots)
 
     ranks(1).run(train_until_signalled, timeout=120, disposable=True)
-    assert read_checkpoint(folder / "stopped/00000-data-small/last.ckpt")[1] == (3, 24)
+    assert read_checkpoint(tmp_path / "stopped/00000-data-small/last.ckpt")[1] == (3, 24)
+    kept = [read_checkpoint(path)[1] for path in tmp_path.glob("stopped/*/network-snapshot-*")]
+    assert kept == [(2, 16)] * bool(snapshots)
 
 
 def test_transfer_starts_from_official_state_dicts_and_freezes(ranks, inputs, folder):

@@ -73,3 +73,6 @@ def test_runs_are_numbered_and_the_newest_checkpoint_is_found(tmp_path):
         (run / "last.ckpt").mkdir()
     assert find_checkpoint(tmp_path) == runs[1] / "last.ckpt"
     assert find_checkpoint(runs[0]) == find_checkpoint(runs[0] / "last.ckpt") == runs[0] / "last.ckpt"
+    (runs[2] / "last.ckpt").symlink_to("deleted.ckpt")
+    with pytest.raises(InputError, match=r"deleted\.ckpt, which is gone"):
+        find_checkpoint(tmp_path)

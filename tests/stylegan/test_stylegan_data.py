@@ -136,11 +136,18 @@ def test_threads_check_a_zip_whose_members_have_timestamps(tmp_path):
 
 
 def test_a_folder_named_digits_is_not_passed_over(folder, monkeypatch):
-    folder.rename(folder.with_name("digits"))
     monkeypatch.chdir(folder.parent)
+    Path("digits/00000-digits-tiny").mkdir(parents=True)
+    assert len(open_dataset("digits")) == 1797
+    folder.rename("digits/mine")
     with pytest.raises(InputError, match=r"--data \./digits"):
         open_dataset("digits")
     assert len(open_dataset("./digits")) == 3
+
+
+def test_only_folders_that_are_read_count_as_part_of_the_data(folder):
+    places = folder / "cats/runs", folder / ".runs", folder.parent
+    assert [open_dataset(str(folder)).would_include(place) for place in places] == [True, False, False]
 
 
 def test_an_image_that_breaks_later_is_not_hidden_by_the_cache(folder):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gan_zero import load_metadata
 
 from .config import Config
+from .data import ImageDataset
 from .errors import InputError
 
 
@@ -49,8 +50,8 @@ def link_last(snapshot: Path) -> bool:
     return True
 
 
-def require_apart(outdir: Path, data: str) -> None:
-    if data != "digits" and outdir.resolve().is_relative_to(Path(data).resolve()):
+def require_apart(outdir: Path, dataset: ImageDataset) -> None:
+    if dataset.would_include(outdir):
         raise InputError(
             f"{outdir} is inside the data, so the sample grids would be trained on. Choose another --outdir."
         )
@@ -67,6 +68,8 @@ def find_checkpoint(path: Path) -> Path:
     for run in (path, *(run for _, run in sorted(_numbered(path).items(), reverse=True))):
         if (run / "last.ckpt").is_dir():
             return run / "last.ckpt"
+        if (link := run / "last.ckpt").is_symlink():
+            raise InputError(f"{link} is a link to {link.readlink()}, which is gone. Name a snapshot that is left.")
     return path
 
 

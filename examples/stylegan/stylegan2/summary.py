@@ -43,7 +43,7 @@ def _doubts(plan: Plan, hardware: Hardware) -> Iterator[str]:
         yield "the colour images will be turned grey. To keep their colour, start a run with --channels 3."
     if dataset.classes is not None and (empty := dataset.label_dim - len(np.unique(dataset.classes))):
         yield f"{empty:,} of the {dataset.label_dim:,} classes have no image. Number the labels from 0, without gaps."
-    if plan.before is not None and plan.before.images != config.images:
+    if plan.before is not None and plan.before.images not in (0, config.images):
         yield (
             f"the run has trained on {plan.before.images:,} images and now has {config.images:,}, so their order "
             "changes. To carry the weights over to other data, use --init in place of --resume."

@@ -117,7 +117,8 @@ class Checkpointing(StrategyBase):
             self.zero._use_loss_scale(self.zero._shared_scale)
 
     def _is_own(self, path: str) -> bool:
-        return os.path.abspath(path) in self._own_paths
+        """Also of a link to one: a save replaces the link alone."""
+        return os.path.realpath(path) in map(os.path.realpath, self._own_paths)
 
     def _add_what_resumes(self, snapshot: storage.Snapshot, state: dict[str, Any]) -> None:
         trainer = self._module.trainer

@@ -139,7 +139,10 @@ class Channel:
         for rank, text in enumerate(self._exchange(what, what.encode()[:_DESCRIPTION_BYTES].ljust(_DESCRIPTION_BYTES))):
             doing.setdefault(text.decode(errors="ignore").strip(), []).append(rank)
         summary = "; ".join(f"{name_ranks(ranks)}: {text}" for text, ranks in doing.items())
-        return CollectiveError(f"The ranks are out of step ({summary}). {_ADVICE}")
+        error = CollectiveError(f"The ranks are out of step ({summary}). {_ADVICE}")
+        if self._compares_counts:
+            self._pulse.breakdown = str(error)
+        return error
 
     def _watch(self) -> None:
         """Break the one deadlock that messages can't: this rank sits in a barrier while another waits for its message.

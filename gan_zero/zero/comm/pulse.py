@@ -43,7 +43,7 @@ class Pulse:
         self._run: weakref.ref[Any] | None = None
         self._beats, self._words = 0, ""
         self._verdict: str | None = None
-        self._diagnosis: str | None = None  # Once a collective has failed.
+        self.breakdown: str | None = None  # Why collectives that are queued may never end.
         self._latest: list[Any] = []  # Every rank's host, beats and words, as last read.
         self._read_at = 0
         self._ticks = 0  # The clock. It stops when the whole job is suspended, as real time would not.
@@ -76,16 +76,14 @@ class Pulse:
 
         `advice` is added unless a death or an error explains it, as the ranks may then have done different things.
         """
-        verdict = self._diagnosis = self._find_verdict()
+        verdict = self.breakdown = self._find_verdict()
         return verdict if " failed with " in verdict or _DIED in verdict else f"{verdict} {advice}".rstrip()
 
     @contextlib.contextmanager
-    def giving_up_if_lost(self) -> Iterator[None]:
-        """For a wait on the device, where a collective that was queued for a lost rank would never end."""
-        timer = threading.Timer(
-            _DRAIN_SECONDS, self._abort, [f"Its device is waiting for a lost rank. {self._diagnosis}"]
-        )
-        if self._diagnosis is not None:
+    def giving_up_after_breakdown(self) -> Iterator[None]:
+        """For a wait on the device, where a collective that another rank never joins would not end."""
+        timer = threading.Timer(_DRAIN_SECONDS, self._abort, [f"Its device is stuck in a collective. {self.breakdown}"])
+        if self.breakdown is not None:
             timer.start()
         try:
             yield
@@ -173,7 +171,8 @@ class Pulse:
                     cause = "The store on rank 0's node has stopped answering: that node or the network is down."
                 else:
                     cause = self._verdict or _describe(silent, latest)
-                self._abort(f"No sign of life for {allowed * _BEAT_SECONDS:g} s. {cause}")
+                advice = "Resume from the last checkpoint. If a rank was merely paused, raise `collective_timeout`."
+                self._abort(f"No sign of life for {allowed * _BEAT_SECONDS:g} s. {cause} {advice}")
 
     def _is_training(self) -> bool:
         run = None if (reference := self._run) is None else reference()
@@ -181,8 +180,7 @@ class Pulse:
 
     def _abort(self, cause: str) -> None:
         """A collective can't be interrupted, so this ends the process, as NCCL's own watchdog does."""
-        advice = "Resume from the last checkpoint. If a rank was merely paused, raise `collective_timeout`."
-        os.write(2, f"gan_zero: rank {self.rank} is stopping. {cause} {advice}\n".encode())
+        os.write(2, f"gan_zero: rank {self.rank} is stopping. {cause}\n".encode())
         os._exit(1)
 
 

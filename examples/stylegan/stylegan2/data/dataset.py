@@ -1,6 +1,7 @@
 """Any source as images of one size, with their labels."""
 
 import math
+import re
 import zipfile
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from .files import ImageFiles
 from .idx import IdxFiles, find_idx
 from .pixels import to_array
 from .source import Source
+from .tree import is_in_tree
 
 
 class ImageDataset(Dataset[Tensor]):
@@ -32,6 +34,10 @@ class ImageDataset(Dataset[Tensor]):
 
     def __getitem__(self, index: int) -> Tensor:
         return torch.from_numpy(to_array(self.source.image(index), self.resolution, self.channels))
+
+    def would_include(self, folder: Path) -> bool:
+        """Whether images that are written there become part of the data."""
+        return isinstance(self.source, ImageFiles) and is_in_tree(folder, self.source.root)
 
     def labels(self, indices: np.ndarray) -> Tensor:
         """[..., label_dim], one-hot for classes."""
@@ -55,7 +61,7 @@ def open_dataset(
 
 def _open_source(data: str) -> Source:
     if data == "digits":
-        if Path(data).exists():
+        if any(not re.match(r"\.|\d{5,}-", path.name) for path in Path(data).glob("*")):  # runs may be kept there
             raise InputError(
                 "`digits` names the bundled data, but there is also one here. "
                 "For yours, give --data ./digits; for the bundled one, start from another folder."

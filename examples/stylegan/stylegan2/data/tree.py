@@ -41,6 +41,11 @@ def _hidden(part: str) -> bool:
     return (part.startswith(".") and part != ".") or part == "__MACOSX"
 
 
+def is_in_tree(path: Path, root: Path) -> bool:
+    path, root = path.resolve(), root.resolve()
+    return path.is_relative_to(root) and not any(map(_hidden, path.relative_to(root).parts))
+
+
 def list_tree(root: Path) -> list[Entry]:
     """Sorted by name, without dot-files and what lies in dot-folders."""
     return sorted(_folder(root, "", {root.resolve()}) if root.is_dir() else _zip(str(root), ""))
