@@ -58,7 +58,8 @@ def check(
     """Compares the weights, the optimizers' state and step counts, and whatever the loop returns."""
     plain_model, plain_optimizers = build(model, optimizers, device)
     start = [p.detach().clone() for p in plain_model.parameters()]
-    expected = train(Plain(plain_model, plain_optimizers, autocast), plain_model, loop, count, device)
+    with torch.compiler.set_stance("force_eager"):
+        expected = train(Plain(plain_model, plain_optimizers, autocast), plain_model, loop, count, device)
     assert any(
         (p - before).abs().max() > 1e-3 for p, before in zip(plain_model.parameters(), start, strict=True) if p.numel()
     )

@@ -18,7 +18,7 @@ from gan_zero.zero.comm.channel import Channel
 from gan_zero.zero.failures import explaining_start
 from gan_zero.zero.loss_scale import LossScale
 from gan_zero.zero.optimizer import PlayerOptimizer, adopt
-from gan_zero.zero.phases import frozen, input_gradients
+from gan_zero.zero.phases import frozen, input_gradients, make_compiler_notice_freezing
 from gan_zero.zero.settings import DEFAULT_TIMEOUT, DeepSpeedConfig, Settings
 from gan_zero.zero.state import loaders, restoring, saving
 from gan_zero.zero.usage.peaks import Peaks
@@ -68,6 +68,7 @@ class GANZero:
             precision=precision,
         )
         self._model = model
+        make_compiler_notice_freezing()
         with explaining_start(settings, device, model):
             parts = assembly.assemble(model, optimizers, settings, device)
         self._device, self._slots, self._players = parts.device, parts.slots, parts.players

@@ -81,6 +81,24 @@ def test_global_step_stays_current_and_none_skips_without_compiling_each_time(ra
     ranks(1).run(check)
 
 
+@pytest.mark.parametrize("stage", [1, "auto"])
+def test_a_compiled_phase_follows_freezing_and_thawing(ranks, stage):
+    def toggle(module, iteration):
+        module.discriminator[0].requires_grad_(iteration in (2, 3))
+
+    class Thawed(Toy):
+        def on_train_batch_start(self, batch, batch_idx):
+            toggle(self, batch_idx)
+
+    def check():
+        data = batches([8] * 6)
+        with counted_backend():
+            state, _ = fit(Thawed([D, G], compile=True), data, stage=stage)
+        assert_same(state, fit_plainly(Toy([D, G]), data, toggle))
+
+    ranks(1).run(check)
+
+
 def test_compiled_phases_take_the_graph_of_shared_forward(ranks):
     class Shared(Toy):
         def shared_forward(self, real):

@@ -15,7 +15,7 @@ from gan_zero.trainer.namespace import lightning
 from gan_zero.zero.comm.channel import Channel
 from gan_zero.zero.core import GANZero
 from gan_zero.zero.gradients import norms
-from gan_zero.zero.phases import frozen
+from gan_zero.zero.phases import frozen, make_compiler_notice_freezing
 from gan_zero.zero.skips import Skips, nonfinite_error
 
 
@@ -104,6 +104,7 @@ class PlainUpdates(Updates):
         self._skips = {name: Skips(name) for name in optimizers}
         self._parameters = list(module.parameters())
         self._reached = False
+        make_compiler_notice_freezing()
 
     @contextlib.contextmanager
     def turn(self, phase: Phase) -> Iterator[None]:
