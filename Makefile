@@ -1,5 +1,5 @@
 PYTHON ?= python3
-# The requirement for torch, if you want a particular build: `make test TORCH=torch==2.13.0`.
+# The requirement for torch, if you want a particular build: `make test TORCH=torch==2.14.1`.
 TORCH ?= torch
 VENV ?= .venv
 # Test files that run at once. Each starts up to eight ranks of its own.
@@ -8,7 +8,11 @@ BIN := $(VENV)/bin
 
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: install demo test lint benchmark gpu
+# Four emulated GPUs, unless the machine has a real one. See tests/emulator/README.md.
+EMULATOR := tests/emulator/run --gpus 4
+GPUS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count())")
+
+.PHONY: install demo test test-cuda lint benchmark gpu gpu-rehearsal
 
 install: $(VENV)/installed
 
@@ -20,10 +24,14 @@ $(VENV)/installed: pyproject.toml
 	touch $@
 
 demo: install
-	$(BIN)/python examples/stylegan/train.py --data digits --outdir runs/demo --devices 2 --stage 2
+	$(BIN)/python examples/stylegan/train.py --data digits --outdir runs/demo --stage 2 \
+		--devices $(if $(filter 1,$(GPUS)),1,2)
 
 test: install
-	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile
+	$(BIN)/python -m pytest -m "not gpu" -n $(JOBS) --dist loadfile
+
+test-cuda: install
+	$(if $(filter 0,$(GPUS)),$(EMULATOR)) $(BIN)/python -m pytest -m gpu -rs -n $(JOBS) --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
@@ -33,5 +41,9 @@ lint: install
 benchmark: install
 	$(BIN)/python benchmarks/compare.py
 
+# Some parts alone: `make gpu PARTS="check stylegan-256"`.
 gpu: install
-	PYTHON=$(BIN)/python benchmarks/gpu.sh
+	$(BIN)/python benchmarks/gpu.py $(PARTS)
+
+gpu-rehearsal: install
+	tests/emulator/run --gpus 2 $(BIN)/python benchmarks/gpu.py --rehearse --out runs/gpu-rehearsal $(PARTS)

@@ -32,7 +32,7 @@ def parse_arguments() -> argparse.Namespace:
     add, models, gpus = parser.add_argument, list(workloads.RECIPES), torch.cuda.device_count()
     add("--device", choices=["cpu", "cuda"], default="cuda" if gpus else "cpu", help="default: cuda if there is one")
     add("--ranks", type=positive, help="default: 1 on GPUs, 2 on the CPU")
-    add("--models", nargs="+", choices=models, default=models, help="default: all")
+    add("--models", nargs="+", choices=models, default=models[1:], help="default: all but tiny")
     add(
         "--contenders",
         nargs="+",

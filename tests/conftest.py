@@ -1,4 +1,4 @@
-"""What all tests share: one thread per process, the `ranks` fixture and the `gpu` mark."""
+"""What all tests share: one thread per process, the `ranks` fixture, and the marks `gpu` and `real_gpu`."""
 
 import os
 import sys
@@ -11,6 +11,8 @@ if hasattr(os, "SCHED_BATCH"):
     # Gloo's socket thread spins on a lock if it preempts the holder, which is likely with more ranks than cores.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 sys.path.insert(0, str(Path(__file__).parent))
+
+from processes import EMULATED
 
 
 @pytest.fixture(scope="session")
@@ -28,4 +30,15 @@ def pytest_runtest_setup(item):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+            pytest.skip("needs a CUDA device: `make test-cuda` emulates one")
+        if EMULATED and (mark := item.get_closest_marker("real_gpu")):
+            pytest.skip(f"needs a real GPU: {mark.args[0]}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """The emulator has every device that a test can ask for, so any other skip would hide the CUDA path from CI."""
+    report = yield
+    if EMULATED and report.skipped and item.get_closest_marker("gpu") and not item.get_closest_marker("real_gpu"):
+        report.outcome, report.longrepr = "failed", f"Only a test marked `real_gpu` may skip here: {report.longrepr}"
+    return report

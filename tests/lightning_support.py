@@ -5,9 +5,9 @@ import logging
 
 import pytorch_lightning as pl
 import torch
-import torch.distributed as dist
 from parity import SMALL
 from plain_torch import Pair, d_loss, g_loss, two_optimizers
+from ranks_harness import layout
 
 import gan_zero
 
@@ -21,7 +21,7 @@ def trainer(stage, namespace=pl, strategy_class=gan_zero.GANZeroStrategy, **opti
     strategy = stage if isinstance(stage, str) else strategy_class(stage=stage, deepspeed_config=SMALL)
     defaults = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "max_epochs": 1}
     defaults |= {"enable_model_summary": False, "use_distributed_sampler": False, "num_sanity_val_steps": 0}
-    return namespace.Trainer(accelerator="cpu", devices=dist.get_world_size(), strategy=strategy, **defaults | options)
+    return namespace.Trainer(strategy=strategy, **{"accelerator": "cpu"} | layout() | defaults | options)
 
 
 def loader(batches):

@@ -11,6 +11,7 @@ import gan_zero
 
 STAGES = (0, 1, 2, 3)
 every_stage = pytest.mark.parametrize("stage", STAGES)
+every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 # Several buckets per player and several windows per pass, as a large model has.
 SMALL = {"zero_optimization": {"reduce_bucket_size": 150, "stage3_prefetch_bucket_size": 150}}
 

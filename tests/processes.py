@@ -11,6 +11,12 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+EMULATED = "CUDA_EMULATOR_GPUS" in os.environ  # See tests/emulator.
+
+
+def python_path(*folders):
+    """PYTHONPATH with these in front. It may already name packages that were installed with `--target`."""
+    return os.pathsep.join([*map(str, folders), *filter(None, [os.environ.get("PYTHONPATH")])])
 
 
 def torchrun(count):
@@ -28,7 +34,7 @@ def torchrun(count):
 def run_python(*arguments, cwd, timeout=240):
     """Returns what it printed, and fails the test unless it succeeds."""
     __tracebackhide__ = True
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {"PYTHONPATH": python_path(ROOT / "tests"), "CUDA_VISIBLE_DEVICES": ""}
     for name in ("MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE"):
         environment.pop(name, None)
     command = [sys.executable, *map(str, arguments)]

@@ -19,6 +19,7 @@ import contextlib
 import dataclasses
 import datetime
 import faulthandler
+import functools
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.forkserver
@@ -37,10 +38,11 @@ from unittest import mock
 
 import cloudpickle
 import pytest
+from processes import python_path
 
 START_SECONDS = 240  # Covers importing everything on a busy machine; not part of a test's own time limit.
 GRACE_SECONDS = 2  # After one rank fails, the others may have a more telling error on its way.
-PRELOAD = ["torch", "torch._dynamo", "pytorch_lightning", "deepspeed", "ranks_harness"]
+PRELOAD = ["torch", "torch._dynamo", "pytorch_lightning", "ranks_harness"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,14 +115,11 @@ class Pool:
     def _start(self):
         __tracebackhide__ = True
         self.close()
-        # A process that has touched CUDA, as importing DeepSpeed may, can't be forked.
-        context = _cpu_context() if self.device == "cpu" else multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
         self._folder = tempfile.TemporaryDirectory(prefix="ranks-")
         with socket.create_server(("127.0.0.1", 0)) as listener:
             environment = {
                 "WORLD_SIZE": str(self.size),
-                "LOCAL_WORLD_SIZE": str(self.size),
-                "GROUP_RANK": "0",
                 "MASTER_ADDR": "127.0.0.1",
                 "MASTER_PORT": str(listener.getsockname()[1]),
                 "TORCHELASTIC_RUN_ID": uuid.uuid4().hex,
@@ -132,13 +131,21 @@ class Pool:
                 stem.with_suffix(".log").touch()
                 self._logs.append(stem.with_suffix(".log").open(errors="replace"))
                 ours, theirs = context.Pipe()
-                arguments = (rank, environment, self.backend, self.device, None if rank else listener, theirs, stem)
+                variables = environment | self._placement(rank)
+                arguments = (rank, variables, self.backend, self.device, None if rank else listener, theirs, stem)
                 process = context.Process(target=_serve, args=arguments, name=f"rank-{rank}")
-                process.start()
+                with mock.patch("multiprocessing.forkserver.connect_to_new_process", _fork_server(self.device)):
+                    process.start()
                 theirs.close()
                 self._processes.append(process)
                 self._pipes.append(ours)
         self._collect(START_SECONDS, patient=False)
+
+    def _placement(self, rank):
+        """NCCL refuses two ranks of one host on one GPU. With too few GPUs, each rank poses as a host with one."""
+        if self.backend == "nccl" and _count_gpus() < self.size:
+            return {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "GROUP_RANK": str(rank)} | as_own_host(rank)
+        return {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(self.size), "GROUP_RANK": "0"}
 
     def _collect(self, timeout, patient):
         __tracebackhide__ = True
@@ -189,37 +196,57 @@ class Pool:
 
 
 class Pools:
-    """What the `ranks` fixture gives: `ranks(2)` on the CPU, `ranks(2, backend="nccl")` with a GPU each, or
-    `ranks(2, device="cuda")` for gloo ranks that share the GPUs there are."""
+    """What the `ranks` fixture gives: `ranks(2)` on the CPU, `ranks(2, backend="nccl")` on GPUs, or
+    `ranks(2, device="cuda")` for gloo ranks on GPUs. Ranks share a GPU if there are too few."""
 
     def __init__(self):
         self._pools = {}
 
     def __call__(self, size, *, backend="gloo", device=None):
         key = (size, backend, device or ("cuda" if backend == "nccl" else "cpu"))
-        if key[2] == "cuda":
-            import torch
-
-            needed = size if backend == "nccl" else 1
-            if torch.cuda.device_count() < needed:
-                pytest.skip(f"needs {needed} CUDA device(s)")
         if key not in self._pools:
             self._pools[key] = Pool(*key)
         return self._pools[key]
+
+    def on(self, device, size):
+        """Ranks that train on "cpu" over gloo, or on "cuda" over NCCL."""
+        return self(size, backend="nccl" if device == "cuda" else "gloo")
 
     def close(self):
         for pool in self._pools.values():
             pool.close()
 
 
-def _cpu_context():
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOAD)
+def layout():
+    """On a rank: `devices` and `num_nodes` for a Trainer that spans its pool."""
+    devices = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return {"devices": devices, "num_nodes": int(os.environ.get("WORLD_SIZE", 1)) // devices}
+
+
+def as_own_host(node):
+    """Variables under which NCCL takes a process for another machine, and reaches it by a socket."""
+    return {"NCCL_HOSTID": f"node-{node}", "NCCL_NET": "Socket"}
+
+
+def _count_gpus():
+    import torch
+
+    return torch.cuda.device_count()
+
+
+@functools.cache
+def _fork_server(device):
+    """The function that forks a rank off a process which has done the slow imports. Each kind of device has its own."""
+    server = multiprocessing.forkserver.ForkServer()
+    if device == "cpu":
+        preload, environment = [*PRELOAD, "deepspeed"], {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+    else:  # A process that has touched CUDA, as importing DeepSpeed does, can't be forked.
+        preload, environment = PRELOAD, {}
+    server.set_forkserver_preload(preload)
     # The fork server ignores our sys.path when it preloads.
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
-    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", PYTHONPATH=path):
-        multiprocessing.forkserver.ensure_running()
-    return context
+    with mock.patch.dict(os.environ, environment, PYTHONPATH=python_path(Path(__file__).parent)):
+        server.ensure_running()
+    return server.connect_to_new_process
 
 
 def _serve(rank, environment, backend, device, listener, pipe, stem):
@@ -233,7 +260,7 @@ def _serve(rank, environment, backend, device, listener, pipe, stem):
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     # Children inherit the start method; loader workers should get the platform's usual one.
     multiprocessing.set_start_method(None, force=True)
-    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.update(environment, RANK=str(rank))
 
     pipe.send_bytes(_attempt(_join_group, rank, backend, device, listener))
     with contextlib.suppress(EOFError):
@@ -254,7 +281,7 @@ def _join_group(rank, backend, device, listener):
     rank_zero_only.rank = rank  # Lightning read it at import, before the fork.
     torch.set_num_threads(1)
     if device == "cuda":
-        torch.cuda.set_device(rank % torch.cuda.device_count())
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     size = int(os.environ["WORLD_SIZE"])
     store = dist.TCPStore(
         "127.0.0.1",

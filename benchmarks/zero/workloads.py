@@ -150,6 +150,7 @@ class Recipe(NamedTuple):
 
 
 RECIPES = {
+    "tiny": {"cpu": Recipe(Stack, (8, 2), 1), "cuda": Recipe(Stack, (8, 2), 1)},  # To rehearse the benchmark itself.
     "small": {"cpu": Recipe(Stack, (128, 16), 4), "cuda": Recipe(Stack, (512, 64), 8)},
     "large": {"cpu": Recipe(Stack, (512, 32), 1), "cuda": Recipe(Stack, (4096, 256), 4)},
     "stylegan": {

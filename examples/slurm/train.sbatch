@@ -19,9 +19,11 @@
 set -euo pipefail
 
 export OMP_NUM_THREADS="${SLURM_CPUS_PER_TASK:-1}"
-# If a node has several networks, name the one that reaches the others. Both libraries are used, on GPUs too.
-# export NCCL_SOCKET_IFNAME=ib0 GLOO_SOCKET_IFNAME=ib0
+# If a node has several networks, name the one that reaches the others.
+# export NCCL_SOCKET_IFNAME=ib0
 
 # --outdir must be on a file system that all nodes share. Once a task has ended, the others get 30 s to say why,
 # so if rank 0 has long work after `fit`, have the others wait for it in `trainer.strategy.barrier()`.
-srun --wait=30 python train.py --nodes "$SLURM_NNODES" --devices "$SLURM_NTASKS_PER_NODE" --outdir runs/gan "$@"
+# Some versions of SLURM don't hand the job's --cpus-per-task down to srun.
+srun --wait=30 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+    python train.py --nodes "$SLURM_NNODES" --devices "$SLURM_NTASKS_PER_NODE" --outdir runs/gan "$@"

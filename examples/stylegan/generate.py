@@ -10,6 +10,7 @@ import torch
 from stylegan2.arguments import at_least, number_list
 from stylegan2.errors import InputError, exit_on_input_error, listing
 from stylegan2.generator import Generator, Noise
+from stylegan2.ops import use_backend
 from stylegan2.pictures import grid, save_png, to_bytes
 from stylegan2.weights import load_generator
 from torch import Tensor
@@ -114,7 +115,7 @@ def generate(args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
-    with exit_on_input_error():
+    with exit_on_input_error(), use_backend("plain"):  # Building the kernels would take longer than the images do.
         generate(args)
 
 

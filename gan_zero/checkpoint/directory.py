@@ -167,6 +167,16 @@ def sweep_temporaries(path: Path) -> None:
                 _delete(path.parent / name)
 
 
+def revalidate(path: Path) -> None:
+    """Drop what this node has cached of the names that lead to `path`, which another node may just have written.
+
+    NFS remembers for up to a minute what a name was, or that there was none. Opening a directory makes it ask again.
+    """
+    for folder in reversed(path.parents):
+        with contextlib.suppress(OSError):
+            os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+
+
 def sync_directory(path: Path) -> None:
     """Put a directory's entries on the disk, where the file system can."""
     try:

@@ -18,7 +18,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from gan_zero.checkpoint.directory import REPLACED_SUFFIX, PathLike, local_path
+from gan_zero.checkpoint.directory import REPLACED_SUFFIX, PathLike, local_path, revalidate
 from gan_zero.checkpoint.errors import CheckpointError, naming
 from gan_zero.checkpoint.manifest import MANIFEST, Manifest, TensorInfo, damaged
 
@@ -35,6 +35,7 @@ class Reader:
     def __init__(self, path: PathLike, *, weights_only: bool = True, check_files: bool = True) -> None:
         self.path = local_path(path)
         self.weights_only = weights_only
+        revalidate(self.path / MANIFEST)
         self._root = Path(os.path.realpath(self.path))  # A link such as last.ckpt may move on while we read.
         _require_manifest(self.path)
         self._manifest = Manifest.read(self._root / MANIFEST)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from gan_zero.checkpoint.background import BackgroundSave
-from gan_zero.checkpoint.directory import Destination, PathLike, link, local_path, remove
+from gan_zero.checkpoint.directory import Destination, PathLike, link, local_path, remove, revalidate
 from gan_zero.checkpoint.errors import CheckpointError, naming
 from gan_zero.checkpoint.manifest import ALIGNMENT, Manifest
 from gan_zero.checkpoint.shards import blocks, write_bytes, write_shards
@@ -151,7 +151,10 @@ def _part_path(shards: Path, rank: int) -> Path:
 
 def _require_visible(path: Path, rank: int, creator: int, timeout: float) -> None:
     deadline = time.monotonic() + min(timeout, _VISIBILITY_SECONDS)
-    while not os.path.exists(path):
+    while True:
+        revalidate(path)
+        if os.path.exists(path):
+            return
         if time.monotonic() > deadline:
             raise CheckpointError(
                 f"Rank {rank} can't see {path}, which rank {creator} created. "

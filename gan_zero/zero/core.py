@@ -161,7 +161,7 @@ class GANZero:
         """Wait for a background save, and release the engine. The weights can still be used and saved."""
         if not self._closed:
             pulse = Channel.running_pulse()
-            with pulse.giving_up_after_breakdown() if pulse else contextlib.nullcontext():
+            with pulse.draining() if pulse else contextlib.nullcontext():
                 torch.get_device_module(self._device).synchronize(self._device)
             self._closed = True
             self._block("after `close()` or the end of `fit`. Build a new `GANZero`, or call `fit` again.")

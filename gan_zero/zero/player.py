@@ -166,6 +166,10 @@ class Player:
         # The hooks have run already, around this call, where they saw the parameters.
         hooks = {name: attributes[name] for name in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")}
         attributes.update(dict.fromkeys(hooks, _NO_HOOKS))
+        # A `GradScaler` leaves these for a fused optimizer, which would copy them to the host without waiting.
+        scaling = {name: attributes[name] for name in ("found_inf", "grad_scale") if attributes.get(name) is not None}
+        if torch.device("cpu") in self._master_devices:
+            attributes.update({name: torch.as_tensor(value).cpu() for name, value in scaling.items()})
         if skip_flag is not None:
             attributes["found_inf"] = skip_flag
         try:
@@ -179,7 +183,7 @@ class Player:
                     yield
         finally:
             attributes.pop("found_inf", None)
-            attributes.update(hooks)
+            attributes.update(hooks, **scaling)
 
     @contextlib.contextmanager
     def _holding_masters(self, pieces: Pieces) -> Iterator[None]:

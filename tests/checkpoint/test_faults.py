@@ -1,6 +1,7 @@
 """Kills, full disks, damaged files and absent ranks: a whole checkpoint survives, and the error names the cause."""
 
 import contextlib
+import errno
 import itertools
 import json
 import multiprocessing
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -253,6 +255,37 @@ def test_a_directory_that_a_rank_cannot_see_raises_on_all(ranks, tmp_path):
     for error in ranks(2).run(work):
         assert "Rank 1 can't see" in str(error) and "every node shares" in str(error)
     assert not list(tmp_path.glob("*/*"))
+
+
+@contextlib.contextmanager
+def remembered_as_absent(folder):
+    """NFS on a node that has listed everything: no name in a directory exists until that directory is opened again."""
+    opened, real_open, real_stat = set(), os.open, os.stat
+
+    def open_(path, *args, **kwargs):
+        opened.add(os.fspath(path))
+        return real_open(path, *args, **kwargs)
+
+    def stat(path, *args, **kwargs):
+        parents = [] if isinstance(path, int) else Path(path).parents
+        if any(parent.is_relative_to(folder) and str(parent) not in opened for parent in parents):
+            raise FileNotFoundError(errno.ENOENT, "No such file or directory", path)
+        return real_stat(path, *args, **kwargs)
+
+    with mock.patch("os.open", open_), mock.patch("os.stat", stat):
+        yield
+
+
+def test_a_node_that_has_cached_the_absence_of_a_checkpoint_saves_and_reads_it(ranks, tmp_path):
+    def work():
+        path = tmp_path / "new" / "last.ckpt"
+        cache = remembered_as_absent if dist.get_rank() else contextlib.nullcontext
+        with cache(tmp_path):
+            save(path, 1, timeout=2)
+        with cache(tmp_path):
+            return Reader(path, check_files=False).world_size
+
+    assert ranks(2).run(work) == [2, 2]
 
 
 def test_ranks_must_agree_on_the_path_but_not_on_its_spelling(ranks, tmp_path):

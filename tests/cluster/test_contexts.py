@@ -8,10 +8,11 @@ from unittest import mock
 import pytest
 import torch
 from cluster_processes import run
+from processes import python_path
 
 from gan_zero.zero.comm import process_group
 
-HERE = str(Path(__file__).parent)
+HERE = python_path(Path(__file__).parent)
 
 QUIET = """
 import sys

@@ -9,6 +9,7 @@ import pynvml
 import pytest
 from cluster_processes import run
 from mock_nvml import MIB, Gpu, install
+from processes import python_path
 
 from gan_zero import free_devices
 
@@ -132,7 +133,7 @@ if __name__ == "__main__":
 @pytest.fixture
 def script(tmp_path):
     (path := tmp_path / "rank.py").write_text(RANK)
-    environment = {"PYTHONPATH": str(Path(__file__).parent), "TMPDIR": str(tmp_path)}
+    environment = {"PYTHONPATH": python_path(Path(__file__).parent), "TMPDIR": str(tmp_path)}
     return [sys.executable, path], environment | {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5", "PYTHONWARNINGS": "ignore"}
 
 

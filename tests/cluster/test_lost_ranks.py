@@ -5,7 +5,6 @@ import re
 import signal
 import subprocess
 import time
-from unittest import mock
 
 import cluster_job as job
 import pytest
@@ -77,40 +76,6 @@ def test_survivors_quote_an_error_in_the_setup_hook(ranks):
     ranks(2).close()  # New processes, whose ranks have not met yet.
     survivor = ranks(2).outcomes(run, timeout=45)[0]
     assert re.search(r"Rank 1 on \S+ failed with FileNotFoundError: the data is not", str(survivor.error))
-
-
-@pytest.mark.parametrize(("lost", "cause"), [(True, r"Rank 1 on \S+ died"), (False, "The ranks are out of step")])
-def test_a_device_that_waits_for_another_rank_does_not_hold_up_closing(ranks, capsys, lost, cause):
-    def run():
-        pulse._DRAIN_SECONDS = 0.5
-        model, zero = sharded()
-        Channel.current()._compares_counts = True
-        if dist.get_rank() == 1:
-            os.kill(os.getpid(), signal.SIGKILL) if lost else dist.all_reduce(torch.ones(1), async_op=True)
-        torch.cpu.synchronize = lambda device: time.sleep(600)  # As a GPU does behind a queued collective.
-        with pytest.raises(gan_zero.CollectiveError):
-            job.train(model, zero, 1)
-        zero.close()
-
-    assert ranks(2).outcomes(run, timeout=45)[0].exitcode == 1
-    assert re.search(f"rank 0 is stopping. Its device is stuck in a collective. {cause}", capsys.readouterr().out)
-
-
-@pytest.mark.parametrize("stage", range(4))
-def test_a_collective_that_one_rank_only_queued_is_not_paired_with_a_reduction(ranks, stage):
-    """Gloo stands in for NCCL, whose calls all return at once."""
-
-    def run():
-        model, zero = sharded(stage=stage)
-        stray = torch.ones(1)
-        with mock.patch.object(Channel.current(), "_compares_counts", True):
-            job.train(model, zero, 2)
-            work = dist.all_reduce(stray, async_op=True) if dist.get_rank() == 0 else None
-            with pytest.raises(gan_zero.CollectiveError, match=r"out of step.*after \d+ collectives.*sync_dist"):
-                job.train(model, zero, 1)
-        (work or dist.all_reduce(stray, async_op=True)).wait()
-
-    ranks(2).run(run, timeout=45)
 
 
 @pytest.mark.parametrize(("victim", "cause"), [(1, r"Rank 1 on \S+ died"), (0, "store on rank 0's node has stopped")])

@@ -99,7 +99,7 @@ def test_slurm_tasks_meet_on_the_first_node(monkeypatch, nodes, first):
 
 
 SRUN = """#!/bin/bash
-while [[ $1 == --* ]]; do shift; done
+while [[ $1 == --* ]]; do echo "srun got $1"; shift; done
 for task in 0 1; do
     SLURM_PROCID=$task SLURM_NODEID=$task SLURM_LOCALID=0 SLURM_STEP_NUM_TASKS=2 "$@" &
     tasks+=($!)
@@ -119,10 +119,12 @@ def test_the_example_batch_script_trains(tmp_path):
         SLURM_NNODES="2",
         SLURM_NTASKS="2",
         SLURM_NTASKS_PER_NODE="1",
+        SLURM_CPUS_PER_TASK="2",
         SLURM_NODELIST="127.0.0.1",
         SLURM_JOB_NAME="gan",
         MASTER_PORT=free_port(),
     )
     assert output.count("Memory on 2 ranks") == 1
+    assert "srun got --cpus-per-task=2" in output
     checkpoint = Reader(tmp_path / "run/last.ckpt")
     assert (checkpoint.world_size, checkpoint.state("trainer")["global_step"]) == (2, 3)

@@ -5,6 +5,7 @@ import zipfile
 
 import pytest
 from cluster_processes import ROOT, run
+from processes import python_path
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +31,7 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(installed):
 def test_the_wheel_trains_the_readmes_gan_outside_the_checkout(installed, tmp_path):
     block = re.search(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.DOTALL | re.MULTILINE)
     (tmp_path / "train.py").write_text(f"{block[1]}\nimport gan_zero\nprint('from', gan_zero.__file__)\n")
-    output = run([sys.executable, "train.py"], tmp_path / "log", cwd=tmp_path, PYTHONPATH=str(installed[1]))
+    output = run([sys.executable, "train.py"], tmp_path / "log", cwd=tmp_path, PYTHONPATH=python_path(installed[1]))
     assert f"from {installed[1]}" in output
     assert "`Trainer.fit` stopped" in output
 
@@ -53,13 +54,13 @@ def test_a_git_url_installs_the_same_files(installed, tmp_path):
 
     assert files(tmp_path / "site") == files(installed[1]) != {}
     command = [sys.executable, tmp_path / "site/bin/gan-zero", "--version"]
-    version = run(command, tmp_path / "log", cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
+    version = run(command, tmp_path / "log", cwd=tmp_path, PYTHONPATH=python_path(tmp_path / "site"))
     assert version == f"gan-zero {installed[0].name.split('-')[1]}\n"
 
 
 def test_help_imports_neither_torch_nor_lightning(installed, tmp_path):
     command = [sys.executable, "-X", "importtime", installed[1] / "bin/gan-zero", "--help"]
-    output = run(command, tmp_path / "log", cwd=tmp_path, PYTHONPATH=str(installed[1]))
+    output = run(command, tmp_path / "log", cwd=tmp_path, PYTHONPATH=python_path(installed[1]))
     imported = set(re.findall(r"^import time:.*\| +(\w+)", output, re.MULTILINE))
     assert "gan_zero" in imported and "plan" in output
     assert not imported & {"torch", "numpy", "deepspeed", "lightning", "pytorch_lightning", "matplotlib"}

@@ -5,9 +5,11 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
-from parity import check, every_stage, shard
+from parity import check, every_device, every_stage, shard
 from plain_torch import Plain, alternate, batches, d_loss, g_loss
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+
+import gan_zero
 
 
 def touching(action):
@@ -172,3 +174,30 @@ def test_reading_a_gradient_on_one_rank(ranks, stage):
         return None
 
     ranks(2).run(job)
+
+
+@every_device
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+def test_sparse_gradients_are_checked_and_clipped_like_dense_ones(ranks, device, precision):
+    def job():
+        ends = []
+        for sparse in (False, True):
+            torch.manual_seed(0)
+            table = torch.nn.Embedding(6, 3, sparse=sparse).to(device)
+            optimizer = torch.optim.SGD(table.parameters(), 0.5)
+            if sparse:
+                zero = gan_zero.GANZero(table, {"table": optimizer}, stage=0, precision=precision)
+            loss = table(torch.tensor([1, 4, 1, 1], device=device)).square().sum()
+            if sparse:
+                zero.backward(loss)
+                norm = optimizer.clip_grad_norm_(2.0)
+                optimizer.clip_grad_value_(0.5)
+            else:
+                loss.backward()
+                norm = torch.nn.utils.clip_grad_norm_(table.parameters(), 2.0)
+                torch.nn.utils.clip_grad_value_(table.parameters(), 0.5)
+            optimizer.step()
+            ends.append((norm, table.weight.detach()))
+        torch.testing.assert_close(*ends)
+
+    ranks.on(device, 1).run(job)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from parity import check, every_stage
+from parity import check, every_device, every_stage
 from plain_torch import LATENT, WIDTH, Pair, adam, alternate, d_loss, g_loss, mlp, sgd, update
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -26,7 +26,7 @@ def test_default_bucket_and_window_sizes(ranks, stage):
 @pytest.mark.parametrize("offload", [False, True])
 def test_penalties_on_cuda(ranks, stage, offload):
     options = {"offload_optimizer": offload and stage > 0, "offload_parameters": offload and stage == 3}
-    ranks(min(torch.cuda.device_count(), 2), backend="nccl").run(check, stage, with_penalties, device="cuda", **options)
+    ranks(2, backend="nccl").run(check, stage, with_penalties, device="cuda", **options)
 
 
 @pytest.mark.gpu
@@ -285,13 +285,13 @@ class NormOverRanks(nn.Module):
 
 
 @every_stage
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@every_device
 def test_batch_norm_across_ranks(ranks, stage, device):
     def model():
         norm = NormOverRanks if device == "cpu" else nn.SyncBatchNorm
         return Pair(nn.Sequential(nn.Linear(LATENT, 31, bias=False), norm(31), mlp(31, 11, WIDTH), norm(WIDTH)))
 
-    ranks(2, device=device).run(check, stage, model=model, device=device)
+    ranks.on(device, 2).run(check, stage, model=model, device=device)
 
 
 @every_stage

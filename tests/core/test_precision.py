@@ -3,15 +3,16 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
-from parity import assert_same_optimizer, assert_same_weights, build, check, every_stage, shard, train
-from plain_torch import Pair, Plain, alternate, batches, d_loss, g_loss, two_optimizers, update
+from parity import assert_same_optimizer, assert_same_weights, build, check, every_device, every_stage, shard, train
+from plain_torch import Pair, Plain, adam, alternate, batches, d_loss, g_loss, two_optimizers, update
 
 import gan_zero
 
 
 @every_stage
-def test_bf16_mixed(ranks, stage):
-    ranks(2).run(check, stage, autocast=torch.bfloat16, precision="bf16-mixed")
+@every_device
+def test_bf16_mixed(ranks, stage, device):
+    ranks.on(device, 2).run(check, stage, device=device, autocast=torch.bfloat16, precision="bf16-mixed")
 
 
 @every_stage
@@ -26,7 +27,7 @@ class PlainWithMasters(Plain):
     """bf16 weights, whose gradients are averaged in fp32 and applied to fp32 copies."""
 
     def __init__(self, model, averaged_in):
-        self.masters, self.averaged_in = build()[0], averaged_in
+        self.masters, self.averaged_in = build(device=model.generator[0].bias.device)[0], averaged_in
         self.masters.to(torch.bfloat16).float()
         super().__init__(model.to(torch.bfloat16), two_optimizers(self.masters))
 
@@ -45,13 +46,14 @@ class PlainWithMasters(Plain):
 @every_stage
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("offload", [False, True])
-def test_bf16_true_keeps_fp32_masters(ranks, size, stage, offload):
+@every_device
+def test_bf16_true_keeps_fp32_masters(ranks, size, stage, offload, device):
     def job():
-        plain_model, _ = build()
-        plain = PlainWithMasters(plain_model, torch.float32 if stage else torch.bfloat16)
+        plain_model, _ = build(device=device)
+        plain = PlainWithMasters(plain_model, torch.float32 if stage and device == "cpu" else torch.bfloat16)
         options = {"offload_optimizer": offload and stage > 0, "offload_parameters": offload and stage == 3}
-        zero, model = shard(stage, precision="bf16-true", **options)
-        for index, batch in enumerate(batches()):
+        zero, model = shard(stage, precision="bf16-true", device=device, **options)
+        for index, batch in enumerate(batches(device=device)):
             real, z = (tensor.bfloat16() for tensor in batch)
             plain.update("discriminator", lambda real=real, z=z: d_loss(plain_model, real, plain_model.generator(z)))
             plain.update("generator", lambda z=z: g_loss(plain_model, plain_model.generator(z)))
@@ -62,14 +64,15 @@ def test_bf16_true_keeps_fp32_masters(ranks, size, stage, offload):
         for name, optimizer in plain.optimizers.items():
             assert_same_optimizer(zero.optimizers[name], optimizer)
 
-    ranks(size).run(job)
+    ranks.on(device, size).run(job)
 
 
 class PlainWithScalers(Plain):
     def __init__(self, model, optimizers, shared):
         super().__init__(model, optimizers, torch.float16)
-        scaler = torch.amp.GradScaler("cpu")
-        self.scalers = {name: scaler if shared else torch.amp.GradScaler("cpu") for name in optimizers}
+        self.device = model.generator[0].bias.device.type
+        scaler = torch.amp.GradScaler(self.device)
+        self.scalers = {name: scaler if shared else torch.amp.GradScaler(self.device) for name in optimizers}
 
     def update(self, player, loss, clip):
         scaler = self.scalers[player]
@@ -81,7 +84,7 @@ class PlainWithScalers(Plain):
         scaler.update()
 
     def grad(self, scaler, output, x):
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(self.device, enabled=False):
             (scaled,) = torch.autograd.grad(scaler.scale(output.float().sum()), x, create_graph=True)
         return (scaled / scaler.get_scale(),)
 
@@ -98,12 +101,13 @@ def fp16_losses(model, index, real, z):
 
 @every_stage
 @pytest.mark.parametrize("size", [1, 2])
-def test_fp16_overflow_on_one_rank_skips_that_player_on_all(ranks, size, stage):
+@every_device
+def test_fp16_overflow_on_one_rank_skips_that_player_on_all(ranks, size, stage, device):
     def job():
-        plain_model, optimizers = build()
+        plain_model, optimizers = build(device=device)
         plain = PlainWithScalers(plain_model, optimizers, shared=False)
-        zero, model = shard(stage, precision="16-mixed")
-        for index, (real, z) in enumerate(batches(6)):
+        zero, model = shard(stage, precision="16-mixed", device=device)
+        for index, (real, z) in enumerate(batches(6, device=device)):
             for player, loss in fp16_losses(plain_model, index, real, z).items():
                 plain.update(player, loss, clip=0.05)
             for player, loss in fp16_losses(model, index, real, z).items():
@@ -117,7 +121,30 @@ def test_fp16_overflow_on_one_rank_skips_that_player_on_all(ranks, size, stage):
             assert zero.optimizers[name].skipped_steps == math.log2(2**16 / plain.scalers[name].get_scale())
         assert zero.optimizers["discriminator"].skipped_steps > zero.optimizers["generator"].skipped_steps
 
-    ranks(size).run(job)
+    ranks.on(device, size).run(job)
+
+
+@pytest.mark.parametrize(("stage", "offload"), [(0, False), (1, False), (2, True), (3, False), (3, True)])
+@pytest.mark.parametrize("fused", [False, True])
+@every_device
+def test_a_users_own_scaler_skips_and_unscales(ranks, stage, offload, fused, device):
+    def loop(run, model, index, real, z):
+        scaler = vars(run).setdefault("own_scaler", torch.amp.GradScaler(device, 256.0, growth_interval=2))
+        overflow = math.inf if index == 1 and dist.get_rank() == 1 else 1
+        with run.phase("discriminator") as optimizer:
+            run.backward(scaler.scale(d_loss(model, real, model.generator(z)) * overflow))
+            scaler.step(optimizer)
+        with run.phase("generator") as optimizer:
+            run.backward(scaler.scale(g_loss(model, model.generator(z))))
+            scaler.unscale_(optimizer)
+            scaler.step(optimizer)
+        scaler.update()
+        return scaler.get_scale()
+
+    def optimizers(model):
+        return {name: adam(network.parameters(), fused=fused) for name, network in model.named_children()}
+
+    ranks.on(device, 2).run(check, stage, loop, optimizers=optimizers, device=device, offload_optimizer=offload)
 
 
 @every_stage

@@ -7,6 +7,7 @@ import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from ranks_harness import layout
 from torch import nn
 
 from gan_zero import GANZeroModule, GANZeroStrategy
@@ -79,7 +80,7 @@ def fit(module, data, *, stage=1, callbacks=(), ckpt_path=None, device="cpu", **
     history = History()
     trainer = pl.Trainer(
         accelerator=device,
-        devices=dist.get_world_size() if dist.is_initialized() else 1,
+        **layout(),
         strategy=GANZeroStrategy(stage=stage) if isinstance(stage, int) else stage,
         callbacks=[history, *callbacks],
         logger=False,
@@ -96,9 +97,9 @@ def fit(module, data, *, stage=1, callbacks=(), ckpt_path=None, device="cpu", **
     return {name: tensor.cpu().clone() for name, tensor in module.state_dict().items()}, history.logged
 
 
-def fit_plainly(module, data, before_iteration=lambda module, iteration: None):
+def fit_plainly(module, data, before_iteration=lambda module, iteration: None, device="cpu"):
     """The final state of plain data parallelism. Only the module's networks, losses and optimizers are used."""
-    module = copy.deepcopy(module)
+    module = copy.deepcopy(module).to(device)
     module.log = lambda *args, **kwargs: None
     optimizers = dict(zip(module.players, module.configure_optimizers(), strict=True))
     torch.manual_seed(7 + dist.get_rank())
@@ -108,7 +109,7 @@ def fit_plainly(module, data, before_iteration=lambda module, iteration: None):
             params = [param for param in getattr(module, phase.player).parameters() if param.requires_grad]
             for _ in range(phase.repeat):
                 terms = []
-                for part in batch.tensor_split(phase.micro_batches):
+                for part in batch.to(device).tensor_split(phase.micro_batches):
                     result = getattr(module, f"{phase.name}_loss")(part)
                     losses = [result] if result is None or torch.is_tensor(result) else result
                     terms += [loss * phase.weight * len(part) / len(batch) for loss in losses if loss is not None]
@@ -120,7 +121,7 @@ def fit_plainly(module, data, before_iteration=lambda module, iteration: None):
                     if param.grad is not None:
                         dist.all_reduce(param.grad.div_(dist.get_world_size()))
                 optimizers[phase.player].step()
-    return module.state_dict()
+    return module.cpu().state_dict()
 
 
 def assert_same(result, expected):

@@ -212,6 +212,7 @@ def test_inductor_trains_like_plain_torch(ranks):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu("Inductor's kernels")
 @pytest.mark.parametrize("graphed", [False, True])
 def test_inductor_on_a_gpu_trains_like_eager(ranks, graphed):
     def check():

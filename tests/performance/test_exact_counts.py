@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from fast_path_gans import D, G, Toy, batches, fit
 from live_memory import live_bytes
+from parity import every_device
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -109,7 +110,7 @@ def test_model_state_follows_the_formula_of_zero(ranks, size):
         ranks(size).close()
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@every_device
 def test_peak_on_one_rank_is_that_of_plain_torch(ranks, device):
     def peak(name):
         where = torch.device(device)
@@ -117,7 +118,7 @@ def test_peak_on_one_rank_is_that_of_plain_torch(ranks, device):
         gc.collect()
         return measured - (torch.cuda.memory_allocated() if device == "cuda" else 0)  # cuBLAS's large workspaces stay.
 
-    pool = ranks(1, backend="nccl") if device == "cuda" else ranks(1)
+    pool = ranks.on(device, 1)
     plain = pool.run(peak, "plain")[0]
     assert plain > 3 * sum(weight_bytes(stack()).values())
     for stage in range(3):

@@ -6,6 +6,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from fast_path_gans import D, G, Toy, assert_same, batches, fit
+from parity import every_device
 
 
 class Fused(Toy):
@@ -21,7 +22,7 @@ class Fused(Toy):
         return super().generator_loss(real) * (math.nan if self.global_step == 1 else 1)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@every_device
 @pytest.mark.parametrize("stage", [0, 1, 3])
 def test_a_skip_and_a_resume_give_the_plain_result(ranks, tmp_path, device, stage):
     class Save(pl.Callback):
@@ -43,4 +44,4 @@ def test_a_skip_and_a_resume_give_the_plain_result(ranks, tmp_path, device, stag
         state, _ = fit(Fused([D, G]), data, stage=stage, device=device, max_epochs=2, ckpt_path=tmp_path / "saved.ckpt")
         assert_same(state, plain.cpu().state_dict())
 
-    (ranks(1, backend="nccl") if device == "cuda" else ranks(1)).run(check)
+    ranks.on(device, 1).run(check)

@@ -11,6 +11,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
+from processes import python_path
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.plugins.environments import SLURMEnvironment
 from pytorch_lightning.utilities.exceptions import SIGTERMException
@@ -158,7 +159,7 @@ if __name__ == "__main__":
 @pytest.mark.parametrize("method", ["popen", "spawn"])
 def test_a_script_exits_cleanly_on_sigterm_with_its_background_save_whole(tmp_path, method):
     (tmp_path / "train.py").write_text(SCRIPT)
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent), "GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | {"PYTHONPATH": python_path(Path(__file__).parent), "GLOO_SOCKET_IFNAME": "lo"}
     command = [sys.executable, tmp_path / "train.py", tmp_path, method]
     with subprocess.Popen(command, env=environment, start_new_session=True) as job:
         try:

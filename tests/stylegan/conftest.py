@@ -21,10 +21,11 @@ def private_cache(tmp_path_factory):
 def kernel_device(request):
     """A device on which the Triton kernels run: a GPU, or else the CPU through Triton's interpreter."""
     import torch
+    from stylegan2.hardware import tf32
 
     pytest.importorskip("triton")
     if request.param == "cuda":
-        with mock.patch.object(torch.backends.cudnn, "allow_tf32", False):
+        with tf32(False):
             yield "cuda"
         return
     if torch.cuda.is_available():

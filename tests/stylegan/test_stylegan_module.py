@@ -3,7 +3,6 @@
 import copy
 import itertools
 from dataclasses import asdict
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -148,43 +147,3 @@ def test_the_largest_phase_compiles_to_one_graph_around_the_kernel():
         )(blank_batch("meta"))
     assert len(graphs) == 1
     assert "stylegan2.fir" in graphs[0].code
-
-
-def train_graphed_and_eagerly():
-    from replay_on_cpu import counted_graphs
-
-    config, hardware, results = small_config(micro_batch=4), Hardware(), []
-    for graphed in (True, False):
-        torch.manual_seed(0)
-        module = StyleGAN(asdict(config), graphed=graphed)
-        with counted_graphs("cpu") as replays:
-            trainer = build_trainer(hardware, iterations=33, callbacks=[], enable_progress_bar=False)
-            fit(trainer, module, open_dataset("digits", resolution=8, labels="file"), hardware)
-        results.append((full_state_dict(module), replays))
-    return results
-
-
-def test_every_phase_can_be_replayed_as_a_graph(ranks, monkeypatch):
-    """With the library's stand-in for CUDA graphs, which replays kernels and runs no Python."""
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "performance")
-    [((graphed, replays), (eager, _))] = ranks(1).run(train_graphed_and_eagerly, timeout=240)
-    assert len(replays) == 4
-    assert min(replays) >= 1
-    torch.testing.assert_close(graphed, eager)
-
-
-@pytest.mark.gpu
-def test_compiled_and_graphed_training_runs_on_a_gpu(ranks):
-    def train():
-        hardware = Hardware(gpu=True)
-        config = small_config(precision=hardware.default_precision, channel_base=256, channel_max=32)
-        module = build_module(config, hardware)
-        before = copy.deepcopy(module.state_dict())
-        trainer = build_trainer(hardware, iterations=80, callbacks=[generator_ema(config)], enable_progress_bar=False)
-        fit(trainer, module, open_dataset("digits", resolution=8, labels="file"), hardware)
-        return before, full_state_dict(module)
-
-    [(before, after)] = ranks(1, backend="nccl").run(train, timeout=280)
-    assert all(tensor.isfinite().all() for tensor in after.values())
-    for name in ("generator.synthesis.b4.const", "discriminator.b8.conv0.weight", "path_length_mean"):
-        assert not torch.equal(before[name], after[name])

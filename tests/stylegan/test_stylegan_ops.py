@@ -5,11 +5,15 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from parity import every_device
 from scipy.signal import correlate2d
+from stylegan2.architecture import DTYPES
+from stylegan2.hardware import tf32
 from stylegan2.ops import bias_act, conv2d, fir, input_gradients_only, use_backend, warp
 from stylegan2.ops.activation import bias_act_plain
 from stylegan2.ops.conv import conv2d_plain
 from stylegan2.ops.fir import fir_plain
+from stylegan2.ops.verify import find_fault
 from stylegan2.ops.warp import warp_plain
 
 RESAMPLINGS = {
@@ -66,13 +70,53 @@ def test_fir_kernel_matches_its_twin(kernel_device, case, channels):
     assert_same(actual, derivatives(partial(fir_plain, taps=taps, **options), x))
 
 
-def test_kernels_cover_several_tiles_in_half_precision(kernel_device):
-    x = torch.randn(2, 130, 5, 5, device=kernel_device).half()
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("counted_in", [32, 64])
+def test_kernels_cover_several_tiles_in_half_precision(kernel_device, dtype, counted_in, monkeypatch):
+    if counted_in == 64:
+        monkeypatch.setattr("stylegan2.ops.kernels.NARROW_PIXELS", 0)
+    x = torch.randn(2, 130, 5, 5, device=kernel_device).to(dtype).requires_grad_()
     taps, bias = torch.rand(4, 4, device=kernel_device) / 8, torch.randn(130, device=kernel_device)
     with use_backend("fast"):
         filtered, activated = fir(x, taps, pad=(2, 2), size=(6, 6)), bias_act(x, bias, clamp=2.0)
-    torch.testing.assert_close(filtered, fir_plain(x.float(), taps, pad=(2, 2), size=(6, 6)).half())
-    torch.testing.assert_close(activated, bias_act_plain(x.float(), bias, clamp=2.0).half())
+    torch.testing.assert_close(filtered, fir_plain(x.float(), taps, pad=(2, 2), size=(6, 6)).to(dtype))
+    torch.testing.assert_close(activated, bias_act_plain(x.float(), bias, clamp=2.0).to(dtype))
+    slopes = torch.where(activated.abs() < 2, torch.where(activated > 0, 1, 0.2), 0)
+    torch.testing.assert_close(torch.autograd.grad(activated, x, x)[0], (x * slopes).to(dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.real_gpu("the interpreter would take hours")
+@pytest.mark.parametrize("channels", [1, 32])
+def test_kernels_reach_the_end_of_two_billion_elements(channels):
+    if torch.cuda.mem_get_info()[0] < 24 * 2**30:
+        pytest.skip("needs 24 GiB on the GPU")
+    shape = 2**11 // channels + 1, 1024, 1024, channels
+    x = torch.randn(shape, device="cuda", dtype=torch.bfloat16).permute(0, 3, 1, 2).requires_grad_()
+    taps, bias = torch.rand(4, 4, device="cuda") / 8, torch.randn(channels, device="cuda")
+    last, options = x[-1:].detach().float(), {"pad": (2, 2), "size": (1024, 1024)}
+    with tf32(False):
+        torch.testing.assert_close(fir(x, taps, **options)[-1:], fir_plain(last, taps, **options).bfloat16())
+    activated = bias_act(x, bias)
+    torch.testing.assert_close(activated[-1:], bias_act_plain(last, bias).bfloat16())
+    expected = last * torch.where(activated[-1:] > 0, 1, 0.2)
+    torch.testing.assert_close(torch.autograd.grad(activated, x, x)[0][-1:], expected.bfloat16())
+    del x, activated
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values(), ids=str)
+def test_sound_kernels_pass_the_check_at_the_start(kernel_device, dtype):
+    assert find_fault(torch.device(kernel_device), dtype) is None
+
+
+@pytest.mark.parametrize("kernel", ["fir", "bias_act", "gate"])
+def test_the_check_at_the_start_finds_a_wrong_kernel(kernel_device, kernel, monkeypatch):
+    from stylegan2.ops import kernels
+
+    sound = getattr(kernels, kernel)
+    monkeypatch.setattr(kernels, kernel, lambda x, *arguments: sound(x * 0.9, *arguments))
+    assert "disagrees with its plain twin" in find_fault(torch.device(kernel_device), torch.bfloat16)
 
 
 @pytest.mark.parametrize("channels", [3, 6])
@@ -105,7 +149,7 @@ def test_clamped_half_values_get_no_gradient(kernel_device):
     assert x.grad.flatten().tolist() == [1, 0, 0]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@every_device
 @pytest.mark.parametrize(
     ("kernel", "options"),
     [(3, {"padding": 1}), (1, {}), (3, {"stride": 2}), (3, {"stride": 2, "transposed": True})],
@@ -135,7 +179,7 @@ def test_penalty_gradient_skips_the_weights_and_still_trains_them():
     assert_same(actual, penalty_gradient()[0])
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@every_device
 def test_warp_matches_the_matrix_of_its_twin(device):
     image = torch.randn(1, 1, 4, 5, device=device).double()
     grid = torch.rand(1, 3, 6, 2, device=device).double() * 2.6 - 1.3

@@ -15,6 +15,7 @@ from gan_zero import GANZeroStrategy
 
 from .config import Config
 from .data import ImageDataset, training_loader
+from .fast_path import KernelCheck
 from .hardware import Hardware, tf32
 from .module import StyleGAN
 from .ops import use_backend
@@ -41,7 +42,7 @@ def build_trainer(
         num_nodes=hardware.nodes,
         strategy=GANZeroStrategy(stage=hardware.stage, deepspeed_config=STAGE_3 if hardware.stage == 3 else None),
         max_steps=iterations,
-        callbacks=callbacks,
+        callbacks=[*callbacks, KernelCheck()] if hardware.gpu and hardware.fast else callbacks,
         benchmark=hardware.gpu,
         use_distributed_sampler=False,
         enable_checkpointing=False,

@@ -139,6 +139,7 @@ class GraphedPhase:
             (loss if scale == 1 else loss.float() * scale).backward()
 
         before = conditions.of_python(self._module)
+        self._updates.leave_stream()
         # A cached cast from outside would be a constant of the graph, and one from inside would outlive its values.
         torch.clear_autocast_cache()
         try:

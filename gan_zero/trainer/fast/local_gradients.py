@@ -17,11 +17,10 @@ def diverted(module: nn.Module) -> Iterator[dict[Tensor, Tensor]]:
     """
     twins = {param: _twin(param) for param in module.parameters() if param.requires_grad}
     places = [
-        (part._parameters, name, param)
+        (home, name, param)
         for part in module.modules()
-        if not isinstance(part, nn.RNNBase)  # It would answer new parameters by moving them.
-        for name, param in part._parameters.items()
-        if param in twins
+        for home, name, param in _places(part)
+        if isinstance(param, Tensor) and param in twins
     ]
     gradients: dict[Tensor, Tensor] = {}
     for home, name, param in places:
@@ -29,7 +28,7 @@ def diverted(module: nn.Module) -> Iterator[dict[Tensor, Tensor]]:
     try:
         yield gradients
         for param, twin in twins.items():
-            # A loss can still reach the real parameter, through a list of its own for instance.
+            # A loss can still reach the real parameter, through a closure for instance.
             if found := [leaf.grad for leaf in (twin, param) if leaf.grad is not None]:
                 gradients[param] = sum(found[1:], found[0])
     finally:
@@ -37,6 +36,14 @@ def diverted(module: nn.Module) -> Iterator[dict[Tensor, Tensor]]:
             home[name] = param
         for param, twin in twins.items():
             param.grad = twin.grad = None
+
+
+def _places(module: nn.Module) -> Iterator[tuple[Any, Any, Any]]:
+    """Each container of the module's own that a forward may take a parameter from, with each key and value."""
+    if isinstance(module, nn.RNNBase):  # It reads this list, and would answer new `_parameters` by moving them.
+        yield from ((module._flat_weights, index, value) for index, value in enumerate(module._flat_weights))
+    else:
+        yield from ((module._parameters, name, value) for name, value in module._parameters.items())
 
 
 def loss_with(gradients: dict[Tensor, Tensor], value: Tensor, scale: float) -> Tensor:

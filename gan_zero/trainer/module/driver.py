@@ -24,16 +24,21 @@ class Driver(Base):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._module = self._updates = None
         if stage == "fit" and hasattr(pl_module, "_driver_class"):
-            self._module, self._schedule = pl_module, pl_module.schedule
-            self._shares = pl_module._has_shared_forward
-            methods = [name for name in dir(pl_module) if name.endswith("_loss") and callable(getattr(pl_module, name))]
-            self._schedule.check(pl_module.players, [name.removesuffix("_loss") for name in methods])
-            check_fast_paths(pl_module, self._schedule)
+            self._module, self._shares = pl_module, pl_module._has_shared_forward
+            self._read_schedule()  # So that a faulty one is refused before anything is built.
             self._schedulers = Schedulers(pl_module)
+
+    def _read_schedule(self) -> None:
+        module = self._module
+        self._schedule = module.schedule
+        methods = [name for name in dir(module) if name.endswith("_loss") and callable(getattr(module, name))]
+        self._schedule.check(module.players, [name.removesuffix("_loss") for name in methods])
+        check_fast_paths(module, self._schedule)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if self._module is None:
             return
+        self._read_schedule()  # A `setup` hook, which knows the device and the data, may have replaced it.
         optimizers = name_optimizers(pl_module, trainer.optimizers)
         if (zero := getattr(trainer.strategy, "_zero", None)) is not None:
             described = self._schedule.to_dict()

@@ -53,6 +53,9 @@ class Updates:
         """What `backward` multiplies a loss by in this turn, where the host knows it."""
         return 1.0
 
+    def leave_stream(self) -> None:
+        """The coming backward runs on another CUDA stream, so keep no part of autograd's graph that has this one."""
+
     def before_step(self, optimizer: Optimizer) -> None:
         """The gradients are complete and unscaled."""
 
@@ -91,6 +94,9 @@ class ZeroUpdates(Updates):
     def loss_scale(self) -> float:
         return scale.scale if (scale := self._zero._scale()) else 1.0
 
+    def leave_stream(self) -> None:
+        self._zero._gradients.drop_accumulators()
+
     def skip(self, phase: Phase) -> None:
         Channel.current().agree(
             f"skipping an update as `{phase.name}_loss` gave None, which it must on all ranks alike"
@@ -127,9 +133,9 @@ class PlainUpdates(Updates):
             return
         scaled = getattr(self._strategy.precision_plugin, "scaler", None) is not None  # Then Lightning's scaler skips.
         if rules.nonfinite == "zero":
-            norms.clean([param.grad for param in params])
+            norms.clean([norms.values_of(param.grad) for param in params])
         elif not scaled:
-            nonfinite = bool(norms.any_nonfinite([param.grad for param in params]))
+            nonfinite = bool(norms.any_nonfinite([norms.values_of(param.grad) for param in params]))
             if nonfinite and rules.nonfinite == "error":
                 raise nonfinite_error(name)
             self._skips[name].record(nonfinite)

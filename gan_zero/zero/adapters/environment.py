@@ -31,6 +31,7 @@ def deepspeed_on(device: torch.device) -> Iterator[None]:
         stack.callback(deepspeed.logger.setLevel, deepspeed.logger.level)
         deepspeed.logger.setLevel(logging.ERROR)
         stack.enter_context(accelerator_for(device))
+        stack.enter_context(on_host_by_default())
         accelerator = get_accelerator()
         stack.enter_context(mock.patch.dict(os.environ))
         # DeepSpeed takes LOCAL_RANK for the index of the device, which it is not with `devices=[2, 3]`.
@@ -50,6 +51,11 @@ def deepspeed_on(device: torch.device) -> Iterator[None]:
             stack.enter_context(free_bytes)
         deepspeed.init_distributed(dist.get_backend(), dist_init_required=False)
         yield
+
+
+def on_host_by_default() -> contextlib.AbstractContextManager[Any]:
+    """DeepSpeed names no device when it wants host memory, and the user's default may be a GPU."""
+    return torch.device("cpu")
 
 
 @contextlib.contextmanager

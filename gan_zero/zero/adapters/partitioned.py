@@ -12,7 +12,7 @@ from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from torch import Tensor, nn
 
 from gan_zero.zero.adapters.compatibility import require_methods
-from gan_zero.zero.adapters.environment import accelerator_for, deepspeed_config, deepspeed_on
+from gan_zero.zero.adapters.environment import accelerator_for, deepspeed_config, deepspeed_on, on_host_by_default
 from gan_zero.zero.layout import HALF, Bucket
 from gan_zero.zero.settings import Settings
 
@@ -87,7 +87,7 @@ class Partitioner:
     def partition(self, values: Tensor) -> Partition:
         """Collective: this rank's partition of rank 0's values."""
         twin = nn.Parameter(values.contiguous())
-        with accelerator_for(self._init.local_device):
+        with accelerator_for(self._init.local_device), on_host_by_default():
             self._init._convert_to_zero_parameters([twin])
         return Partition(twin)
 

@@ -18,7 +18,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gan_zero.ranks import CollectiveError, name_ranks
+from gan_zero.ranks import CollectiveError, Ranks, name_ranks
+from gan_zero.zero.comm.lifelines import Lifelines
+from gan_zero.zero.comm.network import find_interface, listening_on
 from gan_zero.zero.comm.pulse import Pulse
 
 _TAG_BYTES = 8
@@ -48,12 +50,15 @@ class Channel:
         self._group: Any = None
         # A stray collective blocks under gloo, and the watchdog finds it. NCCL returns at once, and would pair it with
         # the others' next. Only NCCL's count leaves out sends and receives, which need not be alike on all ranks.
-        self._compares_counts = dist.group.WORLD._get_backend_name() == "nccl"  # type: ignore[union-attr]
+        self._is_nccl = dist.group.WORLD._get_backend_name() == "nccl"  # type: ignore[union-attr]
         if self.world_size > 1:
-            self._pulse = Pulse()
-            # Held weakly, so that `destroy_process_group` closes its sockets.
             timeout = dist.group.WORLD._get_backend(_any_device()).options._timeout  # type: ignore[union-attr]
-            self._group = weakref.ref(dist.new_group(backend="gloo", timeout=timeout))
+            ranks = Ranks(timeout.total_seconds())
+            interface = find_interface(ranks) if self._is_nccl else None  # Else gloo has shown that it finds its way.
+            self._pulse = Pulse(interface and Lifelines(ranks, interface.address))
+            with listening_on(interface):
+                # Held weakly, so that `destroy_process_group` closes its sockets.
+                self._group = weakref.ref(dist.new_group(backend="gloo", timeout=timeout))
             self._name = self._exchange("starting", uuid.uuid4().bytes)[0].hex()  # A store may outlive a process group.
             self._watchdog = threading.Thread(target=self._watch, name="gan_zero watchdog", daemon=True)
             self._watchdog.start()
@@ -107,12 +112,12 @@ class Channel:
 
     def _agree(self, what: str, mask: int, width: int, key: int) -> int:
         self._rounds += 1
-        count = self._position()[1] if self._compares_counts else 0
+        count = self._position()[1] if self._is_nccl else 0
         tag = (hash((zlib.crc32(what.encode()), width, key, count)) % 2**64).to_bytes(_TAG_BYTES, "little")
         payload = mask.to_bytes(max(_MASK_BYTES, -(-width // 8)), "little")
         heads = self._exchange(what, tag + payload[:_MASK_BYTES])
         if any(head[:_TAG_BYTES] != tag for head in heads):
-            raise self._disagreement(f"{what}, after {count} collectives" if self._compares_counts else what)
+            raise self._disagreement(f"{what}, after {count} collectives" if self._is_nccl else what)
         tails = self._exchange(what, payload[_MASK_BYTES:]) if len(payload) > _MASK_BYTES else [b""] * len(heads)
         for head, tail in zip(heads, tails, strict=True):
             mask |= int.from_bytes(head[_TAG_BYTES:] + tail, "little")
@@ -140,7 +145,7 @@ class Channel:
             doing.setdefault(text.decode(errors="ignore").strip(), []).append(rank)
         summary = "; ".join(f"{name_ranks(ranks)}: {text}" for text, ranks in doing.items())
         error = CollectiveError(f"The ranks are out of step ({summary}). {_ADVICE}")
-        if self._compares_counts:
+        if self._is_nccl:
             self._pulse.breakdown = str(error)
         return error
 
@@ -156,9 +161,12 @@ class Channel:
                 if (position := self._position()) != seen:
                     seen, since = position, time.monotonic()
                 elif time.monotonic() - since > _PATIENCE_SECONDS and self._is_awaited(position):
-                    with self._lock, contextlib.suppress(CollectiveError):
-                        if self._position() == position:
-                            self._agree(_STUCK, 0, 0, 0)
+                    try:
+                        with self._lock:
+                            if self._position() == position:
+                                self._agree(_STUCK, 0, 0, 0)
+                    except CollectiveError:
+                        self._pulse.interrupt()
 
     def _position(self) -> tuple[int, int]:
         return self._rounds, dist.group.WORLD._get_sequence_number_for_group()  # type: ignore[union-attr]

@@ -2,11 +2,12 @@
 
 A process that dies closes its sockets, so the others fail at once, but learn neither who it was nor why. A node that
 loses power closes nothing, and they would wait out the process group's timeout. So each rank beats from a thread, and
-leaves last words when it can.
+leaves last words when it can. NCCL does not fail even when a process dies, so there `Lifelines` watch for that.
 """
 
 import atexit
 import contextlib
+import functools
 import json
 import multiprocessing.util
 import os
@@ -15,27 +16,32 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from gan_zero.ranks import name_ranks
+from gan_zero.zero.comm.interruption import Interruption, abort_communicator
+from gan_zero.zero.comm.lifelines import Lifelines
 
 _BEAT_SECONDS = 0.5
+_LISTEN_SECONDS = 0.1
 _DIAGNOSIS_SECONDS = 3.0
 _GRACE_SECONDS = 15.0  # Beyond `collective_timeout`, so that a roll call, which can raise, gives up first.
 _DRAIN_SECONDS = 5.0
 _READINGS = 8  # Of all ranks' beats, within the silence that is allowed.
 _WORDS_CHARACTERS = 1000
 _LEFT = "left"
+_STUCK = "Its GPU is stuck in a collective."
 _DIED = "died without an error: killed, out of host memory, or cut off with the node"
 
 
 class Pulse:
     """Collective to construct. It beats until its process group is destroyed, or the process ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, lifelines: Lifelines | None) -> None:
         self.rank, self._size = dist.get_rank(), dist.get_world_size()
         self._world = weakref.ref(dist.group.WORLD)
         store: Any = dist.distributed_c10d._get_default_store()
@@ -52,10 +58,16 @@ class Pulse:
         self._lock, self._process = threading.Lock(), os.getpid()
         self._store.delete_key("verdict")  # The store may have served an earlier process group.
         self._publish()
-        # Two, because a store whose host has vanished blocks its caller.
-        self._threads = [
-            threading.Thread(target=target, name="gan_zero pulse", daemon=True) for target in (self._beat, self._judge)
-        ]
+        # Apart, because a store whose host has vanished blocks its caller.
+        targets: list[Callable[[], None]] = [self._beat, self._judge]
+        self._interruption: Interruption | None = None
+        if lifelines is not None:
+            self._interruption = Interruption(self._explain_interruption)
+            # It still knows its count of collectives once the process group has been destroyed.
+            self._nccl: Any = dist.group.WORLD._get_backend(torch.device("cuda"))  # type: ignore[union-attr]
+            self._drained = 0  # That count when the device was last known to be idle.
+            targets.append(functools.partial(self._listen, lifelines))
+        self._threads = [threading.Thread(target=target, name="gan_zero pulse", daemon=True) for target in targets]
         for thread in self._threads:
             thread.start()
         atexit.register(self.close)
@@ -76,19 +88,49 @@ class Pulse:
 
         `advice` is added unless a death or an error explains it, as the ranks may then have done different things.
         """
+        if self._interruption is not None:
+            self._interruption.is_noticed.set()
         verdict = self.breakdown = self._find_verdict()
         return verdict if " failed with " in verdict or _DIED in verdict else f"{verdict} {advice}".rstrip()
 
     @contextlib.contextmanager
-    def giving_up_after_breakdown(self) -> Iterator[None]:
-        """For a wait on the device, where a collective that another rank never joins would not end."""
-        timer = threading.Timer(_DRAIN_SECONDS, self._abort, [f"Its device is stuck in a collective. {self.breakdown}"])
-        if self.breakdown is not None:
+    def draining(self) -> Iterator[None]:
+        """Around a wait for the device. After a breakdown, it may have a collective that another rank never joins."""
+        if self._interruption is None:
+            yield
+            return
+        timers = [
+            threading.Timer(_DRAIN_SECONDS, abort_communicator),
+            threading.Timer(2 * _DRAIN_SECONDS, self._exit, [f"{_STUCK} {self.breakdown}"]),
+        ]
+        for timer in timers if self.breakdown is not None else ():
             timer.start()
         try:
             yield
         finally:
-            timer.cancel()
+            for timer in timers:
+                timer.cancel()
+        self._drained = self._nccl._get_sequence_number_for_group()
+
+    def interrupt(self) -> None:
+        """From a thread of ours: raise in the main thread and abort NCCL, or failing that end the process."""
+        if (interruption := self._interruption) is None:
+            return
+        if not (interruption.request() and interruption.is_noticed.wait(_DRAIN_SECONDS)):
+            self._exit(f"{_STUCK} {self.breakdown or self._find_verdict()}")
+
+    def _explain_interruption(self) -> str:
+        return f"Rank {self.rank} had to give up a collective on its GPU. {self.breakdown or self.diagnose()}"
+
+    def _listen(self, lifelines: Lifelines) -> None:
+        is_interrupted = False
+        while not self._closing.is_set() and self._world() is dist.group.WORLD is not None:
+            lifelines.listen(_LISTEN_SECONDS)
+            if not is_interrupted and self._nccl._get_sequence_number_for_group() > max(lifelines.limit, self._drained):
+                is_interrupted = True
+                self.interrupt()
+        # A process that ends with a traceback takes the collectives that it has only queued with it.
+        lifelines.leave(self._drained if hasattr(sys, "last_value") else self._nccl._get_sequence_number_for_group())
 
     def _find_verdict(self) -> str:
         try:
@@ -172,14 +214,14 @@ class Pulse:
                 else:
                     cause = self._verdict or _describe(silent, latest)
                 advice = "Resume from the last checkpoint. If a rank was merely paused, raise `collective_timeout`."
-                self._abort(f"No sign of life for {allowed * _BEAT_SECONDS:g} s. {cause} {advice}")
+                self._exit(f"No sign of life for {allowed * _BEAT_SECONDS:g} s. {cause} {advice}")
 
     def _is_training(self) -> bool:
         run = None if (reference := self._run) is None else reference()
         return run is not None and not run._closed
 
-    def _abort(self, cause: str) -> None:
-        """A collective can't be interrupted, so this ends the process, as NCCL's own watchdog does."""
+    def _exit(self, cause: str) -> None:
+        """For a wait that can't be interrupted: end the process, as NCCL's own watchdog does."""
         os.write(2, f"gan_zero: rank {self.rank} is stopping. {cause}\n".encode())
         os._exit(1)
 

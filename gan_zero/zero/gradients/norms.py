@@ -14,7 +14,14 @@ _CLEANED_INFINITY = 1e5
 
 
 def held(pieces: "Pieces") -> list[Tensor]:
-    return [piece for piece in pieces.values() if piece is not None]
+    return [values_of(piece) for piece in pieces.values() if piece is not None]
+
+
+def values_of(gradient: Tensor) -> Tensor:
+    """A dense tensor to read or edit a gradient through. A sparse one may list an element several times."""
+    if not gradient.is_sparse:
+        return gradient
+    return gradient.copy_(gradient.coalesce())._values()
 
 
 def each_norm(gradients: "Gradients", pieces: "Pieces", order: float, device: torch.device) -> Tensor:

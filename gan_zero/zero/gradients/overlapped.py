@@ -51,6 +51,8 @@ class OverlappedGradients(ShardedGradients):
         super().close()
         for hook in self._hooks:
             hook.remove()
+
+    def drop_accumulators(self) -> None:
         self._accumulators.clear()
 
     def _run(self, run: Callable[[], None], scale: float) -> None:

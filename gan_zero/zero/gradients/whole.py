@@ -33,7 +33,7 @@ class Gradients:
         Without `settle`, `p.grad` may hold this rank's gradient alone until the step, which saves a round of messages.
         """
         if scale != 1 and (earlier := self._locals()):
-            torch._foreach_mul_(earlier, scale)
+            torch._foreach_mul_([_stored(gradient) for gradient in earlier], scale)
         self._run(run, scale)
         if scale != 1:
             unscale(self._locals(), scale)
@@ -76,7 +76,11 @@ class Gradients:
     def has_pending(self, slots: Iterable[Slot]) -> bool:
         return any(slot.param.grad is not None and type(slot.param.grad) is not Consumed for slot in slots)
 
+    def drop_accumulators(self) -> None:
+        """Let go of any `AccumulateGrad` nodes that are kept between backwards."""
+
     def close(self) -> None:
+        self.drop_accumulators()
         for slot in self._slots:
             if isinstance(slot.param.grad, Placeholder):
                 slot.param.grad = None
@@ -156,8 +160,12 @@ def require_dense(slot: Slot, gradient: Tensor) -> None:
         raise RuntimeError(f"{slot.name} has a sparse gradient, which can't be sharded. Build it with `sparse=False`.")
 
 
+def _stored(gradient: Tensor) -> Tensor:
+    return gradient._values() if gradient.is_sparse else gradient
+
+
 def unscale(gradients: list[Tensor], scale: float) -> None:
-    if gradients:
+    if gradients := [_stored(gradient) for gradient in gradients]:
         torch._foreach_mul_(gradients, 1 / scale)
         # An overflow becomes NaN, which survives clipping by value where infinity would not.
         for gradient in gradients:

@@ -17,12 +17,18 @@ _backend: Backend = "auto"
 @contextmanager
 def use_backend(backend: Backend) -> Iterator[None]:
     """`auto` is fast on a GPU and plain elsewhere. `fast` on a CPU needs TRITON_INTERPRET=1."""
-    global _backend
-    previous, _backend = _backend, backend
+    previous = _backend
+    set_backend(backend)
     try:
         yield
     finally:
-        _backend = previous
+        set_backend(previous)
+
+
+def set_backend(backend: Backend) -> None:
+    """For the rest of the enclosing `use_backend`."""
+    global _backend
+    _backend = backend
 
 
 def is_fast(x: Tensor) -> bool:

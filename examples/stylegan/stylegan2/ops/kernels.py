@@ -6,6 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 TILE_ELEMENTS = 2048
+NARROW_PIXELS = 2**31 - TILE_ELEMENTS  # Up to here pixels are counted in 32 bits, which divide several times faster.
+
+
+def _counter(pixels: int) -> tl.dtype:
+    return tl.int32 if pixels <= NARROW_PIXELS else tl.int64
 
 
 def _tile(channels: int) -> tuple[int, int]:
@@ -17,12 +22,12 @@ def _tile(channels: int) -> tuple[int, int]:
 @triton.jit
 def fir_kernel(
     x_ptr: tl.tensor, taps_ptr: tl.tensor, out_ptr: tl.tensor,
-    pixels: int, in_h: int, in_w: int, out_h: int, out_w: int, pad_y: int, pad_x: int, gain: float,
+    pixels: tl.int64, in_h: int, in_w: int, out_h: int, out_w: int, pad_y: int, pad_x: int, gain: float,
     CHANNELS: tl.constexpr, TAPS_Y: tl.constexpr, TAPS_X: tl.constexpr, FLIP: tl.constexpr,
     UP_Y: tl.constexpr, UP_X: tl.constexpr, DOWN_Y: tl.constexpr, DOWN_X: tl.constexpr,
-    TILE_PIXELS: tl.constexpr, TILE_CHANNELS: tl.constexpr,
+    TILE_PIXELS: tl.constexpr, TILE_CHANNELS: tl.constexpr, COUNTER: tl.constexpr,
 ) -> None:  # fmt: skip
-    pixel = tl.program_id(0) * TILE_PIXELS + tl.arange(0, TILE_PIXELS)[:, None]
+    pixel = tl.program_id(0).to(COUNTER) * TILE_PIXELS + tl.arange(0, TILE_PIXELS)[:, None]
     channel = tl.program_id(1) * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS)[None, :]
     wanted = (pixel < pixels) & (channel < CHANNELS)
     image = pixel // (out_h * out_w)
@@ -81,16 +86,17 @@ def fir(
             *up,
             *down,
             *tile,
+            _counter(pixels),
         )
 
 
 @triton.jit
 def bias_act_kernel(
     x_ptr: tl.tensor, bias_ptr: tl.tensor, scale_ptr: tl.tensor, noise_ptr: tl.tensor, out_ptr: tl.tensor,
-    pixels: int, image_pixels: int, noise_pixels: int, slope: float, limit: float,
-    CHANNELS: tl.constexpr, TILE_PIXELS: tl.constexpr, TILE_CHANNELS: tl.constexpr,
+    pixels: tl.int64, image_pixels: int, noise_pixels: tl.int64, slope: float, limit: float,
+    CHANNELS: tl.constexpr, TILE_PIXELS: tl.constexpr, TILE_CHANNELS: tl.constexpr, COUNTER: tl.constexpr,
 ) -> None:  # fmt: skip
-    pixel = tl.program_id(0) * TILE_PIXELS + tl.arange(0, TILE_PIXELS)[:, None]
+    pixel = tl.program_id(0).to(COUNTER) * TILE_PIXELS + tl.arange(0, TILE_PIXELS)[:, None]
     channel = tl.program_id(1) * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS)[None, :]
     wanted = (pixel < pixels) & (channel < CHANNELS)
     offset = pixel.to(tl.int64) * CHANNELS + channel
@@ -99,7 +105,7 @@ def bias_act_kernel(
         x *= tl.load(scale_ptr + pixel // image_pixels * CHANNELS + channel, mask=wanted, other=0).to(tl.float32)
     x += tl.load(bias_ptr + channel, mask=channel < CHANNELS, other=0).to(tl.float32)
     if noise_ptr is not None:
-        x += tl.load(noise_ptr + pixel % noise_pixels, mask=pixel < pixels, other=0).to(tl.float32)
+        x += tl.load(noise_ptr + pixel % tl.cast(noise_pixels, COUNTER), mask=pixel < pixels, other=0).to(tl.float32)
     x = tl.where(x > 0, x, x * slope)
     # Comparisons, not minimum and maximum, so that a NaN stays one.
     x = tl.where(x > limit, limit, tl.where(x < -limit, -limit, x))
@@ -115,14 +121,16 @@ def bias_act(x: Tensor, bias: Tensor, scale: Tensor | None, noise: Tensor | None
     operands = [None if tensor is None else tensor.contiguous() for tensor in (bias, scale, noise)]
     noise_pixels = pixels if noise is None else noise.numel()
     with torch.cuda.device_of(x):
-        bias_act_kernel[grid](x, *operands, out, pixels, height * width, noise_pixels, slope, limit, channels, *tile)
+        bias_act_kernel[grid](
+            x, *operands, out, pixels, height * width, noise_pixels, slope, limit, channels, *tile, _counter(pixels)
+        )
     return out
 
 
 @triton.jit
 def gate_kernel(
     grad_ptr: tl.tensor, y_ptr: tl.tensor, out_ptr: tl.tensor,
-    count: int, slope: float, limit: float, TILE: tl.constexpr,
+    count: tl.int64, slope: float, limit: float, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     offset = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     grad = tl.load(grad_ptr + offset, mask=offset < count, other=0).to(tl.float32)

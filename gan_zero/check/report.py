@@ -1,0 +1,94 @@
+"""One rank's part of the check. Rank 0 prints each line once it is known, so that a crash leaves those before it."""
+
+import dataclasses
+import gc
+import importlib.metadata
+import math
+import os
+import platform
+import secrets
+import shutil
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import gan_zero
+from gan_zero.check.trial import TOLERANCE, Outcome, Trials
+from gan_zero.ranks import Ranks, name_ranks
+from gan_zero.zero.comm import process_group
+
+SETTINGS: dict[str, dict[str, Any]] = {
+    **{f"stage {stage}": {"stage": stage} for stage in range(4)},
+    "stage 3, offloaded": {"stage": 3, "offload_optimizer": True, "offload_parameters": True},
+}
+_ROW = "{:<20}{:<21}{:<16}{:<9}{}"
+
+
+def check(folder: Path, device_type: str) -> bool:
+    """Collective: whether everything passed on every rank."""
+    device = process_group.resolve_device(device_type)
+    process_group.join(device)
+    ranks = Ranks()
+    torch.set_float32_matmul_precision("highest")
+    gc.freeze()  # DeepSpeed collects garbage whenever it starts, which is slow over all that has been imported.
+
+    def say(*lines: str) -> None:
+        if ranks.rank == 0:
+            print(*lines, sep="\n", flush=True)
+
+    say(*_describe(ranks, device), "", _ROW.format("Setting", "From plain PyTorch", "Resumes", "Seconds", "Result"))
+    scratch = folder / ranks.meet("naming a folder", f"gan-zero-check-{secrets.token_hex(4)}")[0]
+    trials, passed, save_error = Trials(device), True, None
+    try:
+        for name, settings in SETTINGS.items():
+            began = time.monotonic()
+            # A save that fails may take its whole time limit, so it is tried only once.
+            mine = trials.run(settings, None if save_error else scratch / "check.ckpt")
+            outcomes = [Outcome(**each) for each in ranks.meet("comparing results", dataclasses.asdict(mine))]
+            save_error = save_error or outcomes[0].save_error
+            cells, is_sound = _judge(outcomes)
+            say(_ROW.format(name, *cells, f"{time.monotonic() - began:.1f}", "ok" if is_sound else "FAILED"))
+            passed &= is_sound
+    finally:
+        if ranks.rank == 0:
+            shutil.rmtree(scratch, ignore_errors=True)
+    say("", *([f"Saving in {folder} failed. {save_error}"] if save_error else []))
+    say("All checks passed." if passed else "Some checks failed. Please put this output into your bug report.")
+    ranks.meet("ending the check")  # A launcher may end rank 0 as soon as another rank has failed.
+    dist.destroy_process_group()
+    return passed
+
+
+def _judge(outcomes: list[Outcome]) -> tuple[list[str], bool]:
+    distance = max((outcome.distance for outcome in outcomes), key=lambda value: (math.isnan(value), value))
+    resumed = all(outcome.resumed_exactly for outcome in outcomes)
+    resume = "not saved" if outcomes[0].resumed_exactly is None else "bit for bit" if resumed else "differs"
+    return [f"{distance:.1e}", resume], distance < TOLERANCE and resumed
+
+
+def _describe(ranks: Ranks, device: torch.device) -> list[str]:
+    """Collective. A fact on which the ranks differ gets a line for each of its values."""
+    facts = {
+        "gan-zero": gan_zero.__version__,
+        "Python": f"{platform.python_version()} on {platform.platform()}",
+        "torch": torch.__version__,
+        "DeepSpeed": importlib.metadata.version("deepspeed"),
+        "Lightning": importlib.metadata.version("pytorch-lightning"),
+        "Device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
+        "Backend": "gloo",
+    }
+    if device.type == "cuda":
+        facts["Backend"] = f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}, CUDA {torch.version.cuda}"
+    facts |= {name: os.environ[name] for name in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME") if name in os.environ}
+    hosts, found = zip(*ranks.meet("describing the job", [socket.gethostname(), facts]), strict=True)
+    lines = [f"{'Ranks':<20}{ranks.world_size} on {len(set(hosts))} node(s)"]
+    for name in dict.fromkeys(name for each in found for name in each):
+        values = [each.get(name, "not set") for each in found]
+        for value in dict.fromkeys(values):
+            holders = [rank for rank, other in enumerate(values) if other == value]
+            lines.append(f"{name:<20}{value}" + (f" ({name_ranks(holders)})" if len(holders) < len(values) else ""))
+    return lines
