@@ -1,5 +1,7 @@
 import re
+import subprocess
 
+import pytest
 from PIL import Image
 from processes import ROOT, run_python, torchrun
 
@@ -17,3 +19,9 @@ def test_the_plain_loop_trains_on_two_ranks_and_resumes_on_one(tmp_path):
     picture.unlink()
     assert "step" not in run_python(script, "--stage=1", "--steps=20", cwd=tmp_path)  # Nothing is left to do.
     assert len(Image.open(picture).getcolors()) > 50
+
+
+@pytest.mark.parametrize(("gpus", "ranks"), [(0, 2), (1, 1), (8, 2)])
+def test_the_demo_asks_for_no_more_gpus_than_there_are(gpus, ranks):
+    command = ["make", "--dry-run", "--assume-old=install", "demo", f"GPUS={gpus}"]
+    assert f"--devices {ranks}\n" in subprocess.check_output(command, cwd=ROOT, text=True)

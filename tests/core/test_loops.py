@@ -367,6 +367,7 @@ def test_convolutions_in_channels_last(ranks, stage):
 
 
 @every_stage
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_frozen_network(ranks, stage):
     def loop(run, model, index, real, z):
         update(run, "generator", lambda: model.features(model.generator(z)).square().mean())

@@ -121,6 +121,9 @@ def test_gathered_weights_and_pending_gradients_are_seen(ranks):
 @needs_heap_counts
 def test_each_phase_has_its_own_peak(ranks):
     def run():
+        # The gauge reads the whole heap, where the matrix library keeps the buffers of the largest product so far.
+        train(*build(stage=2), rows=(4, 20_000))
+        gc.collect()
         model, zero = build(stage=2)
         train(model, zero, rows=(4, 4))
         small = memory_report(model).peaks

@@ -1,7 +1,8 @@
-"""`compile: true`. All but two tests use a backend that needs no C++ compiler."""
+"""`compile: true`. Most tests use a backend that needs no C++ compiler."""
 
 import contextlib
 import os
+import re
 import shutil
 from unittest import mock
 
@@ -13,15 +14,17 @@ from fast_path_gans import HALVES, R1, D, G, Toy, assert_same, batches, fit, fit
 from gan_zero import ScheduleError
 from gan_zero.trainer.fast import compiling
 
+needs_compiler = pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "g++")), reason="needs a C++ compiler")
+
 
 @contextlib.contextmanager
-def counted_backend():
+def counted_backend(name="aot_eager"):
     """Gives the list of the graphs that were compiled."""
     graphs = []
 
     def backend(graph, inputs):
         graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return torch._dynamo.lookup_backend(name)(graph, inputs)
 
     torch.compiler.reset()
     with mock.patch.object(compiling, "BACKEND", backend):
@@ -152,13 +155,21 @@ class Penalties(Toy):
 
 
 @pytest.mark.parametrize("name", ["r1", "linear", "path"])
-def test_second_order_phase_is_refused_by_name(ranks, name):
-    def check():
-        module = Penalties([{"name": name, "player": "discriminator"}], compile=True)
-        with counted_backend(), pytest.raises(ScheduleError, match=f'(?s)"{name}" can.t be compiled.*Remove `compile`'):
-            fit(module, batches([8]))
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=needs_compiler)])
+def test_second_order_phase_is_exact_or_refused_by_name(ranks, name, backend):
+    """The newest torch can trace a gradient that is taken within one compiled function."""
 
-    ranks(1).run(check)
+    def check():
+        data, phases = batches([8] * 3), [{"name": name, "player": "discriminator"}]
+        try:
+            with counted_backend(backend):
+                state, _ = fit(Penalties(phases, compile=True), data)
+        except ScheduleError as error:
+            assert re.search(f'(?s)"{name}" can.t be compiled.*Remove `compile`', str(error))
+            return "refused"
+        assert_same(state, fit_plainly(Penalties(phases), data))
+
+    print(ranks(1).run(check, timeout=280))
 
 
 @pytest.mark.parametrize("key", ["compile", "cuda_graph"])
@@ -202,7 +213,7 @@ def check_inductor(device, phases):
     return state, data
 
 
-@pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "g++")), reason="needs a C++ compiler")
+@needs_compiler
 def test_inductor_trains_like_plain_torch(ranks):
     def check():
         state, data = check_inductor("cpu", [D])

@@ -1,16 +1,27 @@
 """`train.py` on two GPUs with its default fast path, against `--plain`."""
 
 import contextlib
+import functools
 import os
+import re
+import subprocess
+import sys
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from counted_graphs import counted_graphs
 from PIL import Image
-from processes import EMULATED
+from processes import EMULATED, ROOT
 from ranks_harness import layout
 from sklearn.datasets import load_sample_image
+from stylegan2 import module
+from stylegan2.architecture import DTYPES
+from stylegan2.hardware import Hardware
+from stylegan2.runs import find_checkpoint, read_checkpoint
+from stylegan2.training import build_module
 
 from gan_zero import load_weights
 from gan_zero.trainer.fast import compiling
@@ -18,6 +29,7 @@ from gan_zero.trainer.fast import compiling
 pytestmark = pytest.mark.gpu
 
 BATCH = 8
+NOTHING_FAST = {"compiled": 0, "kernels": set(), "replays": []}
 PRESET = f"""
 batch: {BATCH}
 latent_dim: 8
@@ -66,10 +78,15 @@ def watched():
         return launch
 
     torch.compiler.reset()
+    # The penalties come every other iteration, so that a few iterations replay all four graphs.
+    schedule = mock.Mock(**{"read_text.return_value": re.sub(r"every: \d+", "every: 2", module.SCHEDULE.read_text())})
+    # The interpreter takes as long for a small tile as for a large one.
+    tiles = {"TILE_ELEMENTS": 2**13, "MOST_TILE_PIXELS": 2**13} if EMULATED else {}
     launchers = {name: noting(name, getattr(kernels, name)) for name in ("fir", "bias_act", "gate")}
     with (
         mock.patch.object(compiling, "BACKEND", backend),
-        mock.patch.multiple(kernels, **launchers),
+        mock.patch.multiple(kernels, **tiles, **launchers),
+        mock.patch.object(module, "SCHEDULE", schedule),
         torch._inductor.config.patch(fallback_random=True),
         counted_graphs() as seen["replays"],
     ):
@@ -86,35 +103,83 @@ def run_train(outdir, iterations, *options):
     return seen
 
 
-def trained(checkpoint):
-    weights = load_weights(checkpoint)
-    return {
-        network: torch.cat([tensor.flatten() for name, tensor in weights.items() if name.startswith(network)])
-        for network in ("generator", "discriminator")
-    }
+def distance(outdir, reference):
+    """Between the ends of two runs, as a share of the distance that training moved the network. The larger of two."""
+    start = build_module(read_checkpoint(find_checkpoint(reference))[0], Hardware())
+    ends = [load_weights(find_checkpoint(each)) for each in (outdir, reference)]
+    shares = []
+    for network in start.players:
+        names = [name for name, _ in getattr(start, network).named_parameters(network)]
+        found, expected, first = (torch.cat([each[n].flatten() for n in names]) for each in (*ends, start.state_dict()))
+        shares.append(float((found - expected).norm() / (expected - first).norm()))
+    return max(shares)
 
 
-def distances(found, expected, start):
-    """For each network, as a share of the distance that training moved it."""
-    return {name: float((found[name] - end).norm() / (end - start[name]).norm()) for name, end in expected.items()}
+@pytest.fixture(scope="module")
+def plain(ranks, inputs, tmp_path_factory):
+    """The folders of runs with `--plain`, by precision and length."""
+    folder = tmp_path_factory.mktemp("plain")
+
+    @functools.cache
+    def run(precision, iterations):
+        outdir = folder / f"{precision}-{iterations}"
+        seen = ranks.on("cuda", 2).run(run_train, outdir, iterations, *inputs, "--plain", "--precision", precision)
+        assert seen == [NOTHING_FAST] * 2
+        return outdir
+
+    return run
 
 
 @pytest.mark.timeout(900)
-def test_the_fast_path_trains_like_the_plain_one_saves_resumes_and_generates(ranks, inputs, tmp_path):
+def test_the_default_path_trains_like_the_plain_one_saves_resumes_and_generates(ranks, inputs, plain, tmp_path):
     import generate
 
-    pool, run = ranks.on("cuda", 2), "00000-data-narrow"
-    pool.run(run_train, tmp_path / "first", 1, *inputs, "--plain", timeout=300)
-    start = tmp_path / "first" / run / "last.ckpt"
-    for path, options in {"plain": ["--plain"], "fast": []}.items():
-        seen = pool.run(run_train, tmp_path / path, 13, "--resume", start, *options, timeout=600)
-        print(path, seen)
-    fast, plain = (tmp_path / path / run / "last.ckpt" for path in ("fast", "plain"))
-    print(
-        distances(trained(fast), trained(plain), trained(start)),
-        load_weights(fast)["augment.p"],
-        load_weights(plain)["augment.p"],
-    )
-    generate.main(["--network", str(fast), "--seeds", "1", "--outdir", str(tmp_path / "images")])
-    assert len(Image.open(tmp_path / "images/seed0001.png").getcolors()) > 32
-    assert 0
+    pool, runs = ranks.on("cuda", 2), tmp_path / "runs"
+    for seen in pool.run(run_train, runs, 7, *inputs, timeout=600):
+        assert (seen["compiled"], seen["replays"]) == (2, [5, 5, 2, 2])
+        half = DTYPES[Hardware(gpu=True).default_precision]
+        assert {(kernel, half, True) for kernel in ("fir", "bias_act", "gate")} <= seen["kernels"]
+    pool.run(run_train, runs, 9, "--resume", runs, timeout=600)
+    config, progress = read_checkpoint(find_checkpoint(runs))
+    assert (config.aug, progress.iterations) == ("ada", 9)
+    assert load_weights(find_checkpoint(runs))["augment.p"] != config.p
+
+    # Half precision itself moves the result. The fast path may not move it much further.
+    rounding = distance(plain(config.precision, 9), plain("fp32", 9))
+    assert distance(runs, plain("fp32", 9)) < 2 * rounding < 0.5
+
+    for name, network in {"fast": runs, "plain": plain("fp32", 9)}.items():
+        generate.main(["--network", str(network), "--seeds", "1", "--outdir", str(tmp_path / name)])
+    found, expected = (np.asarray(Image.open(tmp_path / name / "seed0001.png"), float) for name in ("fast", "plain"))
+    assert np.abs(found - expected).mean() < 0.1 * expected.std()
+
+
+@pytest.mark.timeout(900)
+def test_in_fp32_the_fast_path_makes_the_plain_updates(ranks, inputs, plain, tmp_path):
+    seen = ranks.on("cuda", 2).run(run_train, tmp_path / "runs", 5, *inputs, "--fp32", timeout=600)[0]
+    assert (seen["compiled"], seen["replays"]) == (2, [3, 3, 1, 1])
+    assert distance(tmp_path / "runs", plain("fp32", 5)) < 1e-2
+
+
+def test_if_one_rank_cannot_build_a_kernel_all_train_plainly(ranks, inputs, plain, tmp_path, capsys):
+    def run():
+        from stylegan2.ops import kernels
+
+        fir = mock.Mock(side_effect=RuntimeError("Failed to find C compiler.")) if dist.get_rank() else kernels.fir
+        with mock.patch.object(kernels, "fir", fir):
+            return run_train(tmp_path / "runs", 5, *inputs, "--fp32")
+
+    assert ranks.on("cuda", 2).run(run, timeout=200) == [NOTHING_FAST] * 2
+    assert re.search("on rank 1, the kernel for blurring can't be built.*Failed to find C", capsys.readouterr().out)
+    assert distance(tmp_path / "runs", plain("fp32", 5)) < 1e-2
+
+
+@pytest.mark.real_gpu("the interpreter needs no compiler")
+def test_the_demo_trains_with_no_c_compiler(tmp_path):
+    options = f"--data digits --outdir {tmp_path} --stage 2 --kimg 0.2"
+    environment = os.environ | {"PATH": str(tmp_path), "TRITON_CACHE_DIR": str(tmp_path / "triton")}
+    environment.pop("CC", None)
+    command = [sys.executable, ROOT / "examples/stylegan/train.py", *options.split()]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=240, env=environment)
+    assert result.returncode == 0, result.stderr
+    assert "Training goes on as with --plain" in result.stderr

@@ -41,6 +41,15 @@ def test_with_no_schedule_players_run_last_to_first(ranks, size, stage):
     ranks(size).run(lambda: bool(check(stage, Scheduled, alternate)))
 
 
+@some_strategies
+def test_the_setup_hook_may_replace_the_schedule(ranks, stage):
+    class Late(Scheduled):
+        def setup(self, stage):
+            self.schedule = None
+
+    ranks(2).run(lambda: bool(check(stage, lambda: Late({"phases": [{"name": "generator", "every": 2}]}), alternate)))
+
+
 @every_strategy
 def test_bf16_mixed(ranks, stage):
     ranks(2).run(lambda: bool(check(stage, Scheduled, alternate, autocast=torch.bfloat16, precision="bf16-mixed")))

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 TILE_ELEMENTS = 2048
+MOST_TILE_PIXELS = 512  # A tile one channel wide spends its registers on addresses.
 NARROW_PIXELS = 2**31 - TILE_ELEMENTS  # Up to here pixels are counted in 32 bits, which divide several times faster.
 
 
@@ -14,9 +15,9 @@ def _counter(pixels: int) -> tl.dtype:
 
 
 def _tile(channels: int) -> tuple[int, int]:
-    """Pixels and channels for one program. A tile one channel wide spends its registers on addresses."""
+    """Pixels and channels for one program."""
     width = min(triton.next_power_of_2(channels), 128)
-    return min(TILE_ELEMENTS // width, 512), width
+    return min(TILE_ELEMENTS // width, MOST_TILE_PIXELS), width
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """Triton kernels: `run` selects Triton's interpreter, and a launch has it work on the tensors' own memory."""
 
 import ctypes
+import dataclasses
 import importlib.util
 from typing import Any
 
@@ -14,8 +15,10 @@ from cuda_emulator.host import HostCall, leaves, map_leaves, on_host
 def patch_interpreter() -> None:
     if importlib.util.find_spec("triton") is None:
         return
-    from triton.runtime.interpreter import GridExecutor
+    from triton.runtime.interpreter import GridExecutor, interpreter_builder
 
+    # Its checks of integer overflow take most of its time, and assert nothing outside Triton's debug mode.
+    interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
     interpret = GridExecutor.__call__
 
     def launch(kernel: GridExecutor, *args: Any, **kwargs: Any) -> None:
