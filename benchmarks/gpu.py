@@ -23,7 +23,7 @@ SECONDS = 470
 _PEERS = "ganzero-0 ganzero-1 ganzero-2 ganzero-3 strategy-2 lightning-ddp two-engines-2 two-engines-3 fsdp2"
 _COMPARE = "benchmarks/compare.py --device cuda --rounds 1 --blocks 5 --timeout 90 --budget 360 --out {folder}"
 _TESTS = f"-m pytest -q -rs -m gpu --dist loadfile -n {min((os.cpu_count() or 1) // 3 + 1, 6)}"
-_TINY_STYLEGAN = "--cfg benchmarks/rehearsal.yaml --resolution 8 --batch 4 --warm-up 1 --cycles 1 --workers 0"
+_TINY_STYLEGAN = "--cfg benchmarks/rehearsal.yaml --resolution 8 --batch 4 --warm-up 0 --cycles 1 --workers 0"
 
 
 class Part(NamedTuple):

@@ -103,7 +103,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--ada", action="store_true", help="with adaptive augmentation")
     add("--precision", type=precision)
     add("--data", help="real images, in place of a zip of noise")
-    add("--warm-up", type=at_least(1), default=4, metavar="CYCLES", help=f"of {CYCLE} iterations, not timed (4)")
+    add("--warm-up", type=at_least(0), default=4, metavar="CYCLES", help=f"of {CYCLE} iterations, not timed (4)")
     add("--cycles", type=at_least(1), default=8, help=f"of {CYCLE} iterations, timed (8)")
     add("--json", action="store_true", help="print one JSON object")
     add_hardware_arguments(parser)

@@ -166,10 +166,10 @@ def test_second_order_phase_is_exact_or_refused_by_name(ranks, name, backend):
                 state, _ = fit(Penalties(phases, compile=True), data)
         except ScheduleError as error:
             assert re.search(f'(?s)"{name}" can.t be compiled.*Remove `compile`', str(error))
-            return "refused"
-        assert_same(state, fit_plainly(Penalties(phases), data))
+        else:
+            assert_same(state, fit_plainly(Penalties(phases), data))
 
-    print(ranks(1).run(check, timeout=280))
+    ranks(1).run(check, timeout=280)
 
 
 @pytest.mark.parametrize("key", ["compile", "cuda_graph"])

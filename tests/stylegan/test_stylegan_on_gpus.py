@@ -67,7 +67,7 @@ def watched():
 
     def backend(graph, example_inputs):
         seen["compiled"] += 1
-        return torch._dynamo.lookup_backend("aot_eager" if EMULATED else "inductor")(graph, example_inputs)
+        return torch._dynamo.lookup_backend("inductor")(graph, example_inputs)
 
     def noting(name, kernel):
         def launch(x, *arguments):

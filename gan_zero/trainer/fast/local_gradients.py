@@ -15,7 +15,7 @@ def diverted(module: nn.Module) -> Iterator[dict[Tensor, Tensor]]:
     The module holds twins of its trainable parameters meanwhile: new leaves on the same memory. The real ones carry
     hooks that start collectives, and autograd may have tied them to another stream. A capture survives neither.
     """
-    twins = {param: _twin(param) for param in module.parameters() if param.requires_grad}
+    twins: dict[Tensor, Tensor] = {param: _twin(param) for param in module.parameters() if param.requires_grad}
     places = [
         (home, name, param)
         for part in module.modules()

@@ -23,7 +23,7 @@ def start_reduce_scatter(rows: Tensor, dtype: torch.dtype) -> Callable[[], Tenso
     if rows.is_cpu:
         # Gloo's reduce-scatter is a whole all-reduce and a copy: over twice as slow as exchanging the rows.
         received = torch.empty_like(rows)
-        exchange = dist.all_to_all_single(received, rows, async_op=True)
+        exchange: Any = dist.all_to_all_single(received, rows, async_op=True)
 
         def add_rows() -> Tensor:
             exchange.wait()
