@@ -1,198 +1,189 @@
 """A YAML or JSON file as lists, mappings and strings that remember their lines.
 
-Only PyYAML's composer runs, never a constructor, so a file can build no object.
+PyYAML decodes the bytes. Only its composer runs, never a constructor, so a file can build no object.
 """
 
-import re
+import os
 from typing import Any
 
 import yaml
 
-from gan_zero.schedule.errors import ScheduleError, fault, show
-from gan_zero.schedule.text_file import UNDECODABLE, read_text
+from gan_zero.schedule.errors import ScheduleError, did_you_mean, fault, show
 
+MAX_FILE_BYTES = 256 * 1024
 MAX_DEPTH = 12
 MAX_VALUES = 10_000
 
 _NULL_TAG = "tag:yaml.org,2002:null"
 _MERGE_TAG = "tag:yaml.org,2002:merge"
-_ENCODING_FIX = "Save the schedule as plain UTF-8 text."
 
 
-class _Located:
-    def __init__(self) -> None:
-        super().__init__()
-        self.places: dict[object, str] = {}
+class _Mapping(dict[str, object]):
+    places: dict[Any, str]
 
 
-class _Mapping(_Located, dict[str, object]):
-    pass
-
-
-class _List(_Located, list[object]):
-    pass
+class _List(list[object]):
+    places: dict[Any, str]
 
 
 def place_of(container: object, key: object, otherwise: str) -> str:
     """The file and line of `container[key]`, if the container came from `read_yaml`."""
-    return container.places.get(key, otherwise) if isinstance(container, _Located) else otherwise
+    return container.places.get(key, otherwise) if isinstance(container, _Mapping | _List) else otherwise
 
 
 def read_yaml(path: str) -> tuple[object, str]:
     """The file's one document, and where it begins. Every scalar in it is a string or None."""
-    text = read_text(path)
-    if text.lstrip().startswith("{"):
-        # JSON may be indented with tabs, and between braces indentation means nothing.
-        text = text.replace("\t", " ")
-    _refuse_foreign_lines(text, path)
+    return _Loader(_read_bytes(path), path).only_document()
+
+
+def _read_bytes(path: str) -> bytes:
+    if "\n" in path or not path:
+        raise fault("", f"{show(path)} is not a path.", "Pass the path of a YAML file, or the schedule as a mapping.")
     try:
-        root = _Composer(text, path).only_document()
-    except yaml.reader.ReaderError as error:
-        where = _line(path, text.count("\n", 0, error.position))
-        raise fault(where, f"found the control character U+{error.character:04X}.", _ENCODING_FIX) from None
-    except yaml.MarkedYAMLError as error:
-        raise _syntax_fault(error, text, path) from None
-    if root is None:
-        return None, _line(path, 0)
-    return _Expander(path).expand(root, depth=0), _line(path, root.start_mark.line)
+        with open(path, "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except FileNotFoundError:
+        folder, name = os.path.split(os.path.abspath(path))
+        neighbours = os.listdir(folder) if os.access(folder, os.R_OK) else []
+        fix = f"{did_you_mean(name, set(neighbours) - {name})}Check the path; it was looked for in {folder}."
+        raise fault(path, "there is no such file.", fix) from None
+    except OSError as error:
+        raise fault(path, f"can't be read: {error.strerror}.", "Pass the path of a readable YAML file.") from None
+    if len(data) > MAX_FILE_BYTES:
+        problem = f"the file is larger than {MAX_FILE_BYTES // 1024} KiB, the limit for a schedule."
+        raise fault(path, problem, "Check the path, or shorten the file.")
+    return data
 
 
-def _line(path: str, index: int) -> str:
-    return f"{path}, line {index + 1}"
+class _Loader(yaml.SafeLoader):
+    """Composes the file's nodes, and then writes out their aliases and `<<` merges.
 
+    The limits are counted in both passes: the first can be slow on a long file, and the second multiplies a short one.
+    """
 
-def _refuse_foreign_lines(text: str, path: str) -> None:
-    """YAML would take these for the start of a value, and report a puzzling fault somewhere after them."""
-    for index, line in enumerate(text.split("\n")):
-        if line.lstrip().startswith(("```", "~~~")):
-            raise fault(_line(path, index), "found a Markdown fence.", "Remove it, and the one that closes it.")
-        if re.search(r"(^|\s)(//|/\*)", line.partition("#")[0]):
-            raise fault(_line(path, index), "found a comment in the style of C.", "Begin comments with `#`.")
-
-
-def _too_deep(where: str) -> ScheduleError:
-    return fault(
-        where,
-        f"values are nested more than {MAX_DEPTH} deep, the limit for a schedule.",
-        "Remove the extra levels, or the alias that contains itself.",
-    )
-
-
-def _too_many(where: str) -> ScheduleError:
-    return fault(
-        where,
-        f"with its aliases written out, the file holds more than {MAX_VALUES} values, the limit for a schedule.",
-        "Use fewer aliases and shorter lists.",
-    )
-
-
-def _syntax_fault(error: yaml.MarkedYAMLError, text: str, path: str) -> ScheduleError:
-    mark = error.problem_mark or error.context_mark
-    assert mark is not None
-    if text[mark.index : mark.index + 1] == "\t":
-        return fault(_line(path, mark.line), "found a tab, which YAML doesn't allow here.", "Replace it with spaces.")
-    problem = ", ".join(part for part in (error.context, error.problem) if part)
-    fix = "Check the indentation, and that every key is followed by a colon and a space."
-    if "alias" in problem or "anchor" in problem:
-        fix = "Define each anchor once, as `&NAME`, before its first use as `*NAME`."
-    elif error.context_mark is not None and ("flow" in problem or "quoted" in problem):
-        fix = f"Check the commas, and close the bracket or quote that opens on line {error.context_mark.line + 1}."
-    elif error.context_mark is not None and "simple key" in problem:
-        mark = error.context_mark
-    last_line = text.rstrip().count("\n")
-    return fault(_line(path, min(mark.line, last_line)), f"not valid YAML: {problem}.", fix)
-
-
-class _Composer(yaml.SafeLoader):
-    """Refuses tags, and stops at the limits before the rest of the file is parsed."""
-
-    def __init__(self, text: str, path: str) -> None:
-        super().__init__(text)
+    def __init__(self, data: bytes, path: str) -> None:
         self._path = path
-        self._depth = 0
-        self._values = 0
+        self._depth = self._values = 0
+        try:
+            super().__init__(data)
+        except yaml.reader.ReaderError as error:
+            raise self._encoding_fault(error, data) from None
+        if self.buffer.lstrip("\ufeff \t\r\n").startswith("{"):
+            # JSON may be indented with tabs, which PyYAML refuses even between braces.
+            self.buffer = self.buffer.replace("\t", " ")
 
-    def only_document(self) -> yaml.Node | None:
-        document = None
-        while self.check_node():
-            node = self.get_node()
-            if node is None or node.tag == _NULL_TAG:
-                continue
-            if document is not None:
-                where = _line(self._path, node.start_mark.line)
-                raise fault(where, "a second YAML document begins here.", "Remove the `---` and join the two.")
-            document = node
-        return document
+    def only_document(self) -> tuple[object, str]:
+        roots: list[yaml.Node] = []
+        try:
+            while len(roots) < 2 and self.check_node():
+                if (node := self.get_node()) and node.tag != _NULL_TAG:
+                    roots.append(node)
+        except yaml.MarkedYAMLError as error:
+            raise self._syntax_fault(error) from None
+        if not roots:
+            return None, self._line(0)
+        if len(roots) > 1:
+            fix = "Remove the `---` and join the two."
+            raise fault(self._where(roots[1]), "a second YAML document begins here.", fix)
+        self._values = 0
+        return self._expand(roots[0], depth=0), self._where(roots[0])
 
     def fetch_more_tokens(self) -> None:
         try:
             super().fetch_more_tokens()
         except (ValueError, OverflowError):
             # PyYAML lets these out for an escape past the last character, such as "\UFFFFFFFF".
-            raise fault(_line(self._path, self.line), "found an escape that is out of range.", "Remove it.") from None
+            raise fault(self._line(self.line), "found an escape that is out of range.", "Remove it.") from None
+        # To YAML a no-break space is a letter, so it would become part of a key or a value.
+        token = self.tokens[-1]
+        for character in token.value if isinstance(token, yaml.ScalarToken) else "":
+            if not character.isprintable() and character not in "\t\n":
+                problem = f"found the invisible character U+{ord(character):04X}."
+                raise fault(self._line(token.start_mark.line), problem, "Type the line again, with plain spaces.")
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         event = self.peek_event()
-        where = _line(self._path, event.start_mark.line)
+        where = self._line(event.start_mark.line)
         if getattr(event, "tag", None):
             tag = event.tag.replace("tag:yaml.org,2002:", "!!")
             raise fault(where, f"found the tag {show(tag)}, but a schedule holds plain values only.", "Remove the tag.")
-        self._values += 1
-        if self._values > MAX_VALUES:
-            raise _too_many(where)
-        if self._depth > MAX_DEPTH:
-            raise _too_deep(where)
+        self._count_value(where, self._depth)
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1
         return node
 
-
-class _Expander:
-    """Writes out aliases and `<<` merges. They can multiply a small file, so the limits are counted again."""
-
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._values = 0
-
-    def expand(self, node: yaml.Node, depth: int) -> object:
+    def _count_value(self, where: str, depth: int) -> None:
         self._values += 1
         if self._values > MAX_VALUES:
-            raise _too_many(self._where(node))
+            problem = f"with its aliases written out, the file holds more than {MAX_VALUES} values"
+            raise fault(where, f"{problem}, the limit for a schedule.", "Use fewer aliases and shorter lists.")
         if depth > MAX_DEPTH:
-            raise _too_deep(self._where(node))
+            problem = f"values are nested more than {MAX_DEPTH} deep, the limit for a schedule."
+            raise fault(where, problem, "Remove the extra levels, or the alias that contains itself.")
+
+    def _expand(self, node: yaml.Node, depth: int) -> object:
+        self._count_value(self._where(node), depth)
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, depth + 1)
         if isinstance(node, yaml.SequenceNode):
-            items = _List()
-            for index, item in enumerate(node.value):
-                items.append(self.expand(item, depth + 1))
-                items.places[index] = self._where(item)
+            items = _List(self._expand(item, depth + 1) for item in node.value)
+            items.places = {index: self._where(item) for index, item in enumerate(node.value)}
             return items
-        if UNDECODABLE in node.value:
-            raise fault(self._where(node), f"{show(node.value)} holds bytes that are not UTF-8.", _ENCODING_FIX)
         return None if node.tag == _NULL_TAG else node.value
 
     def _mapping(self, node: yaml.MappingNode, depth: int) -> _Mapping:
         mapping = _Mapping()
+        mapping.places = {}
         first_lines: dict[str, int] = {}
         for key_node, value_node in node.value:
-            key, where = self.expand(key_node, depth), self._where(key_node)
+            key, where = self._expand(key_node, depth), self._where(key_node)
             if not isinstance(key, str):
                 raise fault(where, f"a key must be a word, but this one is {show(key)}.", "Write `key: value`.")
             if key in first_lines:
                 fix = "Keep one. If a new phase begins here, put `- ` before it." if key == "name" else "Keep one."
                 raise fault(where, f"the key {show(key)} is repeated; it is first on line {first_lines[key]}.", fix)
             first_lines[key] = key_node.start_mark.line + 1
-            value = self.expand(value_node, depth)
+            value = self._expand(value_node, depth)
             if key_node.tag == _MERGE_TAG:
                 _merge(mapping, value, where)
             else:
                 mapping[key], mapping.places[key] = value, where
         return mapping
 
+    def _encoding_fault(self, error: yaml.reader.ReaderError, data: bytes) -> ScheduleError:
+        if error.encoding == "unicode":  # The bytes did decode, and the position counts characters.
+            before = data.decode(str(self.encoding))[: error.position]
+            problem = f"found the control character U+{error.character:04X}."
+        else:
+            before = data[: error.position].decode(error.encoding)
+            problem = f"found bytes that are not {error.encoding.upper()}."
+        line = len(f"{before}.".splitlines()) - 1
+        return fault(self._line(line), problem, "Save the schedule as plain UTF-8 text.")
+
+    def _syntax_fault(self, error: yaml.MarkedYAMLError) -> ScheduleError:
+        mark = error.problem_mark or error.context_mark
+        assert mark is not None
+        if self.buffer.startswith("\t", mark.index):
+            return fault(self._line(mark.line), "found a tab, which YAML doesn't allow here.", "Use spaces instead.")
+        problem = ", ".join(part for part in (error.context, error.problem) if part)
+        fix = "Check the indentation, that each key has a colon and a space after it, and that comments begin with #."
+        if "alias" in problem or "anchor" in problem:
+            fix = "Define each anchor once, as `&NAME`, before its first use as `*NAME`."
+        elif "cannot start" in problem:
+            fix = "Remove it, or put the value in quotes."
+        elif error.context_mark is not None and ("flow" in problem or "quoted" in problem):
+            fix = f"Check the commas, and close the bracket or quote that opens on line {error.context_mark.line + 1}."
+        elif error.context_mark is not None and "simple key" in problem:
+            mark = error.context_mark
+        last_line = len(self.buffer.rstrip("\0 \r\n").splitlines()) - 1
+        return fault(self._line(min(mark.line, last_line)), f"not valid YAML: {problem}.", fix)
+
     def _where(self, node: yaml.Node) -> str:
-        return _line(self._path, node.start_mark.line)
+        return self._line(node.start_mark.line)
+
+    def _line(self, index: int) -> str:
+        return f"{self._path}, line {index + 1}"
 
 
 def _merge(mapping: _Mapping, defaults: object, where: str) -> None:

@@ -31,23 +31,21 @@ EXPECTED = Schedule(
     ),
     {"generator": PlayerRules(clip_norm=0.5)},
 )
-WIDE_ENCODINGS = ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 SAVED_AS = {
     "clean": CLEAN,
     "utf-8 with mark": codecs.BOM_UTF8 + CLEAN.encode(),
-    **{encoding: CLEAN.encode(encoding) for encoding in WIDE_ENCODINGS},
-    **{f"{encoding} with mark": f"\ufeff{CLEAN}".encode(encoding) for encoding in WIDE_ENCODINGS},
-    "windows-1252 comment": CLEAN.encode("cp1252"),
+    **{f"{encoding} with mark": f"\ufeff{CLEAN}".encode(encoding) for encoding in ("utf-16-le", "utf-16-be")},
+    "utf-16 with crlf": CLEAN.replace("\n", "\r\n").encode("utf-16"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "no final newline": CLEAN.rstrip(),
-    "no-break spaces": CLEAN.replace(" ", "\u00a0"),
-    "zero-width space": CLEAN.replace("every", "every\u200b"),
+    "no-break space in a comment": CLEAN.replace("# ", "#\u00a0"),
     "full-width letters": CLEAN.replace("r1", "\uff52\uff11"),
     "tab and address in a comment": CLEAN.replace("# ", "#\tsee // "),
     "document markers": f"---\n{CLEAN}---\n",
     "json": json.dumps(EXPECTED.to_dict(), indent=2),
     "json with tabs": json.dumps(EXPECTED.to_dict(), indent="\t"),
+    "json with tabs in utf-16": json.dumps(EXPECTED.to_dict(), indent="\t").encode("utf-16"),
     "json on one line": json.dumps(EXPECTED.to_dict(), separators=(",", ":")),
 }
 
@@ -61,6 +59,32 @@ def refusal(source):
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_file_reads_like_the_clean_one(write_schedule, form):
     assert Schedule.load(Path(write_schedule(SAVED_AS[form]))) == EXPECTED
+
+
+NOT_YAML_TEXT = {
+    **{
+        encoding: (CLEAN.encode(encoding), 1, "Save the schedule as plain UTF-8")
+        for encoding in ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
+    },
+    **{
+        f"{encoding} with mark": (f"\ufeff{CLEAN}".encode(encoding), 1, "Save the schedule as plain UTF-8")
+        for encoding in ("utf-32-le", "utf-32-be")
+    },
+    "utf-16 cut short": (CLEAN.encode("utf-16")[:-1], 8, "not UTF-16"),
+    "control character in utf-16": (CLEAN.replace("1000", "\a").encode("utf-16"), 6, "control character U+0007"),
+    "windows-1252 comment": (CLEAN.encode("cp1252"), 1, "not UTF-8"),
+    "no-break spaces": (CLEAN.replace(" ", "\u00a0"), 1, "invisible character U+00A0"),
+    "no-break space in a player": (CLEAN.replace("generator:", "generator\u00a0:"), 8, "invisible character U+00A0"),
+    "zero-width space": (CLEAN.replace("every", "every\u200b"), 3, "invisible character U+200B"),
+}
+
+
+@pytest.mark.parametrize("form", NOT_YAML_TEXT)
+def test_other_encodings_and_invisible_characters_are_refused(write_schedule, form):
+    content, line, words = NOT_YAML_TEXT[form]
+    message = refusal(write_schedule(content))
+    assert message.startswith(f"schedule.yaml, line {line}: ")
+    assert words in message
 
 
 @pytest.mark.parametrize("form", ["clean", "crlf", "cr", "utf-16-le with mark"])
@@ -111,8 +135,9 @@ def test_anchors_and_merges_are_written_out(write_schedule):
         ("  every: 2", "not valid YAML", "indentation"),
         ("offset: [0, 1", "not valid YAML", "opens on line 3"),
         ("every: *nowhere", "undefined alias", "&NAME"),
-        ("// every: 2", "comment in the style of C", "`#`"),
-        ("```", "Markdown fence", "Remove it"),
+        ("// every: 2", 'unknown key "// every"', "The keys are"),
+        ("// a comment", "not valid YAML", "comments begin with #"),
+        ("```", "'`' that cannot start", "Remove it"),
         ("every: 2\0", "control character U+0000", "UTF-8"),
         ('player: "\\UFFFFFFFF"', "escape", "Remove it"),
         ("[a]: 1", "a key must be a word", "key: value"),
