@@ -31,7 +31,7 @@ test: install
 	$(BIN)/python -m pytest -m "not gpu" -n $(JOBS) --dist loadfile
 
 test-cuda: install
-	$(if $(filter 0,$(GPUS)),$(EMULATOR)) $(BIN)/python -m pytest -m gpu -rs -n $(JOBS) --dist loadfile
+	$(if $(filter 0,$(GPUS)),$(EMULATOR)) $(BIN)/python -m pytest -m gpu -rfEs -n $(JOBS) --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

@@ -19,10 +19,11 @@ from typing import NamedTuple
 import torch
 
 ROOT = Path(__file__).parents[1]
-SECONDS = 470
+SECONDS = 450
+_LAST_WORDS_SECONDS = 20
 _PEERS = "ganzero-0 ganzero-1 ganzero-2 ganzero-3 strategy-2 lightning-ddp two-engines-2 two-engines-3 fsdp2"
 _COMPARE = "benchmarks/compare.py --device cuda --rounds 1 --blocks 5 --timeout 90 --budget 360 --out {folder}"
-_TESTS = f"-m pytest -q -rs -m gpu --dist loadfile -n {min((os.cpu_count() or 1) // 3 + 1, 6)}"
+_TESTS = f"-m pytest -v -rfEs -m gpu -n {min((os.cpu_count() or 1) // 3 + 1, 6)}"
 _TINY_STYLEGAN = "--cfg benchmarks/rehearsal.yaml --resolution 8 --batch 4 --warm-up 0 --cycles 1 --workers 0"
 
 
@@ -34,11 +35,11 @@ class Part(NamedTuple):
 
 PARTS = {
     "check": Part("-m gan_zero.cli check {folder}", "", 20),
-    "tests": Part(f"{_TESTS} --ignore tests/stylegan", "-k test_a_default_device"),
-    "stylegan-tests": Part(f"{_TESTS} tests/stylegan", "-k check_at_the_start"),
-    "stylegan-256": Part("benchmarks/stylegan.py", _TINY_STYLEGAN, 8),
-    "stylegan-32": Part("benchmarks/stylegan.py --cfg stylegan2 --resolution 32 --batch 64", _TINY_STYLEGAN, 8),
-    "stylegan-ada": Part("benchmarks/stylegan.py --ada", _TINY_STYLEGAN, 8),
+    "tests": Part(f"{_TESTS} --dist loadfile --ignore tests/examples", "-k test_a_default_device"),
+    "stylegan-tests": Part(f"{_TESTS} --dist load --maxschedchunk 1 tests/examples", "-k check_at_the_start"),
+    "stylegan-256": Part("benchmarks/stylegan.py", _TINY_STYLEGAN),
+    "stylegan-32": Part("benchmarks/stylegan.py --cfg stylegan2 --resolution 32 --batch 64", _TINY_STYLEGAN),
+    "stylegan-ada": Part("benchmarks/stylegan.py --ada", _TINY_STYLEGAN),
     "compare-small": Part(f"{_COMPARE} --models small --contenders {_PEERS}", "--models tiny --blocks 1", 30),
     "compare-large": Part(f"{_COMPARE} --models large --contenders {_PEERS}", "--models tiny --blocks 1", 30),
     "checkpoint": Part("benchmarks/checkpoint.py --cuda --ranks 1 --millions 50 --rounds 1", "--millions 1"),
@@ -57,6 +58,9 @@ def run(name: str, folder: Path, rehearse: bool) -> bool:
             verdict = "failed" if process.wait(SECONDS) else "passed"
         except subprocess.TimeoutExpired:
             verdict = "ran out of time"
+            os.killpg(process.pid, signal.SIGINT)  # So that pytest prints the failures that it has.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_LAST_WORDS_SECONDS)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -119,7 +119,7 @@ def measure(args: argparse.Namespace, data: str) -> dict[str, Any] | None:
     iterations = (args.warm_up + args.cycles) * CYCLE
     callbacks = [generator_ema(plan.config), stopwatch]
     trainer = build_trainer(hardware, iterations=iterations, callbacks=callbacks, enable_progress_bar=False)
-    fit(trainer, build_module(plan.config, hardware), plan.dataset, hardware)
+    fit(trainer, module := build_module(plan.config, hardware), plan.dataset, hardware)
     if not trainer.is_global_zero:
         return None
     device = trainer.strategy.root_device
@@ -128,8 +128,8 @@ def measure(args: argparse.Namespace, data: str) -> dict[str, Any] | None:
     return {
         "setting": f"{args.cfg} at {args.resolution} x {args.resolution}, batch {args.batch}, {plan.config.precision}, "
         f"{plan.config.aug}, stage {hardware.stage}, {hardware.ranks} x {device_name}",
-        "compiled": hardware.compiled,
-        "cuda_graphs": hardware.graphed,
+        "compiled": any(phase.compile for phase in module.schedule.phases),
+        "cuda_graphs": any(phase.cuda_graph for phase in module.schedule.phases),
         "images_per_second": args.cycles * CYCLE * args.batch / seconds,
         "mean_ms": {name: statistics.fmean(times) for name, times in stopwatch.milliseconds.items()},
         "calls": {name: len(times) for name, times in stopwatch.milliseconds.items()},
@@ -149,7 +149,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.json:
         print(json.dumps(result))
         return
-    print(f"{result['setting']}\n{result['images_per_second']:.1f} images/s")
+    path = ", ".join(f"{name}: {'yes' if result[name] else 'no'}" for name in ("compiled", "cuda_graphs"))
+    print(f"{result['setting']}; {path}\n{result['images_per_second']:.1f} images/s")
     for name, mean in result["mean_ms"].items():
         print(f"  {name:<16}{mean:9.1f} ms, {result['calls'][name]} times")
     print("Peak memory of rank 0:", ", ".join(f"{size:.2f} GiB {kind}" for kind, size in result["peak_gib"].items()))

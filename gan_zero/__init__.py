@@ -2,30 +2,31 @@
 
 from typing import TYPE_CHECKING, Any
 
-from gan_zero import _exports
+from gan_zero import _exports, _moved
 
 if TYPE_CHECKING:
     from gan_zero.checkpoint import CheckpointError as CheckpointError
     from gan_zero.checkpoint import load_metadata as load_metadata
     from gan_zero.checkpoint import load_weights as load_weights
-    from gan_zero.devices import free_devices as free_devices
+    from gan_zero.comm.errors import CollectiveError as CollectiveError
+    from gan_zero.comm.free_devices import free_devices as free_devices
+    from gan_zero.core import GANZero as GANZero
+    from gan_zero.frameworks.lightning.pytorch_lightning import EMA as EMA
+    from gan_zero.frameworks.lightning.pytorch_lightning import GANZeroModule as GANZeroModule
+    from gan_zero.frameworks.lightning.pytorch_lightning import GANZeroStrategy as GANZeroStrategy
     from gan_zero.memory.report import memory_report as memory_report
-    from gan_zero.ranks import CollectiveError as CollectiveError
     from gan_zero.schedule import Schedule as Schedule
     from gan_zero.schedule import ScheduleError as ScheduleError
-    from gan_zero.trainer.standalone import EMA as EMA
-    from gan_zero.trainer.standalone import GANZeroModule as GANZeroModule
-    from gan_zero.trainer.standalone import GANZeroStrategy as GANZeroStrategy
-    from gan_zero.zero.access import full_state_dict as full_state_dict
-    from gan_zero.zero.access import gathered as gathered
-    from gan_zero.zero.core import GANZero as GANZero
+    from gan_zero.zero.full_weights import full_state_dict as full_state_dict
+    from gan_zero.zero.full_weights import gathered as gathered
 
 __version__ = "0.1.0"
 __all__ = list(_exports.NAMES)
+_moved.register()
 
 
 def __getattr__(name: str) -> Any:
-    return _exports.load(__name__, name, "gan_zero.trainer.standalone")
+    return _exports.load(__name__, name, "gan_zero.frameworks.lightning.pytorch_lightning")
 
 
 def __dir__() -> list[str]:

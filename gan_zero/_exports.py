@@ -6,13 +6,13 @@ from typing import Any
 _ON_LIGHTNING = ("EMA", "GANZeroModule", "GANZeroStrategy")
 _HOMES = {
     "CheckpointError": "gan_zero.checkpoint",
-    "CollectiveError": "gan_zero.ranks",
-    "GANZero": "gan_zero.zero.core",
+    "CollectiveError": "gan_zero.comm.errors",
+    "GANZero": "gan_zero.core",
     "Schedule": "gan_zero.schedule",
     "ScheduleError": "gan_zero.schedule",
-    "free_devices": "gan_zero.devices",
-    "full_state_dict": "gan_zero.zero.access",
-    "gathered": "gan_zero.zero.access",
+    "free_devices": "gan_zero.comm.free_devices",
+    "full_state_dict": "gan_zero.zero.full_weights",
+    "gathered": "gan_zero.zero.full_weights",
     "load_metadata": "gan_zero.checkpoint",
     "load_weights": "gan_zero.checkpoint",
     "memory_report": "gan_zero.memory.report",

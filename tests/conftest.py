@@ -5,14 +5,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from processes import EMULATED
 
 os.environ["OMP_NUM_THREADS"] = "1"  # Read when torch is first imported.
 if hasattr(os, "SCHED_BATCH"):
     # Gloo's socket thread spins on a lock if it preempts the holder, which is likely with more ranks than cores.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 sys.path.insert(0, str(Path(__file__).parent))
-
-from processes import EMULATED
 
 
 @pytest.fixture(scope="session")

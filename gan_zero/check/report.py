@@ -1,6 +1,5 @@
 """One rank's part of the check. Rank 0 prints each line once it is known, so that a crash leaves those before it."""
 
-import dataclasses
 import gc
 import importlib.metadata
 import math
@@ -14,52 +13,57 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 import gan_zero
 from gan_zero.check.trial import TOLERANCE, Outcome, Trials
-from gan_zero.ranks import Ranks, name_ranks
-from gan_zero.zero.comm import process_group
+from gan_zero.comm import launch
+from gan_zero.comm.errors import name_ranks
+from gan_zero.comm.group import Group
 
 SETTINGS: dict[str, dict[str, Any]] = {
     **{f"stage {stage}": {"stage": stage} for stage in range(4)},
     "stage 3, offloaded": {"stage": 3, "offload_optimizer": True, "offload_parameters": True},
 }
+_START_SECONDS = 120.0  # For all ranks to start and connect, and then for any one collective.
 _ROW = "{:<20}{:<21}{:<16}{:<9}{}"
 
 
 def check(folder: Path, device_type: str) -> bool:
     """Collective: whether everything passed on every rank."""
-    device = process_group.resolve_device(device_type)
-    process_group.join(device)
-    ranks = Ranks()
+    device = launch.resolve_device(device_type)
+    facts = _facts(device)
+    try:
+        group = launch.join(device, patience=_START_SECONDS)
+    except Exception:
+        print(*(f"{name:<20}{value}" for name, value in facts.items()), "The ranks could not start.", sep="\n")
+        raise
     torch.set_float32_matmul_precision("highest")
     gc.freeze()  # DeepSpeed collects garbage whenever it starts, which is slow over all that has been imported.
 
     def say(*lines: str) -> None:
-        if ranks.rank == 0:
+        if group.rank == 0:
             print(*lines, sep="\n", flush=True)
 
-    say(*_describe(ranks, device), "", _ROW.format("Setting", "From plain PyTorch", "Resumes", "Seconds", "Result"))
-    scratch = folder / ranks.meet("naming a folder", f"gan-zero-check-{secrets.token_hex(4)}")[0]
-    trials, passed, save_error = Trials(device), True, None
+    say(*_describe(group, facts), "", _ROW.format("Setting", "From plain PyTorch", "Resumes", "Seconds", "Result"))
+    scratch = folder / group.meet("naming a folder", f"gan-zero-check-{secrets.token_hex(4)}")[0]
+    trials, passed, save_error = Trials(group, device), True, None
     try:
         for name, settings in SETTINGS.items():
             began = time.monotonic()
             # A save that fails may take its whole time limit, so it is tried only once.
             mine = trials.run(settings, None if save_error else scratch / "check.ckpt")
-            outcomes = [Outcome(**each) for each in ranks.meet("comparing results", dataclasses.asdict(mine))]
+            outcomes = group.meet("comparing results", mine)
             save_error = save_error or outcomes[0].save_error
             cells, is_sound = _judge(outcomes)
             say(_ROW.format(name, *cells, f"{time.monotonic() - began:.1f}", "ok" if is_sound else "FAILED"))
             passed &= is_sound
     finally:
-        if ranks.rank == 0:
+        if group.rank == 0:
             shutil.rmtree(scratch, ignore_errors=True)
-    say("", *([f"Saving in {folder} failed. {save_error}"] if save_error else []))
+    say("", *([f"Saving or loading in {folder} failed. {save_error}"] if save_error else []))
     say("All checks passed." if passed else "Some checks failed. Please put this output into your bug report.")
-    ranks.meet("ending the check")  # A launcher may end rank 0 as soon as another rank has failed.
-    dist.destroy_process_group()
+    group.meet("ending the check")  # A launcher may end rank 0 as soon as another rank has failed.
+    launch.leave()
     return passed
 
 
@@ -70,8 +74,7 @@ def _judge(outcomes: list[Outcome]) -> tuple[list[str], bool]:
     return [f"{distance:.1e}", resume], distance < TOLERANCE and resumed
 
 
-def _describe(ranks: Ranks, device: torch.device) -> list[str]:
-    """Collective. A fact on which the ranks differ gets a line for each of its values."""
+def _facts(device: torch.device) -> dict[str, str]:
     facts = {
         "gan-zero": gan_zero.__version__,
         "Python": f"{platform.python_version()} on {platform.platform()}",
@@ -83,9 +86,15 @@ def _describe(ranks: Ranks, device: torch.device) -> list[str]:
     }
     if device.type == "cuda":
         facts["Backend"] = f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}, CUDA {torch.version.cuda}"
-    facts |= {name: os.environ[name] for name in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME") if name in os.environ}
-    hosts, found = zip(*ranks.meet("describing the job", [socket.gethostname(), facts]), strict=True)
-    lines = [f"{'Ranks':<20}{ranks.world_size} on {len(set(hosts))} node(s)"]
+    return facts | {
+        name: os.environ[name] for name in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME") if name in os.environ
+    }
+
+
+def _describe(group: Group, facts: dict[str, str]) -> list[str]:
+    """Collective. A fact on which the ranks differ gets a line for each of its values."""
+    hosts, found = zip(*group.meet("describing the job", [socket.gethostname(), facts]), strict=True)
+    lines = [f"{'Ranks':<20}{group.size} on {len(set(hosts))} node(s)"]
     for name in dict.fromkeys(name for each in found for name in each):
         values = [each.get(name, "not set") for each in found]
         for value in dict.fromkeys(values):

@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 from torch.optim import Optimizer
 
 from gan_zero.checkpoint import CheckpointError
-from gan_zero.zero.access import gathered
-from gan_zero.zero.core import GANZero
+from gan_zero.comm.errors import CollectiveError
+from gan_zero.comm.group import Group
+from gan_zero.core import GANZero
+from gan_zero.zero.full_weights import gathered
 
 TOLERANCE = 1e-3  # Rounding gives about 1e-6, and one lost update about 0.1.
 PATIENCE_SECONDS = 20.0
@@ -30,9 +31,9 @@ class Outcome:
 
 
 class Trials:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, group: Group, device: torch.device) -> None:
         """The plain run takes all ranks' batches at once, so that it relies on no collective."""
-        self._device = device
+        self._group, self._device = group, device
         model, optimizers = self._build(seed=0)
         self._start = _flattened(model)
         for iteration in range(_ITERATIONS):
@@ -57,7 +58,14 @@ class Trials:
         if checkpoint is None:
             return Outcome(distance, None, save_error)
         model, zero = self._shard(settings, seed=1)
-        zero.load(checkpoint)
+        try:
+            zero.load(checkpoint)
+        except OSError as error:
+            return Outcome(distance, False, str(error))
+        except CollectiveError as error:  # Another rank could not read it.
+            if error.missing:
+                raise
+            return Outcome(distance, False, str(error))
         return Outcome(distance, torch.equal(self._finish(model, zero), weights), None)
 
     def _build(self, seed: int) -> tuple[nn.ModuleDict, dict[str, Optimizer]]:
@@ -77,11 +85,11 @@ class Trials:
     def _batches(self, iteration: int) -> Tensor:
         """[real or latent, rank, row, feature]"""
         random = torch.Generator().manual_seed(iteration)
-        return torch.randn(2, dist.get_world_size(), _ROWS, _FEATURES, generator=random).to(self._device)
+        return torch.randn(2, self._group.size, _ROWS, _FEATURES, generator=random).to(self._device)
 
     def _train(self, model: nn.ModuleDict, zero: GANZero, iterations: range) -> None:
         for iteration in iterations:
-            for player, loss in _phases(model, self._batches(iteration)[:, dist.get_rank()]):
+            for player, loss in _phases(model, self._batches(iteration)[:, self._group.rank]):
                 with zero.phase(player) as optimizer:
                     zero.backward(loss())
                     optimizer.step()

@@ -16,16 +16,16 @@ _log = logging.getLogger(__name__)
 class BackgroundSave:
     """The thread is not a daemon, so the interpreter finishes the save before it exits."""
 
-    _unreported: ClassVar[list["BackgroundSave"]] = []
+    unreported: ClassVar[list["BackgroundSave"]] = []
 
     def __init__(self, name: str, work: Callable[[], None]) -> None:
         self._name = name
-        self._error: BaseException | None = None
+        self.error: BaseException | None = None
         self._lock = threading.Lock()
         self._follow_ups: list[Callable[[], None]] | None = []  # None once the thread has run them.
         self._thread = threading.Thread(target=self._run, args=(work,), name="gan-zero-save", daemon=False)
         self._thread.start()
-        self._unreported.append(self)
+        self.unreported.append(self)
 
     def after_success(self, action: Callable[[], None]) -> None:
         """Run `action` once the save has succeeded, which may be now or never."""
@@ -33,7 +33,7 @@ class BackgroundSave:
             if self._follow_ups is not None:
                 self._follow_ups.append(action)
                 return
-        if self._error is None:
+        if self.error is None:
             action()
 
     def join(self) -> None:
@@ -41,19 +41,19 @@ class BackgroundSave:
 
     def report(self) -> None:
         """After `join`, raise the save's failure if it had one."""
-        self._unreported.remove(self)
-        if self._error is not None:
-            raise CheckpointError(self._describe()) from self._error
+        self.unreported.remove(self)
+        if self.error is not None:
+            raise CheckpointError(self.describe()) from self.error
 
     @classmethod
     def join_all(cls) -> None:
-        for save in list(cls._unreported):
+        for save in list(cls.unreported):
             save.join()
 
     @classmethod
     def exit_if_any_failed(cls) -> None:
         cls.join_all()
-        if failures := [save._describe() for save in cls._unreported if save._error is not None]:
+        if failures := [save.describe() for save in cls.unreported if save.error is not None]:
             try:
                 print(*failures, sep="\n", file=sys.stderr, flush=True)
                 sys.stdout.flush()
@@ -68,14 +68,14 @@ class BackgroundSave:
                     action()
                 self._follow_ups = None
         except BaseException as error:
-            self._error = error
+            self.error = error
             self._follow_ups = None
-            _log.error("%s", self._describe())  # The next save may be hours away.
+            _log.error("%s", self.describe())  # The next save may be hours away.
 
-    def _describe(self) -> str:
-        return f"The background save to {self._name} failed. {self._error}"
+    def describe(self) -> str:
+        return f"The background save to {self._name} failed. {self.error}"
 
 
 # Handlers run last to first, so registering on import lets most others run before `os._exit`.
 atexit.register(BackgroundSave.exit_if_any_failed)
-os.register_at_fork(after_in_child=BackgroundSave._unreported.clear)
+os.register_at_fork(after_in_child=BackgroundSave.unreported.clear)

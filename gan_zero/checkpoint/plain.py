@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from tqdm import tqdm
 
+from gan_zero import torch_private
 from gan_zero.checkpoint.directory import PathLike
 from gan_zero.checkpoint.errors import CheckpointError
 from gan_zero.checkpoint.keys import buffer_key, group_keys, weight_key
@@ -110,7 +111,7 @@ class Selection:
         state: Any = collections.OrderedDict(
             (name, tensors[self.sources[name]] if name in self.sources else self.extra[name]) for name in self.names
         )
-        state._metadata = collections.OrderedDict(self.metadata)  # Modules read their versions from it on loading.
+        torch_private.set_metadata(state, collections.OrderedDict(self.metadata))
         return state
 
 

@@ -17,7 +17,8 @@ from gan_zero.checkpoint.errors import CheckpointError, naming
 from gan_zero.checkpoint.manifest import ALIGNMENT, Manifest
 from gan_zero.checkpoint.shards import blocks, write_bytes, write_shards
 from gan_zero.checkpoint.snapshot import Piece, Snapshot
-from gan_zero.ranks import Ranks, name_ranks
+from gan_zero.comm.errors import name_ranks
+from gan_zero.comm.group import Group
 
 _VISIBILITY_SECONDS = 60.0  # The longest that NFS caches a directory by default.
 
@@ -25,8 +26,8 @@ _VISIBILITY_SECONDS = 60.0  # The longest that NFS caches a directory by default
 class Writer:
     """Saves checkpoints. A failure on any rank raises on all, and leaves the checkpoint that was there before."""
 
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
+    def __init__(self, group: Group) -> None:
+        self._group = group
         self._pending: BackgroundSave | None = None
 
     def save(self, path: PathLike, snapshot: Snapshot, *, background: bool = False) -> None:
@@ -34,18 +35,18 @@ class Writer:
 
         If the previous background save failed, this raises that failure and saves nothing.
         """
-        ranks = self._ranks
-        with ranks.together("save", error_type=CheckpointError):
+        group = self._group
+        with group.together("save", error_type=CheckpointError):
             target = local_path(path)
-            _require_same_request(ranks.meet("save", [os.fspath(path), str(target), bool(background)]))
-            BackgroundSave.join_all()  # Other writers' too: there is one copy on the host, and one channel, at a time.
+            _require_same_request(group.meet("save", [os.fspath(path), str(target), bool(background)]))
+            BackgroundSave.join_all()  # Other writers' too: one copy on the host, and one thread, at a time.
             self.wait()
-            payload = _Payload.of(snapshot, ranks.rank, copy=background)
+            payload = _Payload.of(snapshot, group.rank, copy=background)
         if background:
-            pinned = ranks.pinned("checkpoint")
-            self._pending = BackgroundSave(str(target), lambda: _write(pinned, target, payload))
+            apart = group.for_background()
+            self._pending = BackgroundSave(str(target), lambda: _write(apart, target, payload))
         else:
-            _write(ranks, target, payload)
+            _write(group, target, payload)
 
     def wait(self) -> None:
         """Block until this writer's background save is committed, and raise its failure. Not collective."""
@@ -91,25 +92,25 @@ class _Payload:
         )
 
 
-def _write(ranks: Ranks, path: Path, payload: _Payload) -> None:
+def _write(group: Group, path: Path, payload: _Payload) -> None:
     destination = None
     try:
-        with ranks.together("save (creating the directory)", error_type=CheckpointError):
-            if ranks.rank == 0:
+        with group.together("save (creating the directory)", error_type=CheckpointError):
+            if group.rank == 0:
                 destination = Destination.create(path)
         relative = str(destination.shards.relative_to(path.parent)) if destination else None
-        shards = path.parent / ranks.meet("save (sharing the directory)", relative)[0]
+        shards = path.parent / group.meet("save (sharing the directory)", relative)[0]
 
-        with ranks.together("save (writing)", error_type=CheckpointError):
-            _require_visible(shards, ranks.rank, 0, ranks.timeout)
-            manifest = _write_files(shards, ranks, payload)
-            if ranks.rank != 0:
+        with group.together("save (writing)", error_type=CheckpointError):
+            _require_visible(shards, group.rank, 0, group.timeout)
+            manifest = _write_files(shards, group, payload)
+            if group.rank != 0:
                 # Too large for the store, and reading it back shows that rank 0 sees this rank's files.
-                write_bytes(_part_path(shards, ranks.rank), manifest.encode())
+                write_bytes(_part_path(shards, group.rank), manifest.encode())
 
-        with ranks.together("save (committing)", error_type=CheckpointError):
+        with group.together("save (committing)", error_type=CheckpointError):
             if destination is not None:
-                _merge_parts(manifest, shards, ranks)
+                _merge_parts(manifest, shards, group)
                 if fault := manifest.find_fault():
                     raise CheckpointError(f"Nothing was saved to {path}: {fault}. Build the same model on every rank.")
                 destination.commit(manifest)
@@ -121,9 +122,9 @@ def _write(ranks: Ranks, path: Path, payload: _Payload) -> None:
         payload.pieces.clear()  # A traceback would keep the host copy alive.
 
 
-def _write_files(shards: Path, ranks: Ranks, payload: _Payload) -> Manifest:
-    manifest = Manifest(world_size=ranks.world_size, directory=shards.name, rank_states=[f"rank-{ranks.rank}.pt"])
-    write_shards(shards, ranks.rank, payload.pieces, manifest)
+def _write_files(shards: Path, group: Group, payload: _Payload) -> Manifest:
+    manifest = Manifest(world_size=group.size, directory=shards.name, rank_states=[f"rank-{group.rank}.pt"])
+    write_shards(shards, group.rank, payload.pieces, manifest)
     objects = {manifest.rank_states[0]: payload.rank_state}
     for index, (section, data) in enumerate(payload.sections.items()):
         manifest.sections[section] = f"state-{index}.pt"
@@ -132,10 +133,10 @@ def _write_files(shards: Path, ranks: Ranks, payload: _Payload) -> Manifest:
     return manifest
 
 
-def _merge_parts(manifest: Manifest, shards: Path, ranks: Ranks) -> None:
-    for rank in range(1, ranks.world_size):
+def _merge_parts(manifest: Manifest, shards: Path, group: Group) -> None:
+    for rank in range(1, group.size):
         part = _part_path(shards, rank)
-        _require_visible(part, 0, rank, ranks.timeout)
+        _require_visible(part, 0, rank, group.timeout)
         manifest.merge(Manifest.read(part))
         with naming("remove", part):
             part.unlink()

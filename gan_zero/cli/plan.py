@@ -33,8 +33,8 @@ def _plan(arguments: argparse.Namespace) -> None:
     gpus, keywords = _counts(arguments.gpus), dict(map(_keyword, arguments.arguments))
     card_bytes = None if arguments.memory is None else _bytes(arguments.memory)
 
-    from gan_zero.memory.building import build
     from gan_zero.memory.estimate import Estimator
+    from gan_zero.memory.meta_model import build
     from gan_zero.memory.plan import format_table
 
     module, optimizers = build(arguments.module, keywords)

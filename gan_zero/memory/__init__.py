@@ -1,1 +1,5 @@
-"""Seeing where memory goes: measured in a run (`report`), or worked out before one (`estimate`)."""
+"""Memory: measuring it, estimating it, and showing both.
+
+`census` counts the model state and `peaks` watches the phases; start at `report`, which joins them. `estimate` and
+`plan` work from shapes alone, for `gan-zero plan`. `out_of_memory` adds advice to that error.
+"""

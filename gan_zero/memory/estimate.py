@@ -132,7 +132,7 @@ def _moments(player: str, optimizer: Optimizer, group: dict[str, object]) -> flo
     """Step a copy of the real optimizer, and weigh the state that it makes. Factored state is too small to count."""
     values = torch.randn(_PROBE_SHAPE, generator=torch.Generator().manual_seed(0), device="cpu")
     try:
-        param, state = elementwise._train(optimizer, elementwise._options(group), values)
+        param, state = elementwise.train_copy(optimizer, elementwise.trial_options(group), values)
     except Exception as error:
         raise ValueError(
             f'Can\'t size the state of "{player}": {type(optimizer).__name__} does not step on a plain CPU tensor '

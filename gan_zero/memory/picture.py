@@ -1,24 +1,22 @@
 """A memory report as a picture: a bar for each rank, a colour for each player, a shade for each kind."""
 
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from gan_zero.memory.census import KINDS, NO_PLAYER
+from gan_zero.memory.measurements import Measurements
 from gan_zero.memory.table import places_of, title_of
-from gan_zero.zero.usage.census import KINDS, NO_PLAYER
-
-if TYPE_CHECKING:
-    from gan_zero.memory.report import MemoryReport
 
 _PALETTES = ("Blues", "Oranges", "Greens", "Purples", "RdPu", "YlOrBr")
 _SHADES = {"weights": 0.9, "optimizer": 0.62, "ema": 0.4, "buffers": 0.25, "gradients": 0.15}
 _MARKERS = "os^Dv<>"
 
 
-def draw(report: "MemoryReport") -> Figure:
+def draw(report: Measurements) -> Figure:
     places = places_of(report)
     panels = len(places) + bool(report.peaks)
     if report.world_size > 16:
@@ -43,7 +41,7 @@ def draw(report: "MemoryReport") -> Figure:
     return figure
 
 
-def _draw_state(axis: Any, report: "MemoryReport", place: str) -> dict[str, Any]:
+def _draw_state(axis: Any, report: Measurements, place: str) -> dict[str, Any]:
     """Gradients go on top and hatched, as players hold them in turn."""
     palettes = dict(zip(report.players, itertools.cycle(_PALETTES))) | {NO_PLAYER: "Greys"}
     lasting = [(player, kind) for player in report.players for kind in KINDS if kind != "gradients"]
@@ -65,7 +63,7 @@ def _draw_state(axis: Any, report: "MemoryReport", place: str) -> dict[str, Any]
     return bars
 
 
-def _draw_peaks(axis: Any, report: "MemoryReport") -> None:
+def _draw_peaks(axis: Any, report: Measurements) -> None:
     axis.set_title(f"Peak of each phase{'' if report._on_gpu else ' (whole heap)'}", fontsize=10)
     for (phase, counts), marker in zip(report.peaks.items(), itertools.cycle(_MARKERS)):
         axis.plot(counts, marker=marker, markersize=5, color="0.25", fillstyle="none", linewidth=0.6, label=phase)

@@ -1,73 +1,24 @@
 """`memory_report`: which rank holds what."""
 
-import collections
-import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
+from gan_zero.memory.census import NO_PLAYER, count_state
+from gan_zero.memory.measurements import Measurements, RankMeasurements
+from gan_zero.memory.peaks import peaks_of
 from gan_zero.memory.table import format_report
-from gan_zero.ranks import Ranks
 from gan_zero.zero import registry
-from gan_zero.zero.settings import Settings
-from gan_zero.zero.usage.census import KINDS, NO_PLAYER, Account, count_state
+from gan_zero.zero.state import ShardedState
 
-if TYPE_CHECKING:
-    from gan_zero.zero.core import GANZero
+_Rank = RankMeasurements  # Its name in the pickles of released versions.
 
 
-@dataclasses.dataclass(frozen=True)
-class _Rank:
-    counts: dict[Account, int]
-    gradients_at_once: dict[str, int]
-    peaks: dict[str, int]
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class MemoryReport:
+class MemoryReport(Measurements):
     """The bytes of model state on every rank. `print` it, `save` it as a picture, or ask it for numbers."""
-
-    players: tuple[str, ...]  # With "no player" last, if there are weights or buffers outside the optimizers.
-    _ranks: tuple[_Rank, ...]
-    _settings: Settings
-    _on_gpu: bool
-    _waiting: tuple[str, ...]  # Players that have not stepped yet.
-
-    @property
-    def world_size(self) -> int:
-        return len(self._ranks)
-
-    @property
-    def peaks(self) -> dict[str, list[int]]:
-        """For each phase that has run, each rank's peak of allocated bytes, activations included."""
-        phases = dict.fromkeys(phase for rank in self._ranks for phase in rank.peaks)
-        return {phase: [rank.peaks.get(phase, 0) for rank in self._ranks] for phase in phases}
-
-    def bytes(self, *, player: str | None = None, kind: str | None = None, place: str = "device") -> list[int]:
-        """Each rank's bytes, of one player and kind or of all.
-
-        Gradients are counted at their most. Over all players, that is the most that were held at the same time.
-
-        Args:
-            kind: "weights", "gradients", "optimizer" (with any master weights), "ema" or "buffers".
-            place: "device", or "host" for what is offloaded.
-        """
-        _require("player", player, [None, *self.players])
-        _require("kind", kind, [None, *KINDS])
-        _require("place", place, ["device", "host"])
-        totals = []
-        for rank in self._ranks:
-            by_kind: collections.Counter[str] = collections.Counter()
-            for account, count in rank.counts.items():
-                if account.place == place and player in (None, account.player):
-                    by_kind[account.kind] += count
-            if player is None:
-                by_kind["gradients"] = rank.gradients_at_once.get(place, 0)
-            totals.append(by_kind.total() if kind is None else by_kind[kind])
-        return totals
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Draw which rank holds what, as .png, .svg or .pdf. Call it on one rank."""
@@ -94,18 +45,18 @@ def memory_report(module: nn.Module) -> MemoryReport:
     if not isinstance(module, nn.Module):
         raise TypeError(f"`memory_report` takes the module that is being trained, not a {type(module).__name__}.")
     what = "gan_zero.memory_report(module)"
-    if (zero := registry.find(module)) is None:
+    if (state := registry.find(module)) is None:
         raise ValueError(
             "Nothing shards this module. Call `memory_report` during `fit` under `GANZeroStrategy`, or after building "
             "a `GANZero` on the module. For figures ahead of a run, use `gan-zero plan`."
         )
-    report = collect_report(zero, lambda mine: Ranks(zero._settings.collective_timeout).meet(what, mine))
-    zero._peaks.measure_again()
+    report = collect_report(state, lambda mine: registry.group_of(module).meet(what, mine))
+    peaks_of(state).measure_again()
     return report
 
 
-def collect_report(zero: "GANZero", exchange: Callable[[Any], list[Any]]) -> MemoryReport:
-    counts, peaks = count_state(zero), zero._peaks
+def collect_report(state: ShardedState, exchange: Callable[[Any], list[Any]]) -> MemoryReport:
+    counts, peaks = count_state(state), peaks_of(state)
     at_once = {
         place: max(
             sum(count for account, count in counts.items() if (account.place, account.kind) == (place, "gradients")),
@@ -115,13 +66,7 @@ def collect_report(zero: "GANZero", exchange: Callable[[Any], list[Any]]) -> Mem
     }
     for account, count in peaks.gradients.items():
         counts[account] = max(count, counts.get(account, 0))
-    found = exchange([[[*account, count] for account, count in counts.items()], at_once, peaks.bytes])
-    ranks = tuple(_Rank({Account(*row[:3]): row[3] for row in rows}, held, dict(tops)) for rows, held, tops in found)
+    ranks = tuple(exchange(RankMeasurements(counts, at_once, dict(peaks.bytes))))
     unowned = [NO_PLAYER] if any(account.player == NO_PLAYER for rank in ranks for account in rank.counts) else []
-    waiting = tuple(name for name in zero._players if name not in peaks.stepped)
-    return MemoryReport((*zero._players, *unowned), ranks, zero._settings, zero._device.type == "cuda", waiting)
-
-
-def _require(name: str, value: str | None, allowed: Sequence[str | None]) -> None:
-    if value not in allowed:
-        raise ValueError(f"There is no {name} {value!r}. Use one of: {', '.join(filter(None, allowed))}.")
+    waiting = tuple(name for name in state.players if name not in peaks.stepped)
+    return MemoryReport((*state.players, *unowned), ranks, state.settings, state.device.type == "cuda", waiting)

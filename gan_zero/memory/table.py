@@ -1,24 +1,20 @@
 """A memory report as text."""
 
-from typing import TYPE_CHECKING
-
+from gan_zero.memory.census import KINDS
+from gan_zero.memory.measurements import Measurements
 from gan_zero.text import align, readable_size
-from gan_zero.zero.usage.census import KINDS
-
-if TYPE_CHECKING:
-    from gan_zero.memory.report import MemoryReport
 
 _MOST_COLUMNS = 8
 
 
-def title_of(report: "MemoryReport") -> str:
+def title_of(report: Measurements) -> str:
     settings = report._settings
     offloads = [name for name in ("offload_optimizer", "offload_parameters") if getattr(settings, name)]
     ranks = f"{report.world_size} rank{'s' * (report.world_size > 1)}"
     return f"Memory on {ranks}: {', '.join([f'stage {settings.stage}', settings.precision, *offloads])}"
 
 
-def places_of(report: "MemoryReport") -> dict[str, str]:
+def places_of(report: Measurements) -> dict[str, str]:
     """The places worth showing, with their headings. Without offload, the host has only the optimizers' step counts."""
     places = {"device": "GPU" if report._on_gpu else "device (CPU)"}
     if 100 * max(report.bytes(place="host")) > max(report.bytes()):
@@ -26,7 +22,7 @@ def places_of(report: "MemoryReport") -> dict[str, str]:
     return places
 
 
-def format_report(report: "MemoryReport") -> str:
+def format_report(report: Measurements) -> str:
     listed = report.world_size <= _MOST_COLUMNS
     columns = [f"rank {rank}" for rank in range(report.world_size)] if listed else ["least", "most", "on rank"]
     columns += ["all ranks"] * (report.world_size > 1)

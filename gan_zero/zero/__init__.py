@@ -1,1 +1,5 @@
-"""Several ordinary optimizers on one DeepSpeed engine. Only `adapters` imports DeepSpeed."""
+"""Sharded weights, gradients and optimizer state, for several ordinary optimizers on one DeepSpeed engine.
+
+Start at `state.ShardedState`, which `assembly` builds and the rest of the package is handed. `player` is one
+optimizer's step. A gradient travels through `gradients` to that step, and the update through `weights` or `stage3`.
+"""

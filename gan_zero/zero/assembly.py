@@ -1,45 +1,50 @@
 """From a model and its optimizers to sharded state. All checks come before the first change to either."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gan_zero import torch_private
+from gan_zero.checkpoint import Writer
+from gan_zero.comm import collectives, launch
+from gan_zero.comm.group import Group
 from gan_zero.zero import registry
-from gan_zero.zero.adapters.engine import start_engine
-from gan_zero.zero.comm import collectives, process_group
-from gan_zero.zero.comm.channel import Channel
-from gan_zero.zero.elementwise import Nature, examine
+from gan_zero.zero.deepspeed.engine import start_engine
+from gan_zero.zero.elementwise import OptimizerTraits, examine
+from gan_zero.zero.gradients.all_reduce import Gradients
 from gan_zero.zero.gradients.overlapped import OverlappedGradients
-from gan_zero.zero.gradients.sharded import ShardedGradients
-from gan_zero.zero.gradients.whole import Gradients
+from gan_zero.zero.gradients.reduce_scatter import ShardedGradients
 from gan_zero.zero.layout import Bucket, Slot, assign_slots, fill_buckets
 from gan_zero.zero.optimizer import make_plain
 from gan_zero.zero.player import Player
 from gan_zero.zero.settings import Settings
-from gan_zero.zero.weights.flat import FlatWeights
-from gan_zero.zero.weights.parameter import shard_of
-from gan_zero.zero.weights.partitioned import PartitionedWeights, converting, is_shardable, unshard
-from gan_zero.zero.weights.whole import Weights
+from gan_zero.zero.stage3.parameter import shard_of
+from gan_zero.zero.stage3.weights import PartitionedWeights, converting, is_shardable, unshard
+from gan_zero.zero.state import ShardedState
+from gan_zero.zero.weights.flat_buffers import FlatWeights
+from gan_zero.zero.weights.replicated import Weights
 
 
-@dataclasses.dataclass
-class Parts:
-    device: torch.device
-    slots: dict[Tensor, Slot]
-    players: dict[str, Player]
-    weights: Weights
-    gradients: Gradients
-    engine: Any
+def as_module(model: nn.Module | Mapping[str, nn.Module]) -> nn.Module:
+    if isinstance(model, nn.Module):
+        return model
+    if not isinstance(model, Mapping) or not all(isinstance(network, nn.Module) for network in model.values()):
+        raise TypeError(
+            '`model` must map names to networks, as in {"generator": g, "discriminator": d}, or be one `nn.Module` '
+            "that holds them all, such as an `nn.ModuleDict`."
+        )
+    try:
+        return nn.ModuleDict(model)
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"`model` has a name that torch refuses for a submodule: {error}. Rename it.") from None
 
 
 def assemble(
     model: nn.Module, optimizers: Mapping[str, Optimizer], settings: Settings, device: torch.device | str | None
-) -> Parts:
+) -> ShardedState:
     _check_arguments(model, optimizers)
     slots = assign_slots(model, optimizers)
     _check_parameters(slots, settings)
@@ -47,56 +52,52 @@ def assemble(
         _check_no_overlap(slots.values())
     for name, optimizer in optimizers.items():
         _check_optimizer(name, optimizer)
-    device = process_group.resolve_device(device or next((p.device for p in model.parameters()), "cpu"))
-    process_group.join(device)
+    device = launch.resolve_device(device or next((p.device for p in model.parameters()), "cpu"))
+    group = launch.join(device, settings.collective_timeout)
     for optimizer in optimizers.values():
         make_plain(optimizer)
-    natures = {name: _examine(name, optimizer, settings, device) for name, optimizer in optimizers.items()}
-    process_group.require_same("model and optimizers", _facts(model, slots, optimizers, settings))
+    traits = {name: _examine(name, optimizer, settings, device) for name, optimizer in optimizers.items()}
+    group.require_same("model and optimizers", _facts(model, slots, optimizers, settings))
 
     if (earlier := registry.find(model)) is not None:
         earlier.close()
     _place(model, settings, device)
-    channel = Channel.current()
     for slot in slots.values():
-        slot.share_evenly(channel.rank, channel.world_size)
+        slot.share_evenly(group.rank, group.size)
     buckets = [
         bucket
         for name, optimizer in optimizers.items()
         for bucket in fill_buckets(
-            name, [[slots[p] for p in group["params"]] for group in optimizer.param_groups], settings
+            name, [[slots[p] for p in each["params"]] for each in optimizer.param_groups], settings
         )
     ]
     weights: Weights
     if settings.stage == 3:
-        weights = PartitionedWeights(model, slots.values(), settings, device)
+        weights = PartitionedWeights(model, slots.values(), settings, group, device)
     else:
-        weights = FlatWeights(buckets) if settings.stage else Weights()
+        weights = FlatWeights(buckets, group) if settings.stage else Weights()
     model.to(device)
-    collectives.broadcast(t for t in itertools.chain(model.parameters(), model.buffers()) if shard_of(t) is None)
-    engine = start_engine(model, buckets, settings, device) if buckets else None
+    collectives.broadcast(group, (t for t in itertools.chain(model.parameters(), model.buffers()) if not shard_of(t)))
+    engine = start_engine(model, buckets, settings, group, device) if buckets else None
     weights.adopt([slot for bucket in buckets for slot in bucket.slots])
 
-    gradients = _gradients(list(slots.values()), buckets, settings, device)
+    gradients = _gradients(list(slots.values()), buckets, settings, group, device)
     players = {
         name: Player(
             name,
             o,
-            natures[name],
+            traits[name],
             [s for s in slots.values() if s.player == name],
             weights,
             gradients,
-            device,
             settings.offload_optimizer,
         )
         for name, o in optimizers.items()
     }
-    return Parts(device, slots, players, weights, gradients, engine)
+    return ShardedState(model, settings, group, device, slots, players, weights, gradients, engine, Writer(group))
 
 
 def _check_arguments(model: nn.Module, optimizers: Mapping[str, Optimizer]) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError("`model` must be one `nn.Module` that holds every network: use `nn.ModuleDict` for several.")
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise TypeError("GANZero averages the gradients itself. Pass the model without `DistributedDataParallel`.")
     if not isinstance(optimizers, Mapping) or not all(
@@ -116,7 +117,7 @@ def _check_optimizer(name: str, optimizer: Optimizer) -> None:
         )
     step = vars(optimizer).get("step")
     if step and not (
-        hasattr(step, "_wrapped_by_lr_sched") and getattr(step, "__wrapped__", None) is type(optimizer).step
+        hasattr(step, torch_private.WRAPPED_BY_SCHEDULER) and getattr(step, "__wrapped__", None) is type(optimizer).step
     ):
         raise ValueError(
             f'`step` was replaced on the optimizer of "{name}", and would run on the wrong tensors. Use '
@@ -157,16 +158,16 @@ def _check_parameters(slots: Mapping[Tensor, Slot], settings: Settings) -> None:
             )
 
 
-def _examine(name: str, optimizer: Optimizer, settings: Settings, device: torch.device) -> Nature:
-    nature = examine(optimizer, torch.device("cpu") if settings.offload_optimizer else device)
-    if settings.stage and not nature.elementwise:
+def _examine(name: str, optimizer: Optimizer, settings: Settings, device: torch.device) -> OptimizerTraits:
+    traits = examine(optimizer, torch.device("cpu") if settings.offload_optimizer else device)
+    if settings.stage and not traits.elementwise:
         where = " on the CPU" if settings.offload_optimizer and device.type != "cpu" else ""
         raise ValueError(
             f'The optimizer of "{name}", {type(optimizer).__name__}, is not elementwise{where}: on the slices that '
             f"stage {settings.stage} gives each rank it would compute another update. Use stage 0, or an elementwise "
             "optimizer such as Adam, AdamW, SGD or RMSprop."
         )
-    return nature
+    return traits
 
 
 def _facts(
@@ -195,11 +196,13 @@ def _place(model: nn.Module, settings: Settings, device: torch.device) -> None:
             model.to(dtype)
 
 
-def _gradients(slots: list[Slot], buckets: list[Bucket], settings: Settings, device: torch.device) -> Gradients:
+def _gradients(
+    slots: list[Slot], buckets: list[Bucket], settings: Settings, group: Group, device: torch.device
+) -> Gradients:
     trainable = [s for s in slots if s.player is None and (s.param.is_floating_point() or s.param.is_complex())]
     unowned = fill_buckets(None, [trainable], settings)
     offloads = settings.offload_optimizer or settings.offload_parameters
-    if settings.stage == 0 or (Channel.current().world_size == 1 and not offloads):
-        return Gradients(slots, buckets + unowned, device)
+    if settings.stage == 0 or (group.size == 1 and not offloads):
+        return Gradients(slots, buckets + unowned, group, device)
     kind = ShardedGradients if settings.stage == 1 else OverlappedGradients
-    return kind(slots, unowned, device, buckets, settings.offload_optimizer)
+    return kind(slots, unowned, group, device, buckets, settings.offload_optimizer)

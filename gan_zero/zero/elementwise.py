@@ -15,16 +15,16 @@ _STEPS = 4
 
 
 @dataclasses.dataclass(frozen=True)
-class Nature:
+class OptimizerTraits:
     elementwise: bool
     # Entries of the state that describe a whole parameter, such as `step`. One element alone would not show it.
     whole_entries: frozenset[str]
 
 
-def examine(optimizer: Optimizer, device: torch.device) -> Nature:
+def examine(optimizer: Optimizer, device: torch.device) -> OptimizerTraits:
     """Try copies of the optimizer, one on a matrix and one on each of two flat slices of it, as two ranks would."""
     elementwise, whole_entries = True, {"step"}
-    trials = {repr(group): group for group in map(_options, optimizer.param_groups)}
+    trials = {repr(group): group for group in map(trial_options, optimizer.param_groups)}
     random = torch.Generator().manual_seed(0)
     values = torch.randn(_STEPS + 1, *_SHAPE, generator=random, dtype=torch.float32, device="cpu").to(device)
     # Rows of unequal size, large in the weights where they are small in the gradients, and a direction that persists,
@@ -38,25 +38,25 @@ def examine(optimizer: Optimizer, device: torch.device) -> Nature:
     for options in trials.values():
         try:
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
-                whole, state = _train(optimizer, options, values)
+                whole, state = train_copy(optimizer, options, values)
                 whole_entries.update(key for key, value in state.items() if getattr(value, "shape", None) != _SHAPE)
-                slices = [_train(optimizer, options, part)[0] for part in (flat[:, :_CUT], flat[:, _CUT:])]
+                slices = [train_copy(optimizer, options, part)[0] for part in (flat[:, :_CUT], flat[:, _CUT:])]
         except Exception:  # It insists on matrices, sparse gradients or a closure.
             elementwise = False
             continue
         moved = (whole - values[0]).norm()
         elementwise &= bool((torch.cat(slices) - whole.flatten()).norm() < 1e-3 * moved)
-    return Nature(elementwise, frozenset(whole_entries))
+    return OptimizerTraits(elementwise, frozenset(whole_entries))
 
 
-def _options(group: dict[str, Any]) -> dict[str, Any]:
+def trial_options(group: dict[str, Any]) -> dict[str, Any]:
     options = {key: value for key, value in group.items() if key not in ("params", "param_names", "initial_lr", "name")}
     if options.get("lr") is not None:
         options["lr"] = 0.1  # A warm-up may have set it to 0, at which all optimizers agree.
     return options
 
 
-def _train(optimizer: Optimizer, options: dict[str, Any], values: Tensor) -> tuple[Tensor, dict[str, Any]]:
+def train_copy(optimizer: Optimizer, options: dict[str, Any], values: Tensor) -> tuple[Tensor, dict[str, Any]]:
     param = torch.nn.Parameter(values[0].clone())
     trial = object.__new__(type(optimizer))
     for name, value in vars(optimizer).items():

@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gan_zero import torch_private
 from gan_zero.zero.player import Player
-from gan_zero.zero.state import optimizer_state
+from gan_zero.zero.saving import optimizer_state
 
 
 class PlayerOptimizer(Optimizer):
@@ -21,8 +22,8 @@ class PlayerOptimizer(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         """Collective. Updates this player alone, and consumes its gradients."""
-        self._opt_called = True
-        with self._player.peaks.watching_step(self._player.name):
+        torch_private.note_step(self)
+        with self._player.observer.watching_step(self._player.name):
             return self._player.step(closure, **kwargs)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -70,7 +71,7 @@ class PlayerOptimizer(Optimizer):
 
 # Torch's own wrapper runs the step hooks, and schedulers look for these marks before adding theirs.
 PlayerOptimizer.step = Optimizer.profile_hook_step(PlayerOptimizer.step)  # type: ignore[method-assign]
-vars(PlayerOptimizer.step).update(hooked=True, _wrapped_by_lr_sched=True)
+vars(PlayerOptimizer.step).update({"hooked": True, torch_private.WRAPPED_BY_SCHEDULER: True})
 
 
 @functools.cache
@@ -83,7 +84,7 @@ def adopt(player: Player) -> PlayerOptimizer:
     optimizer: Any = player.optimizer
     vars(optimizer).pop("step", None)  # A scheduler's wrapper, which calls the plain class's step.
     optimizer.__class__ = _subclass_of(optimizer.__class__)
-    optimizer._player = player
+    vars(optimizer)["_player"] = player
     optimizer_state.slice_existing(player)
     return optimizer
 
@@ -91,5 +92,5 @@ def adopt(player: Player) -> PlayerOptimizer:
 def make_plain(optimizer: Optimizer) -> None:
     """Collective: undo `adopt`, for an optimizer that goes on to another engine."""
     if isinstance(optimizer, PlayerOptimizer):
-        optimizer.state = optimizer_state.gather(optimizer._player)
+        optimizer.state = optimizer_state.gather(vars(optimizer)["_player"])
         optimizer.__class__ = vars(optimizer).pop("_player").optimizer_class

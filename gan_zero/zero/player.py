@@ -8,43 +8,41 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gan_zero import torch_private
+from gan_zero.comm import collectives
 from gan_zero.schedule import PlayerRules
-from gan_zero.zero.elementwise import Nature
-from gan_zero.zero.gradients import norms
-from gan_zero.zero.gradients.whole import Gradients, Pieces, require_dense
+from gan_zero.zero.elementwise import OptimizerTraits
+from gan_zero.zero.gradients.all_reduce import Gradients, Pieces, require_dense
 from gan_zero.zero.layout import Slot
 from gan_zero.zero.loss_scale import LossScale
-from gan_zero.zero.skips import Skips, nonfinite_error
-from gan_zero.zero.usage.peaks import Peaks
-from gan_zero.zero.weights.alike import differing, drifted
-from gan_zero.zero.weights.whole import Weights
+from gan_zero.zero.observer import Observer
+from gan_zero.zero.skips import Skips
+from gan_zero.zero.weights.drift import differing, drifted
+from gan_zero.zero.weights.replicated import Weights
 
 _CHECK_EVERY = 1024
 _NO_HOOKS: Mapping[int, Any] = types.MappingProxyType({})
 
 
 class Player:
-    peaks: Peaks
-
     def __init__(
         self,
         name: str,
         optimizer: Optimizer,
-        nature: Nature,
+        traits: OptimizerTraits,
         slots: list[Slot],
         weights: Weights,
         gradients: Gradients,
-        device: torch.device,
         offloaded: bool,
     ) -> None:
-        self.name, self.optimizer, self.nature, self.device = name, optimizer, nature, device
+        self.name, self.optimizer, self.traits = name, optimizer, traits
+        self.group, self.device, self.observer = gradients.group, gradients.device, Observer()
         self.optimizer_class = type(optimizer)
         self.slots = {id(slot.param): slot for slot in slots}
-        self.rules: PlayerRules | None = None  # None in a manual loop, which treats NaN as torch does.
+        self.rules: PlayerRules | None = None  # A schedule's. A manual loop treats NaN as torch does.
         self.skips = Skips(name)
         self.own_scale: LossScale | None = None
         self.scale_in_use: LossScale | None = None
@@ -71,7 +69,7 @@ class Player:
                 loss = closure()
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             pieces = self._gradients.collect(self._updated, f'stepping "{self.name}"')
-            self.peaks.note_gradients()
+            self.observer.note_gradients()
             self.had_gradients = bool(pieces)
             if pieces:
                 self._update(pieces, kwargs)
@@ -82,14 +80,14 @@ class Player:
     @torch.no_grad()
     def clip_norm(self, max_norm: float, norm_type: float, parameters: Iterable[Tensor] | Tensor | None) -> Tensor:
         pieces = self._collect_to_clip(parameters)
-        total = norms.clip_norm(self._gradients, pieces, max_norm, norm_type, self.device)
+        total = self._gradients.clipper(pieces).clip_norm(max_norm, norm_type)
         self._gradients.edited(pieces)
         return total
 
     @torch.no_grad()
     def clip_value(self, limit: float, parameters: Iterable[Tensor] | Tensor | None) -> None:
         pieces = self._collect_to_clip(parameters)
-        norms.clip_value(pieces, limit)
+        self._gradients.clipper(pieces).clip_value(limit)
         self._gradients.edited(pieces)
 
     def slot_of(self, param: Tensor) -> Slot:
@@ -110,20 +108,21 @@ class Player:
     def _update(self, pieces: Pieces, kwargs: dict[str, Any]) -> None:
         rules, scale = self.rules, self.scale_in_use
         skip_flag = None
-        if scale is not None or (rules is not None and rules.nonfinite != "zero"):
-            found = norms.find_nonfinite(self._gradients, pieces, self.device)
-            if scale is None and rules is not None and rules.nonfinite == "skip" and self._skips_by(found):
-                skip_flag = found
-                self.skips.record_later(found)
-            elif self._must_skip(bool(found), scale):
-                return
-        if rules is not None:
-            if rules.nonfinite == "zero":
-                norms.clean(norms.held(pieces))
-            if rules.clip_norm is not None:
-                norms.clip_norm(self._gradients, pieces, rules.clip_norm, 2.0, self.device)
-            if rules.clip_value is not None:
-                norms.clip_value(pieces, rules.clip_value)
+        if scale is not None or rules is not None:
+            clipper = self._gradients.clipper(pieces)
+            if scale is not None:
+                scale.update(overflowed := bool(clipper.find_nonfinite()))
+                self.skips.record(overflowed, limited=rules is not None)
+                if overflowed:
+                    return
+            elif rules is not None and rules.nonfinite != "zero":
+                found = clipper.find_nonfinite()
+                if rules.nonfinite == "skip" and self._skips_by(found):
+                    self.skips.record_later(skip_flag := found)
+                elif self.skips.judge(bool(found), rules):
+                    return
+            if rules is not None:
+                clipper.apply(rules)
         slots = list(pieces)
         self._updates += 1
         if self._updates % _CHECK_EVERY == 0 or self._updates.bit_count() == 1:
@@ -131,7 +130,7 @@ class Player:
         self._weights.before_update(slots)
         with self._presenting(pieces, skip_flag):
             self.optimizer_class.step(self.optimizer, **kwargs)
-            self.peaks.sample()
+            self.observer.sample()
         self._weights.after_update(slots)
 
     def _require_alike(self, slots: list[Slot]) -> None:
@@ -139,17 +138,11 @@ class Player:
         copies = {
             slot: copy for slot in slots if slot.sliced and (copy := self._weights.copy_on_rank(slot)) is not None
         }
-        for slot, differs in zip(copies, differing(list(copies.values()), "comparing weights"), strict=True):
+        for slot, differs in zip(
+            copies, differing(self.group, list(copies.values()), "comparing weights"), strict=True
+        ):
             if differs:
                 raise drifted(slot.name)
-
-    def _must_skip(self, nonfinite: bool, scale: LossScale | None) -> bool:
-        if scale is not None:
-            scale.update(nonfinite)
-        elif nonfinite and self.rules is not None and self.rules.nonfinite == "error":
-            raise nonfinite_error(self.name)
-        self.skips.record(nonfinite, limited=self.rules is not None)
-        return nonfinite
 
     def _skips_by(self, flag: Tensor) -> bool:
         """Torch's fused Adam can be told to skip by a flag that stays on its device."""
@@ -164,7 +157,7 @@ class Player:
         """Prepare the user's optimizer for its plain step."""
         attributes = vars(self.optimizer)
         # The hooks have run already, around this call, where they saw the parameters.
-        hooks = {name: attributes[name] for name in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")}
+        hooks = {name: attributes[name] for name in torch_private.STEP_HOOKS}
         attributes.update(dict.fromkeys(hooks, _NO_HOOKS))
         # A `GradScaler` leaves these for a fused optimizer, which would copy them to the host without waiting.
         scaling = {name: attributes[name] for name in ("found_inf", "grad_scale") if attributes.get(name) is not None}
@@ -226,8 +219,7 @@ class Player:
             self._gradients.collect(self._updated, f'stepping "{self.name}"')
             if not isinstance(loss, Tensor):
                 return loss
-            dist.all_reduce(loss := loss.detach().to(self.device, copy=True))
-            return loss / dist.get_world_size()
+            return collectives.all_reduce(self.group, loss.detach().to(self.device, copy=True)) / self.group.size
 
         with self._presenting({}, None):
             loss = self.optimizer_class.step(self.optimizer, shared_loss, **kwargs)

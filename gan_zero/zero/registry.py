@@ -1,30 +1,28 @@
-"""Finding the `GANZero` that trains a module, for the functions that are given only the module."""
+"""Finding the state that trains a module, for the functions that are given only the module."""
 
 import weakref
-from typing import TYPE_CHECKING
 
 from torch import nn
 
-from gan_zero.zero.settings import DEFAULT_TIMEOUT
+from gan_zero.comm.group import Group
+from gan_zero.zero.state import ShardedState
 
-if TYPE_CHECKING:
-    from gan_zero.zero.core import GANZero
-
-_instances: list["weakref.ref[GANZero]"] = []
+_states: list[weakref.ref[ShardedState]] = []
 
 
-def register(zero: "GANZero") -> None:
-    _instances[:] = [*(reference for reference in _instances if reference() is not None), weakref.ref(zero)]
+def register(state: ShardedState) -> None:
+    _states[:] = [*(reference for reference in _states if reference() is not None), weakref.ref(state)]
 
 
-def find(module: nn.Module | None) -> "GANZero | None":
-    """The latest one whose model shares a parameter with `module`; with `None`, the latest of all."""
-    for zero in (reference() for reference in reversed(_instances)):
-        if zero is not None and (module is None or any(param in zero._slots for param in module.parameters())):
-            return zero
+def find(module: nn.Module) -> ShardedState | None:
+    """The latest one whose model shares a parameter with `module`."""
+    for state in (reference() for reference in reversed(_states)):
+        if state is not None and any(param in state.slots for param in module.parameters()):
+            return state
     return None
 
 
-def timeout_of(module: nn.Module | None) -> float:
-    zero = find(module)
-    return zero._settings.collective_timeout if zero else DEFAULT_TIMEOUT
+def group_of(module: nn.Module) -> Group:
+    """The ranks that train a module. For one that nothing trains any longer, all that there are."""
+    state = find(module)
+    return Group() if state is None else Group(state.group.timeout) if state.closed else state.group

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-DEFAULT_TIMEOUT = 60.0
+from gan_zero.comm.group import DEFAULT_TIMEOUT
+
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true", "64-true")
 DeepSpeedConfig = Mapping[str, Any] | str | os.PathLike[str]
 

@@ -5,14 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gan_zero.schedule import PlayerRules
+
 LONGEST_RUN = 50
-
-
-def nonfinite_error(player: str) -> FloatingPointError:
-    return FloatingPointError(
-        f'The gradients of "{player}" are not finite. The weights are as they were before this update. '
-        "Set `nonfinite: skip` to pass over such updates, or `nonfinite: zero` to clean them."
-    )
 
 
 class Skips:
@@ -25,6 +20,16 @@ class Skips:
     def total(self) -> int:
         self._read()
         return self._total
+
+    def judge(self, nonfinite: bool, rules: PlayerRules | None) -> bool:
+        """Whether to skip an update with such gradients, where no loss scale explains them."""
+        if nonfinite and rules is not None and rules.nonfinite == "error":
+            raise FloatingPointError(
+                f'The gradients of "{self._player}" are not finite. The weights are as they were before this update. '
+                "Set `nonfinite: skip` to pass over such updates, or `nonfinite: zero` to clean them."
+            )
+        self.record(nonfinite)
+        return nonfinite
 
     def record(self, skipped: bool, *, limited: bool = True) -> None:
         self._total += skipped

@@ -27,7 +27,7 @@ from gan_zero.checkpoint import (
     weight_key,
 )
 from gan_zero.cli import main
-from gan_zero.ranks import Ranks
+from gan_zero.comm.group import Group
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 EXACT = {"rtol": 0, "atol": 0}
@@ -126,7 +126,7 @@ def save(trained, tmp_path):
     def save(emas=("generator",), **sections):
         snapshot = to_snapshot(*trained[:2], emas)
         state = {name: value for name, value in (snapshot.state | sections).items() if value is not None}
-        Writer(Ranks()).save(tmp_path / "last.ckpt", Snapshot(snapshot.pieces, state, {}))
+        Writer(Group()).save(tmp_path / "last.ckpt", Snapshot(snapshot.pieces, state, {}))
         return tmp_path / "last.ckpt"
 
     return save
@@ -281,7 +281,7 @@ def test_a_refused_export_writes_nothing(save, tmp_path, capsys, arguments, mess
 @pytest.mark.parametrize("name", ["out.ckpt", "out.safetensors"])
 def test_an_export_onto_a_full_disk_keeps_the_old_file(ranks, tmp_path, name):
     big = Piece(weight_key("w"), (10**6,), 0, torch.ones(10**6))
-    Writer(Ranks()).save(tmp_path / "c", Snapshot([big], {"model": {"keys": ["w"]}}))
+    Writer(Group()).save(tmp_path / "c", Snapshot([big], {"model": {"keys": ["w"]}}))
     (tmp_path / name).write_text("old")
 
     def work():

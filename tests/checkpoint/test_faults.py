@@ -31,20 +31,21 @@ from gan_zero.checkpoint import (
     remove,
 )
 from gan_zero.checkpoint import writer as writer_module
-from gan_zero.ranks import CollectiveError, Ranks
+from gan_zero.comm.errors import CollectiveError
+from gan_zero.comm.group import Group
 
 NUMEL = 1000
 DISK_CALLS = ["open", "write", "fsync", "mkdir", "rename", "replace", "unlink", "rmdir"]
 
 
 def snapshot(step, numel=NUMEL):
-    group = Ranks()
-    piece = Piece("x", (group.world_size, numel), group.rank * numel, torch.full((numel,), float(step)))
+    group = Group()
+    piece = Piece("x", (group.size, numel), group.rank * numel, torch.full((numel,), float(step)))
     return Snapshot([piece], {"step": step}, {"step": step})
 
 
 def save(path, step, *, timeout=60, background=False, numel=NUMEL):
-    writer = Writer(Ranks(timeout))
+    writer = Writer(Group(timeout))
     writer.save(path, snapshot(step, numel), background=background)
     writer.wait()
 
@@ -311,7 +312,7 @@ def test_a_save_on_one_rank_names_the_others_and_the_next_save_works(ranks, tmp_
 
 def test_pieces_that_two_ranks_both_claim_raise_on_all(ranks, tmp_path):
     claim = Snapshot([Piece("x", (2,), 0, torch.ones(2))])
-    for error in ranks(2).run(lambda: error_of(Writer(Ranks()).save, tmp_path / "c", claim)):
+    for error in ranks(2).run(lambda: error_of(Writer(Group()).save, tmp_path / "c", claim)):
         assert isinstance(error, CheckpointError) and '"x" are given twice' in str(error)
     assert not list(tmp_path.iterdir())
 
@@ -348,7 +349,7 @@ def test_damage_that_one_rank_finds_raises_on_all(ranks, tmp_path):
     flip_a_bit(file)
 
     def load():
-        with Ranks().together("load"):
+        with Group().together("load"):
             Reader(path).read_into("x", dist.get_rank() * NUMEL, torch.empty(NUMEL))
 
     for error in ranks(2).run(error_of, load):
@@ -466,12 +467,12 @@ def test_training_may_go_on_during_a_background_save(ranks, tmp_path):
     path = tmp_path / "last.ckpt"
 
     def work():
-        writer, live = Writer(Ranks()), snapshot(1)
+        writer, live = Writer(Group()), snapshot(1)
         with slow_disk():
             writer.save(path, live, background=True)
             live.pieces[0].data.add_(5)
             live.state["step"] = live.rank_state["step"] = 6
-            visible = Ranks().meet("training", path.exists())
+            visible = Group().meet("training", path.exists())
         writer.wait()
         return visible
 
@@ -481,7 +482,7 @@ def test_training_may_go_on_during_a_background_save(ranks, tmp_path):
 
 def test_a_background_save_outlives_the_process_group(ranks, tmp_path):
     def work():
-        writer = Writer(Ranks())
+        writer = Writer(Group())
         with slow_disk():
             writer.save(tmp_path / "c", snapshot(1), background=True)
             dist.destroy_process_group()
@@ -493,7 +494,7 @@ def test_a_background_save_outlives_the_process_group(ranks, tmp_path):
 
 def test_a_background_failure_is_raised_once_at_the_next_save(ranks, tmp_path):
     def work():
-        writer = Writer(Ranks())
+        writer = Writer(Group())
         writer.save(tmp_path / "a", Snapshot([Piece("x", (9,), dist.get_rank(), torch.ones(1))]), background=True)
         return [error_of(writer.save, tmp_path / name, snapshot(2)) for name in "bc"]
 
@@ -505,7 +506,7 @@ def test_a_background_failure_is_raised_once_at_the_next_save(ranks, tmp_path):
 @pytest.mark.parametrize("succeeds", [True, False])
 def test_an_old_checkpoint_is_removed_only_after_the_background_save_succeeds(tmp_path, succeeds):
     save(tmp_path / "old", 1)
-    writer = Writer(Ranks())
+    writer = Writer(Group())
     with slow_disk():
         new = snapshot(2) if succeeds else Snapshot([Piece("x", (9,), 0, torch.ones(1))])
         writer.save(tmp_path / "new", new, background=True)
@@ -520,10 +521,10 @@ def test_exit_waits_for_a_background_save_and_reports_its_failure(tmp_path, nume
     script = f"""
 import os, threading, torch
 from gan_zero.checkpoint import *
-from gan_zero.ranks import Ranks
+from gan_zero.comm.group import Group
 fsync = os.fsync
 os.fsync = lambda descriptor: (threading.main_thread().join(), fsync(descriptor))
-Writer(Ranks()).save({str(tmp_path / "c")!r}, Snapshot([Piece("x", ({numel},), 0, torch.ones(4))]), background=True)
+Writer(Group()).save({str(tmp_path / "c")!r}, Snapshot([Piece("x", ({numel},), 0, torch.ones(4))]), background=True)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert result.returncode == status, result.stderr

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gan_zero.checkpoint import CheckpointError, Piece, Reader, Snapshot, Writer, is_checkpoint, shards
-from gan_zero.ranks import Ranks
+from gan_zero.comm.group import Group
 
 MB = 2**20
 DTYPES = [*shards.SAFETENSORS_DTYPES, torch.complex64, torch.complex128]
@@ -25,7 +25,7 @@ def whole(key, tensor):
 
 
 def save(path, *pieces, background=False, **state):
-    writer = Writer(Ranks())
+    writer = Writer(Group())
     writer.save(path, Snapshot(list(pieces), state, {}), background=background)
     writer.wait()
     return Reader(path)
@@ -49,7 +49,7 @@ def save_my_share(path, background):
     for key, tensor in assorted().items():
         start, stop = (tensor.numel() * edge // size for edge in (rank, rank + 1))
         pieces.append(Piece(key, tensor.shape, start, tensor.reshape(-1)[start:stop]))
-    writer = Writer(Ranks())
+    writer = Writer(Group())
     writer.save(path, Snapshot(pieces, {"who": rank}, {"rng": torch.tensor([rank])}), background=background)
     writer.wait()
     return Reader(path).world_size

@@ -11,16 +11,17 @@ import torch
 import torch.distributed as dist
 from live_memory import frozen_heap, live_bytes
 from memory_models import FEATURES, Scheduled, fit
+from processes import SUPPORT
 
 from gan_zero import EMA, GANZero, memory_report
 from gan_zero.cli import main
-from gan_zero.memory.building import build
+from gan_zero.comm import collectives
 from gan_zero.memory.estimate import Estimator
+from gan_zero.memory.meta_model import build
 from gan_zero.memory.plan import CHOICES
-from gan_zero.zero.comm import collectives
 from gan_zero.zero.settings import PRECISIONS, Settings
 
-MODELS = Path(__file__).with_name("memory_models.py")
+MODELS = SUPPORT / "memory_models.py"
 
 
 @pytest.fixture(autouse=True)
@@ -107,7 +108,7 @@ def test_what_fits_has_room_for_the_buckets_in_flight(ranks, stage, widths):
         return model, {"only": torch.optim.Adam(model.parameters(), fused=True)}
 
     def fullest():
-        def measuring(rows, dtype):
+        def measuring(group, rows, dtype):
             readings.append(live_bytes())
             done = dist.all_reduce(rows, async_op=True)  # In place, as on a GPU, where gloo's path takes a copy.
             return lambda: done.wait() and rows[dist.get_rank()].to(dtype, copy=True)

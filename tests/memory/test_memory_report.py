@@ -13,8 +13,8 @@ from torch import nn
 
 import gan_zero
 from gan_zero import GANZero, memory_report
-from gan_zero.zero.usage import peaks
-from gan_zero.zero.usage.gauge import read_gauge
+from gan_zero.memory import peaks
+from gan_zero.memory.gauge import read_gauge
 
 PLAYERS = ("generator", "discriminator")
 needs_heap_counts = pytest.mark.skipif(not read_gauge(torch.device("cpu"))[0], reason="needs glibc 2.33")

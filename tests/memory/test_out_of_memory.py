@@ -6,7 +6,7 @@ from memory_models import FEATURES, Manual, Scheduled, fit, networks
 from torch import nn
 
 from gan_zero import GANZero
-from gan_zero.zero.failures import explain, next_setting
+from gan_zero.memory.out_of_memory import explain, next_setting
 from gan_zero.zero.settings import Settings
 
 

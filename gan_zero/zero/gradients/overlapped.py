@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from gan_zero import torch_private
+from gan_zero.comm.group import Group
 from gan_zero.zero.gradients.placeholders import Consumed
-from gan_zero.zero.gradients.sharded import ShardedGradients
+from gan_zero.zero.gradients.reduce_scatter import ShardedGradients
 from gan_zero.zero.layout import Bucket, Slot, mask_of
 
 
@@ -24,11 +26,12 @@ class OverlappedGradients(ShardedGradients):
         self,
         slots: Sequence[Slot],
         whole_buckets: list[Bucket],
+        group: Group,
         device: torch.device,
         buckets: list[Bucket],
         host: bool,
     ) -> None:
-        super().__init__(slots, whole_buckets, device, buckets, host)
+        super().__init__(slots, whole_buckets, group, device, buckets, host)
         self._places = {slot.bit: (slot, index) for index, bucket in enumerate(buckets) for slot in bucket.slots}
         self._scale: float | None = None  # None outside our backward: a bare `loss.backward()` is reduced by the step.
         self._unreduced = 0
@@ -74,7 +77,7 @@ class OverlappedGradients(ShardedGradients):
         if self._whole_buckets:
             super()._settle()
 
-    def _arrive(self, bit: int) -> None:
+    def arrive(self, bit: int) -> None:
         slot, index = self._places[bit]
         if self._scale is None or type(slot.param.grad) is Consumed:
             return
@@ -97,16 +100,16 @@ class OverlappedGradients(ShardedGradients):
         if index in self._refilled:  # It is filled by nested backwards, which can't be asked ahead.
             return True
         if slot not in self._accumulators:
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch_private.without_subclasses():
                 self._accumulators[slot] = get_gradient_edge(slot.param).node
-        return torch._C._will_engine_execute_node(self._accumulators[slot])
+        return torch_private.will_engine_execute_node(self._accumulators[slot])
 
     def _negotiate(self, buckets: int, *, running: bool) -> bool:
         """Reduce the buckets that any rank asks for. Returns whether any rank's backward is still running."""
         assert self._scale is not None
         count = len(self._buckets)
         message = running | buckets << 1 | self._unreduced << (count + 1)
-        union = self._channel.agree("reducing gradients in backward", message, 1 + count + len(self._slots))
+        union = self.group.agree("reducing gradients in backward", message)
         for index in reversed(range(count)):
             if union >> (index + 1) & 1:
                 self._reduce(self._buckets[index], union >> (count + 1), self._scale)
@@ -116,4 +119,4 @@ class OverlappedGradients(ShardedGradients):
 
 def _on_gradient(owner: "weakref.ref[OverlappedGradients]", bit: int, param: Tensor) -> None:
     if (gradients := owner()) is not None and param.grad is not None:
-        gradients._arrive(bit)
+        gradients.arrive(bit)

@@ -8,24 +8,35 @@ Placeholders refer to their owners weakly: the garbage collector can't see a cyc
 
 import dataclasses
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from gan_zero import torch_private
+from gan_zero.torch_private import tree_map_only
 from gan_zero.zero.layout import Slot
-
-if TYPE_CHECKING:
-    from gan_zero.zero.gradients.sharded import ShardedGradients
-    from gan_zero.zero.gradients.whole import Gradients
 
 aten = torch.ops.aten
 _SCALINGS = (aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar)
 
 
-def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+class Owner(Protocol):
+    """What a `Consumed` asks of the gradients that made it."""
+
+    def consumed(self, slot: Slot, *, anew: bool = False) -> "Consumed": ...
+
+    def set_to_zero(self, slot: Slot) -> None: ...
+
+
+class ShardedOwner(Protocol):
+    """What a `Pending` asks of them."""
+
+    def make_whole(self, slot: Slot) -> Tensor: ...
+
+    def norm_of(self, slot: Slot, order: float) -> Tensor: ...
+
+    def forget_norms(self) -> None: ...
 
 
 def _is_converted(param: Tensor, gradient: Tensor) -> bool:
@@ -33,11 +44,11 @@ def _is_converted(param: Tensor, gradient: Tensor) -> bool:
 
 
 class Placeholder(Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch_private.no_torch_function
 
     @classmethod
     def shaped_like(cls, param: Tensor) -> Any:
-        return Tensor._make_wrapper_subclass(cls, param.shape, dtype=param.dtype, device=param.device)
+        return torch_private.make_wrapper_subclass(cls, param.shape, dtype=param.dtype, device=param.device)
 
     def values_or_raise(self) -> Tensor:
         raise NotImplementedError
@@ -82,10 +93,10 @@ class Consumed(Placeholder):
 
     name_of_parameter: str
     slot: "weakref.ref[Slot]"
-    owner: "weakref.ref[Gradients]"
+    owner: "weakref.ref[Owner]"
 
     @classmethod
-    def of(cls, slot: Slot, owner: "Gradients") -> "Consumed":
+    def of(cls, slot: Slot, owner: Owner) -> "Consumed":
         placeholder = cls.shaped_like(slot.param)
         placeholder.name_of_parameter = slot.name
         placeholder.slot, placeholder.owner = weakref.ref(slot), weakref.ref(owner)
@@ -114,9 +125,9 @@ class Consumed(Placeholder):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first = args[0]
         if isinstance(first, cls) and (owner := first.owner()) is not None and (slot := first.slot()) is not None:
-            if func in (aten.add_.Tensor, aten.add.Tensor) and _in_backward():
+            if func in (aten.add_.Tensor, aten.add.Tensor) and torch_private.in_backward():
                 return first
-            if func is aten._to_copy.default and _is_converted(slot.param, first):
+            if func is torch_private.to_copy and _is_converted(slot.param, first):
                 return owner.consumed(slot, anew=True)
             if func is aten.zero_.default:
                 owner.set_to_zero(slot)
@@ -139,24 +150,24 @@ class Pending(Placeholder):
 
     parts: Parts
     slot: "weakref.ref[Slot]"
-    owner: "weakref.ref[ShardedGradients]"
+    owner: "weakref.ref[ShardedOwner]"
 
     @classmethod
-    def of(cls, slot: Slot, owner: "ShardedGradients", local: Tensor | None) -> "Pending":
+    def of(cls, slot: Slot, owner: ShardedOwner, local: Tensor | None) -> "Pending":
         placeholder = cls.shaped_like(slot.param)
         placeholder.parts, placeholder.slot, placeholder.owner = Parts(local), weakref.ref(slot), weakref.ref(owner)
         return placeholder
 
     def values_or_raise(self) -> Tensor:
         if self.parts.whole is None:
-            owner, slot = self._current()
+            owner, slot = self.current()
             self.parts.whole = owner.make_whole(slot)
         return self.parts.whole
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<sharded gradient of shape {tuple(self.shape)}>"
 
-    def _current(self) -> tuple["ShardedGradients", Slot]:
+    def current(self) -> tuple[ShardedOwner, Slot]:
         owner, slot = self.owner(), self.slot()
         if owner is None or slot is None or slot.param.grad is not self:
             raise RuntimeError(
@@ -170,9 +181,9 @@ class Pending(Placeholder):
         first = args[0]
         if not isinstance(first, cls) or first.parts.whole is not None:
             return cls.on_values(func, args, kwargs)
-        owner, slot = first._current()
+        owner, slot = first.current()
         parts = first.parts
-        if func is aten.add_.Tensor and _in_backward() and not kwargs:
+        if func is aten.add_.Tensor and torch_private.in_backward() and not kwargs:
             # Autograd may hand the same tensor to several parameters.
             parts.local = args[1].clone() if parts.local is None else parts.local.add_(args[1])
         elif func is aten.zero_.default:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 Backend = Literal["auto", "fast", "plain"]
@@ -29,6 +30,10 @@ def set_backend(backend: Backend) -> None:
     """For the rest of the enclosing `use_backend`."""
     global _backend
     _backend = backend
+    # Since 2.14, torch has Triton kernels of its own, and no fallback where they can't be built.
+    native = getattr(torch.backends, "python_native", None)
+    if native is not None and native.triton.enabled != (backend != "plain"):
+        native.triton.enabled = backend != "plain"
 
 
 def is_fast(x: Tensor) -> bool:

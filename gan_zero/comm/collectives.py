@@ -1,0 +1,87 @@
+"""The collectives that move weights and gradients. Precede each with an agreement, such as `group.agree(what)`."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gan_zero import torch_private
+from gan_zero.comm.group import Group
+
+SUM, MAX = dist.ReduceOp.SUM, dist.ReduceOp.MAX
+_BROADCAST_BYTES = 2**24
+
+
+def _function(name: str, older_name: str) -> Callable[..., Any]:
+    return getattr(dist, name, None) or getattr(dist, older_name)
+
+
+def all_reduce(group: Group, tensor: Tensor, operation: Any = SUM) -> Tensor:
+    """In place."""
+    if group.size > 1:
+        dist.all_reduce(tensor, operation, group.process_group)
+    return tensor
+
+
+def start_all_reduce(group: Group, tensor: Tensor) -> Any:
+    """Begin to sum in place. Call `wait()` on the result."""
+    return dist.all_reduce(tensor, group=group.process_group, async_op=True)
+
+
+def start_reduce_scatter(group: Group, rows: Tensor, dtype: torch.dtype) -> Callable[[], Tensor]:
+    """Begin to sum row `r` of every rank's `rows` onto rank `r`. The returned function waits for this rank's sum."""
+    if len(rows) == 1:
+        return lambda: rows[0].to(dtype)
+    if rows.is_cpu:
+        # Gloo's reduce-scatter is a whole all-reduce and a copy: over twice as slow as exchanging the rows.
+        received = torch.empty_like(rows)
+        exchange: Any = dist.all_to_all_single(received, rows, group=group.process_group, async_op=True)
+
+        def add_rows() -> Tensor:
+            exchange.wait()
+            total = received[0].to(dtype) + received[1]
+            for row in received[2:]:
+                total += row
+            return total
+
+        return add_rows
+    total, reduce_scatter = torch.empty_like(rows[0]), _function("reduce_scatter_single", "reduce_scatter_tensor")
+    work = reduce_scatter(total, rows.view(-1), group=group.process_group, async_op=True)
+
+    def wait() -> Tensor:
+        work.wait()
+        return total.to(dtype)
+
+    return wait
+
+
+def start_all_gather(group: Group, flat: Tensor) -> Any:
+    """Begin to fill `flat` in place, each rank supplying its own equal share. Call `wait()` on the result."""
+    all_gather = _function("all_gather_single", "all_gather_into_tensor")
+    return all_gather(flat, flat.view(group.size, -1)[group.rank], group=group.process_group, async_op=True)
+
+
+def gather_uneven(group: Group, piece: Tensor, start: int, shape: torch.Size, device: torch.device) -> Tensor:
+    """The whole tensor, bit for bit, of which each rank holds the flat `piece` that begins at its `start`."""
+    whole = torch.zeros(shape.numel(), dtype=piece.dtype, device=device)
+    whole[start : start + piece.numel()] = piece
+    if whole.numel():
+        # Summed as integers: a float sum would turn -0.0 into 0.0.
+        all_reduce(group, whole.view(torch.int32 if whole.nbytes % 4 == 0 else torch.uint8))
+    return whole.view(shape)
+
+
+def broadcast(group: Group, tensors: Iterable[Tensor]) -> None:
+    """Give every rank the values of rank 0."""
+    if group.size == 1:
+        return
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for tensor in tensors:
+        if tensor.numel() and tensor.layout == torch.strided:
+            # An expanded tensor can't be written to, but the elements that it repeats can.
+            data = tensor.data[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+            by_device.setdefault(data.device, []).append(data)
+    for device, alike in by_device.items():
+        torch_private.broadcast_coalesced(group.process_group_for(device), alike, _BROADCAST_BYTES, 0)

@@ -1,0 +1,42 @@
+"""The error for ranks that are lost or out of step, and the words for it."""
+
+from collections.abc import Iterable
+
+
+class CollectiveError(RuntimeError):
+    """Ranks failed to do something together. `missing` lists those that never arrived, or died."""
+
+    def __init__(self, message: str, missing: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.missing = tuple(missing)
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Ranks in words, such as "rank 1" or "ranks 0, 2, 4-7"."""
+    ordered = sorted(ranks)
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    return f"{'rank' if len(ordered) == 1 else 'ranks'} {', '.join(parts)}"
+
+
+def by_text(texts: Iterable[str | None]) -> list[tuple[str, str]]:
+    """Each distinct text of a list in rank order, after the ranks that have it: `("ranks 0, 2", "saving")`."""
+    ranks: dict[str, list[int]] = {}
+    for rank, text in enumerate(texts):
+        if text is not None:
+            ranks.setdefault(text, []).append(rank)
+    return [(name_ranks(holders), text) for text, holders in ranks.items()]
+
+
+def did_not_reach(missing: Iterable[int], what: str, detail: str) -> CollectiveError:
+    return CollectiveError(
+        f"{name_ranks(missing).capitalize()} did not reach {what}{detail}. It is collective: call {what} on every "
+        "rank, not only under a condition such as `if rank == 0`. If a rank was merely slow, raise "
+        "`collective_timeout`.",
+        missing,
+    )

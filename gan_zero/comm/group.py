@@ -1,0 +1,165 @@
+"""`Group`: the ranks that train one model together."""
+
+import contextlib
+import copy
+import hashlib
+import pickle
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gan_zero import torch_private
+from gan_zero.comm.agreement import Agreement, Call, describe_failures
+from gan_zero.comm.connection import Connection
+from gan_zero.comm.errors import CollectiveError
+
+DEFAULT_TIMEOUT = 60.0
+_FAILURE_CHARACTERS = 4000  # Every rank receives every rank's.
+
+
+class Group:
+    """The ranks of the default process group, or this process alone if there is none.
+
+    Making one is not collective, and any two take part in the same agreements. `timeout` is the number of seconds that
+    `meet` and `together` wait for the other ranks to arrive. `agree` and `collect` wait as long as the process group.
+    """
+
+    def __init__(self, timeout: float = DEFAULT_TIMEOUT) -> None:
+        if not timeout > 0:
+            raise ValueError(f"The collective timeout must be a positive number of seconds, not {timeout!r}.")
+        self.timeout = timeout
+        world = dist.group.WORLD if dist.is_initialized() else None
+        self.rank, self.size = (0, 1) if world is None else (world.rank(), world.size())
+        self._world = None if world is None else weakref.ref(world)
+        self.background: Agreement | None = None
+
+    @property
+    def process_group(self) -> dist.ProcessGroup:
+        """The one that carries weights and gradients."""
+        if self._world is None or (world := self._world()) is None or world is not dist.group.WORLD:
+            raise CollectiveError(
+                "The process group that shares these weights has been destroyed. Call `gan_zero.full_state_dict` or "
+                "save a checkpoint before destroying it."
+            )
+        return world
+
+    @property
+    def backend(self) -> str:
+        return dist.get_backend(self.process_group)
+
+    def process_group_for(self, device: torch.device) -> dist.ProcessGroup:
+        """NCCL can't carry a model that has been moved back to the CPU."""
+        carried = {kind.type for kind in torch_private.device_types_of(self.process_group)}
+        return self.process_group if device.type in carried else self.connect().main.host_group()
+
+    # Agreements. All are collective.
+
+    def agree(self, what: str, mask: int = 0, *, key: int = 0) -> int:
+        """Check that all ranks are about to do `what`, with the same `key`. Returns the union of their bit masks."""
+        if self.size == 1:
+            return mask
+        connection = self.connect()
+        call = Call(what, 2 * connection.main.open_blocks, key, connection.count_queued())
+        for payload in connection.main.reach(call, mask.to_bytes(-(-mask.bit_length() // 8), "little")):
+            mask |= int.from_bytes(payload, "little")
+        return mask
+
+    def collect(self, what: str, value: Any) -> list[Any]:
+        """Check that all ranks are about to do `what`. Returns each one's picklable `value`."""
+        return self._gather(what, value, timeout=None)
+
+    def meet(self, what: str, value: Any = None) -> list[Any]:
+        """`collect` within the timeout, for a call of the user's that they may have made on one rank alone."""
+        return self._gather(what, value, timeout=self.timeout)
+
+    @contextlib.contextmanager
+    def together(self, what: str, *, error_type: Callable[[str], Exception] = CollectiveError) -> Iterator[None]:
+        """Run a block on all ranks, and leave it only when all have finished.
+
+        A rank on which the block raised gets its own exception, and the others an `error_type` that quotes it. The
+        block may take any time: the timeout applies to entering it, and to a rank that gives no sign of life.
+        """
+        if self.size == 1:
+            yield
+            return
+        self.meet(what)
+        agreement = self._agreement(what, self.timeout)
+        level = 2 * agreement.open_blocks + 1
+
+        def finish(failure: str | None) -> list[str | None]:
+            call = Call(f"the end of {what}", level, silence=self.timeout, failure=failure)
+            return [pickle.loads(each) for each in agreement.reach(call, pickle.dumps(failure))]
+
+        agreement.open_blocks += 1
+        try:
+            yield
+        except Exception as error:
+            # With a rank known to be missing, another agreement would only wait for it again.
+            if not (isinstance(error, CollectiveError) and error.missing):
+                with contextlib.suppress(CollectiveError):
+                    finish(f"{type(error).__name__}: {error}"[:_FAILURE_CHARACTERS])
+            raise
+        finally:
+            agreement.open_blocks -= 1
+        if failures := describe_failures(finish(None)):
+            raise error_type(f"{what} failed on {failures}")
+
+    def require_same(self, what: str, facts: Sequence[str]) -> None:
+        """Raise on all ranks, with the first fact on which one differs from rank 0."""
+        digests = self.collect(f"comparing the {what}", hashlib.sha256("\n".join(facts).encode()).digest())
+        if len(set(digests)) == 1:
+            return
+        rank = next(rank for rank, other in enumerate(digests) if other != digests[0])
+        lists = self.collect(f"comparing the {what}", [*facts, "nothing more"] if self.rank in (0, rank) else None)
+        first, other = next(pair for pair in zip(lists[0], lists[rank], strict=False) if pair[0] != pair[1])
+        raise CollectiveError(
+            f"The ranks differ in their {what}: where rank 0 has {first}, rank {rank} has {other}. Start every rank "
+            "with the same code and configuration."
+        )
+
+    def for_background(self) -> "Group":
+        """Collective: these ranks, for `meet` and `together` on another thread. It outlives the process group."""
+        twin = copy.copy(self)
+        if self.size > 1:
+            twin.background = self.connect().background()
+        return twin
+
+    # Lost ranks.
+
+    def connect(self, what: str = "the start of training", timeout: float | None = None) -> Connection:
+        """Collective on the first call in a process group of several ranks. From then on a lost rank is noticed."""
+        return Connection.of(self.process_group, what, timeout)
+
+    def guard(self, is_training: Callable[[], bool]) -> None:
+        """While `is_training()`, end this process if another has been silent for somewhat over the timeout."""
+        if self.size > 1:
+            self.connect().liveness.guard(is_training, self.timeout)
+
+    def leave_words(self, error: BaseException) -> None:
+        """Let the other ranks quote this error if they lose this rank. Never collective."""
+        if (connection := self._existing()) is not None:
+            connection.liveness.leave_words(error)
+
+    def diagnose(self) -> str | None:
+        """A collective has just lost its connection: say which ranks are gone, and why. Never collective."""
+        return None if (connection := self._existing()) is None else connection.liveness.diagnose().text
+
+    def draining(self) -> contextlib.AbstractContextManager[None]:
+        """Around a wait for the device, so that a collective that another rank never joins can't make it endless."""
+        return contextlib.nullcontext() if (connection := self._existing()) is None else connection.liveness.draining()
+
+    def _existing(self) -> Connection | None:
+        return Connection.existing(None if self._world is None else self._world())
+
+    def _agreement(self, what: str, timeout: float | None) -> Agreement:
+        return self.background or self.connect(what, timeout).main
+
+    def _gather(self, what: str, value: Any, timeout: float | None) -> list[Any]:
+        if self.size == 1:
+            return [value]
+        agreement = self._agreement(what, timeout)
+        call = Call(what, 2 * agreement.open_blocks, timeout=timeout)
+        return [pickle.loads(each) for each in agreement.reach(call, pickle.dumps(value))]

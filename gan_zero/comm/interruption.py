@@ -1,0 +1,51 @@
+"""Getting a rank out of NCCL collectives that will never end.
+
+Aborting the communicator frees the GPU, but leaves arbitrary numbers in the collectives' results. So the main thread is
+signalled first: it raises as soon as its wait returns, before it can use them.
+"""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable
+from types import FrameType
+
+import torch.distributed as dist
+
+from gan_zero.comm.errors import CollectiveError
+
+
+class Interruption:
+    def __init__(self, explain: Callable[[], str]) -> None:
+        """`explain` gives the error's message. It runs on the main thread, and may take its time."""
+        self._explain = explain
+        self._signal = signal.SIGRTMAX - 7  # No launcher or scheduler sends this one.
+        self._is_requested = False
+        self.is_noticed = threading.Event()  # Set once the training code has been given an error, by anyone.
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(self._signal, self._raise)
+
+    def request(self) -> bool:
+        """From another thread. False if the main thread can't be told, and then nothing is aborted."""
+        if not self.is_noticed.is_set() and (main := threading.main_thread()).is_alive():
+            if signal.getsignal(self._signal) != self._raise:
+                return False
+            assert main.ident is not None
+            self._is_requested = True
+            signal.pthread_kill(main.ident, self._signal)
+        else:
+            self.is_noticed.set()
+        # An abort may itself block, as on a communicator that is still connecting.
+        threading.Thread(target=abort_communicator, name="gan_zero abort", daemon=True).start()
+        return True
+
+    def _raise(self, number: int, frame: FrameType | None) -> None:
+        if self._is_requested and not self.is_noticed.is_set():
+            self.is_noticed.set()
+            raise CollectiveError(self._explain())
+
+
+def abort_communicator() -> None:
+    if (world := dist.group.WORLD) is not None:
+        with contextlib.suppress(RuntimeError):
+            world.abort()

@@ -1,0 +1,66 @@
+"""Choosing this rank's device, and joining the ranks that a launcher has started."""
+
+import datetime
+import functools
+import os
+import re
+
+import torch
+import torch.distributed as dist
+
+from gan_zero import torch_private
+from gan_zero.comm.group import DEFAULT_TIMEOUT, Group
+
+
+def resolve_device(device: torch.device | str) -> torch.device:
+    device = torch.device(device)
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"gan_zero runs on CPU and CUDA, not on {device}. Pass `device=`, or move the model.")
+    if device.type == "cpu":
+        return torch.device("cpu")
+    return torch.device("cuda", _own_gpu() if device.index is None else device.index)
+
+
+def _own_gpu() -> int:
+    """The current one. If nothing has chosen it, that would be GPU 0 on every rank, so the local rank decides."""
+    current = torch.cuda.current_device()
+    local_rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
+    chosen = current != 0 or torch_private.has_cuda_context(0)
+    return current if chosen or local_rank >= torch.cuda.device_count() else local_rank
+
+
+def join(device: torch.device, timeout: float = DEFAULT_TIMEOUT, *, patience: float | None = None) -> Group:
+    """Use the default process group, or start one: from torchrun's or srun's variables, else for this process alone.
+
+    `timeout` is the `Group`'s. `patience` replaces torch's own timeout for a process group that is started here.
+    """
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+        limit = None if patience is None else datetime.timedelta(seconds=patience)
+        start = functools.partial(dist.init_process_group, backend, timeout=limit, device_id=device_id)
+        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            start()
+        elif (tasks := int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))) > 1:
+            rank = int(os.environ["SLURM_PROCID"])
+            start(_slurm_address(), rank=rank, world_size=tasks)
+        else:
+            start(store=dist.HashStore(), rank=0, world_size=1)
+    if (group := Group(timeout)).size > 1:
+        group.connect()
+    return group
+
+
+def leave() -> None:
+    dist.destroy_process_group()
+
+
+def _slurm_address() -> str:
+    """Task 0 is on the step's first node: "gpu03" of "gpu[03-05,09],big1". The port is the one that Lightning takes."""
+    nodes = os.environ.get("SLURM_STEP_NODELIST", "")
+    host = os.environ.get("MASTER_ADDR") or re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
+    if not host:
+        raise RuntimeError("This is one of several SLURM tasks, but no node is named. Set MASTER_ADDR to the first.")
+    port = os.environ.get("MASTER_PORT") or 15000 + int(os.environ.get("SLURM_JOB_ID", "0")) % 10000
+    return f"tcp://{f'[{host}]' if ':' in host else host}:{port}"

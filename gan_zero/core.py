@@ -1,0 +1,206 @@
+"""`GANZero`: the public verbs, over one `ShardedState`."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gan_zero import torch_private
+from gan_zero.checkpoint import Reader
+from gan_zero.comm import launch
+from gan_zero.comm.group import DEFAULT_TIMEOUT
+from gan_zero.memory.out_of_memory import explaining_start
+from gan_zero.memory.peaks import Peaks
+from gan_zero.schedule import Schedule
+from gan_zero.training.ema import MovingAverage
+from gan_zero.training.own_loop import OwnLoop
+from gan_zero.zero import assembly, registry
+from gan_zero.zero.freezing import input_gradients
+from gan_zero.zero.loss_scale import LossScale
+from gan_zero.zero.optimizer import PlayerOptimizer, adopt
+from gan_zero.zero.saving import loaders, restore
+from gan_zero.zero.saving.snapshot import take_snapshot
+from gan_zero.zero.settings import DeepSpeedConfig, Settings
+from gan_zero.zero.stage3.init_sharded import sharding_new_parameters
+from gan_zero.zero.state import ShardedState
+
+
+class GANZero:
+    """Trains `model` with several ordinary optimizers under ZeRO, with the result of plain data parallelism.
+
+    Every rank constructs it, and makes the same calls on it. The optimizers are converted in place, so schedulers that
+    were built on them go on working.
+
+    Args:
+        model: A mapping of networks by name, or one module that holds them. Include frozen networks too. Training
+            starts from rank 0's weights and buffers.
+        optimizers: One for each player, by name.
+        stage: 0 shards nothing, 1 the optimizer state, 2 also the gradients, 3 also the weights.
+        offload_optimizer: Keep the optimizer state in host memory, and update there. Stages 1 to 3.
+        offload_parameters: Keep the shards of the weights in host memory. Stage 3.
+        deepspeed_config: Bucket and prefetch sizes, as a mapping or a file in DeepSpeed's JSON shape.
+        async_save: `save` returns once the shard is copied to the host, and writes it in the background.
+        collective_timeout: Seconds to wait for the other ranks to enter a save, `gathered` and the like.
+        precision: One of "32-true", "bf16-mixed", "16-mixed", "bf16-true" and "64-true".
+        device: Where this rank trains. By default, where the model is.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Mapping[str, nn.Module],
+        optimizers: Mapping[str, Optimizer],
+        *,
+        stage: int = 2,
+        offload_optimizer: bool = False,
+        offload_parameters: bool = False,
+        deepspeed_config: DeepSpeedConfig | None = None,
+        async_save: bool = False,
+        collective_timeout: float = DEFAULT_TIMEOUT,
+        precision: str = "32-true",
+        device: torch.device | str | None = None,
+    ) -> None:
+        settings = Settings.parse(
+            deepspeed_config,
+            stage=stage,
+            offload_optimizer=offload_optimizer,
+            offload_parameters=offload_parameters,
+            async_save=async_save,
+            collective_timeout=collective_timeout,
+            precision=precision,
+        )
+        model = assembly.as_module(model)
+        torch_private.make_compiler_notice_freezing()
+        with explaining_start(settings, device, model):
+            self._state = state = assembly.assemble(model, optimizers, settings, device)
+        self.optimizers: dict[str, PlayerOptimizer] = {name: adopt(player) for name, player in state.players.items()}
+        self._loop = OwnLoop(state)
+        state.observe(Peaks(state))
+        if settings.precision == "16-mixed":
+            state.use_loss_scale(LossScale())
+        registry.register(state)
+        reference = weakref.ref(state)
+        state.group.guard(lambda: (alive := reference()) is not None and not alive.closed)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def init_sharded(device: torch.device | str, *, offload_parameters: bool = False) -> Iterator[None]:
+        """Collective: a context in which modules are built straight into stage 3's shards, on `device`."""
+        device = launch.resolve_device(device)
+        group = launch.join(device)
+        settings = Settings(stage=3, offload_parameters=offload_parameters)
+        with explaining_start(settings, device), device, sharding_new_parameters(settings, group, device):
+            yield
+
+    @property
+    def engine(self) -> Any:
+        """The one `DeepSpeedEngine`, or `None` after `close`."""
+        return self._state.engine
+
+    @property
+    def iteration(self) -> int:
+        """How many iterations `run` has completed. It is saved with the checkpoint."""
+        return self._loop.iteration
+
+    def run(
+        self,
+        schedule: str | os.PathLike[str] | Mapping[str, Any] | Schedule,
+        losses: Mapping[str, Callable[[Any], Any]],
+        batch: Any,
+        *,
+        shared_forward: Callable[[Any], Any] | None = None,
+    ) -> dict[str, Tensor]:
+        """Collective: run the phases that are due on this iteration, and return this rank's loss of each by name.
+
+        Args:
+            schedule: A YAML file, which is read once; a mapping of the same shape; or a `Schedule`.
+            losses: For each phase's name, a function of the batch. It returns a scalar; or `None` on every rank, to
+                skip the update; or yields several scalars.
+            shared_forward: Runs once before the phases, with every player trainable. Its result is their batch.
+        """
+        return self._loop.run(schedule, losses, batch, shared_forward)
+
+    def ema(
+        self,
+        submodule: str | nn.Module,
+        *,
+        decay: float | None = None,
+        half_life: float | None = None,
+        ramp_up: float | None = None,
+        start: int = 0,
+    ) -> MovingAverage:
+        """Collective: a sharded moving average of a network, with the options of `EMA`.
+
+        Call its `update()` after each iteration. It is saved with the checkpoint.
+        """
+        average = MovingAverage(submodule, decay=decay, half_life=half_life, ramp_up=ramp_up, start=start)
+        self._loop.add_average(average)
+        return average
+
+    @contextlib.contextmanager
+    def phase(self, player: str) -> Iterator[PlayerOptimizer]:
+        """Clear this player's gradients, freeze all other parameters, and enter the precision's autocast."""
+        with self._state.turn(player, player), self._state.autocast():
+            yield self.optimizers[player]
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """Collective: `loss.backward(...)`, averaged over the ranks, and scaled meanwhile under fp16."""
+        state = self._state
+        with torch.autocast(state.device.type, enabled=False) if state.active else contextlib.nullcontext():
+            state.backward(loss, lambda scaled: scaled.backward(*args, **kwargs))
+
+    def grad(self, output: Tensor, inputs: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """The differentiable gradients of `output.sum()`, for a penalty. Under fp16 they use the loss scale."""
+        scale = self._state.loss_scale
+        return input_gradients(output, inputs, scale.scale if scale else 1.0)
+
+    def save(self, path: str | os.PathLike[str], extra: Any = None, *, loader: Any = None) -> None:
+        """Collective: write a checkpoint directory, each rank its own shard.
+
+        `extra` is rank 0's to keep, such as the schedulers' state dicts; `load` returns it. With a `loader`, such as
+        torchdata's `StatefulDataLoader`, each rank's position in it is saved too.
+        """
+        state = self._state
+        with state.group.together("zero.save(path)"):
+            position = None if loader is None else loaders.capture(loader, state.group.size)
+        snapshot = take_snapshot(state, state.model.state_dict(keep_vars=True))
+        snapshot.rank_state["loader"] = position
+        snapshot.state["extra"] = extra
+        self._loop.add_to(snapshot)
+        state.writer.save(path, snapshot, background=state.settings.async_save)
+
+    def load(self, path: str | os.PathLike[str], *, loader: Any = None, weights_only: bool = True) -> Any:
+        """Collective: resume from a checkpoint of any stage and number of ranks. Returns the `extra` of `save`.
+
+        With `weights_only=False`, `extra` may hold any pickled object: use it only on a checkpoint that you trust.
+        """
+        state = self._state
+        state.writer.wait()
+        with state.group.together("zero.load(path)"):
+            if loader is not None:
+                loaders.require_stateful(loader)
+            reader = Reader(path, weights_only=weights_only)
+            extra = reader.state("extra") if "extra" in reader.sections else None
+            state_dict = restore.stored_state_dict(reader, state.group)
+            restore.require_match(state.model.state_dict(keep_vars=True), state_dict, strict=True)
+            restore.check_players(state, reader)
+        restore.restore_model(state, state_dict, strict=True)
+        restore.restore_players(state, reader)
+        self._loop.restore(reader)
+        if loader is not None:
+            restore.restore_loader(reader, state.group, loader)
+        restore.restore_random_state(reader, state.group, state.device)
+        return extra
+
+    def close(self) -> None:
+        """Wait for a background save, and release the engine. The weights can still be used and saved."""
+        self._state.close()
+
+
+def state_of(zero: GANZero) -> ShardedState:
+    """For the adapters in `frameworks`."""
+    return zero._state  # noqa: SLF001

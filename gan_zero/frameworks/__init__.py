@@ -1,0 +1,1 @@
+"""Thin adapters from training frameworks to `GANZero`. Each alone imports its framework."""

@@ -1,0 +1,70 @@
+"""`EMA`: the moving average as a callback."""
+
+from typing import TYPE_CHECKING, Any
+
+from gan_zero.frameworks.lightning.strategy.base import sharded_state
+from gan_zero.frameworks.lightning.strategy.checkpoints import READER
+from gan_zero.training.ema import MovingAverage
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Callback as Base
+else:
+    Base = object
+
+
+class AveragingCallback(MovingAverage, Base):
+    _last_step = 0
+    _saved: Any = None  # The checkpoint's reader, or whole tensors, until there is an average to fill.
+    _saved_step: int | None = None
+
+    @property
+    def state_key(self) -> str:
+        return f"EMA({self.label or ''})"
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        label = self.find_in(pl_module)
+        if sum(isinstance(other, MovingAverage) and other.label == label for other in trainer.callbacks) > 1:
+            raise ValueError(f'Two EMA callbacks average "{label}". Keep one for each submodule.')
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        state = sharded_state(trainer)
+        if self._average is None or state is None or self._average.state is not state:
+            self.attach(pl_module, state)
+            if (saved := self._saved) is not None:
+                self._saved = None
+                self.restore(saved, self.updates)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        # A checkpoint from an earlier callback's `on_train_batch_end` lacks that batch's update.
+        saved_step, self._saved_step = self._saved_step, None
+        self._last_step = trainer.global_step if saved_step is None else saved_step
+        self.on_train_batch_end(trainer, pl_module)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.state.fn != "fit":
+            self._saved_step = None
+            AveragingCallback.on_fit_start(self, trainer, pl_module)
+
+    on_test_start = on_predict_start = on_validation_start
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        if self._average is not None and trainer.global_step != self._last_step:  # Else gradients are accumulating.
+            self._last_step = trainer.global_step
+            self.update()
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"iterations": self.updates, "step": self._last_step}
+        if self._average is not None and self._average.state is None:
+            state["weights"] = {name: self._average.whole(name) for name in self._average.names}
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._iterations, self._saved_step = state_dict.get("iterations", 0), state_dict.get("step")
+        self._last_step = self._saved_step or 0
+        self._saved = state_dict.get("weights", self._saved)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._saved, self._average = checkpoint.get(READER), None
+        self._iterations, self._saved_step = 0, None
+        if self._saved is None and "weights" not in checkpoint.get("callbacks", {}).get(self.state_key, {}):
+            self._warn_of_fresh_start(trainer.global_rank)

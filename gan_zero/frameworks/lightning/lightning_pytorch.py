@@ -1,0 +1,35 @@
+"""The public classes, on `lightning.pytorch`."""
+
+# The mixins are typed against the other namespace.
+# mypy: disable-error-code="misc"
+
+import lightning.pytorch as pl
+from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
+
+from gan_zero.frameworks.lightning.ema import AveragingCallback
+from gan_zero.frameworks.lightning.load_from_checkpoint import open_directories
+from gan_zero.frameworks.lightning.module.driver import Driver
+from gan_zero.frameworks.lightning.module.module import Module
+from gan_zero.frameworks.lightning.strategy.strategy import Strategy
+from gan_zero.training.ema import MovingAverage
+
+
+class GANZeroStrategy(Strategy, DDPStrategy):
+    __doc__ = Strategy.__doc__
+
+
+class EMA(AveragingCallback, pl.Callback):
+    __doc__ = MovingAverage.__doc__
+
+
+class ScheduleDriver(Driver, pl.Callback):
+    pass
+
+
+class GANZeroModule(Module, pl.LightningModule):
+    __doc__ = Module.__doc__
+    _driver_class = ScheduleDriver
+
+
+GANZeroStrategy.register_strategies(StrategyRegistry)
+open_directories("lightning.pytorch", "lightning.fabric")

@@ -1,0 +1,35 @@
+"""Lets `load_from_checkpoint` and Lightning's own strategies open a sharded checkpoint.
+
+Neither has a hook for it, so the function that they read files with is wrapped. The wrapper acts only on the directory
+of a gan-zero checkpoint, on which Lightning would raise `IsADirectoryError`.
+"""
+
+import functools
+import importlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gan_zero.checkpoint import Reader, is_checkpoint, to_lightning
+from gan_zero.torch_private import tree_map_only
+
+
+def open_directories(package: str, fabric: str) -> None:
+    for name, optimizers in ((f"{package}.core.saving", False), (f"{fabric}.plugins.io.torch_io", True)):
+        module: Any = importlib.import_module(name)
+        module.pl_load = functools.partial(_load, module.pl_load, optimizers)
+
+
+def _load(
+    load_file: Callable[..., Any], optimizers: bool, path: Any, map_location: Any = None, weights_only: Any = None
+) -> Any:
+    if not isinstance(path, str | os.PathLike) or not is_checkpoint(path):
+        return load_file(path, map_location=map_location, weights_only=weights_only)
+    checkpoint = to_lightning(Reader(path, weights_only=weights_only is not False), optimizers=optimizers)
+    device = map_location.get("cpu") if isinstance(map_location, dict) else map_location
+    if isinstance(device, str | torch.device):
+        state = checkpoint["state_dict"]
+        state.update(tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), dict(state)))
+    return checkpoint

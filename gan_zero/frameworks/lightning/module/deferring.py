@@ -1,0 +1,66 @@
+"""Keeping the trainer out of compiled and captured code: what a loss logs is noted, and passed on afterwards."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from gan_zero.training.loop import LogEntry
+
+if TYPE_CHECKING:
+    from pytorch_lightning import LightningModule as Base
+else:
+    Base = object
+
+
+class Deferring(Base):
+    _deferred_logs: list[LogEntry] | None = None
+    _counters_read: dict[str, bool] | None = None
+
+    def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        """Lightning's `log`. With `compile` or `cuda_graph` the value reaches the logger once the loss has run."""
+        if self._deferred_logs is None:
+            super().log(name, value, *args, **kwargs)
+        else:
+            self._deferred_logs.append((name, _snapshot(value), args, kwargs))
+
+    @property
+    def global_step(self) -> int:
+        """The number of iterations done, across epochs and resumes."""
+        if self._counters_read is not None:
+            self._counters_read["self.global_step"] = True
+        return self._trainer.global_step if self._trainer else 0  # The compiler can't follow `super()` to a property.
+
+    @property
+    def current_epoch(self) -> int:
+        """The number of epochs done."""
+        if self._counters_read is not None:
+            self._counters_read["self.current_epoch"] = False
+        return self._trainer.current_epoch if self._trainer else 0
+
+
+def deferring_logs(module: Deferring) -> contextlib.AbstractContextManager[list[LogEntry]]:
+    return _setting(module, "_deferred_logs", [])
+
+
+def watching_counters(module: Deferring) -> contextlib.AbstractContextManager[dict[str, bool]]:
+    return _setting(module, "_counters_read", {})
+
+
+def emit(module: Deferring, entries: Iterable[LogEntry]) -> None:
+    for name, value, args, kwargs in entries:
+        Deferring.log(module, name, value, *args, **kwargs)  # A subclass's own `log` has seen them already.
+
+
+def _snapshot(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else value
+
+
+@contextlib.contextmanager
+def _setting(module: Deferring, name: str, value: Any) -> Iterator[Any]:
+    before, vars(module)[name] = getattr(module, name), value
+    try:
+        yield value
+    finally:
+        vars(module)[name] = before

@@ -1,0 +1,70 @@
+"""The callback that a `GANZeroModule` brings along: it checks the schedule, and has each iteration run."""
+
+from typing import TYPE_CHECKING, Any
+
+from gan_zero.frameworks.lightning.module.obstacles import check_strategy
+from gan_zero.frameworks.lightning.module.schedulers import Schedulers
+from gan_zero.frameworks.lightning.module.trainer_loop import TrainerLoop
+from gan_zero.frameworks.lightning.strategy.base import sharded_state
+from gan_zero.schedule import Schedule
+from gan_zero.training.players import name_optimizers
+from gan_zero.training.runner import Runner
+from gan_zero.training.updates import PlainUpdates, ShardedUpdates, Updates
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Callback as Base
+else:
+    Base = object
+
+
+class Driver(Base):
+    _module: Any = None
+    _updates: Updates | None = None
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._module = self._updates = None
+        if stage == "fit" and hasattr(pl_module, "_driver_class"):
+            self._module = pl_module
+            self._checked_schedule()  # So that a faulty one is refused before anything is built.
+            self._schedulers = Schedulers(pl_module)
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._module is None:
+            return
+        schedule = self._checked_schedule()  # A `setup` hook may have replaced it.
+        loop, optimizers = TrainerLoop(pl_module), name_optimizers(pl_module, trainer.optimizers)
+        state = sharded_state(trainer)
+        self._updates = ShardedUpdates(loop, schedule, state) if state else PlainUpdates(loop, schedule, optimizers)
+        self._shared_forward = pl_module.shared_forward if pl_module._has_shared_forward else None
+        self._runner = Runner(loop, self._updates, shares_graphs=self._shared_forward is not None)
+
+    def run_iteration(self, batch: Any) -> None:
+        # Lightning would count each optimizer's steps. These bypass it, and the iteration counts as one.
+        progress = self._module.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+        progress.increment_ready()
+        self._runner.run_iteration(batch, self._shared_forward)
+        progress.increment_completed()
+        self._schedulers.after_iteration()
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if isinstance(self._updates, PlainUpdates):
+            scaler = getattr(trainer.precision_plugin, "scaler", None)
+            self._updates.before_step(optimizer, scaler_skips=scaler is not None)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._module is not None:
+            self._schedulers.after_epoch()
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        vars(self).clear()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if "_schedulers" in vars(self):
+            self._schedulers.stop_listening()
+
+    def _checked_schedule(self) -> Schedule:
+        module = self._module
+        methods = [name for name in dir(module) if name.endswith("_loss") and callable(getattr(module, name))]
+        (schedule := module.schedule).check(module.players, [name.removesuffix("_loss") for name in methods])
+        check_strategy(module, schedule)
+        return schedule

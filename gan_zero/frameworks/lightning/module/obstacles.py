@@ -1,0 +1,24 @@
+"""What Lightning's strategies put in the way of `compile` and `cuda_graph`."""
+
+from typing import Any
+
+from gan_zero.frameworks.lightning.namespace import lightning
+from gan_zero.frameworks.lightning.strategy.base import StrategyBase
+from gan_zero.schedule import Schedule
+from gan_zero.training.obstacles import SYNCHRONISED, Obstacle, check_fast_paths
+
+
+def check_strategy(module: Any, schedule: Schedule) -> None:
+    strategy = module.trainer.strategy
+    stage = strategy.settings.stage if isinstance(strategy, StrategyBase) else None
+    check_fast_paths(schedule, module, stage, module.trainer.world_size, _obstacle_to_graphs(module.trainer))
+
+
+def _obstacle_to_graphs(trainer: Any) -> Obstacle | None:
+    strategy, strategies = trainer.strategy, lightning(trainer, "strategies")
+    whole = isinstance(strategy, strategies.SingleDeviceStrategy | strategies.DDPStrategy)
+    if not whole or isinstance(strategy, strategies.DeepSpeedStrategy):
+        return f"under {type(strategy).__name__}", "Use `GANZeroStrategy` or DDP"
+    if not isinstance(strategy, StrategyBase) and getattr(trainer.precision_plugin, "scaler", None) is not None:
+        return "with Lightning's own loss scaler", 'Use `GANZeroStrategy`, or "bf16-mixed"'
+    return SYNCHRONISED if getattr(strategy, "_layer_sync", None) and trainer.world_size > 1 else None

@@ -1,0 +1,68 @@
+"""Lightning's trainer, as the loop around a schedule."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gan_zero.frameworks.lightning.module import deferring
+from gan_zero.frameworks.lightning.namespace import lightning
+from gan_zero.patching import patched
+from gan_zero.schedule import Phase
+from gan_zero.training.loop import LogEntry, Loop
+
+_HOOKS_ON_GRADIENTS = ("on_after_backward", "on_before_optimizer_step", "backward")
+
+
+class TrainerLoop(Loop):
+    """Backwards and steps go through the strategy, so that Lightning's hooks run."""
+
+    def __init__(self, module: Any) -> None:
+        self.model = self._module = module
+        self._strategy = module.trainer.strategy
+        self.device = self._strategy.root_device
+
+    @property
+    def iteration(self) -> int:
+        return self._module.trainer.global_step
+
+    def loss_function(self, phase: Phase) -> Callable[[Any], Any]:
+        return getattr(self._module, f"{phase.name}_loss")
+
+    def name_loss(self, phase: Phase) -> str:
+        return f"`{phase.name}_loss`"
+
+    def backward(self, loss: Tensor, *, retain_graph: bool, settle: bool) -> None:
+        with patched(self._strategy, settles=settle):
+            self._strategy.backward(loss, None, **({"retain_graph": True} if retain_graph else {}))
+
+    def step(self, optimizer: Optimizer) -> None:
+        self._strategy.optimizer_step(optimizer, lambda: None)
+
+    def watches_gradients(self) -> bool:
+        is_overridden = lightning(self._module, "utilities.model_helpers").is_overridden
+        callbacks = (
+            each for each in self._module.trainer.callbacks if not type(each).__module__.startswith("gan_zero.")
+        )
+        return any(
+            hasattr(watcher, hook) and is_overridden(hook, watcher)
+            for watcher in (self._module, *callbacks)
+            for hook in _HOOKS_ON_GRADIENTS
+        )
+
+    def finish_phase(self, phase: Phase, loss: Tensor) -> None:
+        self._module.log(f"loss/{phase.name}", loss, batch_size=1)
+
+    def deferring_logs(self) -> contextlib.AbstractContextManager[list[LogEntry]]:
+        return deferring.deferring_logs(self._module)
+
+    def emit(self, entries: Iterable[LogEntry]) -> None:
+        deferring.emit(self._module, entries)
+
+    def watching_counters(self) -> contextlib.AbstractContextManager[dict[str, bool]]:
+        return deferring.watching_counters(self._module)
+
+    def read_counter(self, name: str) -> int:
+        return getattr(self._module.trainer, name.removeprefix("self."))

@@ -1,0 +1,32 @@
+"""The public classes, on `pytorch_lightning`."""
+
+import pytorch_lightning as pl
+from pytorch_lightning.strategies import DDPStrategy, StrategyRegistry
+
+from gan_zero.frameworks.lightning.ema import AveragingCallback
+from gan_zero.frameworks.lightning.load_from_checkpoint import open_directories
+from gan_zero.frameworks.lightning.module.driver import Driver
+from gan_zero.frameworks.lightning.module.module import Module
+from gan_zero.frameworks.lightning.strategy.strategy import Strategy
+from gan_zero.training.ema import MovingAverage
+
+
+class GANZeroStrategy(Strategy, DDPStrategy):
+    __doc__ = Strategy.__doc__
+
+
+class EMA(AveragingCallback, pl.Callback):
+    __doc__ = MovingAverage.__doc__
+
+
+class ScheduleDriver(Driver, pl.Callback):
+    pass
+
+
+class GANZeroModule(Module, pl.LightningModule):
+    __doc__ = Module.__doc__
+    _driver_class = ScheduleDriver
+
+
+GANZeroStrategy.register_strategies(StrategyRegistry)
+open_directories("pytorch_lightning", "lightning_fabric")

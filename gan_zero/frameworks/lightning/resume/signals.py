@@ -1,0 +1,190 @@
+"""Saving and stopping on SIGTERM, and on SLURM's notice that time is up.
+
+A signal may reach one rank alone, in the middle of a collective. So a handler only sets a flag, and the ranks compare
+their flags at the end of the batch.
+"""
+
+import contextlib
+import functools
+import itertools
+import logging
+import multiprocessing
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from gan_zero.frameworks.lightning.extending import extend
+from gan_zero.frameworks.lightning.namespace import lightning
+
+if TYPE_CHECKING:
+    from pytorch_lightning.trainer.connectors.signal_connector import _SignalConnector
+else:
+    _SignalConnector = object
+
+_log = logging.getLogger(__name__)
+
+TERMINATE, REQUEUE = 1, 2
+WIDTH = 2
+_STOPPED = "gan_zero: stopped by a signal"
+
+
+class Listener(_SignalConnector):
+    flags = 0
+
+    def register_signal_handlers(self) -> None:
+        """Outside `fit` there is nothing to save, and signals keep their usual effect."""
+        if self._original_handlers or self.trainer.state.fn != "fit":
+            return
+        self.flags, self.received_sigterm = 0, False
+        numbers = {signal.SIGTERM: TERMINATE}
+        if (number := _requeue_signal(self.trainer)) is not None and not self._has_already_handler(number):
+            numbers[number] = REQUEUE
+        for number, flag in numbers.items():
+            self._original_handlers[number] = signal.getsignal(number)
+            self._register_signal(number, functools.partial(self._note, flag))
+
+    def teardown(self) -> None:
+        """A SIGTERM that came when training was over has its usual effect now."""
+        unanswered = self.flags & TERMINATE and self.trainer.state.status == "running"
+        fatal = self._original_handlers.get(signal.SIGTERM) == signal.SIG_DFL
+        super().teardown()
+        if unanswered and fatal:
+            signal.raise_signal(signal.SIGTERM)
+
+    def _note(self, flag: int, number: int, frame: Any) -> None:
+        if not self.flags & flag:
+            with contextlib.suppress(OSError):  # Not `print`, which the signal may have interrupted.
+                os.write(2, f"{signal.Signals(number).name}: saving at the end of this batch.\n".encode())
+        self.flags |= flag
+        if callable(earlier := self._original_handlers.get(number)):
+            earlier(number, frame)
+
+
+def listen(trainer: Any) -> None:
+    """Sooner than Lightning would: loading a checkpoint may take minutes."""
+    extend(trainer._signal_connector, Listener)
+    trainer._signal_connector.register_signal_handlers()
+
+
+def received(trainer: Any) -> int:
+    return trainer._signal_connector.flags
+
+
+def obey(trainer: Any, flags: int) -> None:
+    """Collective, with the flags of all ranks: if any is set, save and leave `fit` as Lightning does on SIGTERM."""
+    if not flags & (TERMINATE | REQUEUE):
+        return
+    _save(trainer)
+    if flags & REQUEUE:
+        for logger in trainer.loggers:
+            logger.save()
+        requeued = trainer.strategy.group.meet("requeueing the job", trainer.is_global_zero and _requeue())[0]
+        if not requeued and not flags & TERMINATE:
+            trainer._signal_connector.flags &= ~REQUEUE
+            return
+    trainer._signal_connector.received_sigterm = True
+    raise lightning(trainer, "utilities.exceptions").SIGTERMException
+
+
+def _save(trainer: Any) -> None:
+    """To wherever the next start will look: by itself under SLURM, or with `ckpt_path="last"`."""
+    strategy, paths = trainer.strategy, []
+    callbacks = [callback for callback in trainer.checkpoint_callbacks if hasattr(callback, "save_as_last")]
+    callbacks.sort(key=lambda callback: (callback.save_weights_only, not callback.save_last))
+    if on_slurm := _requeue_signal(trainer) is not None:
+        paths.append(trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir))
+        trainer.save_checkpoint(paths[-1], weights_only=False)
+    if callbacks and (callbacks[0].save_last or not on_slurm):
+        paths.append(callbacks[0].save_as_last(trainer))
+    elif not callbacks:
+        names = itertools.chain(["last.ckpt"], (f"last-v{version}.ckpt" for version in itertools.count(1)))
+        candidates = (os.path.join(trainer.default_root_dir, name) for name in names)
+        path = next(path for path in candidates if strategy._is_own(path) or not os.path.lexists(path))
+        path, own = strategy.group.meet("choosing a name", [path, strategy._is_own(path)])[0]
+        if own or not on_slurm:
+            paths.append(path)
+            trainer.save_checkpoint(path, weights_only=False)
+    strategy.sharded.writer.wait()
+    if trainer.is_global_zero:
+        _log.warning("Saved step %d to %s after a signal.", trainer.global_step, " and ".join(paths))
+
+
+def _requeue() -> bool:
+    job = os.environ.get("SLURM_JOB_ID", "")
+    if "SLURM_ARRAY_JOB_ID" in os.environ:
+        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    try:
+        subprocess.run(["scontrol", "requeue", job], check=True, timeout=30)
+    except (OSError, subprocess.SubprocessError) as error:
+        _log.error("Could not requeue job %s, so training goes on. Submit it again once it has ended. %s", job, error)
+        return False
+    return True
+
+
+def _requeue_signal(trainer: Any) -> Any:
+    environment = trainer.strategy.cluster_environment
+    return environment.requeue_signal if getattr(environment, "auto_requeue", False) else None
+
+
+def shield_workers(loader: Any, trainer: Any) -> None:
+    """SLURM and `kill -- -GROUP` signal a loader's workers too, and their death would raise before the save."""
+    if not getattr(loader, "num_workers", 0) or not hasattr(loader, "worker_init_fn") or trainer.state.fn != "fit":
+        return
+    # Lightning adds its seeding later, and only to a loader that has no function yet.
+    lightning(trainer, "trainer.connectors.data_connector")._auto_add_worker_init_fn(loader, trainer.global_rank)
+    if getattr(loader.worker_init_fn, "func", None) is not _start_worker:
+        loader.worker_init_fn = functools.partial(_start_worker, loader.worker_init_fn, _requeue_signal(trainer))
+
+
+def _start_worker(start: Callable[[int], None] | None, requeue_signal: int | None, worker: int) -> None:
+    if requeue_signal is not None:
+        signal.signal(requeue_signal, signal.SIG_IGN)
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_exit_when_the_rank_says_so, daemon=True).start()
+    if start is not None:
+        start(worker)
+
+
+def _exit_when_the_rank_says_so() -> None:
+    rank = multiprocessing.parent_process()
+    while rank is not None and signal.sigwaitinfo([signal.SIGTERM]).si_pid != rank.pid:
+        pass
+    os._exit(0)
+
+
+def relay_through(launcher: Any) -> None:
+    """For a launcher whose own process is no rank. It would die of SIGTERM, or wait forever for ranks that obey it."""
+    launcher.launch = functools.partial(_launch, launcher)
+
+
+def _launch(launcher: Any, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+    if trainer is None or trainer.state.fn != "fit":
+        return type(launcher).launch(launcher, function, *args, trainer=trainer, **kwargs)
+    parent = os.getpid()
+
+    def relay(number: int, frame: FrameType | None) -> None:
+        if os.getpid() == parent:  # Forked ranks inherit this handler.
+            launcher.kill(number)
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, relay))
+        function = functools.partial(_until_stopped, trainer, function)
+        result = type(launcher).launch(launcher, function, *args, trainer=trainer, **kwargs)
+    if isinstance(result, str) and result == _STOPPED:
+        raise lightning(trainer, "utilities.exceptions").SIGTERMException
+    return result
+
+
+def _until_stopped(trainer: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except lightning(trainer, "utilities.exceptions").SIGTERMException as stop:
+        lightning(trainer, "trainer.call")._interrupt(trainer, stop)
+        trainer._teardown()
+        return _STOPPED

@@ -1,0 +1,50 @@
+"""What the strategy's mixins share."""
+
+from typing import TYPE_CHECKING, Any
+
+from gan_zero.comm.group import Group
+from gan_zero.core import GANZero, state_of
+from gan_zero.zero.settings import Settings
+from gan_zero.zero.state import ShardedState
+
+if TYPE_CHECKING:
+    from pytorch_lightning.strategies import DDPStrategy
+else:
+    DDPStrategy = object
+
+
+class StrategyBase(DDPStrategy):
+    settings: Settings
+    settles = True  # See `Gradients.backward`.
+    _zero: GANZero | None = None
+
+    @property
+    def zero(self) -> GANZero:
+        """The `GANZero` that trains the module, from the start of `fit`."""
+        if self._zero is None:
+            raise RuntimeError("Nothing is sharded yet. Call `fit`, `validate`, `test` or `predict` first.")
+        return self._zero
+
+    @property
+    def is_sharded(self) -> bool:
+        return self._zero is not None
+
+    @property
+    def sharded(self) -> ShardedState:
+        return state_of(self.zero)
+
+    @property
+    def group(self) -> Group:
+        """Lightning's ranks. It is not kept, as the strategy is pickled before they start."""
+        return Group(self.settings.collective_timeout)
+
+    @property
+    def _module(self) -> Any:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
+
+def sharded_state(trainer: Any) -> ShardedState | None:
+    """`None` under Lightning's own strategies."""
+    strategy = trainer.strategy
+    return strategy.sharded if isinstance(strategy, StrategyBase) and strategy.is_sharded else None

@@ -1,0 +1,205 @@
+"""`GANZeroStrategy`: a thin adapter from Lightning to `GANZero`."""
+
+import contextlib
+import datetime
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gan_zero.comm import collectives
+from gan_zero.comm.errors import CollectiveError
+from gan_zero.comm.group import DEFAULT_TIMEOUT
+from gan_zero.core import GANZero
+from gan_zero.frameworks.lightning.namespace import lightning, mixed_namespaces, package_of, usage_note
+from gan_zero.frameworks.lightning.strategy import precision
+from gan_zero.frameworks.lightning.strategy.checkpoints import Checkpointing
+from gan_zero.frameworks.lightning.strategy.reporting import Reporting
+from gan_zero.training.players import name_optimizers
+from gan_zero.zero.settings import Settings
+from gan_zero.zero.stage3.init_sharded import sharding_new_parameters
+from gan_zero.zero.stage3.weights import coordinator_of
+
+
+class Strategy(Reporting, Checkpointing):
+    """Trains any `LightningModule` under ZeRO, with one or more optimizers, and with the result of DDP.
+
+    Args:
+        stage: 0 shards nothing, 1 the optimizer state, 2 also the gradients, 3 also the weights.
+        offload_optimizer: Keep the optimizer state in host memory, and update there. Stages 1 to 3.
+        offload_parameters: Keep the shards of the weights in host memory. Stage 3.
+        deepspeed_config: Bucket and prefetch sizes, as a mapping or a file in DeepSpeed's JSON shape.
+        async_save: A save returns once the shard is copied to the host, and writes it in the background.
+        collective_timeout: Seconds to wait for the other ranks to enter a save, `gathered` and the like.
+        find_unused_parameters: Accepted as in `DDPStrategy`. Unused parameters always work.
+    """
+
+    def __init__(
+        self,
+        *,
+        stage: int = 2,
+        offload_optimizer: bool = False,
+        offload_parameters: bool = False,
+        deepspeed_config: dict[str, Any] | str | None = None,
+        async_save: bool = False,
+        collective_timeout: float = DEFAULT_TIMEOUT,
+        accelerator: Any = None,
+        parallel_devices: Any = None,
+        cluster_environment: Any = None,
+        precision_plugin: Any = None,
+        process_group_backend: str | None = None,
+        timeout: datetime.timedelta | None = datetime.timedelta(minutes=30),
+        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+        find_unused_parameters: bool = True,
+    ) -> None:
+        self._arguments: dict[str, Any] = {
+            "stage": stage,
+            "offload_optimizer": offload_optimizer,
+            "offload_parameters": offload_parameters,
+            "deepspeed_config": deepspeed_config,
+            "async_save": async_save,
+            "collective_timeout": collective_timeout,
+        }
+        self.settings = Settings.parse(**self._arguments)
+        super().__init__(
+            accelerator=accelerator,
+            parallel_devices=parallel_devices,
+            cluster_environment=cluster_environment,
+            precision_plugin=precision_plugin,
+            process_group_backend=process_group_backend,
+            timeout=timeout,
+            start_method=start_method,
+        )
+        self._accumulating = False
+
+    def __repr__(self) -> str:
+        """The other namespace's `Trainer` quotes this when it refuses the strategy, and explains nothing itself."""
+        return f"<GANZeroStrategy(stage={self.settings.stage}), {usage_note(self)}>"
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        description = "ZeRO for one or more optimizers"
+        strategy_registry.register("gan_zero", cls, description=description, override=True)
+        for stage in range(4):
+            strategy_registry.register(f"gan_zero_stage_{stage}", cls, description, override=True, stage=stage)
+
+    def connect(self, model: Any) -> None:
+        if package_of(model) != package_of(self):
+            raise mixed_namespaces(self, package_of(model))
+        super().connect(model)
+
+    @contextlib.contextmanager
+    def model_sharded_context(self) -> Iterator[None]:
+        if self.settings.stage < 3:
+            yield
+            return
+        with sharding_new_parameters(self.settings, self.group, self.root_device, coordinator_of(self._module)):
+            yield
+
+    def setup(self, trainer: Any) -> None:
+        assert self.accelerator is not None
+        self.accelerator.setup(trainer)
+        fitting = trainer.state.fn == "fit"
+        self._refuse_incompatible(trainer)
+        if fitting and self._layer_sync:
+            self.model = self._layer_sync.apply(self._module)
+        if self.settings.stage < 3 and coordinator_of(self._module) is None:
+            self.precision_plugin.convert_module(self._module)
+            self.model_to_device()
+        loss_scale = precision.take_over(self.precision_plugin)
+        if fitting or self._zero is None or self.sharded.model is not self._module:
+            optimizers: dict[str, Optimizer] = {}
+            if fitting:
+                self.setup_optimizers(trainer)
+                if any(optimizer.param_groups for optimizer in self.optimizers):
+                    optimizers = name_optimizers(self._module, self.optimizers)
+            self._zero = GANZero(
+                self._module,
+                optimizers,
+                precision=self.precision_plugin.precision,
+                device=self.root_device,
+                **self._arguments,
+            )
+            self.sharded.use_loss_scale(loss_scale)
+        self.model_to_device()
+        self.setup_precision_plugin()  # It also wraps the converted optimizers anew.
+        self._finish_loading()
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._accumulating:
+            self._share_buffers()
+        self._accumulating = self._module.trainer.fit_loop._should_accumulate()
+        return super().training_step(*args, **kwargs)
+
+    def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
+        plugin, module = self.precision_plugin, self._module
+        loss = plugin.pre_backward(closure_loss, module)
+        self.sharded.backward(
+            loss, lambda scaled: plugin.backward(scaled, module, optimizer, *args, **kwargs), settle=self.settles
+        )
+        return plugin.post_backward(loss, module)
+
+    def on_validation_start(self) -> None:
+        if not self._accumulating:
+            self._share_buffers()
+        trainer = self._module.trainer
+        self._require_even(trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches)
+
+    def on_test_start(self) -> None:
+        self._require_even(self._module.trainer.num_test_batches)
+
+    def on_predict_start(self) -> None:
+        self._require_even(self._module.trainer.num_predict_batches)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._ending_pass(super().validation_step(*args, **kwargs))
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._ending_pass(super().test_step(*args, **kwargs))
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._ending_pass(super().predict_step(*args, **kwargs))
+
+    def teardown(self) -> None:
+        try:
+            if self._zero is not None:
+                self._zero.close()
+        finally:
+            module = self.lightning_module
+            if module is not None and coordinator_of(module) is not None:
+                self._lightning_module = None  # Lightning would move it to the CPU, which takes a gather.
+            try:
+                super().teardown()
+            finally:
+                self._lightning_module = module
+
+    def _ending_pass(self, result: Any) -> Any:
+        self.sharded.weights.end_pass()
+        return result
+
+    def _require_even(self, batches: list[float]) -> None:
+        if self.settings.stage == 3:
+            counts = self.group.collect("starting to evaluate", batches)
+            if any(count != counts[0] for count in counts):
+                raise CollectiveError(
+                    f"At stage 3 every forward is collective, but the ranks have {counts} batches to evaluate. Give "
+                    "them equally many, as `DistributedSampler` does, or use stage 2."
+                )
+
+    def _share_buffers(self) -> None:
+        """Lightning's DDP broadcasts rank 0's buffers before each step, under automatic optimization only."""
+        if self._module.automatic_optimization and self._module.trainer.state.fn == "fit":
+            with torch.no_grad():
+                collectives.broadcast(self.group, self._module.buffers())
+
+    def _refuse_incompatible(self, trainer: Any) -> None:
+        callbacks = lightning(self, "callbacks")
+        for callback in trainer.callbacks:
+            whole_copy = isinstance(callback, callbacks.StochasticWeightAveraging) and self.settings.stage == 3
+            if whole_copy or isinstance(callback, callbacks.WeightAveraging):
+                raise ValueError(
+                    f"{type(callback).__name__} keeps a whole copy of the model on every rank and in checkpoints. "
+                    "Use `gan_zero.EMA`, which is sharded."
+                )

@@ -1,0 +1,135 @@
+"""Counting the bytes of model state that this rank holds, from the tensors themselves."""
+
+import collections
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gan_zero import torch_private
+from gan_zero.torch_private import tree_leaves
+from gan_zero.zero.gradients.placeholders import Pending, Placeholder
+from gan_zero.zero.layout import Slot
+from gan_zero.zero.stage3.parameter import shard_of
+from gan_zero.zero.state import ShardedState
+
+KINDS = ("weights", "gradients", "optimizer", "ema", "buffers")
+NO_PLAYER = "no player"
+
+
+class Account(NamedTuple):
+    place: str  # "device" or "host"
+    player: str
+    kind: str
+
+
+class _Holding(NamedTuple):
+    tensor: Tensor
+    player: str | None
+    kind: str
+    offloaded: bool = False  # On a CPU run, where all tensors have one device, this alone tells the two places apart.
+
+
+def count_state(state: ShardedState) -> dict[Account, int]:
+    return _count(
+        [*_weights(state), *_gradients(state), *_optimizers(state), *_averages(state), *_buffers(state)], state
+    )
+
+
+def count_gradients(state: ShardedState) -> dict[Account, int]:
+    return _count(_gradients(state), state)
+
+
+def _count(holdings: Iterable[_Holding], state: ShardedState) -> dict[Account, int]:
+    """A byte goes to the first tensor that covers it. One that none covers, such as padding, to its storage's first."""
+    storages: dict[tuple[torch.device, int], list[tuple[Account, Tensor]]] = collections.defaultdict(list)
+    for holding in holdings:
+        for tensor in _dense_parts(holding.tensor):
+            on_host = holding.offloaded if state.device.type == "cpu" else tensor.is_cpu
+            account = Account("host" if on_host else "device", holding.player or NO_PLAYER, holding.kind)
+            storages[tensor.device, tensor.untyped_storage().data_ptr()].append((account, tensor))
+    counts: collections.Counter[Account] = collections.Counter()
+    for tensors in storages.values():
+        first, left, covered = tensors[0][0], tensors[0][1].untyped_storage().nbytes(), 0
+        # The sort is stable, and an alias starts at or after what it aliases, which is listed before it.
+        for account, tensor in sorted(tensors, key=lambda entry: entry[1].data_ptr()):
+            start = tensor.storage_offset() * tensor.element_size()
+            new = min(max(int(start) + tensor.nbytes - max(int(start), covered), 0), left)
+            covered = max(covered, int(start) + tensor.nbytes)
+            counts[account] += new
+            left -= new
+        counts[first] += left
+    return {account: count for account, count in counts.items() if count}
+
+
+def _dense_parts(tensor: Tensor) -> list[Tensor]:
+    if tensor.is_sparse:
+        return [torch_private.sparse_indices(tensor), torch_private.sparse_values(tensor)]
+    if hasattr(tensor, "__tensor_flatten__"):  # A wrapper, as quantized optimizers keep.
+        return [part for name in tensor.__tensor_flatten__()[0] for part in _dense_parts(getattr(tensor, name))]
+    return [tensor] if tensor.layout == torch.strided and tensor.numel() else []
+
+
+def _weights(state: ShardedState) -> Iterator[_Holding]:
+    for slot in state.slots.values():
+        if (shard := shard_of(slot.param)) is None:
+            yield _Holding(slot.param, slot.player, "weights")
+            continue
+        yield _Holding(shard.partition.tensor, slot.player, "weights", state.settings.offload_parameters)
+        if shard.whole is not None:
+            yield _Holding(shard.whole, slot.player, "weights")
+
+
+def _gradients(state: ShardedState) -> Iterator[_Holding]:
+    for slot in state.slots.values():
+        gradient = slot.param.grad
+        if type(gradient) is Pending:
+            parts = gradient.parts
+            for part, offloaded in ((parts.local, False), (parts.whole, False), (parts.reduced, True)):
+                if part is not None:
+                    yield _Holding(part, slot.player, "gradients", offloaded and state.settings.offload_optimizer)
+        elif gradient is not None and not isinstance(gradient, Placeholder):
+            yield _Holding(gradient, slot.player, "gradients")
+
+
+def _optimizers(state: ShardedState) -> Iterator[_Holding]:
+    for name, player in state.players.items():
+        masters = [slot.master for slot in player.slots.values() if slot.master is not slot.weight]
+        for value in tree_leaves([masters, list(player.optimizer.state.values())]):
+            if isinstance(value, Tensor):
+                yield _Holding(value, name, "optimizer", state.settings.offload_optimizer)
+
+
+def _averages(state: ShardedState) -> Iterator[_Holding]:
+    settings, params, owners = state.settings, dict(state.model.named_parameters()), Owners(state.model, state.slots)
+    for average in state.averages.values():
+        for name, tensor in average.tensors.items():
+            if name not in params:
+                yield _Holding(tensor, owners.of_buffer(name), "ema")
+                continue
+            # An average lies with the most precise copy of its weight.
+            of_master = tensor.dtype != params[name].dtype
+            offloaded = settings.offload_optimizer if of_master else settings.offload_parameters
+            yield _Holding(tensor, state.slots[params[name]].player, "ema", offloaded)
+
+
+def _buffers(state: ShardedState) -> Iterator[_Holding]:
+    owners = Owners(state.model, state.slots)
+    for name, buffer in state.model.named_buffers():
+        yield _Holding(buffer, owners.of_buffer(name), "buffers")
+
+
+class Owners:
+    """A buffer belongs to the player whose parameters fill the nearest module around it that has any."""
+
+    def __init__(self, model: nn.Module, slots: dict[Tensor, Slot]) -> None:
+        self._model, self._slots = model, slots
+
+    def of_buffer(self, name: str) -> str | None:
+        while name := name.rpartition(".")[0]:
+            params = self._model.get_submodule(name).parameters()
+            if players := {self._slots[param].player for param in params if param in self._slots}:
+                players.discard(None)
+                return players.pop() if len(players) == 1 else None
+        return None

@@ -1,0 +1,115 @@
+"""Adding to an error what its traceback doesn't say: the setting that would save memory, or the rank that was lost."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from gan_zero.comm.errors import CollectiveError
+from gan_zero.comm.group import Group
+from gan_zero.memory.census import count_state
+from gan_zero.text import readable_size
+from gan_zero.zero.settings import Settings
+from gan_zero.zero.state import ShardedState
+
+AT_START = "while the model was being built and sharded"
+_EXPLAINED = "_gan_zero_explained"
+_HOST_SIGNS = ("DefaultCPUAllocator", "std::bad_alloc")
+_DEVICE_SIGNS = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
+_CONNECTION_SIGNS = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "ncclRemoteError")
+
+
+@contextlib.contextmanager
+def explaining_start(
+    settings: Settings, device: torch.device | str | None, model: nn.Module | None = None
+) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, RuntimeError | MemoryError):
+            device = device or next((param.device for param in (model.parameters() if model else ())), "cpu")
+            with contextlib.suppress(RuntimeError):  # The error may be that there is no such device.
+                explain(error, AT_START, settings, torch.device(device))
+        raise
+
+
+def explain(
+    error: BaseException,
+    where: str,
+    settings: Settings,
+    device: torch.device,
+    state: ShardedState | None = None,
+    *,
+    activations: bool = False,
+) -> None:
+    """The error keeps its type, so handlers such as Lightning's batch size finder still know it. The innermost wins."""
+    if not isinstance(error, RuntimeError | MemoryError) or isinstance(error, CollectiveError):
+        return
+    if getattr(error, _EXPLAINED, False):
+        return
+    text, group = str(error), state.group if state else Group()
+    on_host = isinstance(error, MemoryError) or any(sign in text for sign in _HOST_SIGNS)
+    if on_host or isinstance(error, torch.OutOfMemoryError) or any(sign in text for sign in _DEVICE_SIGNS):
+        addition = _exhaustion(where, settings, group, device, state, on_host, activations)
+    elif any(sign in text for sign in _CONNECTION_SIGNS) and (verdict := group.diagnose()) is not None:
+        addition = f"Rank {group.rank} lost another rank {where}. {verdict}"
+    else:
+        return
+    setattr(error, _EXPLAINED, True)
+    if len(error.args) <= 1 and text == "".join(map(str, error.args)):
+        error.args = (f"{text}\n\n{addition}".lstrip(),)
+    else:
+        error.add_note(addition)
+
+
+def _exhaustion(
+    where: str,
+    settings: Settings,
+    group: Group,
+    device: torch.device,
+    state: ShardedState | None,
+    on_host: bool,
+    activations: bool,
+) -> str:
+    rank, ranks = group.rank, group.size
+    lines = [
+        f"Rank {rank} of {ranks} ran out of {'host' if on_host else 'GPU'} memory {where}, at stage {settings.stage}."
+    ]
+    if state is not None:
+        place = "host" if on_host and device.type != "cpu" else "device"
+        held = sum(count for account, count in count_state(state).items() if account.place == place)
+        lines[0] += f" Model state took {readable_size(held)} of it."
+    lines.append(f"Next, try {next_setting(settings, ranks, on_host=on_host, has_gpu=device.type != 'cpu')}.")
+    if state is None and settings.stage == 3:
+        lines.append("Build large networks in `configure_model` or `GANZero.init_sharded`, so that none is ever whole.")
+    if activations:
+        lines.append(
+            "No stage shards activations. If they take most, use a smaller batch, `micro_batches` for this phase in "
+            "the schedule, or activation checkpointing."
+        )
+    lines.append("`gan-zero plan` shows the model state under each setting.")
+    return "\n".join(lines)
+
+
+def next_setting(settings: Settings, ranks: int, *, on_host: bool, has_gpu: bool) -> str:
+    """The cheapest change that takes model state out of the memory that ran out."""
+    if on_host and has_gpu:
+        if settings.offload_parameters:
+            return "`offload_parameters=False`, or more nodes"
+        if settings.offload_optimizer:
+            return "`offload_optimizer=False`, or more nodes"
+        return "fewer loader workers, or `stage=3` with the networks built in `configure_model`"
+    if ranks > 1 and settings.stage < 3:
+        part = ("the optimizer state", "the gradients", "the weights")[settings.stage]
+        return f"`stage={settings.stage + 1}`, which {'also ' if settings.stage else ''}shards {part}"
+    if not on_host and not settings.offload_optimizer:
+        stage = "`stage=2` with " if settings.stage < 2 else ""
+        return f"{stage}`offload_optimizer=True`, which moves the optimizer state to host memory"
+    if not on_host and not settings.offload_parameters:
+        stage = "`stage=3` with " if settings.stage < 3 else ""
+        return f"{stage}`offload_parameters=True`, which moves the weights to host memory"
+    more = "more nodes" if on_host else "more GPUs"
+    return (
+        more if settings.precision == "bf16-true" else f'{more}, or `precision="bf16-true"`, which halves the weights'
+    )

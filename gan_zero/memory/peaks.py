@@ -1,0 +1,169 @@
+"""What only shows while a phase runs: its peak of memory, and its gradients.
+
+Only the first runs of each phase are measured, and the next ones after each report. The allocator's own peak is never
+reset. It gives a phase's peak exactly if the phase raised it; otherwise the peak is the highest of the readings taken
+after each node of the backward and around the step, which miss only what one operation allocates and frees again.
+"""
+
+import collections
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gan_zero.memory.census import Account, count_gradients
+from gan_zero.memory.gauge import read_gauge
+from gan_zero.memory.out_of_memory import explain
+from gan_zero.zero.observer import Observer
+from gan_zero.zero.state import ShardedState
+
+_MEASURED_RUNS = 2  # The second has the optimizer's state.
+_BACKWARDS_PER_PLAYER = 4
+
+
+class Peaks(Observer):
+    """In a manual loop, which declares no phases, a player's phase is what leads up to its step."""
+
+    def __init__(self, state: ShardedState) -> None:
+        self._state, self._device, self._players = weakref.ref(state), state.device, list(state.players)
+        self.bytes: dict[str, int] = {}
+        self.gradients: dict[Account, int] = {}  # The most that each player has held.
+        self.gradients_at_once: dict[str, int] = {}  # By place, over all players.
+        self.stepped: set[str] = set()
+        self._phase: str | None = None
+        self._record: int | None = None  # The allocator's, when the measurement began. None while there is none.
+        self._highest = 0
+        self._trained = False
+        self.measure_again()
+
+    def measure_again(self) -> None:
+        self._runs: collections.Counter[str] = collections.Counter()
+        # A manual backward doesn't say whose it is, and a player may never step, so their number is limited.
+        self._manual_backwards = _BACKWARDS_PER_PLAYER * len(self._players)
+
+    @contextlib.contextmanager
+    def watching(self, phase: str) -> Iterator[None]:
+        self._phase, self._record, self._manual_backwards, self._trained = phase, None, 0, False
+        if self._runs[phase] < _MEASURED_RUNS:
+            self._begin()
+        try:
+            yield
+            if self._trained:  # Else its loss was None, and it says nothing about later runs.
+                self._end(phase)
+        except Exception as error:
+            self._explain(error, "")
+            raise
+        finally:
+            self._phase = self._record = None
+
+    @contextlib.contextmanager
+    def watching_batch(self) -> Iterator[None]:
+        """One training step of Lightning's. What came before it, such as validation, is no part of a phase."""
+        if self._manual_backwards:
+            self._begin()
+        try:
+            yield
+        except Exception as error:
+            self._explain(error, "")
+            raise
+
+    @contextlib.contextmanager
+    def watching_backward(self, loss: Tensor) -> Iterator[None]:
+        if self._phase is None:
+            if not self._manual_backwards:
+                self._record = None
+            else:
+                self._manual_backwards -= 1
+                if self._record is None:
+                    self._begin()
+        hooks = self._hook_graph(loss) if self._record is not None else []
+        try:
+            yield
+        except Exception as error:
+            self._explain(error, "the backward")
+            raise
+        finally:
+            for hook in hooks:
+                hook.remove()
+        self.note_gradients()
+
+    @contextlib.contextmanager
+    def watching_step(self, player: str) -> Iterator[None]:
+        manual = self._phase is None
+        if manual and self._record is None and self._runs[player] < _MEASURED_RUNS:
+            self._begin()
+        try:
+            yield
+        except Exception as error:
+            self._explain(error, "the step", player)
+            raise
+        self.stepped.add(player)
+        if manual and self._record is not None:
+            self._end(player)
+            if self._runs[player] < _MEASURED_RUNS:
+                self._manual_backwards = _BACKWARDS_PER_PLAYER * len(self._players)
+            elif all(self._runs[name] >= _MEASURED_RUNS for name in self._players):
+                self._manual_backwards = 0
+            if self._manual_backwards:
+                self._begin()
+
+    def note_gradients(self) -> None:
+        if self._record is None or (state := self._state()) is None:
+            return
+        self._trained = True
+        self.sample()
+        at_once: collections.Counter[str] = collections.Counter()
+        for account, count in count_gradients(state).items():
+            self.gradients[account] = max(count, self.gradients.get(account, 0))
+            at_once[account.place] += count
+        for place, count in at_once.items():
+            self.gradients_at_once[place] = max(count, self.gradients_at_once.get(place, 0))
+
+    def sample(self, *_: Any) -> None:
+        if self._record is not None:
+            now, record = read_gauge(self._device)
+            self._highest = max(self._highest, now, record if record > self._record else 0)
+
+    def _begin(self) -> None:
+        if not torch.compiler.is_compiling():
+            self._highest, self._record = read_gauge(self._device)
+
+    def _end(self, phase: str) -> None:
+        if self._record is not None:
+            self.sample()
+            self._runs[phase] += 1
+            self._record = None
+            if self._highest:
+                self.bytes[phase] = max(self._highest, self.bytes.get(phase, 0))
+
+    def _hook_graph(self, loss: Tensor) -> list[Any]:
+        self.sample()
+        seen: set[Any] = set()
+        waiting: list[Any] = [loss.grad_fn]
+        while waiting:
+            # Leaves are passed over: they outlive the graph.
+            if (node := waiting.pop()) is not None and node not in seen and node.next_functions:
+                seen.add(node)
+                waiting += (following for following, _ in node.next_functions)
+        return [node.register_hook(self.sample) for node in seen]
+
+    def _explain(self, error: Exception, part: str, player: str | None = None) -> None:
+        if (state := self._state()) is None:
+            return
+        phase = self._phase or player
+        if phase is None:  # A loop that toggles its optimizers shows whose turn it is.
+            trainable = {slot.player for slot in state.slots.values() if slot.player and slot.param.requires_grad}
+            phase = trainable.pop() if len(trainable) == 1 else None
+        if phase is not None:
+            where = f'in {part} of phase "{phase}"' if part else f'in phase "{phase}"'
+        else:
+            where = f"in {part or 'the training step'}, with no player's phase open"
+        explain(error, where, state.settings, self._device, state, activations=part != "the step")
+
+
+def peaks_of(state: ShardedState) -> Peaks:
+    assert isinstance(state.observer, Peaks)
+    return state.observer

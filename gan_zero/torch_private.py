@@ -1,0 +1,173 @@
+"""Every private name of torch that gan_zero uses. Importing this file checks that they all exist.
+
+A name that is gone is caught here. A name whose meaning has changed is not, so run the tests on each new torch.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+OLDEST_TESTED, NEWEST_TESTED = "2.11", "2.16"
+
+
+def find(path: str, root: Any = torch) -> Any:
+    """The attribute at a dotted path, or an error that names the torch to install."""
+    try:
+        return functools.reduce(getattr, path.split("."), root)
+    except AttributeError:
+        raise ImportError(
+            f"gan_zero needs `{path}`, which torch {torch.__version__} lacks. "
+            f'Run `pip install "torch>={OLDEST_TESTED},<={NEWEST_TESTED}"`.'
+        ) from None
+
+
+def _getter(name: str, sample: Any) -> Callable[[Any], Any]:
+    find(name, sample)
+    return lambda owner: getattr(owner, name)
+
+
+# Arithmetic on lists of tensors, in one kernel.
+foreach_clamp_max_, foreach_clamp_min_ = find("_foreach_clamp_max_"), find("_foreach_clamp_min_")
+foreach_copy_, foreach_lerp_, foreach_norm = find("_foreach_copy_"), find("_foreach_lerp_"), find("_foreach_norm")
+foreach_mul, foreach_mul_, chunk_cat = find("_foreach_mul"), find("_foreach_mul_"), find("_chunk_cat")
+tree_leaves, tree_map_only = find("utils._pytree.tree_leaves"), find("utils._pytree.tree_map_only")
+
+# Tensors and their subclasses.
+version_of: Callable[[Tensor], int] = _getter("_version", Tensor)
+sparse_indices, sparse_values = find("Tensor._indices"), find("Tensor._values")
+make_subclass, make_wrapper_subclass = find("Tensor._make_subclass"), find("Tensor._make_wrapper_subclass")
+data_property, to_copy = find("_C.TensorBase.data"), find("ops.aten._to_copy.default")
+no_torch_function, without_subclasses = (
+    find("_C._disabled_torch_function_impl"),
+    find("_C.DisableTorchFunctionSubclass"),
+)
+has_compatible_shallow_copy_type = find("_has_compatible_shallow_copy_type")
+in_func_transform, outside_func_transforms = find("_C._are_functorch_transforms_active"), find("_C._DisableFuncTorch")
+PROPERTIES_WITHOUT_VALUES = ("_version", "_base", "_backward_hooks", "_post_accumulate_grad_hooks")
+_storage_use_count, _storage_handle = find("_C._storage_Use_Count"), _getter("_cdata", torch.UntypedStorage)
+
+
+def shares_storage(tensor: Tensor) -> bool:
+    """Whether another tensor has the same memory. The two references that are always there are its own and Python's."""
+    return _storage_use_count(_storage_handle(tensor.untyped_storage())) > 2
+
+
+# Autograd.
+will_engine_execute_node, _current_graph_task = find("_C._will_engine_execute_node"), find("_C._current_graph_task_id")
+push_saved_tensors_hooks = find("_C._autograd._push_saved_tensors_default_hooks")
+pop_saved_tensors_hooks = find("_C._autograd._pop_saved_tensors_default_hooks")
+top_saved_tensors_hooks = functools.partial(find("_C._autograd._top_saved_tensors_default_hooks"), False)
+
+
+def in_backward() -> bool:
+    return _current_graph_task() != -1
+
+
+# Modules. These give a module's own containers, to read quickly or to edit.
+_MODULE = nn.Module()
+own_parameters, own_buffers = _getter("_parameters", _MODULE), _getter("_buffers", _MODULE)
+forward_pre_hooks, forward_hooks = _getter("_forward_pre_hooks", _MODULE), _getter("_forward_hooks", _MODULE)
+always_called_hooks = _getter("_forward_hooks_always_called", _MODULE)
+_compiled_call = _getter("_compiled_call_impl", _MODULE)
+rnn_weights = _getter("_flat_weights", nn.RNN(1, 1, device="meta"))
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By `torch.compile`, either way, or by TorchScript."""
+    return is_scripted(module) or "_orig_mod" in module._modules or _compiled_call(module) is not None
+
+
+def is_scripted(module: nn.Module) -> bool:
+    return isinstance(module, getattr(torch.jit, "ScriptModule", ()))  # TorchScript is on its way out.
+
+
+def metadata_of(state_dict: Any) -> Any:
+    """The versions of the modules that made a state dict, which `load_state_dict` reads."""
+    return getattr(state_dict, "_metadata", None)
+
+
+def set_metadata(state_dict: Any, metadata: Any) -> None:
+    state_dict._metadata = metadata
+
+
+# Optimizers and schedulers.
+STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+WRAPPED_BY_SCHEDULER = "_wrapped_by_lr_sched"  # A mark on `step`.
+
+
+def note_step(optimizer: Optimizer) -> None:
+    """Or its scheduler warns that it was stepped before the optimizer."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def has_step_pre_hooks(optimizer: Optimizer) -> bool:
+    return bool(getattr(optimizer, STEP_HOOKS[0]))
+
+
+# Process groups.
+default_store, broadcast_coalesced = (
+    find("distributed_c10d._get_default_store", dist),
+    find("_broadcast_coalesced", dist),
+)
+backend_of, device_types_of = find("ProcessGroup._get_backend", dist), _getter("_device_types", dist.ProcessGroup)
+backend_name = find("ProcessGroup._get_backend_name", dist)
+find("ProcessGroup._get_sequence_number_for_group", dist)
+
+
+def count_collectives(group_or_backend: Any) -> int:
+    """How many this rank has entered. NCCL's count leaves out sends and receives; gloo's does not."""
+    return group_or_backend._get_sequence_number_for_group()
+
+
+def timeout_of(group: dist.ProcessGroup) -> Any:
+    return find("options._timeout", backend_of(group, device_types_of(group)[0]))
+
+
+# CUDA. A build without CUDA lacks these, so they are looked up when they are called.
+def has_cuda_context(index: int) -> bool:
+    return find("_C._cuda_hasPrimaryContext")(index)
+
+
+def clear_cublas_workspaces() -> None:
+    find("_C._cuda_clearCublasWorkspaces")()
+
+
+# The compiler takes seconds to import, so these too are looked up when they are called.
+def _compiler(module: str, name: str) -> Any:
+    return find(name, importlib.import_module(f"torch.{module}"))
+
+
+def compiler_backend(name: Any) -> Callable[..., Any]:
+    return _compiler("_dynamo", "lookup_backend")(name)
+
+
+def compiler_error() -> type[Exception]:
+    return _compiler("_dynamo.exc", "TorchDynamoException")
+
+
+def tracing_for_phases() -> Any:
+    """A context. `global_step` must not be a constant, and DDP's buckets take no account of frozen players."""
+    return _compiler("_dynamo.config", "patch")(allow_unspec_int_on_nn_module=True, optimize_ddp=False)
+
+
+def differentiating_for_phases(*, retains_graphs: bool) -> Any:
+    """A context, in which compiled backwards run outside autocast, and keep their inputs if asked to."""
+    settings: MutableMapping[str, Any] = {"backward_pass_autocast": "off"}
+    if retains_graphs:
+        settings["donated_buffer"] = False
+    return _compiler("_functorch.config", "patch")(settings)
+
+
+def make_compiler_notice_freezing() -> None:
+    """In torch 2.11, compiled code goes on treating a parameter as frozen or trainable as it first found it.
+
+    The setting is read when a function is compiled. It stays, as that may be any function, at any later time.
+    """
+    if torch.__version__ < "2.12":
+        _compiler("_dynamo", "config").skip_tensor_guards_with_matching_dict_tags = False

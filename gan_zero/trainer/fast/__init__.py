@@ -1,1 +1,0 @@
-"""The schedule's `compile` and `cuda_graph`."""

@@ -1,0 +1,134 @@
+"""The tensors of a moving average, of which each rank holds the elements that it owns."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from gan_zero import torch_private
+from gan_zero.checkpoint import Piece, ema_key
+from gan_zero.comm import collectives
+from gan_zero.comm.group import Group
+from gan_zero.zero.full_weights import whole_weights
+from gan_zero.zero.layout import HALF, Slot
+from gan_zero.zero.saving.snapshot import pieces_of
+from gan_zero.zero.stage3.parameter import raw_data, set_data
+from gan_zero.zero.state import ShardedState
+from gan_zero.zero.weights.replicated import Source, fill
+
+
+@dataclasses.dataclass(eq=False)
+class _Shadow:
+    slot: Slot
+    values: Tensor
+
+
+class Average:
+    """Starts as a copy of the weights. With no `state`, as under Lightning's own strategies, it is whole."""
+
+    def __init__(self, model: nn.Module, label: str, state: ShardedState | None) -> None:
+        self.model, self.label, self.state = model, label, state
+        self.group = state.group if state else Group()
+        self.is_applied = False
+        inside = set(model.get_submodule(label).parameters())
+        self._shadows: dict[str, _Shadow] = {}
+        for name, param in model.named_parameters():
+            if param in inside and param.is_floating_point():
+                slot = state.slots[param] if state else Slot(name, param, 0, param.shape, param, size=param.numel())
+                live = self._live(slot)
+                self._shadows[name] = _Shadow(slot, live.to(torch.float32 if live.dtype in HALF else None, copy=True))
+        prefix = f"{label}." if label else ""
+        saved = model.get_submodule(label).state_dict(keep_vars=True)
+        self._buffers = {
+            prefix + name: buffer.detach().clone()
+            for name, buffer in model.get_submodule(label).named_buffers(remove_duplicate=False)
+            if name in saved
+        }
+        self._homes = {
+            name: (model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in self._buffers
+        }
+        if state is not None:
+            state.averages[label] = self
+
+    @torch.no_grad()
+    def update(self, decay: float) -> None:
+        if self.is_applied:
+            raise RuntimeError("The average would be updated with itself. Leave `ema.applied()` before training on.")
+        shadows = [shadow for shadow in self._shadows.values() if shadow.slot.size]
+        if shadows:
+            lives = [self._live(shadow.slot).to(shadow.values) for shadow in shadows]
+            if decay:
+                torch_private.foreach_lerp_([shadow.values for shadow in shadows], lives, 1 - decay)
+            else:
+                torch_private.foreach_copy_([shadow.values for shadow in shadows], lives)
+        if self._buffers:
+            torch_private.foreach_copy_(list(self._buffers.values()), [getattr(*home) for home in self._homes.values()])
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Collective. The parameters are pointed at the averages, so the live values are never written."""
+        if self.is_applied:
+            yield
+            return
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(whole_weights(self.model.get_submodule(self.label), self.group, "ema.applied()"))
+            with torch.inference_mode(False), torch.no_grad():
+                for name, shadow in self._shadows.items():
+                    param = shadow.slot.param
+                    stack.callback(set_data, param, live := raw_data(param))
+                    set_data(param, torch.empty_like(live).copy_(self.whole(name)))
+                for name, values in self._buffers.items():
+                    buffer = self.model.get_buffer(name)
+                    stack.callback(set_data, buffer, raw_data(buffer))
+                    set_data(buffer, values.to(buffer, copy=True))
+            if self.state is not None:
+                for player in self.state.players.values():
+                    stack.callback(setattr, player, "blocked", player.blocked)
+                    player.blocked = "inside `ema.applied()`. Leave it first."
+            stack.callback(setattr, self, "is_applied", False)
+            self.is_applied = True
+            yield
+
+    @property
+    def names(self) -> list[str]:
+        return [*self._shadows, *self._buffers]
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """What this rank holds, by name."""
+        return {name: shadow.values for name, shadow in self._shadows.items()} | self._buffers
+
+    def whole(self, name: str) -> Tensor:
+        """Collective."""
+        if name in self._buffers:
+            return self._buffers[name]
+        shadow = self._shadows[name]
+        if self.state is None:
+            return shadow.values.view(shadow.slot.shape)
+        return collectives.gather_uneven(
+            self.group, shadow.values, shadow.slot.start, shadow.slot.shape, self.state.device
+        )
+
+    @torch.no_grad()
+    def write(self, name: str, source: Source) -> None:
+        if name in self._buffers:
+            fill(self._buffers[name], source, 0)
+        else:
+            source(self._shadows[name].slot.start, self._shadows[name].values)
+
+    def pieces(self) -> list[Piece]:
+        assert self.state is not None
+        rank = self.state.group.rank
+        found = [
+            piece
+            for name, shadow in self._shadows.items()
+            for piece in pieces_of(ema_key(self.label, name), shadow.slot, shadow.values, rank)
+        ]
+        if rank == 0:
+            found += [Piece(ema_key(self.label, n), tuple(b.shape), 0, b.reshape(-1)) for n, b in self._buffers.items()]
+        return found
+
+    def _live(self, slot: Slot) -> Tensor:
+        return self.state.weights.read(slot, copy_freely=True) if self.state else slot.param.detach().reshape(-1)

@@ -1,0 +1,79 @@
+"""What a captured graph takes for granted, as values that can be compared from one run of a phase to the next."""
+
+import dataclasses
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gan_zero.torch_private import forward_pre_hooks, own_buffers, own_parameters
+
+# Each fact has the name by which a message calls it.
+Facts = dict[str, Any]
+
+_NUMBERS = (bool, int, float)
+
+
+def leaves(value: Any, path: str = "batch") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from leaves(item, f"{path}[{key!r}]")
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from leaves(item, f"{path}[{index}]")
+    elif dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            yield from leaves(getattr(value, field.name), f"{path}.{field.name}")
+    else:
+        yield path, value
+
+
+def of_batch(batch: Any, device: torch.device) -> Facts:
+    """Only tensors on the device can be copied into a graph. All else is a constant of it."""
+    facts: Facts = {}
+    for path, leaf in leaves(batch):
+        if isinstance(leaf, Tensor) and leaf.device == device and leaf.layout == torch.strided:
+            facts[path] = leaf.shape, leaf.dtype, leaf.requires_grad
+        elif leaf is None or isinstance(leaf, (*_NUMBERS, str, bytes)):
+            facts[path] = leaf
+        else:
+            facts[path] = object()  # It may have changed in ways that can't be seen, so it equals nothing.
+    return facts
+
+
+def of_module(module: nn.Module) -> Facts:
+    """Where each tensor is, whether it trains, and each submodule's mode."""
+    facts: Facts = {}
+    for prefix, part in module.named_modules(prefix="self"):
+        facts[f"{prefix}.training"] = part.training
+        # The hooks of the older `weight_norm` and `spectral_norm` assign a new `weight` before each use.
+        attributes = {} if forward_pre_hooks(part) else vars(part)
+        for group in (own_parameters(part), own_buffers(part), attributes):
+            for name, tensor in group.items():
+                if isinstance(tensor, Tensor):
+                    address = tensor.data_ptr() if tensor.layout == torch.strided else id(tensor)
+                    facts[f"{prefix}.{name}"] = address, tensor.shape, tensor.dtype, tensor.requires_grad
+    return facts
+
+
+def of_python(module: nn.Module) -> Facts:
+    """What Python may change in a loss, and a replay would not."""
+    facts = of_module(module)
+    for prefix, part in module.named_modules(prefix="self"):
+        facts.update((f"{prefix}.{name}", repr(value)) for name, value in vars(part).items() if type(value) in _NUMBERS)
+    return facts
+
+
+def of_host_generators() -> Facts:
+    return {
+        "Python's `random`": random.getstate(),
+        "NumPy's generator": [np.asarray(part).tobytes() for part in np.random.get_state()],
+        "torch's CPU generator": torch.get_rng_state().numpy().tobytes(),
+    }
+
+
+def changes(before: Facts, after: Facts) -> list[str]:
+    return [name for name in before | after if name not in before or name not in after or before[name] != after[name]]

@@ -1,0 +1,127 @@
+"""`zero.run` and `zero.ema`: the schedule and the average, in a loop that the user writes."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from gan_zero.checkpoint import CheckpointError, Reader, Snapshot
+from gan_zero.schedule import Phase, Schedule
+from gan_zero.schedule.errors import did_you_mean, fault
+from gan_zero.training.ema import MovingAverage
+from gan_zero.training.loop import Loop
+from gan_zero.training.obstacles import check_fast_paths
+from gan_zero.training.runner import Runner
+from gan_zero.training.updates import ShardedUpdates
+from gan_zero.zero.state import ShardedState
+
+_SECTION = "loop"
+
+
+class OwnLoop:
+    def __init__(self, state: ShardedState) -> None:
+        self._state, self._turn = state, _Iteration(state)
+        self._source: Any = None  # The schedule as it was last given.
+        self._runner: Runner | None = None
+        self._shares = False
+        self._averages: list[MovingAverage] = []
+        self._loaded: Reader | None = None  # For an average that is made after `load`.
+        self._averaged: dict[str, int] = {}  # Its count of each average's updates.
+
+    @property
+    def iteration(self) -> int:
+        return self._turn.number
+
+    def run(
+        self,
+        source: Any,
+        losses: Mapping[str, Callable[[Any], Any]],
+        batch: Any,
+        shared_forward: Callable[[Any], Any] | None,
+    ) -> dict[str, Tensor]:
+        if self._runner is None or source != self._source or self._shares != (shared_forward is not None):
+            self._prepare(source, losses, shares=shared_forward is not None)
+        assert self._runner is not None
+        turn = self._turn
+        _require_losses(self._runner.schedule, losses)
+        turn.losses, turn.results = losses, {}
+        with self._state.autocast():
+            self._runner.run_iteration(batch, shared_forward)
+        turn.number += 1
+        return turn.results
+
+    def add_average(self, average: MovingAverage) -> None:
+        label = average.find_in(self._state.model)
+        if label in self._state.averages:
+            raise ValueError(f'"{label}" has an average already. Keep one for each network.')
+        average.attach(self._state.model, self._state)
+        self._averages.append(average)
+        if self._loaded is not None:
+            average.restore(self._loaded, self._averaged.get(label, 0))
+
+    def add_to(self, snapshot: Snapshot) -> None:
+        if self.iteration or self._averages:
+            averaged = {average.label: average.updates for average in self._averages}
+            snapshot.state[_SECTION] = {"iteration": self.iteration, "averaged": averaged}
+
+    def restore(self, reader: Reader) -> None:
+        saved = reader.state(_SECTION) if _SECTION in reader.sections else _from_trainer(reader)
+        self._turn.number, self._averaged, self._loaded = saved["iteration"], saved["averaged"], reader
+        for average in self._averages:
+            average.restore(reader, self._averaged.get(average.label or "", 0))
+
+    def _prepare(self, source: Any, losses: Any, *, shares: bool) -> None:
+        state, schedule = self._state, Schedule.load(source)
+        _require_losses(schedule, losses)
+        schedule.check(list(state.players), list(losses))
+        check_fast_paths(schedule, state.model, state.settings.stage, state.group.size)
+        self._runner = Runner(self._turn, ShardedUpdates(self._turn, schedule, state), shares_graphs=shares)
+        self._source, self._shares = copy.deepcopy(source), shares
+
+
+class _Iteration(Loop):
+    def __init__(self, state: ShardedState) -> None:
+        self._state, self.model, self.device = state, state.model, state.device
+        self.number = 0
+        self.losses: Mapping[str, Callable[[Any], Any]] = {}
+        self.results: dict[str, Tensor] = {}
+
+    @property
+    def iteration(self) -> int:
+        return self.number
+
+    def loss_function(self, phase: Phase) -> Callable[[Any], Any]:
+        return self.losses[phase.name]
+
+    def name_loss(self, phase: Phase) -> str:
+        return f'`losses["{phase.name}"]`'
+
+    def backward(self, loss: Tensor, *, retain_graph: bool, settle: bool) -> None:
+        self._state.backward(loss, lambda scaled: scaled.backward(retain_graph=retain_graph), settle=settle)
+
+    def finish_phase(self, phase: Phase, loss: Tensor) -> None:
+        self.results[phase.name] = loss
+
+
+def _require_losses(schedule: Schedule, losses: Any) -> None:
+    if not isinstance(losses, Mapping):
+        raise TypeError('`losses` must map the phases\' names to functions of the batch: {"generator": g_loss, ...}.')
+    for phase in schedule.phases:
+        if not callable(losses.get(phase.name)):
+            fix = f"{did_you_mean(phase.name, set(map(str, losses)) - {phase.name})}Add a function of the batch to it."
+            raise fault(phase.where, f'phase "{phase.name}" has no function in `losses`.', fix)
+
+
+def _from_trainer(reader: Reader) -> dict[str, Any]:
+    """The same counts, from a checkpoint that Lightning's trainer saved."""
+    trainer: dict[str, Any] = {}
+    with contextlib.suppress(CheckpointError):  # There is no such section, or it holds a callback's pickled object.
+        trainer = reader.state("trainer")
+    averaged = {
+        key.removeprefix("EMA(").removesuffix(")"): state.get("iterations", 0)
+        for key, state in trainer.get("callbacks", {}).items()
+        if key.startswith("EMA(")
+    }
+    return {"iteration": trainer.get("global_step", 0), "averaged": averaged}

@@ -1,0 +1,159 @@
+"""A phase's turn and update: on sharded state, or on the plain optimizers of a framework's own strategies."""
+
+import contextlib
+import inspect
+import json
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gan_zero import torch_private
+from gan_zero.patching import patched
+from gan_zero.schedule import Phase, Schedule
+from gan_zero.training.loop import Loop
+from gan_zero.zero.freezing import frozen
+from gan_zero.zero.gradients.clipping import Clipper
+from gan_zero.zero.skips import Skips
+from gan_zero.zero.state import ShardedState
+
+
+class Updates:
+    def __init__(self, loop: Loop, schedule: Schedule, optimizers: Mapping[str, Optimizer]) -> None:
+        self._loop, self.schedule, self.optimizers = loop, schedule, optimizers
+        self._corrections = {name: schedule.lazy_correction(name) for name in optimizers}
+        self._stepped: set[Phase] = set()
+        self._settles = True
+
+    def turn(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
+        """Clear the player's gradients, and freeze all else."""
+        raise NotImplementedError
+
+    def backward(self, loss: Tensor, *, retain_graph: bool) -> None:
+        self._loop.backward(loss, retain_graph=retain_graph, settle=self._settles)
+
+    def step(self, phase: Phase) -> None:
+        optimizer = self.optimizers[phase.player]
+        with _corrected(optimizer, self._corrections[phase.player]):
+            self._loop.step(optimizer)
+        optimizer.zero_grad()  # So that a hook that goes through all gradients finds only the active player's.
+        if phase not in self._stepped and not self._had_gradients(phase.player):
+            warnings.warn(
+                f'{self._loop.name_loss(phase)} gave no parameter of "{phase.player}" a gradient, so the phase trained '
+                "nothing. Check its `player`, and look for a `detach()` too many. To skip an update on purpose, return "
+                "`None`.",
+                stacklevel=2,
+            )
+        self._stepped.add(phase)
+
+    def skip(self, phase: Phase) -> None:
+        """The loss was `None`."""
+
+    def loss_scale(self) -> float:
+        """What `backward` multiplies a loss by in this turn, where the host knows it."""
+        return 1.0
+
+    def leave_stream(self) -> None:
+        """The coming backward runs on another CUDA stream, so keep no part of autograd's graph that has this one."""
+
+    def _had_gradients(self, player: str) -> bool:
+        raise NotImplementedError
+
+
+class ShardedUpdates(Updates):
+    def __init__(self, loop: Loop, schedule: Schedule, state: ShardedState) -> None:
+        """Collective."""
+        super().__init__(loop, schedule, {name: player.optimizer for name, player in state.players.items()})
+        self._state = state
+        described = schedule.to_dict()
+        state.group.require_same(
+            "schedule", [json.dumps(each) for each in (*described["phases"], described["players"])]
+        )
+        self._is_watched = loop.watches_gradients()
+
+    def turn(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
+        # If nobody can look at `p.grad` before the step, the ranks need not agree on it after each backward.
+        self._settles = (
+            self._is_watched
+            or torch_private.has_step_pre_hooks(self.optimizers[phase.player])
+            or inspect.isgeneratorfunction(self._loop.loss_function(phase))  # It goes on after each backward.
+        )
+        return self._state.turn(phase.player, phase.name)
+
+    def step(self, phase: Phase) -> None:
+        with patched(self._state.players[phase.player], rules=self.schedule.rules(phase.player)):
+            super().step(phase)
+
+    def skip(self, phase: Phase) -> None:
+        reason = f"{self._loop.name_loss(phase)} gave None, which it must on all ranks alike"
+        self._state.group.agree(f"skipping an update as {reason}")
+        self._state.weights.end_pass()
+
+    def loss_scale(self) -> float:
+        return scale.scale if (scale := self._state.loss_scale) else 1.0
+
+    def leave_stream(self) -> None:
+        self._state.gradients.drop_accumulators()
+
+    def _had_gradients(self, player: str) -> bool:
+        return self._state.players[player].had_gradients
+
+
+class PlainUpdates(Updates):
+    """The framework must call `before_step`, as only it knows when the gradients are complete and unscaled."""
+
+    def __init__(self, loop: Loop, schedule: Schedule, optimizers: Mapping[str, Optimizer]) -> None:
+        super().__init__(loop, schedule, optimizers)
+        self._skips = {name: Skips(name) for name in optimizers}
+        self._parameters = list(loop.model.parameters())
+        self._reached = False
+        torch_private.make_compiler_notice_freezing()
+
+    @contextlib.contextmanager
+    def turn(self, phase: Phase) -> Iterator[None]:
+        optimizer = self.optimizers[phase.player]
+        optimizer.zero_grad()
+        own = {id(param) for group in optimizer.param_groups for param in group["params"]}
+        with frozen([param for param in self._parameters if param.requires_grad and id(param) not in own]):
+            yield
+
+    @torch.no_grad()
+    def before_step(self, optimizer: Optimizer, *, scaler_skips: bool) -> None:
+        name = next(name for name, candidate in self.optimizers.items() if candidate is optimizer)
+        rules = self.schedule.rules(name)
+        params = [param for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
+        self._reached = bool(params)
+        if not params:
+            return
+        clipper = Clipper(params, [param.grad for param in params], self._loop.device)
+        checks = rules.nonfinite != "zero" and not scaler_skips
+        if checks and self._skips[name].judge(bool(clipper.find_nonfinite()), rules):
+            optimizer.zero_grad()  # Torch passes over parameters that have no gradient.
+        else:
+            clipper.apply(rules)
+
+    def _had_gradients(self, player: str) -> bool:
+        return self._reached
+
+
+@contextlib.contextmanager
+def _corrected(optimizer: Optimizer, correction: float) -> Iterator[None]:
+    """Lazy regularisation's correction, for one step. Schedulers and checkpoints see only the rates without it."""
+    if correction == 1:
+        yield
+        return
+    before: list[dict[str, Any]] = [
+        {key: group[key] for key in ("lr", "betas") if key in group} for group in optimizer.param_groups
+    ]
+    for group in optimizer.param_groups:
+        group["lr"] = group["lr"] * correction
+        if "betas" in group:
+            group["betas"] = tuple(beta**correction for beta in group["betas"])
+    try:
+        yield
+    finally:
+        for group, values in zip(optimizer.param_groups, before, strict=True):
+            group.update(values)

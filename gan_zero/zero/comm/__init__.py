@@ -1,1 +1,0 @@
-"""Between the ranks: joining, agreeing, moving tensors, and noticing a rank that is lost."""

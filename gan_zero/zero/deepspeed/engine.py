@@ -1,0 +1,96 @@
+"""The one engine and its one merged optimizer."""
+
+import contextlib
+from typing import Any, NoReturn
+
+import deepspeed
+import torch
+from deepspeed.runtime import engine as engine_module
+from deepspeed.runtime.zero import stage3 as stage3_module
+from deepspeed.utils.debug import debug_clear_module_and_param_names
+from torch import nn
+
+from gan_zero.comm.group import Group
+from gan_zero.patching import patched
+from gan_zero.zero.deepspeed.environment import accelerator_for, deepspeed_config, deepspeed_on
+from gan_zero.zero.deepspeed.stage3 import PartitionedOptimizer
+from gan_zero.zero.deepspeed.stage_1_and_2 import FlatOptimizer
+from gan_zero.zero.deepspeed.version import require_methods
+from gan_zero.zero.layout import Bucket
+from gan_zero.zero.settings import Settings
+
+
+def _refuse(call: str, fix: str) -> NoReturn:
+    raise RuntimeError(f"`engine.{call}` would treat all players as one, which trains a different model. {fix}")
+
+
+class MergedOptimizer(torch.optim.Optimizer):
+    """The players' groups, in buckets, each tagged with its `player`. The players' own optimizers do the arithmetic."""
+
+    def __init__(self, buckets: list[Bucket]) -> None:
+        super().__init__([{"params": [s.managed for s in b.slots], "player": b.player} for b in buckets], {"lr": 0.0})
+
+    def step(self, closure: Any = None) -> NoReturn:
+        _refuse("optimizer.step", "Call `zero.optimizers[player].step()`.")
+
+
+class Engine(deepspeed.DeepSpeedEngine):
+    """An engine that lays out memory, and leaves the model's forward and the order of steps to the user."""
+
+    def _broadcast_model(self) -> None:
+        """Already done, with the buffers, which DeepSpeed leaves out."""
+
+    def _create_module_forward_pre_hook(self) -> None:
+        return None
+
+    def _create_module_forward_post_hook(self) -> None:
+        return None
+
+    def destroy(self) -> None:
+        with accelerator_for(getattr(self, "device", torch.device("cpu"))):  # It synchronizes the current device.
+            super().destroy()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def backward(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _refuse("backward", "Call `zero.backward(loss)`.")
+
+    def step(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _refuse("step", "Call `zero.optimizers[player].step()`.")
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _refuse("save_checkpoint", "Call `zero.save(path)`.")
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _refuse("load_checkpoint", "Call `zero.load(path)`.")
+
+
+require_methods(
+    deepspeed.DeepSpeedEngine,
+    "_broadcast_model",
+    "_create_module_forward_pre_hook",
+    "_create_module_forward_post_hook",
+)
+
+
+def start_engine(
+    model: nn.Module, buckets: list[Bucket], settings: Settings, group: Group, device: torch.device
+) -> Engine:
+    """Have DeepSpeed partition the buckets, and note in their slots what this rank was given."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(deepspeed_on(group, device))
+        # `initialize` has no argument for these classes.
+        stack.enter_context(patched(deepspeed, DeepSpeedEngine=Engine))
+        stack.enter_context(patched(engine_module, DeepSpeedZeroOptimizer=FlatOptimizer))
+        stack.enter_context(patched(stage3_module, DeepSpeedZeroOptimizer_Stage3=PartitionedOptimizer))
+        stack.callback(debug_clear_module_and_param_names)  # These globals would keep the model alive.
+        for param in (slot.managed for bucket in buckets for slot in bucket.slots):
+            # DeepSpeed leaves out what is frozen at this moment, and it could then never be trained.
+            stack.callback(param.requires_grad_, param.requires_grad)
+            param.requires_grad_(True)
+        config = deepspeed_config(settings, device)
+        engine, optimizer, _, _ = deepspeed.initialize(model=model, optimizer=MergedOptimizer(buckets), config=config)
+        if settings.stage:
+            optimizer.describe(buckets, group.rank, separate_masters=settings.offload_optimizer)
+    return engine

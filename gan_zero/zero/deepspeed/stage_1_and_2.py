@@ -1,0 +1,61 @@
+"""Stages 1 and 2: DeepSpeed moves each bucket's weights into one flat buffer, and gives each rank an equal share."""
+
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+
+from gan_zero.zero.deepspeed.version import require_methods
+from gan_zero.zero.layout import HALF, Bucket
+
+
+class FlatOptimizer(DeepSpeedZeroOptimizer):
+    """DeepSpeed's partitions without its gradients, which it would hold for every player and fill with zeros."""
+
+    def create_gradient_handling_hooks(self) -> None:
+        pass
+
+    def initialize_optimizer_states(self) -> None:
+        pass
+
+    def _link_all_hp_params(self) -> None:
+        """These links serve DeepSpeed's own checkpoints, and make parameters unpicklable."""
+
+    def _enable_universal_checkpoint(self) -> None:
+        pass
+
+    def _create_param_mapping(self) -> list[None]:
+        return []
+
+    def _create_optimizer_mapping(self) -> None:
+        pass
+
+    def describe(self, buckets: list[Bucket], rank: int, separate_masters: bool) -> None:
+        # Staging buffers of DeepSpeed's own offloaded step.
+        self.param_buffer_of_bit16_for_cpu_offload_groups: list[None] = []
+        self.temp_grad_buffer_for_cpu_offload = self.temp_grad_buffer_for_gpu_offload = None
+        for index, bucket in enumerate(buckets):
+            bucket.flat = flat = self.bit16_groups_flat[index]
+            share = self.parallel_partitioned_bit16_groups[index][rank]
+            masters = self.single_partition_of_fp32_groups[index]
+            aliased = not separate_masters and flat.dtype not in HALF
+            if aliased:
+                masters.data = share
+            first = rank * len(share)
+            for slot in bucket.slots:
+                offset = (slot.param.data_ptr() - flat.data_ptr()) // flat.element_size()
+                bucket.offsets.append(offset)
+                begin, end = max(offset, first), min(offset + slot.shape.numel(), first + len(share))
+                slot.sliced, slot.start, slot.size = True, 0, 0
+                if begin < end:
+                    slot.start, slot.size, slot.row_offset = begin - offset, end - begin, begin - first
+                    slot.weight = flat[begin:end]
+                    slot.master = slot.weight if aliased else masters.detach()[begin - first : end - first]
+
+
+require_methods(
+    DeepSpeedZeroOptimizer,
+    "create_gradient_handling_hooks",
+    "initialize_optimizer_states",
+    "_link_all_hp_params",
+    "_enable_universal_checkpoint",
+    "_create_param_mapping",
+    "_create_optimizer_mapping",
+)

@@ -1,0 +1,69 @@
+"""Whole weights, at any stage. Both functions also serve a module that no `GANZero` trains."""
+
+import collections
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gan_zero import torch_private
+from gan_zero.comm import collectives
+from gan_zero.comm.group import Group
+from gan_zero.zero.registry import group_of
+from gan_zero.zero.stage3.coordinator import holder_of
+from gan_zero.zero.stage3.hooks import saving_by_reference
+from gan_zero.zero.stage3.parameter import shard_of
+
+
+def full_state_dict(module: nn.Module) -> dict[str, Any]:
+    """Collective: a copy of the plain state dict on rank 0's CPU, and an empty dict on the other ranks.
+
+    Sharded weights are gathered one tensor at a time.
+    """
+    group = group_of(module)
+    group.meet("gan_zero.full_state_dict(module)")
+    entries = module.state_dict(keep_vars=True)
+    state: Any = collections.OrderedDict()
+    copies: dict[int, Tensor] = {}  # Tied weights stay tied.
+    for key, value in entries.items():
+        if isinstance(value, Tensor) and id(value) not in copies:
+            whole = value if (shard := shard_of(value)) is None else holder_of(shard).fetch(shard)
+            copies[id(value)] = whole.detach().to("cpu", copy=True) if group.rank == 0 else torch.empty(0)
+            del whole
+        if group.rank == 0:
+            state[key] = copies.get(id(value), value)
+    if group.rank == 0 and (metadata := torch_private.metadata_of(entries)) is not None:
+        torch_private.set_metadata(state, metadata)
+    return state
+
+
+@contextlib.contextmanager
+def gathered(module: nn.Module) -> Iterator[None]:
+    """Collective: a context in which the module's weights are whole, so that any one rank may use them.
+
+    Edits are kept. If the ranks edit differently, all end up with rank 0's values.
+    """
+    group = group_of(module)
+    with whole_weights(module, group, "gan_zero.gathered(module)"):
+        yield
+        group.agree("leaving gan_zero.gathered(module)")  # With no timeout: a rank may spend minutes on pictures.
+        collectives.broadcast(group, module.parameters())
+
+
+@contextlib.contextmanager
+def whole_weights(module: nn.Module, group: Group, what: str) -> Iterator[None]:
+    group.meet(what)
+    shards = [shard for param in module.parameters() if (shard := shard_of(param)) is not None]
+    if not shards:
+        yield
+        return
+    coordinator = holder_of(shards[0])
+    released_later = any(not shard.pins for shard in shards)
+    coordinator.pin(shards)
+    try:
+        with saving_by_reference(coordinator) if released_later else contextlib.nullcontext():
+            yield
+    finally:
+        coordinator.unpin(shards)

@@ -1,0 +1,176 @@
+"""Gradients that every rank holds whole, in `p.grad`, as under plain data parallelism.
+
+That is stage 0, any stage on one rank, and at every stage the parameters that are in no optimizer.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gan_zero import torch_private
+from gan_zero.comm import collectives
+from gan_zero.comm.group import Group
+from gan_zero.torch_private import version_of
+from gan_zero.zero.gradients.clipping import Clipper
+from gan_zero.zero.gradients.placeholders import Consumed, Placeholder
+from gan_zero.zero.layout import Bucket, Slot, mask_of
+from gan_zero.zero.observer import Observer
+
+# The gradients that a step or a clip works on: for each parameter that has one, this rank's elements, if it has any.
+Pieces = dict[Slot, Tensor | None]
+
+
+class Gradients:
+    def __init__(self, slots: Sequence[Slot], whole_buckets: list[Bucket], group: Group, device: torch.device) -> None:
+        self._slots, self.group, self.device, self.observer = slots, group, device, Observer()
+        self._whole_buckets = whole_buckets
+        self._consumed: dict[Slot, Consumed] = {}
+        self._averaged: dict[Slot, tuple[weakref.ref[Tensor], int]] = {}
+
+    def backward(self, run: Callable[[], None], scale: float = 1.0, *, settle: bool = True) -> None:
+        """Run a backward whose loss was multiplied by `scale`. Afterwards gradients are in true units again.
+
+        Without `settle`, `p.grad` may hold this rank's gradient alone until the step, which saves a round of messages.
+        """
+        if scale != 1 and (earlier := self._locals()):
+            torch_private.foreach_mul_([_stored(gradient) for gradient in earlier], scale)
+        self._run(run, scale)
+        if scale != 1:
+            unscale(self._locals(), scale)
+        if settle and self.group.size > 1:
+            self._settle()
+
+    def collect(self, slots: Sequence[Slot], what: str) -> Pieces:
+        """Collective: finish averaging these gradients."""
+        gradients = self._fresh(slots, what)
+        if self.group.size > 1:
+            self._average(slots, what)
+            gradients = {slot: slot.param.grad for slot in slots}
+        return {slot: gradient for slot, gradient in gradients.items() if gradient is not None}
+
+    def clipper(self, pieces: Pieces) -> Clipper:
+        return Clipper([slot.param for slot in pieces], pieces.values(), self.device, self._combine)
+
+    def _combine(self, values: Tensor, operation: Any) -> Tensor:
+        """Turn a statistic of this rank's pieces into one of the whole gradients."""
+        return values
+
+    def edited(self, pieces: Pieces) -> None:
+        """All ranks changed these alike, so there is no need to average them again."""
+        for slot, gradient in pieces.items():
+            if slot in self._averaged and gradient is not None:
+                self._averaged[slot] = weakref.ref(gradient), version_of(gradient)
+
+    def consume(self, slots: Iterable[Slot]) -> None:
+        for slot in slots:
+            slot.param.grad = self.consumed(slot)
+
+    def consumed(self, slot: Slot, *, anew: bool = False) -> Consumed:
+        if anew or slot not in self._consumed:
+            self._consumed[slot] = Consumed.of(slot, self)
+        return self._consumed[slot]
+
+    def set_to_zero(self, slot: Slot) -> None:
+        slot.param.grad = torch.zeros_like(slot.param)
+
+    def has_pending(self, slots: Iterable[Slot]) -> bool:
+        return any(slot.param.grad is not None and type(slot.param.grad) is not Consumed for slot in slots)
+
+    def drop_accumulators(self) -> None:
+        """Let go of any `AccumulateGrad` nodes that are kept between backwards."""
+
+    def close(self) -> None:
+        self.drop_accumulators()
+        for slot in self._slots:
+            if isinstance(slot.param.grad, Placeholder):
+                slot.param.grad = None
+        self._consumed.clear()
+
+    def _run(self, run: Callable[[], None], scale: float) -> None:
+        run()
+
+    def _locals(self) -> list[Tensor]:
+        """The tensors that the coming backward may add to."""
+        gradients = (slot.param.grad for slot in self._slots if slot.param.requires_grad)
+        return [g.detach() for g in gradients if g is not None and not isinstance(g, Placeholder)]
+
+    def _settle(self) -> None:
+        self._average([slot for bucket in self._whole_buckets for slot in bucket.slots], "ending a backward")
+
+    def _fresh(self, slots: Sequence[Slot], what: str) -> Pieces:
+        gradients: Pieces = {slot: slot.param.grad for slot in slots}
+        for slot, gradient in gradients.items():
+            if type(gradient) is Consumed:
+                raise RuntimeError(
+                    f"While {what}: the gradient of {slot.name} was consumed by the last step and has not been cleared "
+                    "since, so it can't be added to or applied again. Call `optimizer.zero_grad()` between steps."
+                )
+        return gradients
+
+    def _average(self, slots: Sequence[Slot], what: str) -> None:
+        """A parameter that any rank reached gets a gradient on all of them, as under DDP."""
+        changed = mask_of(slot for slot in slots if self._is_unaveraged(slot))
+        self._all_reduce(self.group.agree(what, changed))
+
+    def _is_unaveraged(self, slot: Slot) -> bool:
+        gradient = slot.param.grad
+        if gradient is None or type(gradient) is Consumed:
+            return False
+        reference, version = self._averaged.get(slot, (None, None))
+        return reference is None or reference() is not gradient or version != version_of(gradient)
+
+    def _all_reduce(self, mask: int) -> None:
+        started = []
+        for bucket in self._whole_buckets:
+            if bucket.mask & mask:
+                slots = [slot for slot in bucket.slots if slot.bit & mask]
+                flat = self._pack(slots)
+                started.append((collectives.start_all_reduce(self.group, flat), slots))
+        for work, slots in started:
+            work.wait()
+            for slot in slots:
+                gradient = slot.param.grad
+                assert gradient is not None
+                self._averaged[slot] = weakref.ref(gradient), version_of(gradient)
+
+    def _pack(self, slots: list[Slot]) -> Tensor:
+        """Move these gradients, divided by the number of ranks, into one buffer. Each keeps its identity."""
+        sizes = [slot.shape.numel() for slot in slots]
+        flat = torch.empty(sum(sizes), dtype=slots[0].param.dtype, device=self.device)
+        gradients, views = [], []
+        for slot, span in zip(slots, flat.split(sizes), strict=True):
+            gradient = slot.param.grad
+            if gradient is None or type(gradient) is Consumed:
+                gradient = slot.param.grad = torch.zeros_like(slot.param)
+            require_dense(slot, gradient)
+            gradients.append(gradient)
+            if gradient.is_contiguous():
+                views.append(span.view(slot.shape))
+            else:  # Fused optimizers need a gradient in its parameter's memory format, which autograd gave it.
+                views.append(span.as_strided(slot.shape, torch.empty_like(gradient, device="meta").stride()))
+        with torch.no_grad():
+            torch_private.foreach_copy_(views, gradients)
+        for gradient, view in zip(gradients, views, strict=True):
+            gradient.data = view
+        return flat.div_(self.group.size)
+
+
+def require_dense(slot: Slot, gradient: Tensor) -> None:
+    if gradient.layout != torch.strided:
+        raise RuntimeError(f"{slot.name} has a sparse gradient, which can't be sharded. Build it with `sparse=False`.")
+
+
+def _stored(gradient: Tensor) -> Tensor:
+    return torch_private.sparse_values(gradient) if gradient.is_sparse else gradient
+
+
+def unscale(gradients: list[Tensor], scale: float) -> None:
+    if gradients := [_stored(gradient) for gradient in gradients]:
+        torch_private.foreach_mul_(gradients, 1 / scale)
+        # An overflow becomes NaN, which survives clipping by value where infinity would not.
+        for gradient in gradients:
+            gradient.nan_to_num_(math.nan, math.nan, math.nan)

@@ -1,0 +1,93 @@
+"""Stage 3: gathering whole values, holding them and releasing them. The coordinator says when."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from gan_zero import torch_private
+from gan_zero.comm.group import Group
+from gan_zero.zero.deepspeed.stage3 import start_gather
+from gan_zero.zero.stage3.shard import Shard
+
+_LARGEST_BATCH = 2**24  # Elements. A gather needs its size again as a buffer.
+
+
+@contextlib.contextmanager
+def outside_autograd() -> Iterator[None]:
+    # Tensors gathered in inference mode could not be used for training afterwards.
+    with torch.inference_mode(False), torch.no_grad(), torch_private.outside_func_transforms():
+        yield
+
+
+class GatheredWeights:
+    def __init__(self, group: Group, device: torch.device) -> None:
+        self._group, self._device = group, device
+        self.held: set[Shard] = set()  # Whole or arriving.
+        self.by_address: dict[int, Shard] = {}  # Gathered values, each at the start of a storage of its own.
+
+    def request(self, shards: Iterable[Shard]) -> None:
+        """Collective: begin one gather of those that are not held."""
+        if not (missing := [shard for shard in shards if shard not in self.held]):
+            return
+        finish = self._start(missing, f"gathering {missing[0].name}")
+
+        def arrive() -> None:
+            with outside_autograd():
+                for shard, whole in zip(missing, finish(), strict=True):
+                    shard.arriving = None
+                    self.hold(shard, whole)
+                    self.by_address[whole.data_ptr()] = shard
+
+        for shard in missing:
+            shard.arriving = arrive
+        self.held.update(missing)
+
+    def wait(self, shards: Iterable[Shard]) -> None:
+        for shard in shards:
+            if shard.arriving:
+                shard.arriving()
+
+    def obtain(self, shards: Sequence[Shard]) -> None:
+        """Collective: make any number of them whole now."""
+        for batch in _batches([shard for shard in shards if shard not in self.held]):
+            self.request(batch)
+            self.wait(batch)
+        self.wait(shards)
+
+    def refill(self, shards: Sequence[Shard]) -> None:
+        """Collective: overwrite their whole values, in place, from the partitions."""
+        for batch in _batches(shards):
+            finish = self._start(batch, "gathering updated weights")
+            with outside_autograd():
+                torch_private.foreach_copy_([shard.whole for shard in batch], finish())
+
+    def hold(self, shard: Shard, whole: Tensor) -> None:
+        shard.whole = whole
+        self.held.add(shard)
+
+    def release(self, shard: Shard) -> None:
+        self.wait([shard])
+        if shard.whole is not None and self.by_address.get(shard.whole.data_ptr()) is shard:
+            del self.by_address[shard.whole.data_ptr()]
+        shard.whole = None
+        self.held.discard(shard)
+
+    def _start(self, shards: Sequence[Shard], what: str) -> Callable[[], list[Tensor]]:
+        self._group.agree(what, key=hash(tuple(shard.index for shard in shards)))
+        with outside_autograd():
+            return start_gather(self._group, [shard.partition for shard in shards], self._device)
+
+
+def _batches(shards: Sequence[Shard]) -> Iterator[list[Shard]]:
+    batch: list[Shard] = []
+    count = 0
+    for shard in shards:
+        if batch and count + shard.stub.numel() > _LARGEST_BATCH:
+            yield batch
+            batch, count = [], 0
+        batch.append(shard)
+        count += shard.stub.numel()
+    if batch:
+        yield batch

@@ -1,0 +1,154 @@
+"""Stage 3: each rank holds and updates a partition of every weight."""
+
+import contextlib
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from gan_zero import torch_private
+from gan_zero.comm.group import Group
+from gan_zero.patching import patched
+from gan_zero.zero.layout import Slot
+from gan_zero.zero.settings import Settings
+from gan_zero.zero.stage3 import hooks
+from gan_zero.zero.stage3.coordinator import Coordinator, holder_of
+from gan_zero.zero.stage3.parameter import shard_of
+from gan_zero.zero.stage3.shard import Shard
+from gan_zero.zero.weights.drift import drifted
+from gan_zero.zero.weights.replicated import Source, Weights
+
+
+def is_shardable(param: nn.Parameter) -> bool:
+    return param.is_floating_point() and param.numel() > 0 and not param.is_meta
+
+
+def shards_of(params: Iterable[Tensor]) -> list[Shard]:
+    return [shard for param in params if (shard := shard_of(param)) is not None]
+
+
+def coordinator_of(model: nn.Module) -> Coordinator | None:
+    coordinators = {holder_of(shard) for shard in shards_of(model.parameters())}
+    if len(coordinators) > 1:
+        raise ValueError("Parts of this model were sharded separately. Build them in one `GANZero.init_sharded` block.")
+    return next(iter(coordinators), None)
+
+
+@contextlib.contextmanager
+def converting(model: nn.Module) -> Iterator[None]:
+    """Let sharded parameters change their dtype, which they may only while no engine holds them."""
+    if (coordinator := coordinator_of(model)) is None:
+        yield
+        return
+    coordinator.configure(coordinator.settings, coordinator.device)
+    with patched(coordinator, building=True):
+        yield
+
+
+def unshard(model: nn.Module) -> None:
+    """Collective: make a sharded model plain again, as a lower stage needs it."""
+    if (coordinator := coordinator_of(model)) is not None:
+        coordinator.configure(coordinator.settings, coordinator.device)
+        for shard in shards_of(model.parameters()):
+            coordinator.remove(shard, coordinator.fetch(shard))
+        for module in model.modules():
+            hooks.remove(module)
+
+
+class PartitionedWeights(Weights):
+    """Frozen networks and parameters in no optimizer are partitioned like the players'."""
+
+    def __init__(
+        self, model: nn.Module, slots: Iterable[Slot], settings: Settings, group: Group, device: torch.device
+    ) -> None:
+        self._model = model
+        self._coordinator = coordinator = coordinator_of(model) or Coordinator(settings, group, device)
+        coordinator.configure(settings, device)
+        self._shards: dict[Slot, Shard] = {}
+        for slot in slots:
+            if is_shardable(slot.param):
+                shard = self._shards[slot] = shard_of(slot.param) or coordinator.add(slot.param, slot.name)
+                shard.name = slot.name
+                slot.managed, slot.start, slot.size = shard.partition.twin, shard.start, shard.size
+        coordinator.forget_traces()
+
+    def adopt(self, slots: Sequence[Slot]) -> None:
+        coordinator, settings = self._coordinator, self._coordinator.settings
+        compiled = [(name, module) for name, module in self._model.named_modules() if torch_private.is_compiled(module)]
+        persistent = set(shards_of(param for _, module in compiled for param in module.parameters()))
+        if persistent and not coordinator.is_local:
+            warnings.warn(
+                f"Stage 3 keeps the weights of {compiled[0][0] or 'the model'} whole, because it is compiled or "
+                "scripted and so reads them without going through Python. Leave it eager to shard them.",
+                stacklevel=2,
+            )
+        room = settings.total_persistent_elements
+        for shard in self._shards.values():
+            if coordinator.is_local or shard.stub.numel() <= min(settings.persistent_elements, room):
+                room -= shard.stub.numel()
+                persistent.add(shard)
+        coordinator.make_persistent(sorted(persistent, key=lambda shard: shard.index))
+        for module in self._model.modules():
+            if not persistent.issuperset(shards_of(module.parameters(recurse=False))):
+                hooks.install(module)
+            elif not torch_private.is_scripted(module):
+                hooks.remove(module)
+
+    def announce(self, label: str) -> None:
+        self._coordinator.prefetcher.announce(label)
+
+    def end_pass(self) -> None:
+        self._coordinator.end_pass()
+
+    def before_update(self, slots: Sequence[Slot]) -> None:
+        self._quiesce()
+        if private := next((slot for slot in slots if self._shards[slot].private), None):
+            raise drifted(private.name)
+        self._coordinator.write_back(self._shards[slot] for slot in slots)
+        super().before_update(slots)
+
+    def after_update(self, slots: Sequence[Slot]) -> None:
+        super().after_update(slots)
+        self._coordinator.refresh(self._shards[slot] for slot in slots)
+
+    def copy_on_rank(self, slot: Slot) -> Tensor | None:
+        shard = shard_of(slot.param)
+        return super().copy_on_rank(slot) if shard is None else shard.whole if shard.pins else None
+
+    def keep_on_rank(self, slot: Slot) -> None:
+        if (shard := shard_of(slot.param)) is not None:
+            self._coordinator.make_private(shard)
+
+    def before_writes(self) -> None:
+        self._quiesce()
+        self._coordinator.write_back(self._shards.values())
+
+    def _quiesce(self) -> None:
+        """The host is about to write partitions, from which the device may still be copying if they are offloaded."""
+        self._coordinator.end_pass()
+        if self._coordinator.settings.offload_parameters and self._coordinator.device.type == "cuda":
+            torch.cuda.current_stream(self._coordinator.device).synchronize()
+
+    def after_writes(self) -> None:
+        self._coordinator.refresh(self._shards.values())
+
+    def release(self) -> None:
+        """One rank has nothing to gain from a sharded model, so it gets a plain one back."""
+        if self._coordinator.is_local:
+            unshard(self._model)
+            for slot in self._shards:
+                slot.master = None if slot.master is slot.weight else slot.master
+                slot.weight = None
+
+    def _owned(self, slot: Slot) -> Tensor:
+        if (shard := shard_of(slot.param)) is None:
+            return super()._owned(slot)
+        self._coordinator.write_back([shard])
+        return shard.owned
+
+    def _write_weight(self, slot: Slot, source: Source) -> None:
+        if (shard := shard_of(slot.param)) is None or shard.private:
+            super()._write_weight(slot, source)
+        else:
+            source(shard.start, shard.owned)

@@ -1,1 +1,0 @@
-"""Between what a rank holds and what a checkpoint holds."""

@@ -1,1 +1,0 @@
-"""Measuring one rank's memory."""

@@ -1,0 +1,46 @@
+"""The direction of imports, the absence of circles, and the import paths of released versions."""
+
+import graphlib
+import importlib
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import grimp
+import pytest
+from processes import ROOT
+
+import gan_zero
+from gan_zero import _moved, torch_private
+
+
+def test_the_contracts_of_pyproject_hold():
+    command = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_files_form_no_circle():
+    """`gan_zero` itself names the public classes for type checkers, and imports none until it is asked for one."""
+    graph = grimp.build_graph("gan_zero", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules - {"gan_zero"}}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) > 100
+
+
+@pytest.mark.parametrize(("old", "name"), [(old, name) for old, names in _moved.MOVED.items() for name in names])
+def test_a_pickle_may_name_an_import_path_of_a_release(old, name):
+    found = pickle.loads(f"cgan_zero.{old}\n{name}\n.".encode())
+    assert found.__name__ == name and found is getattr(importlib.import_module(found.__module__), name)
+    if name in gan_zero.__all__:
+        assert found is getattr(importlib.import_module("gan_zero.lightning" if "unified" in old else "gan_zero"), name)
+
+
+def test_an_old_path_works_as_the_first_import_of_a_program():
+    program = "import gan_zero.ranks, gan_zero.zero.usage; from gan_zero.ranks import CollectiveError"
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
+
+
+def test_a_private_name_that_torch_has_dropped_names_the_version_to_install():
+    with pytest.raises(ImportError, match=r'`_C._gone`, which torch .* lacks. Run `pip install "torch>=2.11,<=2.16"`'):
+        torch_private.find("_C._gone")
