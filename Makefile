@@ -12,7 +12,13 @@ export OMP_NUM_THREADS ?= 1
 EMULATOR := tests/emulator/run --gpus 4
 GPUS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count())")
 
-.PHONY: install demo test test-cuda lint benchmark gpu gpu-rehearsal
+# One or two files for each package. They take under two minutes on two cores.
+QUICK := tests/test_architecture.py tests/schedule tests/comm/test_group.py tests/checkpoint/test_storage.py \
+	tests/zero/test_gradients.py tests/zero/test_refusals.py tests/training/test_own_loop.py \
+	tests/memory/test_out_of_memory.py tests/frameworks/lightning/test_strategy.py \
+	tests/frameworks/lightning/resume/test_format_1_run.py tests/cli/test_schedule_command.py
+
+.PHONY: install demo test test-quick test-cuda lint benchmark gpu gpu-rehearsal
 
 install: $(VENV)/installed
 
@@ -29,6 +35,9 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest -m "not gpu" -n $(JOBS) --dist loadfile
+
+test-quick: install
+	$(BIN)/python -m pytest -m "not gpu" -n $(JOBS) --dist loadfile $(QUICK)
 
 test-cuda: install
 	$(if $(filter 0,$(GPUS)),$(EMULATOR)) $(BIN)/python -m pytest -m gpu -rfEs -n $(JOBS) --dist loadfile

@@ -43,6 +43,7 @@ for stage in range(4):
     zero.close()
 assert before == (deepspeed.get_accelerator(), deepspeed.logger.level, torch.nn.functional.linear)
 assert "__compatible_ops__" not in vars(deepspeed.ops) and not deepspeed.logger.filters
+assert "torch._inductor.compile_fx" not in sys.modules
 assert deepspeed.DeepSpeedEngine.__module__ == "deepspeed.runtime.engine"
 """
 

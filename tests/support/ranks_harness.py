@@ -42,7 +42,6 @@ from processes import python_path
 
 START_SECONDS = 240  # Covers importing everything on a busy machine; not part of a test's own time limit.
 GRACE_SECONDS = 2  # After one rank fails, the others may have a more telling error on its way.
-PRELOAD = ["torch", "torch._dynamo", "pytorch_lightning", "ranks_harness"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -238,11 +237,8 @@ def _count_gpus():
 def _fork_server(device):
     """The function that forks a rank off a process which has done the slow imports. Each kind of device has its own."""
     server = multiprocessing.forkserver.ForkServer()
-    if device == "cpu":
-        preload, environment = [*PRELOAD, "deepspeed"], {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
-    else:  # A process that has touched CUDA, as importing DeepSpeed does, can't be forked.
-        preload, environment = PRELOAD, {}
-    server.set_forkserver_preload(preload)
+    server.set_forkserver_preload(["preloaded"])
+    environment = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"} if device == "cpu" else {}
     # The fork server ignores our sys.path when it preloads.
     with mock.patch.dict(os.environ, environment, PYTHONPATH=python_path(Path(__file__).parent)):
         server.ensure_running()

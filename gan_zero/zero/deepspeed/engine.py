@@ -84,6 +84,8 @@ def start_engine(
         stack.enter_context(patched(deepspeed, DeepSpeedEngine=Engine))
         stack.enter_context(patched(engine_module, DeepSpeedZeroOptimizer=FlatOptimizer))
         stack.enter_context(patched(stage3_module, DeepSpeedZeroOptimizer_Stage3=PartitionedOptimizer))
+        # To answer this, it would import its Muon optimizer and with that torch's compiler, which takes seconds.
+        stack.enter_context(patched(engine_module, is_zero_supported_optimizer=lambda optimizer: True))
         stack.callback(debug_clear_module_and_param_names)  # These globals would keep the model alive.
         for param in (slot.managed for bucket in buckets for slot in bucket.slots):
             # DeepSpeed leaves out what is frozen at this moment, and it could then never be trained.
