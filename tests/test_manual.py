@@ -1,4 +1,4 @@
-"""The manual stays true: its programs run, its links lead somewhere, and the tests that it cites exist."""
+"""The manual stays true: its programs run, its links lead somewhere, and the files and tests that it cites exist."""
 
 import ast
 import os
@@ -10,6 +10,7 @@ import pytest
 from processes import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+CONTRIBUTING = ROOT / "CONTRIBUTING.md"
 
 
 def blocks(language):
@@ -52,7 +53,7 @@ def test_fragments_use_public_names(code):
     assert used <= set(gan_zero.__all__)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*PAGES, CONTRIBUTING], ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -60,6 +61,18 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", [*PAGES, CONTRIBUTING], ids=lambda page: page.stem)
+def test_the_files_that_a_page_names_exist(page):
+    paths = re.findall(r"`((?:gan_zero|tests|docs|examples|benchmarks)/[\w./-]*)`", page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_diagram_of_a_gradient_names_files_of_the_package():
+    (diagram,) = re.findall(r"^```text\n(.*?)^```", (ROOT / "docs/internals.md").read_text(), re.DOTALL | re.MULTILINE)
+    paths = re.findall(r"[\w/]+\.py", diagram)
+    assert paths and [path for path in paths if not (ROOT / "gan_zero" / path).exists()] == []
 
 
 def test_the_readme_lists_every_page():
@@ -74,9 +87,8 @@ def test_the_interface_page_has_every_public_name():
 
 
 def test_every_idiom_has_a_test_at_every_stage():
-    rows = re.findall(
-        r"^\| [^*|-].*\| (.*) \|$", (ROOT / "docs/migrating.md").read_text().split("\n\nWhatever")[0], re.MULTILINE
-    )
+    section = (ROOT / "docs/migrating.md").read_text().split("\n## What works at which stage\n")[1].split("\n## ")[0]
+    rows = re.findall(r"^\| [^*|-].*\| (.*) \|$", section, re.MULTILINE)
     at_every_stage = {
         f"`{node.name}`"
         for path in (ROOT / "tests/zero").glob("test_*.py")
