@@ -19,6 +19,7 @@ MOVED: dict[str, dict[str, str]] = {
     "zero.core": {"GANZero": "core"},
     "zero.usage": {},
     "zero.usage.census": {"Account": "memory.census"},
+    "zero.weights.hooks": dict.fromkeys(("_enter", "_leave"), "zero.stage3.hooks"),  # On a copy of a sharded module.
 }
 
 

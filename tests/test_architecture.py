@@ -9,6 +9,7 @@ from pathlib import Path
 
 import grimp
 import pytest
+import torch
 from processes import ROOT
 
 import gan_zero
@@ -34,6 +35,16 @@ def test_a_pickle_may_name_an_import_path_of_a_release(old, name):
     assert found.__name__ == name and found is getattr(importlib.import_module(found.__module__), name)
     if name in gan_zero.__all__:
         assert found is getattr(importlib.import_module("gan_zero.lightning" if "unified" in old else "gan_zero"), name)
+
+
+def test_the_objects_that_release_0_1_pickled_into_a_checkpoint_work():
+    extra = gan_zero.load_metadata(ROOT / "tests/checkpoint/format-1-pickles", weights_only=False)["extra"]
+    assert extra["copy"](torch.ones(2)).item() == 5
+    assert [len(extra["schedule"].due(iteration)) for iteration in range(3)] == [1, 0, 1]
+    assert extra["report"].bytes(kind="weights", place="host") == [12] and "stage 3" in str(extra["report"])
+    assert extra["ema"].state_key == "EMA(generator)" and extra["ema"].state_dict() == {"iterations": 0, "step": 0}
+    packages = gan_zero, importlib.import_module("gan_zero.lightning")
+    assert set(extra["names"]) <= {getattr(package, name) for package in packages for name in package.__all__}
 
 
 def test_an_old_path_works_as_the_first_import_of_a_program():

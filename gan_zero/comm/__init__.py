@@ -1,5 +1,6 @@
 """Everything between the ranks. No other package asks torch for the default process group.
 
 Start at `group.Group`, which the rest of the package is handed. `collectives` moves tensors within a group.
-`agreement` is the message between hosts that comes before each collective, and `liveness` notices a lost rank.
+`agreement` is the message between hosts that comes before each collective, and `liveness` notices a lost rank,
+by its `heartbeats` and under NCCL by its `lifelines`.
 """

@@ -70,8 +70,10 @@ class Agreement:
         self.lock = threading.Lock()
         self.open_blocks = 0
         self._rank, self._size = liveness.rank, liveness.size
-        self._left_behind: list[Any] = []  # The exchanges of rounds that this rank has left.
-        liveness.rounds[name] = 0
+        self._left_behind: list[
+            Any
+        ] = []  # The unfinished exchanges of rounds that this rank has left, and their group.
+        liveness.heartbeats.rounds[name] = 0
 
     def reach(self, call: Call, payload: bytes = b"") -> list[bytes]:
         """Wait until all ranks are at this call, and return their payloads."""
@@ -98,13 +100,13 @@ class Agreement:
 
     def close(self) -> None:
         """Gloo's destructor would wait for the rounds that this rank has left, so such a group is never freed."""
-        if any(not work.is_completed() for work in self._left_behind):
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object((self.host_group(), self._left_behind)))
+        if any(not work.is_completed() for work, _ in self._left_behind):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._left_behind))
 
     def _round(
         self, call: Call, tag: int, payload: bytes, deadline: float | None
     ) -> tuple[tuple[int, ...], list[bytes]] | None:
-        self._liveness.rounds[self.name] += 1
+        self._liveness.heartbeats.rounds[self.name] += 1
         head = _HEAD.pack(tag, deadline is not None, len(payload), payload[:_INLINE_BYTES])
         tags, timed, lengths, starts = zip(*map(_HEAD.unpack, self._exchange(call, head, deadline)), strict=True)
         if any(timed) and _LEFT in self._exchange(call, _STAYED):
@@ -123,6 +125,7 @@ class Agreement:
             elif call.silence is not None:
                 self._wait_while_alive(work, call, call.silence)
             work.wait()
+            self._left_behind.clear()  # Every rank has passed those rounds.
         except CollectiveError:
             raise
         except RuntimeError as error:
@@ -142,21 +145,20 @@ class Agreement:
     def _wait_or_leave(self, work: Any, call: Call, deadline: float) -> None:
         try:
             if not _ends_soon(work):
-                self._liveness.publish()  # So that a rank with less time left does not take this one for missing.
+                self._liveness.heartbeats.publish()  # Or a rank with less time left may name this one.
             while not _ends_soon(work):
                 if time.monotonic() > deadline and (missing := self._liveness.behind(self.name)):
                     arrived = name_ranks(set(range(self._size)) - set(missing))
                     raise did_not_reach(missing, call.what, f" within {call.timeout:g} s ({arrived} reached it)")
         except BaseException:  # Ctrl-C too, or this head would stand for this rank in the others' next round.
-            self._left_behind = [each for each in self._left_behind if not each.is_completed()]
-            self._left_behind += [work, self._start(_LEFT)[0]]
+            self._left_behind += [(each, self.host_group()) for each in (work, self._start(_LEFT)[0])]
             raise
 
     def _wait_while_alive(self, work: Any, call: Call, seconds: float) -> None:
+        self._left_behind.append((work, self.host_group()))  # Unless it ends.
         with self._liveness.watching(seconds):
             while not _ends_soon(work):
                 if silent := self._liveness.silent(seconds):
-                    self._left_behind.append(work)
                     raise CollectiveError(
                         f"{name_ranks(silent).capitalize()} gave no sign of life for {seconds:g} s before {call.what}. "
                         "Look in its log for a crash or a kill.",
@@ -191,6 +193,8 @@ def _ends_soon(work: Any) -> bool:
     """A wait that times out raises, but leaves the exchange running."""
     try:
         work.wait(_GLANCE)
+    except CollectiveError:  # From an `Interruption`.
+        raise
     except RuntimeError:
         return work.is_completed()
     return True

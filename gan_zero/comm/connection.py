@@ -91,7 +91,7 @@ class Connection:
         """The main thread sits in a barrier, say, while another rank waits for its part in an agreement."""
         try:
             with self.main.lock:
-                if self.liveness.rounds[self.main.name] == rounds:
+                if self.liveness.heartbeats.rounds[self.main.name] == rounds:
                     self.main.attempt(Call(_STUCK, collectives=self.count_queued()))
         except CollectiveError:
             self.liveness.interrupt()

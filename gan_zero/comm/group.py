@@ -141,7 +141,7 @@ class Group:
     def leave_words(self, error: BaseException) -> None:
         """Let the other ranks quote this error if they lose this rank. Never collective."""
         if (connection := self._existing()) is not None:
-            connection.liveness.leave_words(error)
+            connection.liveness.heartbeats.leave_words(error)
 
     def diagnose(self) -> str | None:
         """A collective has just lost its connection: say which ranks are gone, and why. Never collective."""

@@ -10,45 +10,27 @@
 import contextlib
 import json
 import os
-import socket
 import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from gan_zero import torch_private
-from gan_zero.comm.errors import name_ranks
+from gan_zero.comm.heartbeats import BEAT_SECONDS, LEFT, Heartbeats, Verdict, describe
 from gan_zero.comm.interruption import Interruption, abort_communicator
 from gan_zero.comm.lifelines import Lifelines
 
 _TICK_SECONDS = 0.1
-_BEAT_SECONDS = 0.5
-_DIAGNOSIS_SECONDS = 3.0
 _PATIENCE_SECONDS = 3.0  # Without progress, before a rank asks whether it is stuck in a barrier.
 _GRACE_SECONDS = 15.0  # Beyond `collective_timeout`, so that an agreement, which can raise, gives up first.
 _DRAIN_SECONDS = 5.0
 _READINGS = 8  # Of all ranks' beats, within the silence that is allowed.
-_WORDS_CHARACTERS = 1000
-_LEFT = "left"
 _STUCK = "Its GPU is stuck in a collective."
-_DIED = "died without an error: killed, out of host memory, or cut off with the node"
-
-
-class Beat(NamedTuple):
-    host: str = ""
-    number: int = 0
-    words: str = ""  # The error that the rank ends with, or `_LEFT`.
-    rounds: dict[str, int] = {}  # noqa: RUF012
-
-
-class Verdict(NamedTuple):
-    ranks: list[int]
-    text: str
 
 
 class Liveness:
@@ -56,24 +38,21 @@ class Liveness:
 
     def __init__(self, store: dist.Store, world: dist.ProcessGroup, lifelines: Lifelines | None) -> None:
         self.rank, self.size = world.rank(), world.size()
-        self.rounds: dict[str, int] = {}  # Begun by this rank, for each series of agreements.
+        self.heartbeats = Heartbeats(store, self.rank, self.size)
         self.breakdown: str | None = None  # Why collectives that are queued may never end.
         self._store, self._world, self._lifelines = store, weakref.ref(world), lifelines
-        self._beats, self._words = 0, ""
         self._earlier_error = getattr(sys, "last_value", None)  # As a notebook has, from any cell that failed.
-        self._verdict: Verdict | None = None
-        self._latest = [Beat()] * self.size
+        self._beats_heard = self.heartbeats.latest
         self._clock = self._read_at = 0.0  # It stops when the whole job is suspended, as real time would not.
         self._heard = [0.0] * self.size
         self._allowed_silences: list[float] = []  # Of those who are watching. The beats are read only for them.
         self._guard: tuple[Callable[[], bool], float] | None = None
         self._answer: tuple[Callable[[], bool], Callable[[int], None]] | None = None
-        self._closing, self._lock = threading.Event(), threading.Lock()
+        self._closing = threading.Event()
         self._interruption = None if lifelines is None else Interruption(self._explain_interruption)
         # NCCL's backend still knows its count of collectives once the process group has been destroyed.
         self._nccl = None if lifelines is None else torch_private.backend_of(world, torch.device("cuda"))
         self._drained = 0  # That count when the device was last known to be idle.
-        self.publish()
         # Two threads, because a store whose host has vanished blocks its caller.
         self._store_thread = _start(self._use_the_store)
         self._clock_thread = _start(self._keep_time)
@@ -81,27 +60,16 @@ class Liveness:
     # What the rest of `comm` asks.
 
     def guard(self, is_training: Callable[[], bool], timeout: float) -> None:
-        self._guard, self._words = (is_training, timeout + _GRACE_SECONDS), ""
+        self._guard, self.heartbeats.words = (is_training, timeout + _GRACE_SECONDS), ""
         self._heard = [self._clock] * self.size
 
     def answer_with(self, is_waiting: Callable[[], bool], answer: Callable[[int], None]) -> None:
         self._answer = is_waiting, answer
 
-    def publish(self) -> None:
-        with self._lock, contextlib.suppress(RuntimeError):
-            beat = Beat(socket.gethostname(), self._beats, self._words, dict(self.rounds))
-            self._store.set(f"beat/{self.rank}", json.dumps(beat))
-
-    def leave_words(self, error: BaseException) -> None:
-        self._words = f"{type(error).__name__}: {error}"[:_WORDS_CHARACTERS]
-        self.publish()
-
     def behind(self, series: str) -> list[int]:
         """The ranks that have not begun this rank's current round. None can be named once this has closed."""
         with contextlib.suppress(RuntimeError):
-            if self._is_running():
-                self.publish()
-                return [r for r, beat in enumerate(self._read()) if beat.rounds.get(series, 0) < self.rounds[series]]
+            return self.heartbeats.behind(series) if self._is_running() else []
         return []
 
     @contextlib.contextmanager
@@ -116,7 +84,7 @@ class Liveness:
             self._allowed_silences.remove(seconds)
 
     def silent(self, seconds: float) -> list[int]:
-        allowed = max(seconds, _READINGS * _BEAT_SECONDS)
+        allowed = max(seconds, _READINGS * BEAT_SECONDS)
         return [rank for rank, heard in enumerate(self._heard) if self._clock - heard > allowed and rank != self.rank]
 
     def diagnose(self, advice: str = "") -> Verdict:
@@ -126,9 +94,9 @@ class Liveness:
         """
         if self._interruption is not None:
             self._interruption.is_noticed.set()
-        ranks, text = self._find_verdict()
-        self.breakdown = text
-        return Verdict(ranks, text if " failed with " in text or _DIED in text else f"{text} {advice}".rstrip())
+        verdict = self.heartbeats.find_verdict()
+        self.breakdown = verdict.text
+        return verdict if verdict.names_a_cause else Verdict(verdict.ranks, f"{verdict.text} {advice}".rstrip())
 
     @contextlib.contextmanager
     def draining(self) -> Iterator[None]:
@@ -153,13 +121,13 @@ class Liveness:
         if (interruption := self._interruption) is None:
             return
         if not (interruption.request() and interruption.is_noticed.wait(_DRAIN_SECONDS)):
-            self._exit(f"{_STUCK} {self.breakdown or self._find_verdict().text}")
+            self._exit(f"{_STUCK} {self.breakdown or self.heartbeats.find_verdict().text}")
 
     def close(self) -> None:
         if self._closing.is_set():
             return
-        if not self._words and (error := self._fatal_error()) is not None:
-            self.leave_words(error)
+        if not self.heartbeats.words and (error := self._fatal_error()) is not None:
+            self.heartbeats.leave_words(error)
         self._closing.set()
         for thread in (self._store_thread, self._clock_thread):
             thread.join(timeout=2)
@@ -169,21 +137,15 @@ class Liveness:
     def _use_the_store(self) -> None:
         position, since = None, time.monotonic()
         try:
-            while not self._closing.wait(_BEAT_SECONDS) and (now := self._position()) is not None:
-                self._beats += 1
-                self.publish()
-                if self._verdict is None and self._store.check(["verdict"]):
-                    self._verdict = Verdict(*json.loads(self._store.get("verdict")))
+            while not self._closing.wait(BEAT_SECONDS) and (now := self._position()) is not None:
+                self.heartbeats.beat()
                 if (allowed := self._allowed_silence()) and self._clock - self._read_at >= allowed / _READINGS:
-                    self._read()
+                    self._listen_to_the_beats()
                 if now != position:
                     position, since = now, time.monotonic()
                 elif time.monotonic() - since > _PATIENCE_SECONDS and self._answer_if_awaited(*now):
                     since = time.monotonic()
-            self._words = self._words or _LEFT
-            self.publish()
-            if self.rank == 0 and self._words != _LEFT:  # Its words would go down with the store.
-                self._propose(_describe([0], self._read()))
+            self.heartbeats.end()
         except RuntimeError:  # The store's host closed its sockets, which the collectives will notice too.
             pass
         finally:
@@ -192,7 +154,7 @@ class Liveness:
     def _position(self) -> tuple[int, int] | None:
         if (world := self._world()) is None or world is not dist.group.WORLD:
             return None
-        return self.rounds.get("main", 0), torch_private.count_collectives(world)
+        return self.heartbeats.rounds.get("main", 0), torch_private.count_collectives(world)
 
     def _answer_if_awaited(self, rounds: int, collectives: int) -> bool:
         """A rank that waits in an agreement says where it is. A slow rank is not mistaken for stuck, however slow."""
@@ -208,15 +170,12 @@ class Liveness:
                 return True
         return False
 
-    def _read(self) -> list[Beat]:
-        keys = [f"beat/{rank}" for rank in range(self.size)]
-        if self._latest[0].host or self._store.check(keys):
-            before, self._latest = self._latest, [Beat(*json.loads(each)) for each in self._store.multi_get(keys)]
-            for rank, beat in enumerate(self._latest):
-                if beat != before[rank] or beat.words == _LEFT:
-                    self._heard[rank] = self._clock
+    def _listen_to_the_beats(self) -> None:
+        before, self._beats_heard = self._beats_heard, self.heartbeats.read()
+        for rank, beat in enumerate(self._beats_heard):
+            if beat != before[rank] or beat.words == LEFT:
+                self._heard[rank] = self._clock
         self._read_at = self._clock
-        return self._latest
 
     # The thread that keeps time.
 
@@ -245,7 +204,7 @@ class Liveness:
         if self._clock - self._read_at > seconds / 2:
             cause = "The store on rank 0's node has stopped answering: that node or the network is down."
         else:
-            cause = (self._verdict or _describe(silent, self._latest)).text
+            cause = (self.heartbeats.verdict or describe(silent, self._beats_heard)).text
         advice = "Resume from the last checkpoint. If a rank was merely paused, raise `collective_timeout`."
         self._exit(f"No sign of life for {seconds:g} s. {cause} {advice}")
 
@@ -263,31 +222,6 @@ class Liveness:
         guarded = [guard[1]] if (guard := self._guard) is not None and guard[0]() else []
         return min([*self._allowed_silences, *guarded], default=None)
 
-    def _find_verdict(self) -> Verdict:
-        try:
-            before = self._read()
-            for _ in range(int(_DIAGNOSIS_SECONDS / _TICK_SECONDS)):
-                time.sleep(_TICK_SECONDS)
-                if self._verdict is not None:
-                    return self._verdict
-                now = self._read()
-            others = (rank for rank in range(self.size) if rank != self.rank)
-            if not (silent := [rank for rank in others if now[rank] == before[rank] or now[rank].words]):
-                return Verdict([], "All ranks are alive, so one has left the process group, or the network has failed.")
-            self._verdict = self._propose(_describe(silent, now))
-            return self._verdict
-        except RuntimeError:
-            if failed := [rank for rank, beat in enumerate(self._latest) if beat.words and rank != self.rank]:
-                return self._verdict or _describe(failed, self._latest)
-            ended = "Rank 0, or the launcher on its node, has ended. Look in its log for the cause."
-            return self._verdict or Verdict([0], ended)
-
-    def _propose(self, verdict: Verdict) -> Verdict:
-        """The first verdict stands. Later ones would also blame the ranks that stopped because of it."""
-        standing = self._store.compare_set("verdict", "", json.dumps(verdict))
-        time.sleep(2 * _BEAT_SECONDS)  # The others must fetch it before the store's host exits.
-        return Verdict(*json.loads(standing))
-
     def _explain_interruption(self) -> str:
         return f"Rank {self.rank} had to give up a collective on its GPU. {self.breakdown or self.diagnose().text}"
 
@@ -301,19 +235,3 @@ def _start(target: Callable[[], Any]) -> threading.Thread:
     thread = threading.Thread(target=target, name="gan_zero liveness", daemon=True)
     thread.start()
     return thread
-
-
-def _describe(ranks: list[int], beats: list[Beat]) -> Verdict:
-    groups: dict[tuple[str, str], list[int]] = {}
-    for rank in ranks:
-        groups.setdefault((beats[rank].host, beats[rank].words), []).append(rank)
-    sentences = []
-    for (host, words), group in list(groups.items())[:4]:
-        who = f"{name_ranks(group).capitalize()} on {host}"
-        if words == _LEFT:
-            sentences.append(f"{who} has exited or left the process group; if that was early, look in its log.")
-        elif words:
-            sentences.append(f"{who} failed with {words.rstrip('.')}.")
-        else:
-            sentences.append(f"{who} {_DIED}.")
-    return Verdict(ranks, " ".join(sentences))

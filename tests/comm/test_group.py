@@ -4,11 +4,13 @@ import contextlib
 import os
 import random
 import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch.distributed as dist
+from cluster_processes import started
 
 from gan_zero.comm.errors import CollectiveError, name_ranks
 from gan_zero.comm.group import Group
@@ -159,3 +161,50 @@ def test_ranks_that_give_up_at_the_same_moment_recover(ranks):
     for met, calm in ranks(3).run(work):
         assert calm == [0, 1, 2]
         assert all(values == [turn] * 3 for turn, values in met)
+
+
+def test_ranks_in_training_wait_on_while_one_makes_a_call_alone(ranks):
+    def work():
+        group = Group()
+        group.meet("start")
+        message = message_of(group.meet, "save") if group.rank == 1 else None
+        return message, group.agree("stepping", 1 << 2000 * group.rank)
+
+    messages, unions = zip(*ranks(3).run(work, timeout=30), strict=True)
+    assert "Ranks 0, 2 did not reach save (ranks 0, 2 reached stepping; rank 1 reached save)" in messages[1]
+    assert unions == (1 | 1 << 2000 | 1 << 4000,) * 3
+
+
+def test_a_rank_that_goes_silent_in_a_block_is_named(ranks):
+    def work():
+        stopped = Group().meet("start", os.getpid())[1]
+        try:
+            with Group(1).together("write"):
+                if os.getpid() == stopped:
+                    os.kill(stopped, signal.SIGSTOP)
+        except CollectiveError as error:
+            os.kill(stopped, signal.SIGKILL)
+            return error.missing, str(error)
+
+    missing, message = ranks(2).outcomes(work, timeout=30)[0].value
+    assert missing == (1,) and "Rank 1 gave no sign of life for 1 s" in message
+
+
+ALONE = """
+import sys, time, torch.distributed as dist
+from gan_zero.comm.group import Group
+
+dist.init_process_group("gloo", store=dist.FileStore(sys.argv[1]), rank=int(sys.argv[2]), world_size=2)
+Group().meet("start")
+try:
+    Group(0.1).meet("save") if dist.get_rank() == 0 else time.sleep(600)
+finally:
+    dist.destroy_process_group()
+"""
+
+
+def test_a_rank_that_gave_up_on_the_others_can_exit_without_them(tmp_path):
+    command = [sys.executable, "-c", ALONE, tmp_path / "store"]
+    with started([*command, 0], tmp_path / "0") as alone, started([*command, 1], tmp_path / "1"):
+        assert alone.wait(60) == 1
+    assert "Rank 1 did not reach save" in (tmp_path / "0").read_text()

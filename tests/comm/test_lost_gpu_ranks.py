@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import sys
 import time
 
 import cluster_job as job
@@ -84,6 +85,7 @@ def test_a_queued_collective_does_not_hold_up_closing_after_a_death(ranks):
 
 def test_a_rank_that_has_finished_interrupts_only_those_that_wait_for_it(ranks):
     def run():
+        sys.last_value = NameError("from an earlier cell of a notebook")
         model, _ = trained()
         if dist.get_rank() == 1:
             dist.destroy_process_group()
@@ -94,6 +96,7 @@ def test_a_rank_that_has_finished_interrupts_only_those_that_wait_for_it(ranks):
             wait_on_the_gpu()
         return weights
 
+    ranks.on("cuda", 2).close()  # New processes, whose ranks have not met yet.
     weights = ranks.on("cuda", 2).run(run, timeout=SECONDS, disposable=True)[0]
     assert job.distance_from_plain(weights, 2) < 1e-4
 

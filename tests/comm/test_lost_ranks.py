@@ -102,7 +102,7 @@ def test_a_node_that_goes_silent_ends_the_others(ranks, capsys, victim, cause):
 
 def test_slow_and_finished_ranks_are_not_taken_for_dead(ranks):
     def run():
-        liveness._GRACE_SECONDS, liveness._BEAT_SECONDS = 0.5, 0.1
+        liveness._GRACE_SECONDS, liveness.BEAT_SECONDS = 0.5, 0.1
         model, zero = sharded(collective_timeout=1)
         job.train(model, zero, 3, lambda iteration: time.sleep(2.5 * (iteration == dist.get_rank() == 1)))
         if dist.get_rank() == 1:
