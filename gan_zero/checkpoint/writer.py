@@ -105,7 +105,7 @@ def _write(group: Group, path: Path, payload: _Payload) -> None:
             _require_visible(shards, group.rank, 0, group.timeout)
             manifest = _write_files(shards, group, payload)
             if group.rank != 0:
-                # Too large for the store, and reading it back shows that rank 0 sees this rank's files.
+                # Through a file, because reading it back shows that rank 0 sees what this rank wrote.
                 write_bytes(_part_path(shards, group.rank), manifest.encode())
 
         with group.together("save (committing)", error_type=CheckpointError):
