@@ -23,7 +23,7 @@ from gan_zero.zero import assembly, registry
 from gan_zero.zero.freezing import input_gradients
 from gan_zero.zero.loss_scale import LossScale
 from gan_zero.zero.optimizer import PlayerOptimizer, adopt
-from gan_zero.zero.saving import loaders, restore
+from gan_zero.zero.saving import loader_position, loaders, restore
 from gan_zero.zero.saving.snapshot import take_snapshot
 from gan_zero.zero.settings import DeepSpeedConfig, Settings
 from gan_zero.zero.stage3.init_sharded import sharding_new_parameters
@@ -166,7 +166,7 @@ class GANZero:
         """
         state = self._state
         with state.group.together("zero.save(path)"):
-            position = None if loader is None else loaders.capture(loader, state.group.size)
+            position = None if loader is None else loader_position.capture(loader, state.group.size, state.device)
         snapshot = take_snapshot(state, state.model.state_dict(keep_vars=True))
         snapshot.rank_state["loader"] = position
         snapshot.state["extra"] = extra
@@ -192,7 +192,7 @@ class GANZero:
         restore.restore_players(state, reader)
         self._loop.restore(reader)
         if loader is not None:
-            restore.restore_loader(reader, state.group, loader)
+            restore.restore_loader(reader, state.group, loader, state.device)
         restore.restore_random_state(reader, state.group, state.device)
         return extra
 

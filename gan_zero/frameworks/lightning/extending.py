@@ -1,6 +1,8 @@
 """Overriding methods of objects that Lightning has built already, and offers no way to replace."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -10,9 +12,15 @@ def extend(instance: Any, mixin: type) -> None:
         instance.__class__ = _subclass(instance.__class__, mixin)
 
 
-def revert(instance: Any, mixin: type) -> None:
-    if type(instance).__bases__[0] is mixin:
-        instance.__class__ = type(instance).__bases__[1]
+@contextlib.contextmanager
+def extended(instance: Any, mixin: type) -> Iterator[None]:
+    """`extend`, for the length of a block."""
+    own = instance.__class__
+    extend(instance, mixin)
+    try:
+        yield
+    finally:
+        instance.__class__ = own
 
 
 @functools.cache
@@ -26,4 +34,5 @@ def _subclass(base: type, mixin: type) -> type:
 
 
 def _blank(base: type, mixin: type) -> Any:
-    return object.__new__(_subclass(base, mixin))
+    """A copy is in no run that would change it back, so it has the plain class. Pickles name this signature."""
+    return object.__new__(base)

@@ -1,11 +1,9 @@
 """Lets `load_from_checkpoint` and Lightning's own strategies open a sharded checkpoint.
 
-Neither has a hook for it, so the function that they read files with is wrapped. The wrapper acts only on the directory
-of a gan-zero checkpoint, on which Lightning would raise `IsADirectoryError`.
+A hook would serve only a module or a trainer that was built with it, so the function that they read files with is
+wrapped. The wrapper acts only on the directory of a gan-zero checkpoint, where Lightning raises `IsADirectoryError`.
 """
 
-import functools
-import importlib
 import os
 from collections.abc import Callable
 from typing import Any
@@ -13,13 +11,12 @@ from typing import Any
 import torch
 
 from gan_zero.checkpoint import Reader, is_checkpoint, to_lightning
+from gan_zero.frameworks.lightning import private
 from gan_zero.torch_private import tree_map_only
 
 
-def open_directories(package: str, fabric: str) -> None:
-    for name, optimizers in ((f"{package}.core.saving", False), (f"{fabric}.plugins.io.torch_io", True)):
-        module: Any = importlib.import_module(name)
-        module.pl_load = functools.partial(_load, module.pl_load, optimizers)
+def open_directories(package: str) -> None:
+    private.wrap_file_readers(package, _load)
 
 
 def _load(

@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 _PACKAGES = {"pytorch_lightning": "gan_zero", "lightning.pytorch": "gan_zero.lightning"}
+FABRIC = {"pytorch_lightning": "lightning_fabric", "lightning.pytorch": "lightning.fabric"}
 
 
 def package_of(instance: object) -> str:
@@ -14,6 +15,10 @@ def package_of(instance: object) -> str:
 def lightning(instance: object, module: str = "") -> Any:
     """For instance `lightning(trainer, "core.optimizer")`."""
     return importlib.import_module(f"{package_of(instance)}.{module}".rstrip("."))
+
+
+def fabric(instance: object, module: str) -> Any:
+    return importlib.import_module(f"{FABRIC[package_of(instance)]}.{module}")
 
 
 def usage_note(ours: object) -> str:

@@ -3,12 +3,15 @@
 import pytorch_lightning as pl
 from pytorch_lightning.strategies import DDPStrategy, StrategyRegistry
 
+from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.ema import AveragingCallback
 from gan_zero.frameworks.lightning.load_from_checkpoint import open_directories
 from gan_zero.frameworks.lightning.module.driver import Driver
 from gan_zero.frameworks.lightning.module.module import Module
 from gan_zero.frameworks.lightning.strategy.strategy import Strategy
 from gan_zero.training.ema import MovingAverage
+
+private.check(pl.__name__)
 
 
 class GANZeroStrategy(Strategy, DDPStrategy):
@@ -29,4 +32,4 @@ class GANZeroModule(Module, pl.LightningModule):
 
 
 GANZeroStrategy.register_strategies(StrategyRegistry)
-open_directories("pytorch_lightning", "lightning_fabric")
+open_directories(pl.__name__)

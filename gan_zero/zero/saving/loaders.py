@@ -1,12 +1,16 @@
-"""What a data loader's order depends on besides its state dict."""
+"""Looking into one data loader: its samplers, its generators, and how far it can be moved on."""
 
-from collections.abc import Iterator, Sequence
+import collections
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from gan_zero.zero.saving import random_state
+# Where Lightning's `DistributedSamplerWrapper` keeps the sampler. A loop without Lightning may use that wrapper too.
+WRAPPED_SAMPLER = "_sampler"
 
 
 def is_stateful(loader: Any) -> bool:
@@ -22,7 +26,7 @@ def samplers(loader: Any) -> Iterator[Any]:
     sampler = _first(getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None))
     while sampler is not None:
         yield sampler
-        wrapped = getattr(getattr(sampler, "dataset", None), "_sampler", None)
+        wrapped = getattr(getattr(sampler, "dataset", None), WRAPPED_SAMPLER, None)
         sampler = _first(getattr(sampler, "sampler", None), wrapped)
 
 
@@ -37,16 +41,17 @@ def describe(loader: Any) -> list[Any]:
     return [length, getattr(loader, "batch_size", None), getattr(loader, "num_workers", None)]
 
 
-def capture_generators(loaders: Sequence[Any], device: torch.device) -> dict[str, Any]:
-    """The process's random generators, and those that the loaders and their samplers own."""
-    return {"process": random_state.capture(device), "own": [each.get_state() for each in _generators(loaders)]}
+def generators(loader: Any) -> list[torch.Generator]:
+    found = (getattr(owner, "generator", None) for owner in (loader, *samplers(loader)))
+    return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 
-def restore_generators(state: dict[str, Any], loaders: Sequence[Any], device: torch.device) -> None:
-    random_state.restore(state["process"], device)
-    if len(generators := _generators(loaders)) == len(state["own"]):
-        for generator, saved in zip(generators, state["own"], strict=True):
-            generator.set_state(saved)
+def set_epoch(loader: Any, epoch: int) -> None:
+    """Once on each sampler that a trainer would tell. A wrapper passes it on by itself."""
+    found = (getattr(owner, "sampler", None) for owner in (loader, getattr(loader, "batch_sampler", None)))
+    for sampler in {id(sampler): sampler for sampler in found}.values():
+        if callable(tell := getattr(sampler, "set_epoch", None)):
+            tell(epoch)
 
 
 def forget_position(loader: Any) -> None:
@@ -54,30 +59,6 @@ def forget_position(loader: Any) -> None:
     for sampler in samplers(loader):
         if getattr(sampler, "next_yielded", None) is not None:
             sampler.next_yielded = None
-
-
-def capture(loader: Any, world_size: int) -> dict[str, Any]:
-    """The position of a loader in a loop without Lightning."""
-    require_stateful(loader)
-    return {
-        "layout": [world_size, describe(loader)],
-        "state": loader.state_dict(),
-        "epochs": [getattr(sampler, "epoch", None) for sampler in samplers(loader)],
-        "generators": [generator.get_state() for generator in _generators([loader])],
-    }
-
-
-def restore(loader: Any, saved: dict[str, Any]) -> None:
-    for sampler, epoch in zip(samplers(loader), saved["epochs"], strict=False):
-        if epoch is not None and hasattr(sampler, "set_epoch"):
-            sampler.set_epoch(epoch)
-    loader.load_state_dict(saved["state"])
-    # torchdata makes its iterator now and keeps it for the next `iter`, which would otherwise draw a seed.
-    loader.state_dict()
-    if isinstance(saved["state"], dict) and saved["state"].get("_iterator_finished"):
-        forget_position(loader)
-    for generator, state in zip(_generators([loader]), saved["generators"], strict=False):
-        generator.set_state(state)
 
 
 def require_stateful(loader: Any) -> None:
@@ -89,9 +70,51 @@ def require_stateful(loader: Any) -> None:
         )
 
 
-def _generators(loaders: Sequence[Any]) -> list[torch.Generator]:
-    found = (getattr(owner, "generator", None) for loader in loaders for owner in (loader, *samplers(loader)))
-    return [generator for generator in found if isinstance(generator, torch.Generator)]
+def can_skip(loader: Any) -> bool:
+    """A sampler of the user's own may have moved on by itself."""
+    return (
+        is_indexed(loader)
+        and not is_stateful(loader)
+        and type(loader).__iter__ is DataLoader.__iter__
+        and all(type(each).__module__.startswith(("torch.", "lightning")) for each in samplers(loader))
+    )
+
+
+class _Skipper:
+    """A sampler that once leaves out its first indices, so that their samples are not loaded."""
+
+    def __init__(self, sampler: Any, count: int) -> None:
+        self._sampler, self._count = sampler, count
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._indices = iter(self._sampler)
+        return _after(self.skip, self._indices)
+
+    def skip(self) -> None:
+        collections.deque(itertools.islice(self._indices, self._count), maxlen=0)
+        self._count = 0
+
+
+def _after(action: Callable[[], None], items: Iterator[Any]) -> Iterator[Any]:
+    """Lazily, as a sampler draws its order only after the loader has drawn its seed."""
+    action()
+    yield from items
+
+
+@contextlib.contextmanager
+def skipping(loader: Any, count: int) -> Iterator[None]:
+    """An iterator that is made in this block starts after `count` batches."""
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    sampler = getattr(loader, name)
+    vars(loader)[name] = skipper = _Skipper(sampler, count)
+    try:
+        yield
+        skipper.skip()
+    finally:
+        vars(loader)[name] = sampler
 
 
 def _first(preferred: Any, other: Any) -> Any:

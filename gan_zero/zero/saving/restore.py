@@ -14,7 +14,7 @@ from gan_zero.checkpoint import CheckpointError, Reader, buffer_key, weight_key
 from gan_zero.checkpoint.keys import group_keys
 from gan_zero.comm.group import Group
 from gan_zero.zero.gradients.placeholders import Placeholder
-from gan_zero.zero.saving import loaders, optimizer_state, random_state
+from gan_zero.zero.saving import loader_position, loaders, optimizer_state, random_state
 from gan_zero.zero.saving.snapshot import class_name
 from gan_zero.zero.state import ShardedState
 from gan_zero.zero.weights.replicated import Source, fill
@@ -160,14 +160,14 @@ def restore_players(state: ShardedState, reader: Reader) -> None:
             state.shared_scale.restore(reader.state("loss_scale"))
 
 
-def restore_loader(reader: Reader, group: Group, loader: Any) -> None:
+def restore_loader(reader: Reader, group: Group, loader: Any, device: torch.device) -> None:
     """Collective. If one rank's position does not fit its loader, no rank's is used."""
     with group.together("loading the position in the data", error_type=CheckpointError):
         saved = reader.rank_state(group.rank).get("loader") if group.rank < reader.world_size else None
         fits = saved is not None and saved["layout"] == [group.size, loaders.describe(loader)]
         if all(group.meet("comparing the loaders", fits)):
             assert saved is not None
-            loaders.restore(loader, saved)
+            loader_position.restore(loader, saved, device)
         elif group.rank == 0:
             reason = "was saved with another number of ranks, batch size, length or number of workers"
             warnings.warn(

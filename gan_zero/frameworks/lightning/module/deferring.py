@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from gan_zero.frameworks.lightning import private
+from gan_zero.patching import patched
 from gan_zero.training.loop import LogEntry
 
 if TYPE_CHECKING:
@@ -30,14 +32,16 @@ class Deferring(Base):
         """The number of iterations done, across epochs and resumes."""
         if self._counters_read is not None:
             self._counters_read["self.global_step"] = True
-        return self._trainer.global_step if self._trainer else 0  # The compiler can't follow `super()` to a property.
+        trainer = private.trainer_of(self)  # The compiler can't follow `super()` to a property.
+        return trainer.global_step if trainer else 0
 
     @property
     def current_epoch(self) -> int:
         """The number of epochs done."""
         if self._counters_read is not None:
             self._counters_read["self.current_epoch"] = False
-        return self._trainer.current_epoch if self._trainer else 0
+        trainer = private.trainer_of(self)
+        return trainer.current_epoch if trainer else 0
 
 
 def deferring_logs(module: Deferring) -> contextlib.AbstractContextManager[list[LogEntry]]:
@@ -59,8 +63,5 @@ def _snapshot(value: Any) -> Any:
 
 @contextlib.contextmanager
 def _setting(module: Deferring, name: str, value: Any) -> Iterator[Any]:
-    before, vars(module)[name] = getattr(module, name), value
-    try:
+    with patched(module, **{name: value}):
         yield value
-    finally:
-        vars(module)[name] = before

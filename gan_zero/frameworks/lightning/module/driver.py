@@ -20,6 +20,11 @@ else:
 class Driver(Base):
     _module: Any = None
     _updates: Updates | None = None
+    _joined = False
+
+    def join(self, trainer: Any) -> None:
+        """Be the first callback until the run ends. `configure_callbacks` would put it after the user's."""
+        self._joined, trainer.callbacks = True, [self, *trainer.callbacks]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._module = self._updates = None
@@ -35,7 +40,7 @@ class Driver(Base):
         loop, optimizers = TrainerLoop(pl_module), name_optimizers(pl_module, trainer.optimizers)
         state = sharded_state(trainer)
         self._updates = ShardedUpdates(loop, schedule, state) if state else PlainUpdates(loop, schedule, optimizers)
-        self._shared_forward = pl_module.shared_forward if pl_module._has_shared_forward else None
+        self._shared_forward = pl_module.shared_forward if pl_module._has_shared_forward else None  # noqa: SLF001
         self._runner = Runner(loop, self._updates, shares_graphs=self._shared_forward is not None)
 
     def run_iteration(self, batch: Any) -> None:
@@ -56,11 +61,17 @@ class Driver(Base):
             self._schedulers.after_epoch()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        vars(self).clear()
+        self._leave(trainer)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._leave(trainer)
+
+    def _leave(self, trainer: Any) -> None:
         if "_schedulers" in vars(self):
             self._schedulers.stop_listening()
+        if self._joined:  # In a new list, as Lightning is going through this one.
+            trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
+        vars(self).clear()
 
     def _checked_schedule(self) -> Schedule:
         module = self._module

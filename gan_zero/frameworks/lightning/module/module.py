@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.module.deferring import Deferring
 from gan_zero.frameworks.lightning.module.driver import Driver
 from gan_zero.frameworks.lightning.namespace import mixed_namespaces, package_of
@@ -53,7 +54,7 @@ class Module(Deferring):
 
     def grad(self, output: Tensor, inputs: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
         """The differentiable gradients of `output.sum()`, for a penalty. Under fp16 they use the loss scale."""
-        if self._trainer is None:
+        if private.trainer_of(self) is None:
             return input_gradients(output, inputs, 1.0)
         if sharded_state(self.trainer) is not None:
             return self.trainer.strategy.zero.grad(output, inputs)
@@ -66,7 +67,7 @@ class Module(Deferring):
 
     @property
     def trainer(self) -> Any:
-        return self._trainer or super().trainer  # The compiler can't follow `super()` to a property.
+        return private.trainer_of(self) or super().trainer  # The compiler can't follow `super()` to a property.
 
     @trainer.setter
     def trainer(self, trainer: Any) -> None:
@@ -76,4 +77,4 @@ class Module(Deferring):
             if package_of(trainer) != package_of(self):
                 raise mixed_namespaces(self, package_of(trainer))
             if not any(isinstance(callback, Driver) for callback in trainer.callbacks):
-                trainer.callbacks.insert(0, self._driver_class())
+                self._driver_class().join(trainer)

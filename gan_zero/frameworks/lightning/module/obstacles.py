@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.namespace import lightning
 from gan_zero.frameworks.lightning.strategy.base import StrategyBase
 from gan_zero.schedule import Schedule
@@ -21,4 +22,4 @@ def _obstacle_to_graphs(trainer: Any) -> Obstacle | None:
         return f"under {type(strategy).__name__}", "Use `GANZeroStrategy` or DDP"
     if not isinstance(strategy, StrategyBase) and getattr(trainer.precision_plugin, "scaler", None) is not None:
         return "with Lightning's own loss scaler", 'Use `GANZeroStrategy`, or "bf16-mixed"'
-    return SYNCHRONISED if getattr(strategy, "_layer_sync", None) and trainer.world_size > 1 else None
+    return SYNCHRONISED if private.layer_sync(strategy) and trainer.world_size > 1 else None

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from gan_zero import torch_private
-from gan_zero.frameworks.lightning.namespace import lightning
+from gan_zero.frameworks.lightning import private
 
 
 class Schedulers:
@@ -29,7 +29,7 @@ class Schedulers:
         for config in self._configs:
             if config.interval == "step":
                 self._step(config, trainer.global_step)
-            elif not config.reduce_on_plateau and trainer.fit_loop.epoch_loop._num_ready_batches_reached():
+            elif not config.reduce_on_plateau and private.is_last_batch(trainer):
                 self._step(config, trainer.current_epoch + 1)
 
     def after_epoch(self) -> None:
@@ -40,13 +40,11 @@ class Schedulers:
 
     def _listen(self) -> Any:
         self.stop_listening()
-        parsing = lightning(self._module, "core.optimizer")
-        optimizers, schedulers, monitor = parsing._configure_optimizers(self._configure())
-        self._configs = parsing._configure_schedulers_automatic_opt(schedulers, monitor)
+        optimizers, self._configs = private.parse_optimizers(self._module, self._configure())
         for optimizer in optimizers:
             torch_private.note_step(optimizer)  # A player may start late: its scheduler need not warn of the order.
         kept = ("scheduler", "name", "interval", "frequency")
-        return list(optimizers), [{key: getattr(config, key) for key in kept} for config in self._configs]
+        return optimizers, [{key: getattr(config, key) for key in kept} for config in self._configs]
 
     def _step(self, config: Any, count: int) -> None:
         if count % config.frequency:

@@ -4,13 +4,15 @@ from typing import Any
 
 import torch
 
+from gan_zero.frameworks.lightning import private
+
 _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch")
 
 
 class LoggedValues:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._results = trainer.fit_loop.epoch_loop._results
+        self._results = private.training_results(trainer)
         # Kept aside until the module logs the name again: Lightning insists on the same options, and they may change.
         self._earlier: dict[str, dict[str, Any]] = {}
         self._stand_ins: list[str] = []
@@ -28,7 +30,7 @@ class LoggedValues:
             for key, result in self._results.items()
             if result.is_tensor and result.meta.on_epoch and not result.has_reset
         }
-        latest = self._trainer._logger_connector._callback_metrics
+        latest = private.latest_metrics(self._trainer)
         return {
             "latest": {name: value.detach().cpu() for name, value in latest.items() if type(value) is torch.Tensor},
             "totals": self._earlier | totals,
@@ -37,7 +39,7 @@ class LoggedValues:
     def restore(self, saved: dict[str, Any], *, totals: bool) -> None:
         device = self._trainer.strategy.root_device
         latest = {name: value.to(device) for name, value in saved["latest"].items()}
-        self._trainer._logger_connector._callback_metrics.update(latest)
+        private.latest_metrics(self._trainer).update(latest)
         self._earlier = dict(saved["totals"]) if totals else {}
 
     def before_epoch_end(self) -> None:

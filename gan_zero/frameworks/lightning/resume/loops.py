@@ -4,20 +4,17 @@ Lightning infers from its counters where a checkpoint was saved, and from some p
 a validation or an epoch. These loops write the place down, and on resuming do just what was left to do.
 """
 
+import contextlib
 import warnings
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
+from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.extending import extend
 from gan_zero.frameworks.lightning.resume import signals
 from gan_zero.frameworks.lightning.resume.data_position import DataPosition
 from gan_zero.frameworks.lightning.resume.logged_values import LoggedValues
 from gan_zero.zero.saving import random_state
-
-if TYPE_CHECKING:
-    from pytorch_lightning.loops import _FitLoop, _TrainingEpochLoop
-else:
-    _FitLoop = _TrainingEpochLoop = object
 
 # The places. Checkpoints hold these strings.
 BETWEEN_EPOCHS = "between epochs"
@@ -30,47 +27,62 @@ _UNFINISHED = "You're resuming from a checkpoint that ended before the epoch end
 _STOP = 1 << signals.WIDTH
 
 
-def take_over(trainer: Any, position: dict[str, Any] | None) -> None:
-    """Prepare for one `fit`, which resumes from `position` if there is one."""
+@contextlib.contextmanager
+def taken_over(trainer: Any, position: dict[str, Any] | None) -> Iterator[None]:
+    """For one `fit`, which resumes from `position` if there is one.
+
+    The loops keep their overrides afterwards, because a save after `fit` asks them where training stopped.
+    """
     loop = trainer.fit_loop
     extend(loop, FitLoop)
     extend(loop.epoch_loop, EpochLoop)
-    loop._place, loop._data, loop._generators = BETWEEN_EPOCHS, None, None
-    loop._logged = LoggedValues(trainer)
-    loop._resumed = loop._fixed = position
-    loop._continues_epoch = False
-    loop.epoch_loop._deferred, loop.epoch_loop._retry_from = [], None
+    loop.prepare(position)
+    try:
+        yield
+    finally:
+        loop.release_loaders()  # Not in the loop's `teardown`, which Lightning skips if a validation fails.
 
 
-class FitLoop(_FitLoop):
+class FitLoop(private.FitLoopHooks):
     trainer: Any
     epoch_loop: "EpochLoop"
     epoch_progress: Any
-    _place: str
-    _data: DataPosition | None
-    _logged: LoggedValues
-    _generators: dict[str, Any] | None  # As they were before the part of the loop that a resumed run would do again.
+    place: str
+    data: DataPosition | None
+    logged: LoggedValues
+    generators: dict[str, Any] | None  # As they were before the part of the loop that a resumed run would do again.
+    continues_epoch: bool
     _resumed: dict[str, Any] | None  # Until training starts.
     _fixed: dict[str, Any] | None  # The position to save, when the loop's own state no longer or not yet tells it.
-    _continues_epoch: bool
+
+    def prepare(self, position: dict[str, Any] | None) -> None:
+        self.place, self.data, self.generators = BETWEEN_EPOCHS, None, None
+        self.logged = LoggedValues(self.trainer)
+        self._resumed = self._fixed = position
+        self.continues_epoch = False
+        self.epoch_loop.prepare()
+
+    def release_loaders(self) -> None:
+        if self.data is not None:
+            self.data.close()
 
     def position(self) -> dict[str, Any] | None:
         """All that this rank needs to go on from here."""
-        if self._fixed is not None or self._data is None or self._data_fetcher is None:
+        if self._fixed is not None or self.data is None or self.fetcher is None:
             return self._fixed
-        progress, place = self.epoch_loop.batch_progress, self._place
+        progress, place = self.epoch_loop.batch_progress, self.place
         if place == IN_BATCH and progress.current.processed == progress.current.ready:  # type: ignore[attr-defined]
             place = AFTER_BATCH
         return {
             "place": place,
             "epoch": self.epoch_progress.current.processed - (place == AFTER_EPOCH),
             "batches": progress.current.ready,
-            "last_batch": self.epoch_loop._num_ready_batches_reached(),
+            "last_batch": private.is_last_batch(self.trainer),
             "layout": self._layout(),
-            "loaded_in_epoch": self._last_train_dl_reload_epoch,
-            "data": self._data.capture(self._data_fetcher),
-            "generators": self._generators or self._data.generators(),
-            "logged": self._logged.capture(),
+            "loaded_in_epoch": self.loaded_in_epoch,
+            "data": self.data.capture(self.fetcher),
+            "generators": self.generators or self.data.generators(),
+            "logged": self.logged.capture(),
         }
 
     def run(self) -> None:
@@ -79,40 +91,40 @@ class FitLoop(_FitLoop):
         super().run()
 
     def setup_data(self) -> None:
-        first = self._data is None
+        first = self.data is None
         super().setup_data()
-        if first and self._data is not None and self._resumed is not None:
-            self._restore_data(self._data, self._resumed)
+        if first and self.data is not None and self._resumed is not None:
+            self._restore_data(self.data, self._resumed)
 
     def on_run_start(self) -> None:
         super().on_run_start()
         saved, self._resumed, self._fixed = self._resumed, None, None
-        if saved is None or self._data is None or saved["generators"] is None:
+        if saved is None or self.data is None or saved["generators"] is None:
             return
         if saved["layout"] == self._layout():
-            self._data.set_generators(saved["generators"])
+            self.data.set_generators(saved["generators"])
         else:
             random_state.restore(saved["generators"]["process"], self.trainer.strategy.root_device)
 
     def on_advance_start(self) -> None:
-        if not self._continues_epoch:
-            self._generators = self._data.generators() if self._data else None
+        if not self.continues_epoch:
+            self.generators = self.data.generators() if self.data else None
             super().on_advance_start()
-            self._generators = None
+            self.generators = None
         elif (bar := self.trainer.progress_bar_callback) is not None:
             bar.on_train_epoch_start(self.trainer, self.trainer.lightning_module)
 
     def on_advance_end(self) -> None:
-        assert self._data is not None and self._data_fetcher is not None
+        assert self.data is not None and self.fetcher is not None
         # At `max_steps` Lightning ends the epoch early. A longer run would have gone on with it.
-        unfinished = not (self.epoch_loop._num_ready_batches_reached() or self._data_fetcher.done)
+        unfinished = not (private.is_last_batch(self.trainer) or self.fetcher.done)
         self._fixed = self.position() if unfinished else None
-        self._place = AFTER_EPOCH
-        self._data.end_epoch()
-        self._logged.before_epoch_end()
+        self.place = AFTER_EPOCH
+        self.data.end_epoch()
+        self.logged.before_epoch_end()
         super().on_advance_end()
-        self._logged.after_epoch_end()
-        self._place = BETWEEN_EPOCHS
+        self.logged.after_epoch_end()
+        self.place = BETWEEN_EPOCHS
 
     def on_run_end(self) -> None:
         self._fixed = self.position()  # Teardown resets the loaders.
@@ -123,35 +135,35 @@ class FitLoop(_FitLoop):
 
     def teardown(self) -> None:
         super().teardown()
-        self._data = None
+        self.data = None
 
     def on_save_checkpoint(self) -> dict[str, Any]:
         """Rank 0's loader state, for Lightning's own strategies."""
         states = (position := self.position()) and position["data"]["states"]
         return {"combined_loader": states} if states else {}
 
-    def _load_combined_loader_states(self) -> None:
-        """Lightning calls this just before it makes the first iterator of new loaders."""
-        assert self._combined_loader is not None
-        first, self._data = self._data is None, DataPosition(self._combined_loader, self.trainer.strategy.root_device)
+    @contextlib.contextmanager
+    def loading_states(self) -> Iterator[None]:
+        """Around Lightning's last step before it makes the first iterator of new loaders."""
+        self.release_loaders()
+        first, self.data = self.data is None, DataPosition(self.combined_loader, self.trainer.strategy.root_device)
         epoch = self.epoch_progress.current.processed
         if first and epoch:  # Lightning sets the epoch only later, when workers have the order of epoch 0.
-            for loader in self._combined_loader.flattened:
-                self._data.set_epoch(loader, epoch)
-        super()._load_combined_loader_states()
-        self._data.before_iter(epoch)
+            self.data.set_epoch(epoch)
+        yield
+        self.data.before_iter(epoch)
 
     def _layout(self) -> list[Any]:
-        assert self._data is not None
-        return [self.trainer.world_size, self._data.layout]
+        assert self.data is not None
+        return [self.trainer.world_size, self.data.layout]
 
     def _set_counters(self, saved: dict[str, Any]) -> None:
         epoch_loop, place = self.epoch_loop, saved["place"]
         for loop in (self, epoch_loop, *(getattr(epoch_loop, name) for name in _INNER_LOOPS)):
             loop.on_iteration_done()  # Turns off Lightning's own resuming.
-        self._continues_epoch = place not in (BETWEEN_EPOCHS, AFTER_EPOCH)
-        self._place = AFTER_BATCH if place == IN_BATCH else place
-        self._logged.restore(saved["logged"], totals=self._continues_epoch)
+        self.continues_epoch = place not in (BETWEEN_EPOCHS, AFTER_EPOCH)
+        self.place = AFTER_BATCH if place == IN_BATCH else place
+        self.logged.restore(saved["logged"], totals=self.continues_epoch)
         for epochs in (self.epoch_progress.total, self.epoch_progress.current):
             _set(epochs, saved["epoch"])
             epochs.ready = epochs.started = saved["epoch"] + (place != BETWEEN_EPOCHS)
@@ -167,16 +179,16 @@ class FitLoop(_FitLoop):
             self.epoch_progress.increment_processed()
             epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
             self.epoch_progress.increment_completed()
-            self._place = BETWEEN_EPOCHS
+            self.place = BETWEEN_EPOCHS
             self._fixed = saved | {"place": BETWEEN_EPOCHS, "epoch": saved["epoch"] + 1}
 
     def _restore_data(self, data: DataPosition, saved: dict[str, Any]) -> None:
         progress = self.epoch_loop.batch_progress
-        mid_epoch = self._continues_epoch and not saved["last_batch"]
-        self._last_train_dl_reload_epoch = saved["loaded_in_epoch"]
-        if not self._continues_epoch and self._should_reload_train_dl:
+        mid_epoch = self.continues_epoch and not saved["last_batch"]
+        self.loaded_in_epoch = saved["loaded_in_epoch"]
+        if not self.continues_epoch and self.reloads_data:
             return
-        self.epoch_loop._retry_from = None
+        self.epoch_loop.retry_from = None
         if self.trainer.strategy.group.agree("comparing the loaders", saved["layout"] != self._layout()):
             if mid_epoch or data.spans_epochs:
                 self._warn(
@@ -185,15 +197,15 @@ class FitLoop(_FitLoop):
                 )
             if mid_epoch and self.max_batches != float("inf"):
                 progress.reset_on_run()
-                self._place = BETWEEN_BATCHES
-            elif self._continues_epoch and self.max_batches != float("inf"):
+                self.place = BETWEEN_BATCHES
+            elif self.continues_epoch and self.max_batches != float("inf"):
                 _set(progress.current, int(self.max_batches))
             return
-        data.restore(saved["data"], self._data_fetcher, saved["batches"] if mid_epoch else 0)
-        if not self._continues_epoch:
+        data.restore(saved["data"], self.fetcher, saved["batches"] if mid_epoch else 0)
+        if not self.continues_epoch:
             data.end_epoch()
         if not mid_epoch:
-            self.epoch_loop._retry_from = {}
+            self.epoch_loop.retry_from = {}
         elif limitation := data.limitation():
             self._warn(
                 f"{_UNFINISHED}, and the training loader has no state to restore. {limitation}. Use "
@@ -206,104 +218,103 @@ class FitLoop(_FitLoop):
             warnings.warn(message, stacklevel=2)
 
 
-class EpochLoop(_TrainingEpochLoop):
+class EpochLoop(private.EpochLoopHooks):
     trainer: Any
     _deferred: list[Callable[[], None]]
     _validation_is_due: bool | None = None  # Decided once for each batch.
-    _retry_from: dict[str, Any] | None  # Not None while a loader may still hold the position of a finished epoch.
+    retry_from: dict[str, Any] | None  # Not None while a loader may still hold the position of a finished epoch.
 
     @property
     def _outer(self) -> Any:
         return self.trainer.fit_loop
+
+    def prepare(self) -> None:
+        self._deferred, self.retry_from = [], None
 
     def defer(self, action: Callable[[], None]) -> None:
         """Run `action` once the module's hooks too have had their turn for this batch or validation."""
         self._deferred.append(action)
 
     def reset(self) -> None:
-        if not self._outer._continues_epoch:
+        if not self._outer.continues_epoch:
             super().reset()
 
     def on_run_start(self, data_fetcher: Any) -> None:
         outer = self._outer
-        if not outer._continues_epoch:
+        if not outer.continues_epoch:
             if self.trainer.current_epoch > 0 and not outer.is_resuming and not self.restarting:
-                outer._data.before_iter(outer.epoch_progress.current.processed)
-            if self._retry_from is not None:
-                self._retry_from = outer._data.generators()
+                outer.data.before_iter(outer.epoch_progress.current.processed)
+            if self.retry_from is not None:
+                self.retry_from = outer.data.generators()
             super().on_run_start(data_fetcher)
-            outer._place = BETWEEN_BATCHES
+            outer.place = BETWEEN_BATCHES
             return
-        outer._continues_epoch, self._restarting = False, True  # So that Lightning keeps the iterator.
+        outer.continues_epoch, self.restarting = False, True  # So that Lightning keeps the iterator.
         super().on_run_start(data_fetcher)
-        self._restarting = False
-        if outer._place == AFTER_BATCH:
+        self.restarting = False
+        if outer.place == AFTER_BATCH:
             self.on_advance_end(data_fetcher)
 
     def advance(self, data_fetcher: Any) -> None:
         outer = self._outer
-        outer._place, outer._generators = IN_BATCH, None
-        retry_from, self._retry_from = self._retry_from, None
+        outer.place, outer.generators = IN_BATCH, None
+        retry_from, self.retry_from = self.retry_from, None
         try:
             super().advance(data_fetcher)
         except StopIteration:
             if not retry_from or self.batch_progress.current.ready:
                 raise
             # The loader applied the last epoch's position to this one, and found nothing left.
-            outer._data.set_generators(retry_from)
+            outer.data.set_generators(retry_from)
             iter(data_fetcher)
             super().advance(data_fetcher)
 
     def on_advance_end(self, data_fetcher: Any) -> None:
         outer, trainer = self._outer, self.trainer
-        outer._place = AFTER_BATCH
-        outer._logged.merge()
+        outer.place = AFTER_BATCH
+        outer.logged.merge()
         # Lightning's own strategies know a checkpoint of this place by a batch that is not yet counted as completed.
         self._count_completed(-1)
         try:
             self._run_deferred()
             flags = signals.received(trainer) | _STOP * bool(trainer.should_stop)
-            flags = self.trainer.strategy.group.agree("ending a batch", flags)
+            flags = trainer.strategy.group.agree("ending a batch", flags)
             trainer.should_stop = bool(flags & _STOP)
-            stops = trainer.should_stop and outer._can_stop_early
-            if not (stops or self.global_step >= self.max_steps >= 0 or self._should_accumulate()):
+            stops = trainer.should_stop and outer.can_stop_early
+            if not (stops or self.global_step >= self.max_steps >= 0 or private.is_accumulating(trainer)):
                 signals.obey(trainer, flags)
         finally:
             self._count_completed(1)
 
         if trainer.enable_validation:
-            self._validation_is_due = self._should_check_val_fx(data_fetcher)
-            outer._generators = outer._data.generators() if self._validation_is_due else None
+            self._validation_is_due = self.should_validate(data_fetcher)
+            outer.generators = outer.data.generators() if self._validation_is_due else None
         scheduled = not stops or self._validation_is_scheduled(data_fetcher)
         try:
             super().on_advance_end(data_fetcher)
         finally:
             self._validation_is_due = None
-        outer._place = BETWEEN_BATCHES
-        if scheduled or self._num_ready_batches_reached():  # A longer run would not have validated here otherwise.
-            outer._generators = None
+        outer.place = BETWEEN_BATCHES
+        if scheduled or private.is_last_batch(trainer):  # A longer run would not have validated here otherwise.
+            outer.generators = None
         self._run_deferred()
 
-    def _should_check_val_fx(self, data_fetcher: Any) -> bool:
+    def should_validate(self, data_fetcher: Any) -> bool:
         if self._validation_is_due is not None:
             return self._validation_is_due
-        due = super()._should_check_val_fx(data_fetcher)
-        if self.trainer._val_check_time_interval is not None:  # Each rank has asked its own clock.
+        due = self.lightning_would_validate(data_fetcher)
+        if private.validates_by_clock(self.trainer):  # Each rank has asked its own clock.
             return bool(self.trainer.strategy.group.agree("deciding whether to validate", due))
         return due
 
     def _validation_is_scheduled(self, data_fetcher: Any) -> bool:
         self.trainer.should_stop = False
-        scheduled = super()._should_check_val_fx(data_fetcher)
+        scheduled = self.lightning_would_validate(data_fetcher)
         self.trainer.should_stop = True
         return scheduled
 
-    def _on_before_fetch(self) -> None:
-        self._outer._data.before_fetch(self._outer._data_fetcher)
-        super()._on_before_fetch()
-
-    def _broadcast_sigterm_tensor(self) -> None:
-        """It would hear rank 0 alone, and wait for the device on each batch."""
+    def before_fetch(self) -> None:
+        self._outer.data.before_fetch(self._outer.fetcher)
 
     def _run_deferred(self) -> None:
         while self._deferred:

@@ -13,17 +13,13 @@ import os
 import signal
 import subprocess
 import threading
+import weakref
 from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from gan_zero.frameworks.lightning.extending import extend
-from gan_zero.frameworks.lightning.namespace import lightning
-
-if TYPE_CHECKING:
-    from pytorch_lightning.trainer.connectors.signal_connector import _SignalConnector
-else:
-    _SignalConnector = object
+from gan_zero.frameworks.lightning import private
+from gan_zero.frameworks.lightning.namespace import fabric, lightning
 
 _log = logging.getLogger(__name__)
 
@@ -32,27 +28,35 @@ WIDTH = 2
 _STOPPED = "gan_zero: stopped by a signal"
 
 
-class Listener(_SignalConnector):
-    flags = 0
+class Listener:
+    """Stands in for Lightning's signal connector until the end of the run, as that one's handlers run collectives."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._replaced = trainer, private.signal_connector(trainer)
+        self._earlier: dict[int, Any] = {}
+        self.flags, self.received_sigterm = 0, False
 
     def register_signal_handlers(self) -> None:
         """Outside `fit` there is nothing to save, and signals keep their usual effect."""
-        if self._original_handlers or self.trainer.state.fn != "fit":
+        if self._earlier or self._trainer.state.fn != "fit" or not _in_main_thread():
             return
-        self.flags, self.received_sigterm = 0, False
         numbers = {signal.SIGTERM: TERMINATE}
-        if (number := _requeue_signal(self.trainer)) is not None and not self._has_already_handler(number):
+        number = _requeue_signal(self._trainer)
+        if number is not None and signal.getsignal(number) in (None, signal.SIG_DFL):
             numbers[number] = REQUEUE
         for number, flag in numbers.items():
-            self._original_handlers[number] = signal.getsignal(number)
-            self._register_signal(number, functools.partial(self._note, flag))
+            self._earlier[number] = signal.getsignal(number)
+            signal.signal(number, functools.partial(self._note, flag))
 
     def teardown(self) -> None:
         """A SIGTERM that came when training was over has its usual effect now."""
-        unanswered = self.flags & TERMINATE and self.trainer.state.status == "running"
-        fatal = self._original_handlers.get(signal.SIGTERM) == signal.SIG_DFL
-        super().teardown()
-        if unanswered and fatal:
+        for number, handler in self._earlier.items():
+            if handler is not None:  # Else it was set outside Python, and can't be set again.
+                signal.signal(number, handler)
+        self._replaced.received_sigterm = self.received_sigterm
+        private.set_signal_connector(self._trainer, self._replaced)
+        unanswered = self.flags & TERMINATE and self._trainer.state.status == "running"
+        if unanswered and self._earlier[signal.SIGTERM] == signal.SIG_DFL:
             signal.raise_signal(signal.SIGTERM)
 
     def _note(self, flag: int, number: int, frame: Any) -> None:
@@ -60,18 +64,21 @@ class Listener(_SignalConnector):
             with contextlib.suppress(OSError):  # Not `print`, which the signal may have interrupted.
                 os.write(2, f"{signal.Signals(number).name}: saving at the end of this batch.\n".encode())
         self.flags |= flag
-        if callable(earlier := self._original_handlers.get(number)):
+        if callable(earlier := self._earlier.get(number)):
             earlier(number, frame)
 
 
 def listen(trainer: Any) -> None:
     """Sooner than Lightning would: loading a checkpoint may take minutes."""
-    extend(trainer._signal_connector, Listener)
-    trainer._signal_connector.register_signal_handlers()
+    if isinstance(earlier := private.signal_connector(trainer), Listener):  # A run failed while tearing down.
+        earlier.flags = 0
+        earlier.teardown()
+    private.set_signal_connector(trainer, listener := Listener(trainer))
+    listener.register_signal_handlers()
 
 
 def received(trainer: Any) -> int:
-    return trainer._signal_connector.flags
+    return private.signal_connector(trainer).flags
 
 
 def obey(trainer: Any, flags: int) -> None:
@@ -84,9 +91,9 @@ def obey(trainer: Any, flags: int) -> None:
             logger.save()
         requeued = trainer.strategy.group.meet("requeueing the job", trainer.is_global_zero and _requeue())[0]
         if not requeued and not flags & TERMINATE:
-            trainer._signal_connector.flags &= ~REQUEUE
+            private.signal_connector(trainer).flags &= ~REQUEUE
             return
-    trainer._signal_connector.received_sigterm = True
+    private.signal_connector(trainer).received_sigterm = True
     raise lightning(trainer, "utilities.exceptions").SIGTERMException
 
 
@@ -96,15 +103,15 @@ def _save(trainer: Any) -> None:
     callbacks = [callback for callback in trainer.checkpoint_callbacks if hasattr(callback, "save_as_last")]
     callbacks.sort(key=lambda callback: (callback.save_weights_only, not callback.save_last))
     if on_slurm := _requeue_signal(trainer) is not None:
-        paths.append(trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir))
+        paths.append(private.next_slurm_path(trainer))
         trainer.save_checkpoint(paths[-1], weights_only=False)
     if callbacks and (callbacks[0].save_last or not on_slurm):
         paths.append(callbacks[0].save_as_last(trainer))
     elif not callbacks:
         names = itertools.chain(["last.ckpt"], (f"last-v{version}.ckpt" for version in itertools.count(1)))
         candidates = (os.path.join(trainer.default_root_dir, name) for name in names)
-        path = next(path for path in candidates if strategy._is_own(path) or not os.path.lexists(path))
-        path, own = strategy.group.meet("choosing a name", [path, strategy._is_own(path)])[0]
+        path = next(path for path in candidates if strategy.is_own_path(path) or not os.path.lexists(path))
+        path, own = strategy.group.meet("choosing a name", [path, strategy.is_own_path(path)])[0]
         if own or not on_slurm:
             paths.append(path)
             trainer.save_checkpoint(path, weights_only=False)
@@ -130,24 +137,42 @@ def _requeue_signal(trainer: Any) -> Any:
     return environment.requeue_signal if getattr(environment, "auto_requeue", False) else None
 
 
-def shield_workers(loader: Any, trainer: Any) -> None:
+def _in_main_thread() -> bool:
+    """No other may set a handler."""
+    return threading.current_thread() is threading.main_thread()
+
+
+def shield_workers(loader: Any, trainer: Any, changes: contextlib.ExitStack) -> None:
     """SLURM and `kill -- -GROUP` signal a loader's workers too, and their death would raise before the save."""
     if not getattr(loader, "num_workers", 0) or not hasattr(loader, "worker_init_fn") or trainer.state.fn != "fit":
         return
-    # Lightning adds its seeding later, and only to a loader that has no function yet.
-    lightning(trainer, "trainer.connectors.data_connector")._auto_add_worker_init_fn(loader, trainer.global_rank)
-    if getattr(loader.worker_init_fn, "func", None) is not _start_worker:
-        loader.worker_init_fn = functools.partial(_start_worker, loader.worker_init_fn, _requeue_signal(trainer))
+    if not isinstance(loader.worker_init_fn, _ShieldedStart):
+        loader.worker_init_fn = _ShieldedStart(loader.worker_init_fn, trainer)
+        changes.callback(_unshield, weakref.ref(loader))  # A run that reloads its data must not keep every loader.
 
 
-def _start_worker(start: Callable[[int], None] | None, requeue_signal: int | None, worker: int) -> None:
-    if requeue_signal is not None:
-        signal.signal(requeue_signal, signal.SIG_IGN)
-    if hasattr(signal, "sigwaitinfo"):
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=_exit_when_the_rank_says_so, daemon=True).start()
-    if start is not None:
-        start(worker)
+def _unshield(reference: weakref.ref[Any]) -> None:
+    if (loader := reference()) is not None and isinstance(loader.worker_init_fn, _ShieldedStart):
+        loader.worker_init_fn = loader.worker_init_fn.replaced
+
+
+class _ShieldedStart:
+    def __init__(self, replaced: Callable[[int], None] | None, trainer: Any) -> None:
+        self.replaced = self._start = replaced
+        self._requeue_signal = _requeue_signal(trainer)
+        # For `seed_everything(workers=True)`, which Lightning applies only to a loader that has no function.
+        if replaced is None and int(os.environ.get("PL_SEED_WORKERS", 0)):
+            seed = fabric(trainer, "utilities.seed").pl_worker_init_function
+            self._start = functools.partial(seed, rank=trainer.global_rank)
+
+    def __call__(self, worker: int) -> None:
+        if self._requeue_signal is not None:
+            signal.signal(self._requeue_signal, signal.SIG_IGN)
+        if hasattr(signal, "sigwaitinfo"):
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            threading.Thread(target=_exit_when_the_rank_says_so, daemon=True).start()
+        if self._start is not None:
+            self._start(worker)
 
 
 def _exit_when_the_rank_says_so() -> None:
@@ -172,7 +197,7 @@ def _launch(launcher: Any, function: Callable[..., Any], *args: Any, trainer: An
             launcher.kill(number)
 
     with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
+        if _in_main_thread():
             stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, relay))
         function = functools.partial(_until_stopped, trainer, function)
         result = type(launcher).launch(launcher, function, *args, trainer=trainer, **kwargs)
@@ -185,6 +210,5 @@ def _until_stopped(trainer: Any, function: Callable[..., Any], *args: Any, **kwa
     try:
         return function(*args, **kwargs)
     except lightning(trainer, "utilities.exceptions").SIGTERMException as stop:
-        lightning(trainer, "trainer.call")._interrupt(trainer, stop)
-        trainer._teardown()
+        private.interrupt(trainer, stop)
         return _STOPPED

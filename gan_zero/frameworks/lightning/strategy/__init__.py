@@ -1,1 +1,5 @@
-"""`GANZeroStrategy`: the adapter itself, and a mixin for each of its other jobs."""
+"""`GANZeroStrategy`, which shards any `LightningModule`.
+
+Start at `strategy`, whose `setup` builds the `GANZero`. `checkpoints` and `reporting` are mixins over `base` for its
+other jobs, and `precision` hands the plugin's loss scale and clipping to the players.
+"""

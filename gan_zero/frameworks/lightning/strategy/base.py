@@ -1,5 +1,6 @@
 """What the strategy's mixins share."""
 
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 from gan_zero.comm.group import Group
@@ -17,6 +18,7 @@ class StrategyBase(DDPStrategy):
     settings: Settings
     settles = True  # See `Gradients.backward`.
     _zero: GANZero | None = None
+    _changes: contextlib.ExitStack  # To the user's objects. Closing it, at the end of each run, undoes them.
 
     @property
     def zero(self) -> GANZero:

@@ -26,11 +26,13 @@ READER = "gan_zero_reader"  # In a loaded checkpoint, for the callbacks that hav
 
 
 class Checkpointing(StrategyBase):
+    _launches_from_outside: bool  # Whether the process that starts the ranks is none of them.
     _unloaded: tuple[Mapping[str, Any], bool] | None = None
     _position: dict[str, Any] | None = None
     _own_paths: frozenset[str] = frozenset()  # Those that this run has saved to or resumed from.
 
     def setup_environment(self) -> None:
+        self._changes.close()  # Lightning does not tear down if an `on_exception` hook raises.
         self._position = None
         signals.listen(self._module.trainer)
         super().setup_environment()
@@ -39,22 +41,19 @@ class Checkpointing(StrategyBase):
         """The last step of `setup`. By now any checkpoint is open, and the callbacks are final."""
         super().setup_precision_plugin()
         if (trainer := self._module.trainer).state.fn == "fit":
-            loops.take_over(trainer, self._position)
-            monitors.take_over(trainer)
+            self._changes.enter_context(loops.taken_over(trainer, self._position))
+            self._changes.enter_context(monitors.taken_over(trainer))
 
     def process_dataloader(self, dataloader: object) -> object:
-        signals.shield_workers(dataloader, self._module.trainer)
+        signals.shield_workers(dataloader, self._module.trainer, self._changes)
         return super().process_dataloader(dataloader)
 
-    def teardown(self) -> None:
-        if (trainer := getattr(self.model, "_trainer", None)) is not None:
-            monitors.release(trainer)
-        super().teardown()
-
-    def _configure_launcher(self) -> None:
-        super()._configure_launcher()
-        if self._start_method != "popen":
-            signals.relay_through(self._launcher)
+    @property
+    def launcher(self) -> Any:
+        launcher = super().launcher
+        if launcher is not None and self._launches_from_outside:
+            signals.relay_through(launcher)
+        return launcher
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         """The first thing that a save asks for, so the ranks meet here, before any hook can run a collective."""
@@ -117,8 +116,8 @@ class Checkpointing(StrategyBase):
             # The file has one loss scale, and every player starts from it.
             self.sharded.use_loss_scale(self.sharded.shared_scale)
 
-    def _is_own(self, path: str) -> bool:
-        """Also of a link to one: a save replaces the link alone."""
+    def is_own_path(self, path: str) -> bool:
+        """Whether this run saved or resumed that checkpoint. Also of a link to one: a save replaces the link alone."""
         return os.path.realpath(path) in map(os.path.realpath, self._own_paths)
 
     def _add_what_resumes(self, snapshot: storage.Snapshot, state: dict[str, Any]) -> None:

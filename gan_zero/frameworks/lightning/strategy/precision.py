@@ -1,27 +1,22 @@
 """Lightning's precision plugin keeps autocast and the hooks, and hands loss scaling and clipping to the players."""
 
-from typing import TYPE_CHECKING, Any
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import Tensor
 
-from gan_zero.frameworks.lightning.extending import extend
-from gan_zero.frameworks.lightning.namespace import lightning
+from gan_zero.patching import patched
 from gan_zero.zero.loss_scale import LossScale
 from gan_zero.zero.optimizer import PlayerOptimizer
-
-if TYPE_CHECKING:
-    from pytorch_lightning.plugins import Precision as Base
-else:
-    Base = object
 
 
 class Scaler:
     """Stands where the `GradScaler` was, for loops that reach for it."""
 
-    def __init__(self, scaler: Any) -> None:
-        self.loss_scale = LossScale(
-            scaler.get_scale(), scaler.get_growth_factor(), scaler.get_backoff_factor(), scaler.get_growth_interval()
-        )
+    def __init__(self, loss_scale: LossScale) -> None:
+        self.loss_scale = loss_scale
 
     def get_scale(self) -> float:
         return self.loss_scale.scale
@@ -44,27 +39,32 @@ class Scaler:
         self.loss_scale.restore({"scale": state["scale"], "good_steps": state["_growth_tracker"]})
 
 
-class PlayerPrecision(Base):
-    def pre_backward(self, tensor: Tensor, module: Any) -> Tensor:
-        return lightning(self, "plugins").Precision.pre_backward(self, tensor, module)
-
-    def optimizer_step(self, optimizer: Any, model: Any, closure: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        return lightning(self, "plugins").Precision.optimizer_step(self, optimizer, model, closure, **kwargs)
-
-    def clip_gradients(self, optimizer: Any, clip_val: float = 0.0, gradient_clip_algorithm: Any = "norm") -> None:
-        if not isinstance(optimizer, PlayerOptimizer):
-            super().clip_gradients(optimizer, clip_val, gradient_clip_algorithm)
-        elif clip_val > 0 and gradient_clip_algorithm == "value":
-            optimizer.clip_grad_value_(clip_val)
-        elif clip_val > 0:
-            optimizer.clip_grad_norm_(clip_val)
+def read_loss_scale(plugin: Any) -> LossScale | None:
+    if (scaler := getattr(plugin, "scaler", None)) is None or not scaler.is_enabled():
+        return None
+    rule = scaler.get_growth_factor(), scaler.get_backoff_factor(), scaler.get_growth_interval()
+    return LossScale(scaler.get_scale(), *rule, good_steps=scaler.state_dict()["_growth_tracker"])
 
 
-def take_over(plugin: Any) -> LossScale | None:
-    """Convert the plugin in place, and return its loss scale if it has one."""
-    if not isinstance(plugin, PlayerPrecision):
-        extend(plugin, PlayerPrecision)
-        if (scaler := getattr(plugin, "scaler", None)) is not None and scaler.is_enabled():
-            plugin.scaler = Scaler(scaler)
-    scaler = getattr(plugin, "scaler", None)
-    return scaler.loss_scale if isinstance(scaler, Scaler) else None
+@contextlib.contextmanager
+def taken_over(plugin: Any, loss_scale: LossScale | None) -> Iterator[None]:
+    """For one run. The plugin's own scaler then goes on from where `loss_scale` has got to."""
+    with contextlib.ExitStack() as stack:
+        # The module calls the plugin to clip, and no hook of the strategy comes between.
+        stack.enter_context(patched(plugin, clip_gradients=functools.partial(_clip, plugin.clip_gradients)))
+        if loss_scale is not None:
+            own, stand_in = plugin.scaler, Scaler(loss_scale)
+            stack.enter_context(patched(plugin, scaler=stand_in))
+            stack.callback(lambda: own.load_state_dict(stand_in.state_dict()))
+        yield
+
+
+def _clip(
+    clip_others: Callable[..., None], optimizer: Any, clip_val: float = 0.0, gradient_clip_algorithm: Any = "norm"
+) -> None:
+    if not isinstance(optimizer, PlayerOptimizer):
+        clip_others(optimizer, clip_val, gradient_clip_algorithm)
+    elif clip_val > 0 and gradient_clip_algorithm == "value":
+        optimizer.clip_grad_value_(clip_val)
+    elif clip_val > 0:
+        optimizer.clip_grad_norm_(clip_val)

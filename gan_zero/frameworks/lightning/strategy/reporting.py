@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.namespace import lightning
 from gan_zero.frameworks.lightning.strategy.base import StrategyBase
 from gan_zero.memory.out_of_memory import AT_START, explain
@@ -51,12 +52,13 @@ class Reporting(StrategyBase):
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
         # Under spawn this also runs in the launching process, where the module has no trainer.
-        state = getattr(getattr(self.lightning_module, "_trainer", None), "state", None)
+        trainer = None if self.lightning_module is None else private.trainer_of(self.lightning_module)
+        stage = trainer and trainer.state.stage
         sharded = self.sharded if self.is_sharded and not self.sharded.closed else None
         if sharded is None:
             where = AT_START
         else:
-            where = f"outside the phases, in Lightning's {state.stage.value if state and state.stage else 'main'} loop"
+            where = f"outside the phases, in Lightning's {stage.value if stage else 'main'} loop"
         explain(exception, where, self.settings, self.root_device, sharded, activations=False)
         self.group.leave_words(exception)
 

@@ -2,8 +2,9 @@
 
 import contextlib
 import datetime
-from collections.abc import Iterator
-from typing import Any, Literal
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from gan_zero.comm import collectives
 from gan_zero.comm.errors import CollectiveError
 from gan_zero.comm.group import DEFAULT_TIMEOUT
 from gan_zero.core import GANZero
+from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.namespace import lightning, mixed_namespaces, package_of, usage_note
 from gan_zero.frameworks.lightning.strategy import precision
 from gan_zero.frameworks.lightning.strategy.checkpoints import Checkpointing
@@ -73,6 +75,8 @@ class Strategy(Reporting, Checkpointing):
             start_method=start_method,
         )
         self._accumulating = False
+        self._changes = contextlib.ExitStack()
+        self._launches_from_outside = start_method != "popen"
 
     def __repr__(self) -> str:
         """The other namespace's `Trainer` quotes this when it refuses the strategy, and explains nothing itself."""
@@ -103,12 +107,11 @@ class Strategy(Reporting, Checkpointing):
         self.accelerator.setup(trainer)
         fitting = trainer.state.fn == "fit"
         self._refuse_incompatible(trainer)
-        if fitting and self._layer_sync:
-            self.model = self._layer_sync.apply(self._module)
+        if fitting and (layer_sync := private.layer_sync(self)):
+            self.model = layer_sync.apply(self._module)
         if self.settings.stage < 3 and coordinator_of(self._module) is None:
             self.precision_plugin.convert_module(self._module)
             self.model_to_device()
-        loss_scale = precision.take_over(self.precision_plugin)
         if fitting or self._zero is None or self.sharded.model is not self._module:
             optimizers: dict[str, Optimizer] = {}
             if fitting:
@@ -122,7 +125,8 @@ class Strategy(Reporting, Checkpointing):
                 device=self.root_device,
                 **self._arguments,
             )
-            self.sharded.use_loss_scale(loss_scale)
+            self.sharded.use_loss_scale(precision.read_loss_scale(self.precision_plugin))
+        self._changes.enter_context(precision.taken_over(self.precision_plugin, self.sharded.shared_scale))
         self.model_to_device()
         self.setup_precision_plugin()  # It also wraps the converted optimizers anew.
         self._finish_loading()
@@ -130,16 +134,20 @@ class Strategy(Reporting, Checkpointing):
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         if not self._accumulating:
             self._share_buffers()
-        self._accumulating = self._module.trainer.fit_loop._should_accumulate()
+        self._accumulating = private.is_accumulating(self._module.trainer)
         return super().training_step(*args, **kwargs)
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
         plugin, module = self.precision_plugin, self._module
-        loss = plugin.pre_backward(closure_loss, module)
+        loss = self._plain_precision.pre_backward(plugin, closure_loss, module)
         self.sharded.backward(
             loss, lambda scaled: plugin.backward(scaled, module, optimizer, *args, **kwargs), settle=self.settles
         )
         return plugin.post_backward(loss, module)
+
+    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        plugin, module = self.precision_plugin, self._module if model is None else model
+        return self._plain_precision.optimizer_step(plugin, optimizer, module, closure, **kwargs)
 
     def on_validation_start(self) -> None:
         if not self._accumulating:
@@ -167,13 +175,19 @@ class Strategy(Reporting, Checkpointing):
             if self._zero is not None:
                 self._zero.close()
         finally:
-            module = self.lightning_module
+            self._changes.close()
+            module: Any = self.lightning_module
             if module is not None and coordinator_of(module) is not None:
-                self._lightning_module = None  # Lightning would move it to the CPU, which takes a gather.
+                super().connect(cast(Any, None))  # Lightning would move the module to the CPU, which takes a gather.
             try:
                 super().teardown()
             finally:
-                self._lightning_module = module
+                super().connect(module)
+
+    @functools.cached_property
+    def _plain_precision(self) -> Any:
+        """The plugins' base class, which runs the hooks. A subclass would also scale the loss, as the players do."""
+        return lightning(self, "plugins").Precision
 
     def _ending_pass(self, result: Any) -> Any:
         self.sharded.weights.end_pass()

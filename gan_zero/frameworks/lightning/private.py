@@ -1,0 +1,283 @@
+"""Every private name of Lightning that gan_zero uses: accessors, and the points at which our overrides hook in.
+
+Importing the public classes runs `check` on their namespace. It catches a name that is gone, but not one whose meaning
+has changed, so run the tests on each new Lightning.
+"""
+
+import dis
+import functools
+import importlib
+import inspect
+import operator
+import pkgutil
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from gan_zero.frameworks.lightning.namespace import FABRIC, lightning
+from gan_zero.patching import patched
+from gan_zero.zero.saving.loaders import WRAPPED_SAMPLER
+
+if TYPE_CHECKING:
+    from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
+    from pytorch_lightning.loops import _FitLoop, _TrainingEpochLoop
+else:
+    EarlyStopping = ModelCheckpoint = _FitLoop = _TrainingEpochLoop = object
+
+TESTED = ">=2.6,<2.7"
+# For each class or module, the names that it has or that its functions assign.
+NAMES = {
+    "{package}:LightningModule": ("_trainer", "_current_fx_name"),
+    "{package}:Trainer": ("_signal_connector", "_checkpoint_connector", "_logger_connector", "_teardown"),
+    "{package}.callbacks:EarlyStopping": ("_run_early_stopping_check", "_validate_condition_metric"),
+    "{package}.callbacks:ModelCheckpoint": (
+        "_defer_save_until_validation",
+        "_every_n_train_steps",
+        "_find_last_checkpoints",
+        "_last_checkpoint_saved",
+        "_last_time_checked",
+        "_link_checkpoint",
+        "_monitor_candidates",
+        "_remove_checkpoint",
+        "_save_last_checkpoint",
+        "_save_topk_checkpoint",
+        "_should_skip_saving_checkpoint",
+        "_train_time_interval",
+    ),
+    "{package}.core.optimizer": ("_configure_optimizers", "_configure_schedulers_automatic_opt"),
+    "{package}.core.saving": ("pl_load",),
+    "{package}.loops:_FitLoop": (
+        "_can_stop_early",
+        "_combined_loader",
+        "_data_fetcher",
+        "_last_train_dl_reload_epoch",
+        "_load_combined_loader_states",
+        "_should_reload_train_dl",
+    ),
+    "{package}.loops:_TrainingEpochLoop": (
+        "_broadcast_sigterm_tensor",
+        "_num_ready_batches_reached",
+        "_on_before_fetch",
+        "_results",
+        "_should_accumulate",
+        "_should_check_val_fx",
+    ),
+    "{package}.loops.fetchers:_DataFetcher": ("_start_profiler",),
+    "{package}.strategies:DDPStrategy": ("_layer_sync",),
+    "{package}.trainer.call": ("_interrupt",),
+    "{package}.trainer.connectors.checkpoint_connector:_CheckpointConnector": ("hpc_save_path",),
+    "{package}.trainer.connectors.logger_connector:_LoggerConnector": ("_callback_metrics",),
+    "{package}.trainer.connectors.signal_connector:_SignalConnector": (
+        "received_sigterm",
+        "register_signal_handlers",
+        "teardown",
+    ),
+    "{package}.trainer.setup": ("_val_check_time_interval",),
+    "{package}.utilities:CombinedLoader": ("_mode",),
+    "{fabric}.plugins.io.torch_io": ("pl_load",),
+    "{fabric}.utilities.distributed:_DatasetSamplerWrapper": (WRAPPED_SAMPLER, "_sampler_list", "reset"),
+}
+
+
+def check(package: str) -> None:
+    """Raise an error that names the Lightning to install, unless this one has every name."""
+    for template, names in NAMES.items():
+        path = template.format(package=package, fabric=FABRIC[package])
+        try:
+            owner = pkgutil.resolve_name(path)
+        except (ImportError, AttributeError):
+            owner = None
+        for name in names:
+            if owner is None or not (hasattr(owner, name) or _assigns(owner, name)):
+                project = package.partition(".")[0].replace("_", "-")
+                version = importlib.import_module(package).__version__
+                raise ImportError(
+                    f"gan_zero needs `{path.replace(':', '.')}.{name}`, which {project} {version} lacks. "
+                    f'Run `pip install "{project}{TESTED}"`.'
+                )
+
+
+def _assigns(owner: Any, name: str) -> bool:
+    """Finds an instance's attribute in the code, since making a `Trainer` to look at would probe devices and print."""
+    members = (member for each in getattr(owner, "__mro__", [owner]) for member in vars(each).values())
+    codes = (inspect.unwrap(member).__code__ for member in members if inspect.isfunction(member))
+    steps = (step for code in codes if name in code.co_names for step in dis.get_instructions(code))
+    return any(step.opname == "STORE_ATTR" and step.argval == name for step in steps)
+
+
+def _alias(name: str) -> Any:
+    return property(operator.attrgetter(name), lambda owner, value: setattr(owner, name, value))
+
+
+# The module and the strategy.
+def trainer_of(module: Any) -> Any:
+    """`None` where the public property would raise."""
+    return module._trainer
+
+
+def inside_hook(module: Any, name: str) -> AbstractContextManager[None]:
+    """`self.log` takes its defaults from the hook that is running."""
+    return patched(module, _current_fx_name=name)
+
+
+def parse_optimizers(module: Any, configured: Any) -> tuple[list[Any], list[Any]]:
+    """The optimizers, and their schedulers with all the options that automatic optimization reads."""
+    parsing = lightning(module, "core.optimizer")
+    optimizers, schedulers, monitor = parsing._configure_optimizers(configured)
+    return list(optimizers), parsing._configure_schedulers_automatic_opt(schedulers, monitor)
+
+
+def layer_sync(strategy: Any) -> Any:
+    return getattr(strategy, "_layer_sync", None)  # A strategy for one device has none.
+
+
+def wrap_file_readers(package: str, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` gets Lightning's reader, whether optimizers are wanted, and the arguments. It replaces an earlier one.
+
+    One reader serves `load_from_checkpoint`, which has no hook. The other serves the default `CheckpointIO`, which only
+    the user can replace.
+    """
+    for name, optimizers in ((f"{package}.core.saving", False), (f"{FABRIC[package]}.plugins.io.torch_io", True)):
+        module: Any = importlib.import_module(name)
+        original = getattr(module.pl_load, "without_gan_zero", module.pl_load)
+        module.pl_load = functools.partial(wrapper, original, optimizers)
+        vars(module.pl_load)["without_gan_zero"] = original
+
+
+# The trainer.
+def is_accumulating(trainer: Any) -> bool:
+    return trainer.fit_loop.epoch_loop._should_accumulate()
+
+
+def is_last_batch(trainer: Any) -> bool:
+    """`trainer.is_last_batch` knows only that the loader has run out, and not that the epoch has its length."""
+    return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
+def validates_by_clock(trainer: Any) -> bool:
+    return trainer._val_check_time_interval is not None
+
+
+def training_results(trainer: Any) -> Any:
+    return trainer.fit_loop.epoch_loop._results
+
+
+def latest_metrics(trainer: Any) -> dict[str, Any]:
+    """`trainer.callback_metrics` would first compute them anew, which may take a collective."""
+    return trainer._logger_connector._callback_metrics
+
+
+def next_slurm_path(trainer: Any) -> str:
+    return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
+
+
+def signal_connector(trainer: Any) -> Any:
+    return trainer._signal_connector
+
+
+def set_signal_connector(trainer: Any, connector: Any) -> None:
+    trainer._signal_connector = connector
+
+
+def interrupt(trainer: Any, exception: BaseException) -> None:
+    """What `fit` does about an exception, short of raising it."""
+    lightning(trainer, "trainer.call")._interrupt(trainer, exception)
+    trainer._teardown()
+
+
+# Data.
+def cycles(combined_loader: Any) -> bool:
+    return combined_loader._mode == "max_size_cycle"
+
+
+def draws_into_list(sampler: Any) -> bool:
+    """Whether this is Lightning's wrapper, whose `dataset.reset` draws all the indices of the sampler in it."""
+    return hasattr(getattr(sampler, "dataset", None), "_sampler_list")
+
+
+def before_each_fetch(fetcher: Any, action: Callable[[], None]) -> AbstractContextManager[None]:
+    return patched(fetcher, _start_profiler=action)
+
+
+# Hook points. Each override calls a method with a plain name, which the subclass in `resume` supplies.
+class FitLoopHooks(_FitLoop):
+    loading_states: Callable[[], AbstractContextManager[None]]
+
+    can_stop_early = _alias("_can_stop_early")
+    combined_loader = _alias("_combined_loader")
+    fetcher = _alias("_data_fetcher")
+    loaded_in_epoch = _alias("_last_train_dl_reload_epoch")
+    reloads_data = _alias("_should_reload_train_dl")
+
+    def _load_combined_loader_states(self) -> None:
+        with self.loading_states():
+            super()._load_combined_loader_states()
+
+
+class EpochLoopHooks(_TrainingEpochLoop):
+    before_fetch: Callable[[], None]
+    should_validate: Callable[[Any], bool]
+
+    def lightning_would_validate(self, fetcher: Any) -> bool:
+        return super()._should_check_val_fx(fetcher)
+
+    def _should_check_val_fx(self, data_fetcher: Any) -> bool:
+        return self.should_validate(data_fetcher)
+
+    def _on_before_fetch(self) -> None:
+        self.before_fetch()
+        super()._on_before_fetch()
+
+    def _broadcast_sigterm_tensor(self) -> None:
+        """It would hear rank 0 alone, and wait for the device on each batch."""
+
+
+class SaverHooks(ModelCheckpoint):
+    """The plain names are long, as they come before those of a user's subclass."""
+
+    agree_on_candidates: Callable[[Any, dict[str, Tensor]], dict[str, Tensor]]
+    after_saving_last: Callable[[Any], None]
+    remove_now_or_later: Callable[[Any, str], None]
+    link_to_last: Callable[[Any, str, str], None]
+
+    steps_between_saves = _alias("_every_n_train_steps")
+    time_between_saves = _alias("_train_time_interval")
+    time_last_checked = _alias("_last_time_checked")
+    path_last_saved = _alias("_last_checkpoint_saved")
+    saves_after_validation = _alias("_defer_save_until_validation")
+    find_last_paths = _alias("_find_last_checkpoints")
+    skips_saving_now = _alias("_should_skip_saving_checkpoint")
+    collect_candidates = _alias("_monitor_candidates")
+    save_if_among_best = _alias("_save_topk_checkpoint")
+    save_or_link_last = _alias("_save_last_checkpoint")
+
+    def remove_at_once(self, trainer: Any, filepath: str) -> None:
+        super()._remove_checkpoint(trainer, filepath)
+
+    def _monitor_candidates(self, trainer: Any) -> dict[str, Tensor]:
+        return self.agree_on_candidates(trainer, super()._monitor_candidates(trainer))
+
+    def _save_last_checkpoint(self, trainer: Any, monitor_candidates: dict[str, Tensor]) -> None:
+        super()._save_last_checkpoint(trainer, monitor_candidates)
+        self.after_saving_last(trainer)
+
+    def _remove_checkpoint(self, trainer: Any, filepath: str) -> None:
+        self.remove_now_or_later(trainer, filepath)
+
+    def _link_checkpoint(self, trainer: Any, filepath: str, linkpath: str) -> None:  # type: ignore[override]
+        self.link_to_last(trainer, filepath, linkpath)
+
+
+class StopperHooks(EarlyStopping):
+    agree_on_metric: Callable[[Any], dict[str, Tensor]]
+    agreed_metric: dict[str, Tensor]
+
+    def _run_early_stopping_check(self, trainer: Any) -> None:
+        with patched(self, agreed_metric=self.agree_on_metric(trainer)):
+            super()._run_early_stopping_check(trainer)
+
+    def _validate_condition_metric(self, logs: dict[str, Tensor]) -> bool:
+        logs.update(self.agreed_metric)  # Lightning reads the value from here next.
+        return super()._validate_condition_metric(logs)
