@@ -27,6 +27,8 @@ else:
     EarlyStopping = ModelCheckpoint = _FitLoop = _TrainingEpochLoop = object
 
 TESTED = ">=2.6,<2.7"
+# `resume.loops` overrides these. They have no underscore, but their classes do.
+_LOOP_STEPS = ("reset", "run", "advance", "on_run_start", "on_advance_end", "on_save_checkpoint", "teardown")
 # For each class or module, the names that it has or that its functions assign.
 NAMES = {
     "{package}:LightningModule": ("_trainer", "_current_fx_name"),
@@ -49,6 +51,10 @@ NAMES = {
     "{package}.core.optimizer": ("_configure_optimizers", "_configure_schedulers_automatic_opt"),
     "{package}.core.saving": ("pl_load",),
     "{package}.loops:_FitLoop": (
+        *_LOOP_STEPS,
+        "setup_data",
+        "on_advance_start",
+        "on_run_end",
         "_can_stop_early",
         "_combined_loader",
         "_data_fetcher",
@@ -57,6 +63,7 @@ NAMES = {
         "_should_reload_train_dl",
     ),
     "{package}.loops:_TrainingEpochLoop": (
+        *_LOOP_STEPS,
         "_broadcast_sigterm_tensor",
         "_num_ready_batches_reached",
         "_on_before_fetch",
