@@ -16,9 +16,11 @@ MOVED: dict[str, dict[str, str]] = {
     "trainer.extending": {"_blank": f"{_LIGHTNING}.extending"},
     "trainer.resuming": {},
     "trainer.resuming.monitors": dict.fromkeys(("Saver", "Stopper"), f"{_LIGHTNING}.resume.monitors"),
+    "trainer.resuming.signals": {"_start_worker": f"{_LIGHTNING}.resume.signals"},  # On a loader that has trained.
     "trainer.standalone": dict.fromkeys(_CLASSES, f"{_LIGHTNING}.pytorch_lightning"),
     "trainer.unified": dict.fromkeys(_CLASSES, f"{_LIGHTNING}.lightning_pytorch"),
     "zero.access": dict.fromkeys(("full_state_dict", "gathered"), "zero.full_weights"),
+    "zero.averaging": dict.fromkeys(("Average", "_Shadow"), "training.average"),  # In an `EMA` that has trained.
     "zero.core": {"GANZero": "core"},
     "zero.usage": {},
     "zero.usage.census": {"Account": "memory.census"},
@@ -31,6 +33,8 @@ def register() -> None:
     for old in MOVED:
         module = sys.modules[f"gan_zero.{old}"] = ModuleType(f"gan_zero.{old}")
         vars(module)["__getattr__"] = functools.partial(_find, old)
+        if "." not in old:
+            setattr(sys.modules["gan_zero"], old, module)
 
 
 def _find(old: str, name: str) -> Any:

@@ -1,1 +1,4 @@
-"""`gan-zero check`. `launch` starts or joins the ranks, `report` prints the table, and `trial` fills one row of it."""
+"""`gan-zero check`.
+
+Start at `launch`, which starts or joins the ranks. `report` prints the table, and `trial` fills one row of it.
+"""

@@ -1,4 +1,7 @@
-"""Sharded checkpoints on disk. They know nothing of ZeRO stages, DeepSpeed or Lightning."""
+"""Sharded checkpoints on disk. They know nothing of ZeRO stages, DeepSpeed or Lightning.
+
+Start at `writer` for a save, and at `reader` for a load.
+"""
 
 from gan_zero.checkpoint.directory import is_checkpoint, remove
 from gan_zero.checkpoint.errors import CheckpointError

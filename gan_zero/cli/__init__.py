@@ -1,4 +1,4 @@
-"""The `gan-zero` command.
+"""The `gan-zero` command. Start at `main`, below.
 
 Each public module of this package adds its subcommands in `add_parsers(subparsers)`, and sets the function that
 does the work with `set_defaults(run=...)`. That function takes the parsed arguments and returns an exit status or

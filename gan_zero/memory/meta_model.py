@@ -46,8 +46,8 @@ def build(target: str, arguments: Mapping[str, Any]) -> tuple[nn.Module, dict[st
             module = factory(**arguments)
         if not isinstance(module, nn.Module):
             raise ValueError(f"{target} gave a {type(module).__name__}. Name a module class, or a function giving one.")
-        if hasattr(module, "_trainer"):
-            vars(module)["_trainer"] = types.SimpleNamespace(**_TRAINER)
+        if isinstance(getattr(type(module), "trainer", None), property):
+            module.trainer = types.SimpleNamespace(**_TRAINER)  # type: ignore[assignment]
         if hasattr(module, "configure_model"):
             with _blaming("`configure_model`"), torch.device("meta"):
                 module.configure_model()  # type: ignore[operator]

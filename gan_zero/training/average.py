@@ -28,9 +28,10 @@ class _Shadow:
 class Average:
     """Starts as a copy of the weights. With no `state`, as under Lightning's own strategies, it is whole."""
 
+    state: ShardedState | None = None  # Also for one that release 0.1.0 pickled.
+
     def __init__(self, model: nn.Module, label: str, state: ShardedState | None) -> None:
         self.model, self.label, self.state = model, label, state
-        self.group = state.group if state else Group()
         self.is_applied = False
         inside = set(model.get_submodule(label).parameters())
         self._shadows: dict[str, _Shadow] = {}
@@ -90,6 +91,10 @@ class Average:
             stack.callback(setattr, self, "is_applied", False)
             self.is_applied = True
             yield
+
+    @property
+    def group(self) -> Group:
+        return self.state.group if self.state else Group()
 
     @property
     def names(self) -> list[str]:

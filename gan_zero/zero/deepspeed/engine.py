@@ -1,6 +1,8 @@
 """The one engine and its one merged optimizer."""
 
 import contextlib
+import sys
+import types
 from typing import Any, NoReturn
 
 import deepspeed
@@ -11,13 +13,16 @@ from deepspeed.utils.debug import debug_clear_module_and_param_names
 from torch import nn
 
 from gan_zero.comm.group import Group
-from gan_zero.patching import patched
+from gan_zero.patching import patched, patched_items
 from gan_zero.zero.deepspeed.environment import accelerator_for, deepspeed_config, deepspeed_on
 from gan_zero.zero.deepspeed.stage3 import PartitionedOptimizer
 from gan_zero.zero.deepspeed.stage_1_and_2 import FlatOptimizer
 from gan_zero.zero.deepspeed.version import require_methods
 from gan_zero.zero.layout import Bucket
 from gan_zero.zero.settings import Settings
+
+# To ask whether our optimizer is its Muon, DeepSpeed would import that and with it torch's compiler, for seconds.
+_WITHOUT_MUON = {"deepspeed.runtime.zero.muon.muon_optimizer": types.SimpleNamespace(MuonWithAuxAdam=types.NoneType)}
 
 
 def _refuse(call: str, fix: str) -> NoReturn:
@@ -84,7 +89,7 @@ def start_engine(
         stack.enter_context(patched(deepspeed, DeepSpeedEngine=Engine))
         stack.enter_context(patched(engine_module, DeepSpeedZeroOptimizer=FlatOptimizer))
         stack.enter_context(patched(stage3_module, DeepSpeedZeroOptimizer_Stage3=PartitionedOptimizer))
-        # To answer this, it would import its Muon optimizer and with that torch's compiler, which takes seconds.
+        stack.enter_context(patched_items(sys.modules, **_WITHOUT_MUON))
         stack.enter_context(patched(engine_module, is_zero_supported_optimizer=lambda optimizer: True))
         stack.callback(debug_clear_module_and_param_names)  # These globals would keep the model alive.
         for param in (slot.managed for bucket in buckets for slot in bucket.slots):

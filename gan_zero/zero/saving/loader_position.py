@@ -59,9 +59,8 @@ class LoaderPosition:
         return [generator.get_state() for generator in self._owned()]
 
     def set_own_generators(self, states: list[Tensor]) -> None:
-        if len(generators := self._owned()) == len(states):
-            for generator, state in zip(generators, states, strict=True):
-                generator.set_state(state)
+        for generator, state in zip(self._owned(), states, strict=False):
+            generator.set_state(state)
 
     def set_epoch(self, epoch: int) -> None:
         for loader in self.loaders:

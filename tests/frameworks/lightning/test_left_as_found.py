@@ -80,6 +80,20 @@ def test_the_users_objects_are_as_they_were(ranks, tmp_path, verb, failing_hook)
     ranks(2).run(check)
 
 
+def test_ctrl_c_works_again_after_it_has_stopped_a_run(ranks, tmp_path):
+    def check():
+        def interrupt(*args):
+            raise KeyboardInterrupt
+
+        before = signal.getsignal(signal.SIGINT)
+        run = trainer(tmp_path, callbacks=[pl.callbacks.LambdaCallback(on_train_batch_end=interrupt)], max_epochs=1)
+        with pytest.raises(SystemExit):
+            run.fit(Evaluated(), DataLoader(Points(8), 2), DataLoader(Points(4), 2))
+        assert signal.getsignal(signal.SIGINT) is before
+
+    ranks(1).run(check)
+
+
 class Automatic(pl.LightningModule):
     def __init__(self):
         super().__init__()

@@ -44,6 +44,7 @@ class Listener:
         number = _requeue_signal(self._trainer)
         if number is not None and signal.getsignal(number) in (None, signal.SIG_DFL):
             numbers[number] = REQUEUE
+        self._earlier[signal.SIGINT] = signal.getsignal(signal.SIGINT)  # After Ctrl-C, Lightning ignores it.
         for number, flag in numbers.items():
             self._earlier[number] = signal.getsignal(number)
             signal.signal(number, functools.partial(self._note, flag))
@@ -166,13 +167,17 @@ class _ShieldedStart:
             self._start = functools.partial(seed, rank=trainer.global_rank)
 
     def __call__(self, worker: int) -> None:
-        if self._requeue_signal is not None:
-            signal.signal(self._requeue_signal, signal.SIG_IGN)
-        if hasattr(signal, "sigwaitinfo"):
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-            threading.Thread(target=_exit_when_the_rank_says_so, daemon=True).start()
-        if self._start is not None:
-            self._start(worker)
+        _start_worker(self._start, self._requeue_signal, worker)
+
+
+def _start_worker(start: Callable[[int], None] | None, requeue_signal: int | None, worker: int) -> None:
+    if requeue_signal is not None:
+        signal.signal(requeue_signal, signal.SIG_IGN)
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_exit_when_the_rank_says_so, daemon=True).start()
+    if start is not None:
+        start(worker)
 
 
 def _exit_when_the_rank_says_so() -> None:

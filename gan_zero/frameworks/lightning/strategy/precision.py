@@ -7,9 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
+from gan_zero.frameworks.lightning.namespace import lightning
 from gan_zero.patching import patched
 from gan_zero.zero.loss_scale import LossScale
 from gan_zero.zero.optimizer import PlayerOptimizer
+
+_SCALING_STEPS = ("pre_backward", "optimizer_step")
 
 
 class Scaler:
@@ -54,7 +57,9 @@ def taken_over(plugin: Any, loss_scale: LossScale | None) -> Iterator[None]:
         stack.enter_context(patched(plugin, clip_gradients=functools.partial(_clip, plugin.clip_gradients)))
         if loss_scale is not None:
             own, stand_in = plugin.scaler, Scaler(loss_scale)
-            stack.enter_context(patched(plugin, scaler=stand_in))
+            plain = lightning(plugin, "plugins").Precision  # It runs the hooks, and leaves scaling to the players.
+            steps = {name: functools.partial(getattr(plain, name), plugin) for name in _SCALING_STEPS}
+            stack.enter_context(patched(plugin, scaler=stand_in, **steps))
             stack.callback(lambda: own.load_state_dict(stand_in.state_dict()))
         yield
 

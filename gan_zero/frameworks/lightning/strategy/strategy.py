@@ -2,8 +2,7 @@
 
 import contextlib
 import datetime
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Literal, cast
 
 import torch
@@ -139,15 +138,11 @@ class Strategy(Reporting, Checkpointing):
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
         plugin, module = self.precision_plugin, self._module
-        loss = self._plain_precision.pre_backward(plugin, closure_loss, module)
+        loss = plugin.pre_backward(closure_loss, module)
         self.sharded.backward(
             loss, lambda scaled: plugin.backward(scaled, module, optimizer, *args, **kwargs), settle=self.settles
         )
         return plugin.post_backward(loss, module)
-
-    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        plugin, module = self.precision_plugin, self._module if model is None else model
-        return self._plain_precision.optimizer_step(plugin, optimizer, module, closure, **kwargs)
 
     def on_validation_start(self) -> None:
         if not self._accumulating:
@@ -183,11 +178,6 @@ class Strategy(Reporting, Checkpointing):
                 super().teardown()
             finally:
                 super().connect(module)
-
-    @functools.cached_property
-    def _plain_precision(self) -> Any:
-        """The plugins' base class, which runs the hooks. A subclass would also scale the loss, as the players do."""
-        return lightning(self, "plugins").Precision
 
     def _ending_pass(self, result: Any) -> Any:
         self.sharded.weights.end_pass()
