@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from gan_zero.checkpoint import CheckpointError, Reader, ema_key
 from gan_zero.checkpoint.keys import group_keys
 from gan_zero.training.average import Average
-from gan_zero.zero.saving.optimizer_state import source_of
+from gan_zero.zero.saving.stored import source_of
 from gan_zero.zero.state import ShardedState
 
 

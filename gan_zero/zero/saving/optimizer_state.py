@@ -14,6 +14,7 @@ from gan_zero import torch_private
 from gan_zero.comm import collectives
 from gan_zero.zero.layout import Slot
 from gan_zero.zero.player import Player
+from gan_zero.zero.saving.stored import source_of
 from gan_zero.zero.weights.replicated import Source, fill
 
 
@@ -23,13 +24,6 @@ class PerElement:
 
     source: Source
     dtype: torch.dtype
-
-
-def source_of(tensor: Tensor) -> Source:
-    def source(start: int, out: Tensor) -> None:
-        out.copy_(tensor.detach().reshape(-1)[start : start + len(out)])
-
-    return source
 
 
 def entries(player: Player) -> Iterator[tuple[Slot, dict[str, Tensor], dict[str, Any]]]:

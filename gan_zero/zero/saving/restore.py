@@ -13,41 +13,14 @@ from gan_zero import torch_private
 from gan_zero.checkpoint import CheckpointError, Reader, buffer_key, weight_key
 from gan_zero.checkpoint.keys import group_keys
 from gan_zero.comm.group import Group
-from gan_zero.zero.gradients.placeholders import Placeholder
 from gan_zero.zero.saving import loader_position, loaders, optimizer_state, random_state
 from gan_zero.zero.saving.snapshot import class_name
+from gan_zero.zero.saving.stored import Stored, source_of
 from gan_zero.zero.state import ShardedState
-from gan_zero.zero.weights.replicated import Source, fill
+from gan_zero.zero.weights.replicated import fill
 
 _LISTED = 20
 _LARGE_BUFFER = 2**16  # Elements. Smaller ones go through `load_state_dict` together, and so through its hooks.
-
-
-class Stored(Placeholder):
-    """A tensor that is still on disk. A hook that edits the state dict may use it like any other."""
-
-    reader: Reader
-    key: str
-    loaded: Tensor | None
-
-    @classmethod
-    def of(cls, reader: Reader, key: str) -> "Stored":
-        info = reader.tensors[key]
-        stored: Any = torch_private.make_wrapper_subclass(cls, info.shape, dtype=info.dtype, device=torch.device("cpu"))
-        stored.reader, stored.key, stored.loaded = reader, key, None
-        return stored
-
-    def values_or_raise(self) -> Tensor:
-        if self.loaded is None:
-            self.loaded = self.reader.read(self.key)
-        return self.loaded
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"<{self.key} in {self.reader.path}>"
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return cls.on_values(func, args, kwargs)
 
 
 def stored_state_dict(reader: Reader, group: Group) -> dict[str, Any]:
@@ -85,11 +58,11 @@ def restore_model(state: ShardedState, saved: Mapping[str, Any], *, strict: bool
     weights.before_writes()
     with state.group.together("loading the weights", error_type=CheckpointError), torch.no_grad():
         for slot, key in {slot: key for key, slot in slots.items() if key in saved}.items():
-            weights.write(slot, _source(saved[key]))
+            weights.write(slot, source_of(saved[key]))
         buffers = {id(buffer) for buffer in model.buffers() if buffer.numel() >= _LARGE_BUFFER}
         large = {key for key, value in entries.items() if id(value) in buffers and key in saved}
         for key in large:
-            fill(entries[key], _source(saved[key]), 0)
+            fill(entries[key], source_of(saved[key]), 0)
         others: Any = collections.OrderedDict(
             (key, value.values_or_raise() if isinstance(value, Stored) else value)
             for key, value in saved.items()
@@ -189,12 +162,6 @@ def _paired(state: ShardedState, saved: Mapping[str, Any]) -> list[tuple[Any, An
     if saved.keys() == state.players.keys():
         return [(player, saved[name]) for name, player in state.players.items()]
     return list(zip(state.players.values(), saved.values(), strict=True))
-
-
-def _source(tensor: Tensor) -> Source:
-    if isinstance(tensor, Stored) and tensor.loaded is None:
-        return functools.partial(tensor.reader.read_into, tensor.key)
-    return optimizer_state.source_of(tensor)
 
 
 def require_match(entries: Mapping[str, Any], saved: Mapping[str, Any], strict: bool) -> None:
