@@ -4,7 +4,7 @@ import contextlib
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ from gan_zero.training.own_loop import OwnLoop
 from gan_zero.zero import assembly, registry
 from gan_zero.zero.freezing import input_gradients
 from gan_zero.zero.loss_scale import LossScale
-from gan_zero.zero.optimizer import PlayerOptimizer, adopt
+from gan_zero.zero.optimizer import PlayerOptimizer
 from gan_zero.zero.saving import loader_position, loaders, restore
 from gan_zero.zero.saving.snapshot import take_snapshot
 from gan_zero.zero.settings import DeepSpeedConfig, Settings
@@ -77,7 +77,6 @@ class GANZero:
         torch_private.make_compiler_notice_freezing()
         with explaining_start(settings, device, model):
             self._state = state = assembly.assemble(model, optimizers, settings, device)
-        self.optimizers: dict[str, PlayerOptimizer] = {name: adopt(player) for name, player in state.players.items()}
         self._loop = OwnLoop(state)
         state.observe(Peaks(state))
         if settings.precision == "16-mixed":
@@ -98,8 +97,18 @@ class GANZero:
 
     @property
     def engine(self) -> Any:
-        """The one `DeepSpeedEngine`, or `None` after `close`."""
-        return self._state.engine
+        """The `DeepSpeedEngine`, or `None` after `close`."""
+        return next(iter(self._state.engines), None)
+
+    @property
+    def optimizers(self) -> dict[str, PlayerOptimizer]:
+        """By player. To replace an optimizer or to add a player, assign to this mapping on every rank."""
+        self._state.follow()
+        return cast(dict[str, PlayerOptimizer], self._state.optimizers)
+
+    @optimizers.setter
+    def optimizers(self, optimizers: Mapping[str, Optimizer]) -> None:
+        self._state.replace_optimizers(optimizers)
 
     @property
     def iteration(self) -> int:
@@ -180,6 +189,7 @@ class GANZero:
         """
         state = self._state
         state.writer.wait()
+        state.follow()
         with state.group.together("zero.load(path)"):
             if loader is not None:
                 loaders.require_stateful(loader)

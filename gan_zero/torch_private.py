@@ -3,15 +3,18 @@
 A name that is gone is caught here. A name whose meaning has changed is not, so run the tests on each new torch.
 """
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
+
+from gan_zero.patching import patched
 
 OLDEST_TESTED, NEWEST_TESTED = "2.11", "2.16"
 
@@ -37,6 +40,11 @@ foreach_clamp_max_, foreach_clamp_min_ = find("_foreach_clamp_max_"), find("_for
 foreach_copy_, foreach_lerp_, foreach_norm = find("_foreach_copy_"), find("_foreach_lerp_"), find("_foreach_norm")
 foreach_mul, foreach_mul_, chunk_cat = find("_foreach_mul"), find("_foreach_mul_"), find("_chunk_cat")
 tree_leaves, tree_map_only = find("utils._pytree.tree_leaves"), find("utils._pytree.tree_map_only")
+tree_map = find("utils._pytree.tree_map")
+
+# Operators.
+TorchDispatchMode: Any = find("utils._python_dispatch.TorchDispatchMode")
+schema_of = _getter("_schema", torch.ops.aten.add.Tensor)
 
 # Tensors and their subclasses.
 version_of: Callable[[Tensor], int] = _getter("_version", Tensor)
@@ -51,22 +59,29 @@ has_compatible_shallow_copy_type = find("_has_compatible_shallow_copy_type")
 in_func_transform, outside_func_transforms = find("_C._are_functorch_transforms_active"), find("_C._DisableFuncTorch")
 PROPERTIES_WITHOUT_VALUES = ("_version", "_base", "_backward_hooks", "_post_accumulate_grad_hooks")
 _storage_use_count, _storage_handle = find("_C._storage_Use_Count"), _getter("_cdata", torch.UntypedStorage)
+forbid_raw_access = find("_C._set_throw_on_mutable_data_ptr")  # C++ then raises, where it would follow a null pointer.
 
 
-def shares_storage(tensor: Tensor) -> bool:
-    """Whether another tensor has the same memory. The two references that are always there are its own and Python's."""
-    return _storage_use_count(_storage_handle(tensor.untyped_storage())) > 2
+def pass_for_parameter(tensor: Tensor) -> None:
+    """Have `isinstance` take a tensor of a subclass for an `nn.Parameter`."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+
+
+def count_sharers(tensor: Tensor) -> int:
+    """How many tensors have this one's storage, itself included. Python's object for it holds one more reference."""
+    return _storage_use_count(_storage_handle(tensor.untyped_storage())) - 1
 
 
 # Autograd.
-will_engine_execute_node, _current_graph_task = find("_C._will_engine_execute_node"), find("_C._current_graph_task_id")
+will_engine_execute_node, current_backward = find("_C._will_engine_execute_node"), find("_C._current_graph_task_id")
+at_end_of_backward = find("autograd.Variable._execution_engine.queue_callback")
 push_saved_tensors_hooks = find("_C._autograd._push_saved_tensors_default_hooks")
 pop_saved_tensors_hooks = find("_C._autograd._pop_saved_tensors_default_hooks")
 top_saved_tensors_hooks = functools.partial(find("_C._autograd._top_saved_tensors_default_hooks"), False)
 
 
 def in_backward() -> bool:
-    return _current_graph_task() != -1
+    return current_backward() != -1
 
 
 # Modules. These give a module's own containers, to read quickly or to edit.
@@ -97,7 +112,14 @@ def set_metadata(state_dict: Any, metadata: Any) -> None:
 
 
 # Optimizers and schedulers.
-STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+_OPTIMIZER = importlib.import_module("torch.optim.optimizer")
+_STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+_GLOBAL_STEP_HOOKS = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
+_STATE_DICT_HOOKS = [f"_optimizer_{verb}state_dict_{when}_hooks" for verb in ("", "load_") for when in ("pre", "post")]
+_CAST_ON_LOADING = "_process_value_according_to_param_policy"
+for _name in (*_GLOBAL_STEP_HOOKS, f"Optimizer.{_CAST_ON_LOADING}"):
+    find(_name, _OPTIMIZER)
+allow_foreach = find("_foreach_supported_types", _OPTIMIZER).append  # For a subclass of `Tensor`.
 WRAPPED_BY_SCHEDULER = "_wrapped_by_lr_sched"  # A mark on `step`.
 
 
@@ -107,7 +129,26 @@ def note_step(optimizer: Optimizer) -> None:
 
 
 def has_step_pre_hooks(optimizer: Optimizer) -> bool:
-    return bool(getattr(optimizer, STEP_HOOKS[0]))
+    """Beside the one global hook that gan_zero has."""
+    return bool(getattr(optimizer, _STEP_HOOKS[0]) or len(getattr(_OPTIMIZER, _GLOBAL_STEP_HOOKS[0])) > 1)
+
+
+def has_state_dict_hooks(optimizer: Optimizer) -> bool:
+    return any(getattr(optimizer, name) for name in _STATE_DICT_HOOKS)
+
+
+@contextlib.contextmanager
+def without_step_hooks(optimizer: Optimizer) -> Iterator[None]:
+    with (
+        patched(optimizer, **{name: {} for name in _STEP_HOOKS}),
+        patched(_OPTIMIZER, **{name: {} for name in _GLOBAL_STEP_HOOKS}),
+    ):
+        yield
+
+
+def loading_uncast() -> contextlib.AbstractContextManager[None]:
+    """`load_state_dict` would copy all state to the parameters' device, and round it to their dtype."""
+    return patched(Optimizer, **{_CAST_ON_LOADING: staticmethod(lambda param, value, *args, **kwargs: value)})
 
 
 # Process groups.

@@ -55,8 +55,8 @@ def _plan(arguments: argparse.Namespace) -> None:
         print(
             f'{count:,} parameters of "{name}" are frozen. If you thaw them, add their gradients and optimizer state.'
         )
-    for name in estimator.unshardable:
-        print(f'The optimizer of "{name}" is not elementwise, so it runs at stage 0 only.')
+    for name, obstacle in estimator.unsharded.items():
+        print(f'The optimizer of "{name}" needs whole tensors, as {obstacle}. So every rank keeps its whole state.')
 
 
 def _counts(text: str) -> list[int]:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gan_zero.zero import elementwise
 from gan_zero.zero.layout import HALF, Slot, fill_buckets
 from gan_zero.zero.settings import Settings
+from gan_zero.zero.stepping import trial
 
 _PROBE_SHAPE = (2, 64, 96)  # One step on a matrix.
 
@@ -30,14 +30,14 @@ class Estimator:
     """Describes a module once, to answer for many settings. `averaged` names the submodules that have an `EMA`."""
 
     def __init__(self, module: nn.Module, optimizers: Mapping[str, Optimizer], averaged: Sequence[str] = ()) -> None:
-        self.unshardable: list[str] = []  # Players whose optimizers need stage 0.
+        self.unsharded: dict[str, str] = {}  # The players whose optimizers need whole tensors, each with the reason.
         owners: dict[Tensor, tuple[str, float]] = {}
         for player, optimizer in optimizers.items():
             for group in optimizer.param_groups:
                 group.update({key: False for key in ("capturable", "fused") if group.get(key)})  # These need a GPU.
                 owners |= dict.fromkeys(group["params"], (player, _moments(player, optimizer, group)))
-            if not elementwise.examine(optimizer, torch.device("cpu")).elementwise:
-                self.unshardable.append(player)
+            if obstacle := trial.examine(optimizer, torch.device("cpu")).obstacle:
+                self.unsharded[player] = obstacle
         slots = {param: Slot(name, param, 0, param.shape, param) for name, param in module.named_parameters()}
         self._groups = {
             player: [[slots[p] for p in group["params"] if p in slots] for group in optimizer.param_groups]
@@ -76,7 +76,11 @@ class Estimator:
             # A bucket is packed into a copy while the one before it is under way. Below stage 2, whole gradients are
             # model state, and those of the earlier bucket have made room for it.
             reducing = max(reducing, largest + largest // ranks if settings.stage < 2 else 2 * largest + second)
-        return reducing + weight * (settings.stage == 3)
+        # An optimizer that needs whole tensors gets its gradients, and any masters that are apart from the weights.
+        copies = 1 + (settings.stage == 3 or settings.weight_dtype in HALF)
+        stepping = max((4 * copies * self.elements(player) for player in self.unsharded), default=0)
+        gathers = settings.stage and not settings.offload_optimizer
+        return max(reducing + weight * (settings.stage == 3), stepping if gathers else 0)
 
     def estimate(self, settings: Settings, ranks: int) -> dict[str, dict[str, int]]:
         """Bytes by place, "device" or "host", and by kind. Of gradients, those of the largest player."""
@@ -100,7 +104,8 @@ class Estimator:
                 continue
             updated = share if stage else param.elements
             copied = has_master or settings.offload_optimizer or settings.offload_parameters
-            counts[optimizer_at]["optimizer"] += updated * exact_size * (copied + param.moments * param.trainable)
+            moments = (param.elements if param.player in self.unsharded else updated) * param.moments * param.trainable
+            counts[optimizer_at]["optimizer"] += (updated * copied + moments) * exact_size
             if not param.trainable:
                 continue
             reduces = stage > 0 and (ranks > 1 or settings.offload_optimizer or settings.offload_parameters)
@@ -132,7 +137,7 @@ def _moments(player: str, optimizer: Optimizer, group: dict[str, object]) -> flo
     """Step a copy of the real optimizer, and weigh the state that it makes. Factored state is too small to count."""
     values = torch.randn(_PROBE_SHAPE, generator=torch.Generator().manual_seed(0), device="cpu")
     try:
-        param, state = elementwise.train_copy(optimizer, elementwise.trial_options(group), values)
+        param, state = trial.train_copy(optimizer, trial.trial_options(group), values)
     except Exception as error:
         raise ValueError(
             f'Can\'t size the state of "{player}": {type(optimizer).__name__} does not step on a plain CPU tensor '

@@ -19,7 +19,7 @@ def format_table(estimator: Estimator, precision: str, gpus: Sequence[int], card
     rows = [["", *(cell for count in gpus for cell in (_gpus(count), "+ host"))]]
     fitting: dict[int, str] = {}
     for label, (stage, optimizer, weights) in CHOICES.items():
-        if (stage and estimator.unshardable) or (optimizer and precision == "64-true"):  # Training refuses these.
+        if optimizer and precision == "64-true":  # Training refuses this.
             break
         settings = Settings(stage=stage, offload_optimizer=optimizer, offload_parameters=weights, precision=precision)
         rows.append([f"  {label}"])

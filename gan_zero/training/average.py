@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -33,25 +33,38 @@ class Average:
     def __init__(self, model: nn.Module, label: str, state: ShardedState | None) -> None:
         self.model, self.label, self.state = model, label, state
         self.is_applied = False
-        inside = set(model.get_submodule(label).parameters())
+        if state is not None:
+            state.follow()
         self._shadows: dict[str, _Shadow] = {}
+        self._buffers: dict[str, Tensor] = {}
+        self.follow({})
+        if state is not None:
+            state.averages[label] = self
+
+    def follow(self, moved: Mapping[Slot, int]) -> None:
+        """Collective: take in any new weights. `moved` has the former start of each slot that is now cut elsewhere."""
+        model, state, network = self.model, self.state, self.model.get_submodule(self.label)
+        inside, known = set(network.parameters()), {shadow.slot.param: shadow for shadow in self._shadows.values()}
+        self._shadows = {}
         for name, param in model.named_parameters():
-            if param in inside and param.is_floating_point():
+            if (shadow := known.get(param)) is None and param in inside and param.is_floating_point():
                 slot = state.slots[param] if state else Slot(name, param, 0, param.shape, param, size=param.numel())
                 live = self._live(slot)
-                self._shadows[name] = _Shadow(slot, live.to(torch.float32 if live.dtype in HALF else None, copy=True))
-        prefix = f"{label}." if label else ""
-        saved = model.get_submodule(label).state_dict(keep_vars=True)
+                shadow = _Shadow(slot, live.to(torch.float32 if live.dtype in HALF else None, copy=True))
+            elif shadow is not None and state is not None and (slot := shadow.slot) in moved:
+                whole = collectives.gather_uneven(self.group, shadow.values, moved[slot], slot.shape, state.device)
+                shadow.values = slot.own(whole).to(shadow.values, copy=True)
+            if shadow is not None:
+                self._shadows[name] = shadow
+        prefix, saved = f"{self.label}." if self.label else "", network.state_dict(keep_vars=True)
         self._buffers = {
-            prefix + name: buffer.detach().clone()
-            for name, buffer in model.get_submodule(label).named_buffers(remove_duplicate=False)
+            prefix + name: self._buffers.get(prefix + name, buffer.detach().clone())
+            for name, buffer in network.named_buffers(remove_duplicate=False)
             if name in saved
         }
         self._homes = {
             name: (model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in self._buffers
         }
-        if state is not None:
-            state.averages[label] = self
 
     @torch.no_grad()
     def update(self, decay: float) -> None:
@@ -85,7 +98,7 @@ class Average:
                     stack.callback(set_data, buffer, raw_data(buffer))
                     set_data(buffer, values.to(buffer, copy=True))
             if self.state is not None:
-                for player in self.state.players.values():
+                for player in self.state.all_players:
                     stack.callback(setattr, player, "blocked", player.blocked)
                     player.blocked = "inside `ema.applied()`. Leave it first."
             stack.callback(setattr, self, "is_applied", False)

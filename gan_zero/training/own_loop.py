@@ -44,6 +44,7 @@ class OwnLoop:
         if self._runner is None or source != self._source or self._shares != (shared_forward is not None):
             self._prepare(source, losses, shares=shared_forward is not None)
         assert self._runner is not None
+        self._state.follow()
         turn = self._turn
         _require_losses(self._runner.schedule, losses)
         turn.losses, turn.results = losses, {}

@@ -31,12 +31,6 @@ class Runner:
             recorder = Recorder(loop.device)
             for phase in graphed:
                 self._graphed[phase] = GraphedPhase(loop, phase, updates, recorder, self._losses[phase].accumulate)
-        self._owners = {
-            id(param): name
-            for name, optimizer in updates.optimizers.items()
-            for group in optimizer.param_groups
-            for param in group["params"]
-        }
 
     def run_iteration(self, batch: Any, shared_forward: Callable[[Any], Any] | None) -> None:
         due = self.schedule.due(self._loop.iteration)
@@ -44,9 +38,17 @@ class Runner:
             for phase in due:
                 self._run(phase, batch, "none")
         else:
-            shared = SharedBatch(shared_forward(batch), due, self._owners)
+            shared = SharedBatch(shared_forward(batch), due, self._owners())
             for index, phase in enumerate(due):
                 self._run(phase, *shared.take(index))
+
+    def _owners(self) -> dict[int, str]:
+        return {
+            id(param): name
+            for name, optimizer in self._updates.optimizers.items()
+            for group in optimizer.param_groups
+            for param in group["params"]
+        }
 
     def _run(self, phase: Phase, batch: Any, graph: Graph) -> None:
         for _ in range(phase.repeat):

@@ -23,7 +23,7 @@ from gan_zero.zero.state import ShardedState
 
 class Updates:
     def __init__(self, loop: Loop, schedule: Schedule, optimizers: Mapping[str, Optimizer]) -> None:
-        self._loop, self.schedule, self.optimizers = loop, schedule, optimizers
+        self._loop, self.schedule, self.optimizers = loop, schedule, optimizers  # Its owner keeps this up to date.
         self._corrections = {name: schedule.lazy_correction(name) for name in optimizers}
         self._stepped: set[Phase] = set()
         self._settles = True
@@ -66,7 +66,7 @@ class Updates:
 class ShardedUpdates(Updates):
     def __init__(self, loop: Loop, schedule: Schedule, state: ShardedState) -> None:
         """Collective."""
-        super().__init__(loop, schedule, {name: player.optimizer for name, player in state.players.items()})
+        super().__init__(loop, schedule, state.optimizers)
         self._state = state
         described = schedule.to_dict()
         state.group.require_same(
@@ -108,7 +108,6 @@ class PlainUpdates(Updates):
     def __init__(self, loop: Loop, schedule: Schedule, optimizers: Mapping[str, Optimizer]) -> None:
         super().__init__(loop, schedule, optimizers)
         self._skips = {name: Skips(name) for name in optimizers}
-        self._parameters = list(loop.model.parameters())
         self._reached = False
         torch_private.make_compiler_notice_freezing()
 
@@ -117,7 +116,7 @@ class PlainUpdates(Updates):
         optimizer = self.optimizers[phase.player]
         optimizer.zero_grad()
         own = {id(param) for group in optimizer.param_groups for param in group["params"]}
-        with frozen([param for param in self._parameters if param.requires_grad and id(param) not in own]):
+        with frozen([param for param in self._loop.model.parameters() if param.requires_grad and id(param) not in own]):
             yield
 
     @torch.no_grad()

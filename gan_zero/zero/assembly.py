@@ -1,29 +1,40 @@
-"""From a model and its optimizers to sharded state. All checks come before the first change to either."""
+"""From a model and its optimizers to sharded state: at the start, and again whenever the optimizers have changed.
 
+What is sharded already stays where it is, so that no state has to move. Parameters that join an optimizer later get
+buckets of their own, which one more engine lays out.
+"""
+
+import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gan_zero import torch_private
 from gan_zero.checkpoint import Writer
 from gan_zero.comm import collectives, launch
-from gan_zero.comm.group import Group
-from gan_zero.zero import registry
+from gan_zero.text import readable_size
+from gan_zero.torch_private import own_parameters
+from gan_zero.zero import checks, registry
 from gan_zero.zero.deepspeed.engine import start_engine
-from gan_zero.zero.elementwise import OptimizerTraits, examine
 from gan_zero.zero.gradients.all_reduce import Gradients
 from gan_zero.zero.gradients.overlapped import OverlappedGradients
 from gan_zero.zero.gradients.reduce_scatter import ShardedGradients
-from gan_zero.zero.layout import Bucket, Slot, assign_slots, fill_buckets
-from gan_zero.zero.optimizer import make_plain
+from gan_zero.zero.layout import Slot, fill_buckets
+from gan_zero.zero.optimizer import adopt, make_plain, player_of
 from gan_zero.zero.player import Player
+from gan_zero.zero.saving.optimizer_state import slice_existing
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3.parameter import shard_of
-from gan_zero.zero.stage3.weights import PartitionedWeights, converting, is_shardable, unshard
+from gan_zero.zero.stage3.weights import PartitionedWeights, converting, unshard
 from gan_zero.zero.state import ShardedState
+from gan_zero.zero.stepping.on_masters import OnMasters
+from gan_zero.zero.stepping.on_slices import OnSlices
+from gan_zero.zero.stepping.on_wholes import OnWholes
+from gan_zero.zero.stepping.presenter import Presenter
+from gan_zero.zero.stepping.trial import OptimizerTraits, examine
 from gan_zero.zero.weights.flat_buffers import FlatWeights
 from gan_zero.zero.weights.replicated import Weights
 
@@ -45,145 +56,38 @@ def as_module(model: nn.Module | Mapping[str, nn.Module]) -> nn.Module:
 def assemble(
     model: nn.Module, optimizers: Mapping[str, Optimizer], settings: Settings, device: torch.device | str | None
 ) -> ShardedState:
-    _check_arguments(model, optimizers)
-    slots = assign_slots(model, optimizers)
-    _check_parameters(slots, settings)
-    if settings.stage:
-        _check_no_overlap(slots.values())
-    for name, optimizer in optimizers.items():
-        _check_optimizer(name, optimizer)
+    slots = checks.checked_slots(model, optimizers, settings)
     device = launch.resolve_device(device or next((p.device for p in model.parameters()), "cpu"))
     group = launch.join(device, settings.collective_timeout)
+    group.require_same("model and optimizers", checks.facts(model, slots, optimizers, settings))
     for optimizer in optimizers.values():
         make_plain(optimizer)
-    traits = {name: _examine(name, optimizer, settings, device) for name, optimizer in optimizers.items()}
-    group.require_same("model and optimizers", _facts(model, slots, optimizers, settings))
-
-    if (earlier := registry.find(model)) is not None:
-        earlier.close()
+    registry.make_way(model, slots, settings)
     _place(model, settings, device)
-    for slot in slots.values():
-        slot.share_evenly(group.rank, group.size)
-    buckets = [
-        bucket
-        for name, optimizer in optimizers.items()
-        for bucket in fill_buckets(
-            name, [[slots[p] for p in each["params"]] for each in optimizer.param_groups], settings
-        )
-    ]
-    weights: Weights
-    if settings.stage == 3:
-        weights = PartitionedWeights(model, slots.values(), settings, group, device)
-    else:
-        weights = FlatWeights(buckets, group) if settings.stage else Weights()
-    model.to(device)
-    collectives.broadcast(group, (t for t in itertools.chain(model.parameters(), model.buffers()) if not shard_of(t)))
-    engine = start_engine(model, buckets, settings, group, device) if buckets else None
-    weights.adopt([slot for bucket in buckets for slot in bucket.slots])
-
-    gradients = _gradients(list(slots.values()), buckets, settings, group, device)
-    players = {
-        name: Player(
-            name,
-            o,
-            traits[name],
-            [s for s in slots.values() if s.player == name],
-            weights,
-            gradients,
-            settings.offload_optimizer,
-        )
-        for name, o in optimizers.items()
-    }
-    return ShardedState(model, settings, group, device, slots, players, weights, gradients, engine, Writer(group))
+    weights = Weights()
+    if settings.stage:
+        weights = PartitionedWeights(model, settings, group, device) if settings.stage == 3 else FlatWeights(group)
+    gradients = Gradients([], [], group, device)
+    state = ShardedState(model, dict(optimizers), settings, group, device, weights, gradients, Writer(group), _follow)
+    _extend(state, slots)
+    return state
 
 
-def _check_arguments(model: nn.Module, optimizers: Mapping[str, Optimizer]) -> None:
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        raise TypeError("GANZero averages the gradients itself. Pass the model without `DistributedDataParallel`.")
-    if not isinstance(optimizers, Mapping) or not all(
-        isinstance(name, str) and isinstance(optimizer, Optimizer) for name, optimizer in optimizers.items()
-    ):
-        raise TypeError(
-            '`optimizers` must map names to torch optimizers: {"generator": opt_g, "discriminator": opt_d}.'
-        )
-
-
-def _check_optimizer(name: str, optimizer: Optimizer) -> None:
-    held = (item for value in vars(optimizer).values() for item in (value if isinstance(value, list) else [value]))
-    if inner := next((item for item in held if isinstance(item, Optimizer)), None):
-        raise ValueError(
-            f'The optimizer of "{name}", {type(optimizer).__name__}, wraps another, whose state could be '
-            f"neither sharded nor saved. Pass the {type(inner).__name__} itself, and apply the wrapper's rule yourself."
-        )
-    step = vars(optimizer).get("step")
-    if step and not (
-        hasattr(step, torch_private.WRAPPED_BY_SCHEDULER) and getattr(step, "__wrapped__", None) is type(optimizer).step
-    ):
-        raise ValueError(
-            f'`step` was replaced on the optimizer of "{name}", and would run on the wrong tensors. Use '
-            "`optimizer.register_step_pre_hook` or `register_step_post_hook` instead."
-        )
-
-
-def _check_no_overlap(slots: Iterable[Slot]) -> None:
-    """Sharding moves each parameter into memory of its own, which would untie them."""
-    plain = [
-        slot for slot in slots if shard_of(slot.param) is None and slot.shape.numel() and slot.param.is_contiguous()
-    ]
-    for first, second in itertools.pairwise(sorted(plain, key=lambda slot: slot.param.data_ptr())):
-        if first.param.data_ptr() + first.param.nbytes > second.param.data_ptr() and (first.player or second.player):
-            raise ValueError(
-                f"Parameters {first.name} and {second.name} share memory, which sharding would undo. Tie them by "
-                "assigning the parameter itself, as in `b.weight = a.weight`, or clone one, or use stage 0."
-            )
-
-
-def _check_parameters(slots: Mapping[Tensor, Slot], settings: Settings) -> None:
-    for slot in slots.values():
-        param = slot.param
-        if slot.player is not None and settings.stage and not param.is_floating_point():
-            raise ValueError(f"Parameter {slot.name} is {param.dtype}, which can't be sharded. Use stage 0.")
-        if slot.player is not None and param.dtype == torch.float16:
-            raise ValueError(
-                f'Parameter {slot.name} is float16, whose gradients underflow. Keep it in float32 under "16-mixed", '
-                'or use "bf16-true".'
-            )
-        doubled = param.dtype == torch.float64 or settings.precision == "64-true"
-        if slot.player is not None and doubled and (settings.offload_optimizer or settings.offload_parameters):
-            raise ValueError(f"Offloaded masters are float32, but {slot.name} is float64. Turn offloading off.")
-        if settings.stage == 3 and is_shardable(param) and shard_of(param) is None and type(param) is not nn.Parameter:
-            raise TypeError(
-                f"Parameter {slot.name} is a {type(param).__name__}, and stage 3 shards only plain `nn.Parameter`s. "
-                "Use stage 2."
-            )
-
-
-def _examine(name: str, optimizer: Optimizer, settings: Settings, device: torch.device) -> OptimizerTraits:
-    traits = examine(optimizer, torch.device("cpu") if settings.offload_optimizer else device)
-    if settings.stage and not traits.elementwise:
-        where = " on the CPU" if settings.offload_optimizer and device.type != "cpu" else ""
-        raise ValueError(
-            f'The optimizer of "{name}", {type(optimizer).__name__}, is not elementwise{where}: on the slices that '
-            f"stage {settings.stage} gives each rank it would compute another update. Use stage 0, or an elementwise "
-            "optimizer such as Adam, AdamW, SGD or RMSprop."
-        )
-    return traits
-
-
-def _facts(
-    model: nn.Module, slots: Mapping[Tensor, Slot], optimizers: Mapping[str, Optimizer], settings: Settings
-) -> list[str]:
-    facts = [f"{name}={value}" for name, value in vars(settings).items() if name != "collective_timeout"]
-    for slot in slots.values():
-        state = "trainable" if slot.param.requires_grad else "frozen"
-        facts.append(f"{slot.name} {tuple(slot.shape)} ({slot.param.dtype}, {state}, player {slot.player})")
-    facts += [f"buffer {name} {tuple(buffer.shape)} ({buffer.dtype})" for name, buffer in model.named_buffers()]
-    for name, optimizer in optimizers.items():
-        for group in optimizer.param_groups:
-            options = {key: value for key, value in group.items() if isinstance(value, int | float | tuple)}
-            facts.append(f'{type(optimizer).__name__} {options} for "{name}"')
-            facts += [f'{slots[param].name} in the optimizer of "{name}"' for param in group["params"]]
-    return facts
+def _follow(state: ShardedState) -> None:
+    """Collective."""
+    slots = checks.checked_slots(state.model, state.optimizers, state.settings)
+    state.group.require_same("model and optimizers", checks.facts(state.model, slots, state.optimizers, state.settings))
+    if any(average.is_applied for average in state.averages.values()):
+        raise RuntimeError("The optimizers can't change inside `ema.applied()`. Leave it first.")
+    state.weights.end_pass()
+    starts = {slot: slot.start for slot in state.slots.values()}
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(state.device.type, enabled=False):
+        if (dtype := state.settings.weight_dtype) is not None:
+            for module in _holding(state.model, slots.keys() - state.slots.keys()):
+                module.to(dtype)
+        bucketed = _extend(state, slots)
+        for average in state.averages.values():
+            average.follow({slot: starts[slot] for slot in bucketed if slot in starts})
 
 
 def _place(model: nn.Module, settings: Settings, device: torch.device) -> None:
@@ -196,13 +100,105 @@ def _place(model: nn.Module, settings: Settings, device: torch.device) -> None:
             model.to(dtype)
 
 
-def _gradients(
-    slots: list[Slot], buckets: list[Bucket], settings: Settings, group: Group, device: torch.device
-) -> Gradients:
-    trainable = [s for s in slots if s.player is None and (s.param.is_floating_point() or s.param.is_complex())]
-    unowned = fill_buckets(None, [trainable], settings)
+def _holding(model: nn.Module, params: set[Tensor]) -> list[nn.Module]:
+    return [module for module in model.modules() if not params.isdisjoint(own_parameters(module).values())]
+
+
+def _extend(state: ShardedState, found: Mapping[Tensor, Slot]) -> list[Slot]:
+    """Shard what is not sharded yet, and seat the players. Returns the slots that were given a bucket."""
+    model, group, settings, is_start = state.model, state.group, state.settings, not state.slots
+    added = _merge_slots(state, found)
+    state.weights.add(added)
+    model.to(state.device)
+    modules = [model] if is_start else _holding(model, {slot.param for slot in added})
+    fresh = itertools.chain((slot.param for slot in added), *(module.buffers() for module in modules))
+    collectives.broadcast(group, (tensor for tensor in fresh if not shard_of(tensor)))
+
+    placed = {slot for bucket in state.buckets for slot in bucket.slots}
+    buckets = []
+    for name, optimizer in state.optimizers.items():
+        groups = [[state.slots[param] for param in each["params"]] for each in optimizer.param_groups]
+        buckets += fill_buckets(name, [[slot for slot in each if slot not in placed] for each in groups], settings)
+    if buckets:
+        state.engines.append(start_engine(model, buckets, settings, group, state.device))
+    state.buckets += buckets
+    state.weights.adopt(buckets)
+    if not is_start:
+        state.weights.keep_whole_until_updated(added)
+    state.use_gradients(_gradients(state), added)
+    _seat_players(state)
+    return [slot for bucket in buckets for slot in bucket.slots]
+
+
+def _merge_slots(state: ShardedState, found: Mapping[Tensor, Slot]) -> list[Slot]:
+    """Returns those that are new. A parameter that has left the model keeps its slot, as its bucket does."""
+    for slot in state.slots.values():
+        slot.player = None
+    added = []
+    for param, slot in found.items():
+        if (known := state.slots.setdefault(param, slot)) is slot:
+            slot.bit = 1 << (len(state.slots) - 1)
+            slot.share_evenly(state.group.rank, state.group.size)
+            added.append(slot)
+        known.name, known.player = slot.name, slot.player
+    return added
+
+
+def _gradients(state: ShardedState) -> Gradients:
+    slots, settings, buckets = list(state.slots.values()), state.settings, list(state.buckets)
+    placed = {slot for bucket in buckets for slot in bucket.slots}
+    unowned = fill_buckets(None, [[slot for slot in slots if slot not in placed and slot.can_train]], settings)
     offloads = settings.offload_optimizer or settings.offload_parameters
-    if settings.stage == 0 or (group.size == 1 and not offloads):
-        return Gradients(slots, buckets + unowned, group, device)
+    if settings.stage == 0 or (state.group.size == 1 and not offloads):
+        return Gradients(slots, buckets + unowned, state.group, state.device)
     kind = ShardedGradients if settings.stage == 1 else OverlappedGradients
-    return kind(slots, unowned, group, device, buckets, settings.offload_optimizer)
+    return kind(slots, unowned, state.group, state.device, buckets, settings.offload_optimizer)
+
+
+def _seat_players(state: ShardedState) -> None:
+    """An optimizer that was replaced keeps its state, and can go on stepping or come back."""
+    before, known = state.players, {*state.players.values(), *state.replaced}
+    state.players = {}
+    for name, optimizer in state.optimizers.items():
+        slots = [state.slots[param] for group in optimizer.param_groups for param in group["params"]]
+        player = player_of(optimizer)
+        if player is not None and player in known and type(player.presenter) is _presenter_class(player.traits, slots):
+            player.presenter.player, joined = name, {*slots} - {*player.slots.values()}
+            player.attach(slots, state.weights, state.gradients)
+            slice_existing(player, joined)
+        else:
+            known.discard(player)
+            player = _new_player(state, name, optimizer, slots)
+            if (scale := before[name].own_scale if name in before else state.shared_scale) is not None:
+                player.own_scale, player.scale_in_use = dataclasses.replace(scale), state.shared_scale
+        state.players[name] = player
+    state.replaced.clear()
+    for player in known.difference(state.players.values()):
+        player.attach(list(player.slots.values()), state.weights, state.gradients)
+        state.replaced.add(player)
+    state.observe(state.observer)
+
+
+def _new_player(state: ShardedState, name: str, optimizer: Optimizer, slots: list[Slot]) -> Player:
+    make_plain(optimizer)
+    traits = examine(optimizer, torch.device("cpu") if state.settings.offload_optimizer else state.device)
+    player = Player(_presenter_class(traits, slots)(name, optimizer, traits, state.settings), state.weak_follow())
+    player.attach(slots, state.weights, state.gradients)
+    adopt(player)
+    if traits.obstacle and state.settings.stage and state.group.size > 1 and state.group.rank == 0:
+        size = sum(slot.shape.numel() * player.presenter.empty_master(slot).itemsize for slot in slots)
+        warnings.warn(
+            f'The optimizer of "{name}", {player.optimizer_class.__name__}, needs whole tensors: {traits.obstacle}. It '
+            f"trains exactly, but every rank keeps its whole state. That is {readable_size(size)} for each value that "
+            f"it stores per weight, where Adam would take {readable_size(size // state.group.size)}. During its step, "
+            "every rank also holds this player's whole weights and gradients.",
+            stacklevel=2,
+        )
+    return player
+
+
+def _presenter_class(traits: OptimizerTraits, slots: list[Slot]) -> type[Presenter]:
+    slots = [slot for slot in slots if slot.shape.numel()]
+    if traits.is_stock or all(slot.master is slot.param for slot in slots):
+        return OnMasters
+    return OnSlices if traits.obstacle is None and all(slot.sliced for slot in slots) else OnWholes

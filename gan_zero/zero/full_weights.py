@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from gan_zero import torch_private
 from gan_zero.comm import collectives
 from gan_zero.comm.group import Group
+from gan_zero.zero.gradients.bare_backward import BareBackwards
 from gan_zero.zero.registry import group_of
 from gan_zero.zero.stage3.coordinator import holder_of
 from gan_zero.zero.stage3.hooks import saving_by_reference
@@ -54,6 +55,12 @@ def gathered(module: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def whole_weights(module: nn.Module, group: Group, what: str) -> Iterator[None]:
+    with _pinned(module, group, what), BareBackwards.unwatched():
+        yield
+
+
+@contextlib.contextmanager
+def _pinned(module: nn.Module, group: Group, what: str) -> Iterator[None]:
     group.meet(what)
     shards = [shard for param in module.parameters() if (shard := shard_of(param)) is not None]
     if not shards:

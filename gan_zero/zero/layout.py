@@ -1,7 +1,8 @@
 """Which elements of which parameter each rank owns."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -34,6 +35,10 @@ class Slot:
     # Where the owned elements lie in this rank's row of its bucket.
     row_offset: int = 0
 
+    @property
+    def can_train(self) -> bool:
+        return self.param.is_floating_point() or self.param.is_complex()
+
     def own(self, whole: Tensor) -> Tensor:
         """This rank's elements of a tensor that is shaped like the parameter."""
         return whole.reshape(-1)[self.start : self.start + self.size]
@@ -55,10 +60,26 @@ class Bucket:
     # Stages 1 and 2: the buffer that the weights are views of, and where each begins in it.
     flat: Tensor | None = dataclasses.field(default=None, repr=False)
     offsets: list[int] = dataclasses.field(default_factory=list)
+    shares: list[Tensor] = dataclasses.field(default_factory=list, repr=False)  # DeepSpeed's own views of it.
 
 
 def mask_of(slots: Iterable[Slot]) -> int:
     return sum(slot.bit for slot in slots)
+
+
+def overlapping(slots: Iterable[Slot]) -> Iterator[tuple[Slot, Slot]]:
+    """Pairs whose parameters share memory."""
+    dense = [slot for slot in slots if slot.shape.numel() and slot.param.is_contiguous()]
+    for first, second in itertools.pairwise(sorted(dense, key=lambda slot: slot.param.data_ptr())):
+        if first.param.data_ptr() + first.param.nbytes > second.param.data_ptr():
+            yield first, second
+
+
+def sharing_memory(first: Slot, second: Slot) -> ValueError:
+    return ValueError(
+        f"Parameters {first.name} and {second.name} share memory, which sharding would undo. Tie them by assigning the "
+        "parameter itself, as in `b.weight = a.weight`, or clone one, or use stage 0."
+    )
 
 
 def assign_slots(model: nn.Module, optimizers: Mapping[str, Optimizer]) -> dict[Tensor, Slot]:

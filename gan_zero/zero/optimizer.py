@@ -1,45 +1,46 @@
 """The optimizers that users get back: their own objects, of a subclass of their own class."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gan_zero import torch_private
 from gan_zero.zero.player import Player
 from gan_zero.zero.saving import optimizer_state
+from gan_zero.zero.stepping.presenter import Presenter
+from gan_zero.zero.stepping.trial import own_methods
 
 
 class PlayerOptimizer(Optimizer):
     """Its groups hold the model's real parameters, so schedulers, toggling and monitors need no change.
 
-    Above stage 0, `state[parameter]` holds this rank's flat slice of each moment.
+    Above stage 0, `state[parameter]` holds this rank's flat slice of each moment, unless it needs whole tensors.
     """
 
+    # Methods work on `_player.optimizer`, since `self` may be Lightning's wrapper, which has a subclass of this class.
     _player: Player
 
-    def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+    def step(self, *args: Any, **kwargs: Any) -> Any:
         """Collective. Updates this player alone, and consumes its gradients."""
         torch_private.note_step(self)
+        if args and (args[0] is None or callable(args[0])):
+            kwargs["closure"], args = args[0], args[1:]
         with self._player.observer.watching_step(self._player.name):
-            return self._player.step(closure, **kwargs)
+            return self._player.step(*args, **kwargs)
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        for group in self.param_groups:
-            for param in group["params"]:
-                if set_to_none:
-                    param.grad = None
-                elif param.grad is not None:
-                    param.grad.detach().zero_()
-
+    @torch.compiler.disable
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, *, parameters: Iterable[Tensor] | Tensor | None = None
     ) -> Tensor:
         """Collective. Clips the player's gradients, or those of `parameters`, and returns their norm before that."""
         return self._player.clip_norm(float(max_norm), float(norm_type), parameters)
 
+    @torch.compiler.disable
     def clip_grad_value_(self, clip_value: float, *, parameters: Iterable[Tensor] | Tensor | None = None) -> None:
         """Collective. Clamps the player's gradients, or those of `parameters`."""
         self._player.clip_value(float(clip_value), parameters)
@@ -49,48 +50,112 @@ class PlayerOptimizer(Optimizer):
         """How many updates were skipped because the gradients were not finite."""
         return self._player.skips.total
 
-    def state_dict(self) -> dict[str, Any]:
+    @torch.compiler.disable
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """The plain optimizer's state dict. Above stage 0 it is collective, and gathered to every rank's CPU."""
-        state = self.state
-        self.state = optimizer_state.gather(self._player)
-        try:
-            return super().state_dict()
-        finally:
-            self.state = state
+        return optimizer_state.plain_state_dict(self._player, *args, **kwargs)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    @torch.compiler.disable
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
         """Takes the plain optimizer's state dict, and keeps this rank's slices."""
-        optimizer_state.load_plain(self._player, state_dict)
+        return optimizer_state.load_plain(self._player, *args, **kwargs)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        raise RuntimeError(
-            "Parameters can't be added to an optimizer once it is sharded. Put them in a group from the start, with "
-            "`requires_grad=False` until they should train."
-        )
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Collective, as `state_dict` is. A pickle or a copy is a plain optimizer."""
+        player = self._player
+        with optimizer_state.as_in_plain_torch(player):
+            attributes = optimizer_state.gather_slices_in(player.optimizer.__getstate__())
+        kept = {name: value for name, value in attributes.items() if name != "_player"}
+        return object.__new__, (player.optimizer_class,), kept
 
 
 # Torch's own wrapper runs the step hooks, and schedulers look for these marks before adding theirs.
-PlayerOptimizer.step = Optimizer.profile_hook_step(PlayerOptimizer.step)  # type: ignore[method-assign]
+PlayerOptimizer.step = torch.compiler.disable(Optimizer.profile_hook_step(PlayerOptimizer.step))  # type: ignore[method-assign]
 vars(PlayerOptimizer.step).update({"hooked": True, torch_private.WRAPPED_BY_SCHEDULER: True})
+
+
+class _Underneath(Optimizer):
+    """Comes after the user's class, so that an override there runs, and its `super()` ends up here."""
+
+    @torch.compiler.disable
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for group in self.param_groups:
+            for param in group["params"]:
+                if set_to_none:
+                    param.grad = None
+                elif param.grad is not None:
+                    param.grad.detach().zero_()
 
 
 @functools.cache
 def _subclass_of(cls: type[Optimizer]) -> type[PlayerOptimizer]:
-    return type(cls.__name__, (PlayerOptimizer, cls), {})
+    methods = {name: _presented(cls, name) for name in own_methods(cls) - vars(PlayerOptimizer).keys()}
+    return type(cls.__name__, (PlayerOptimizer, cls, _Underneath), methods)
 
 
-def adopt(player: Player) -> PlayerOptimizer:
+def _presented(cls: type[Optimizer], name: str) -> Callable[..., Any]:
+    """A method of the user's class, which finds its parameters and its state alike, as it does in a step."""
+
+    @functools.wraps(getattr(cls, name))
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        player = self._player
+        if player.presenter.is_running:
+            return getattr(cls, name)(player.optimizer, *args, **kwargs)
+        player.follow()
+        with _running(presenter := player.presenter):
+            args, kwargs = torch_private.tree_map(functools.partial(_as_argument, presenter), (args, kwargs))
+            result = getattr(cls, name)(player.optimizer, *args, **kwargs)
+        return _Context(presenter, result) if isinstance(result, contextlib.AbstractContextManager) else result
+
+    return torch.compiler.disable(method)
+
+
+@contextlib.contextmanager
+def _running(presenter: Presenter) -> Iterator[None]:
+    """Lightning validates in inference mode, whose tensors could not be trained afterwards."""
+    differentiates = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(differentiates), presenter.for_method():
+        yield
+
+
+def _as_argument(presenter: Presenter, value: Any) -> Any:
+    """A closure runs the model, so it must find the weights as the optimizer has left them."""
+    if callable(value) and not isinstance(value, type | nn.Module | Optimizer):
+        return lambda *args, **kwargs: presenter.suspended()(value)(*args, **kwargs)
+    return presenter.stand_in_for(value)
+
+
+class _Context(contextlib.ContextDecorator):
+    """What a method such as `with optimizer.averaged():` returns. Its code runs on entering and on leaving."""
+
+    def __init__(self, presenter: Presenter, inner: contextlib.AbstractContextManager[Any]) -> None:
+        self._presenter, self._inner = presenter, inner
+
+    def __enter__(self) -> Any:
+        with _running(self._presenter):
+            return self._inner.__enter__()
+
+    def __exit__(self, *error: Any) -> Any:
+        with _running(self._presenter):
+            return self._inner.__exit__(*error)
+
+
+def player_of(optimizer: Optimizer) -> Player | None:
+    return vars(optimizer).get("_player")
+
+
+def adopt(player: Player) -> None:
     """Convert the optimizer in place, so that every reference to it, a scheduler's too, stays good."""
     optimizer: Any = player.optimizer
     vars(optimizer).pop("step", None)  # A scheduler's wrapper, which calls the plain class's step.
     optimizer.__class__ = _subclass_of(optimizer.__class__)
     vars(optimizer)["_player"] = player
     optimizer_state.slice_existing(player)
-    return optimizer
 
 
 def make_plain(optimizer: Optimizer) -> None:
     """Collective: undo `adopt`, for an optimizer that goes on to another engine."""
-    if isinstance(optimizer, PlayerOptimizer):
-        optimizer.state = optimizer_state.gather(vars(optimizer)["_player"])
+    if (player := player_of(optimizer)) is not None:
+        optimizer.state = optimizer_state.gather(player)
         optimizer.__class__ = vars(optimizer).pop("_player").optimizer_class
+        vars(optimizer).update(optimizer_state.gather_slices_in(vars(optimizer)))

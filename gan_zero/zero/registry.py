@@ -1,25 +1,77 @@
-"""Finding the state that trains a module, for the functions that are given only the module."""
+"""The states of this process: which one trains a module, and which must end when another begins."""
 
+import warnings
 import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gan_zero.comm.group import Group
+from gan_zero.zero.layout import Slot
+from gan_zero.zero.optimizer import PlayerOptimizer
+from gan_zero.zero.settings import Settings
 from gan_zero.zero.state import ShardedState
 
 _states: list[weakref.ref[ShardedState]] = []
+_checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def register(state: ShardedState) -> None:
+    if not _states:
+        register_optimizer_step_pre_hook(_check_stranger)
     _states[:] = [*(reference for reference in _states if reference() is not None), weakref.ref(state)]
 
 
+def _latest_first() -> Iterator[ShardedState]:
+    return (state for reference in reversed(_states) if (state := reference()) is not None)
+
+
 def find(module: nn.Module) -> ShardedState | None:
-    """The latest one whose model shares a parameter with `module`."""
-    for state in (reference() for reference in reversed(_states)):
-        if state is not None and any(param in state.slots for param in module.parameters()):
-            return state
-    return None
+    """The latest of those that have the most of this module's parameters, if any has one."""
+    params = list(module.parameters())
+    counts = {state: sum(param in state.slots for param in params) for state in _latest_first()}
+    return max(
+        (state for state, count in counts.items() if count), key=lambda s: (not s.closed, counts[s]), default=None
+    )
+
+
+def make_way(model: nn.Module, slots: Mapping[Tensor, Slot], settings: Settings) -> None:
+    """Close the states that a new one takes over from. Those that share only untrained networks with it go on."""
+    ending = []
+    for state in _latest_first():
+        if not (shared := [param for param in slots if param in state.slots]):
+            continue
+        trains_shared = any(slots[param].player or state.slots[param].player for param in shared)
+        if trains_shared or state.model is model or state.closed or not state.players:
+            ending.append(state)
+        elif state.settings.stage == settings.stage == 3 and (
+            state.settings.offload_parameters != settings.offload_parameters
+        ):
+            raise ValueError(
+                f"Another `GANZero` also holds {slots[shared[0]].name} at stage 3, with another `offload_parameters`. "
+                "Give both the same, or close that one first."
+            )
+    for state in ending:
+        state.close()
+
+
+def _check_stranger(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    """Before any optimizer's step: one that gan_zero was never given may be meant to replace a player's."""
+    if torch.compiler.is_compiling() or isinstance(optimizer, PlayerOptimizer) or optimizer in _checked:
+        return
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    for state in (state for state in _latest_first() if not state.closed):
+        if slot := next((slot for param in params if (slot := state.slots.get(param)) and slot.player), None):
+            stranger = f'A {type(optimizer).__name__} that gan_zero was not given steps {slot.name} of "{slot.player}"'
+            fix = f'Assign it to `zero.optimizers["{slot.player}"]`, or under Lightning put it in `trainer.optimizers`.'
+            if state.shared_scale is not None:
+                raise RuntimeError(f'{stranger}, and would not skip the updates that overflow in "16-mixed". {fix}')
+            warnings.warn(f"{stranger}. Its state is neither sharded nor saved. {fix}", stacklevel=3)
+    _checked.add(optimizer)
 
 
 def group_of(module: nn.Module) -> Group:

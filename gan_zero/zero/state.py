@@ -2,17 +2,20 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from gan_zero.checkpoint import Piece, Writer
 from gan_zero.comm.group import Group
 from gan_zero.zero.freezing import frozen
 from gan_zero.zero.gradients.all_reduce import Gradients
-from gan_zero.zero.layout import Slot
+from gan_zero.zero.gradients.bare_backward import BareBackwards
+from gan_zero.zero.layout import Bucket, Slot
 from gan_zero.zero.loss_scale import LossScale
 from gan_zero.zero.observer import Observer
 from gan_zero.zero.player import Player
@@ -30,24 +33,66 @@ class AveragedWeights(Protocol):
 
     def pieces(self) -> list[Piece]: ...
 
+    def follow(self, moved: Mapping[Slot, int]) -> None: ...
+
 
 @dataclasses.dataclass(eq=False, repr=False)
 class ShardedState:
     model: nn.Module
+    optimizers: dict[str, Optimizer]  # The user may change this, and the optimizers in it. See `follow`.
     settings: Settings
     group: Group
     device: torch.device
-    slots: dict[Tensor, Slot]
-    players: dict[str, Player]
     weights: Weights
     gradients: Gradients
-    engine: Any
     writer: Writer
+    on_change: "Callable[[ShardedState], None]"
+    slots: dict[Tensor, Slot] = dataclasses.field(default_factory=dict)
+    buckets: list[Bucket] = dataclasses.field(default_factory=list)
+    players: dict[str, Player] = dataclasses.field(default_factory=dict)
+    replaced: weakref.WeakSet[Player] = dataclasses.field(default_factory=weakref.WeakSet)
+    engines: list[Any] = dataclasses.field(default_factory=list)
     observer: Observer = dataclasses.field(default_factory=Observer)
     averages: dict[str, AveragedWeights] = dataclasses.field(default_factory=dict)  # By the path of their submodule.
     shared_scale: LossScale | None = None
     active: str | None = None  # The player whose phase is open.
     closed: bool = False
+
+    def __post_init__(self) -> None:
+        self._bare = BareBackwards(weakref.WeakMethod(self._finish_bare))
+
+    @property
+    def all_players(self) -> list[Player]:
+        return [*self.players.values(), *self.replaced]
+
+    def follow(self) -> None:
+        """Collective, if an optimizer has been replaced, added or given other parameters: shard it."""
+        players = self.players
+        if not self.closed and (
+            len(players) != len(self.optimizers)
+            or any(
+                self.optimizers.get(name) is not each.optimizer or each.has_changed for name, each in players.items()
+            )
+        ):
+            self.on_change(self)
+
+    def replace_optimizers(self, optimizers: Mapping[str, Optimizer]) -> None:
+        """Collective."""
+        replacements = dict(optimizers)
+        self.optimizers.clear()
+        self.optimizers.update(replacements)
+        self.follow()
+
+    def weak_follow(self) -> Callable[[], None]:
+        """For a player, whose optimizer must not keep the engine alive."""
+        method = weakref.WeakMethod(self.follow)
+        return lambda: None if (follow := method()) is None else follow()
+
+    def use_gradients(self, gradients: Gradients, added: Iterable[Slot]) -> None:
+        gradients.take_over(self.gradients)
+        self.gradients = gradients
+        if self.optimizers and (self.group.size > 1 or self.settings.precision == "16-mixed"):
+            self._bare.watch(slot for slot in added if slot.can_train)
 
     def observe(self, observer: Observer) -> None:
         self.observer = self.gradients.observer = observer
@@ -57,6 +102,7 @@ class ShardedState:
     @contextlib.contextmanager
     def turn(self, player: str, phase: str) -> Iterator[None]:
         """Clear this player's gradients, and freeze all other parameters."""
+        self.follow()
         if player not in self.players:
             raise ValueError(f'There is no player "{player}". Use one of: {", ".join(self.players)}.')
         if self.active is not None:
@@ -75,15 +121,25 @@ class ShardedState:
         """Collective. `run` backpropagates the scaled loss. See `Gradients.backward` for `settle`."""
         if self.closed:
             raise RuntimeError("This `GANZero` is closed. Build a new one to train on.")
+        self.follow()
         factor = 1.0
         if (scale := self.loss_scale) is not None:
             factor = scale.scale
             loss = loss.float() * factor
-            for player in self.players.values():
+            for player in self.all_players:
                 if self.active in (None, player.name):
                     player.scale_in_use = scale
-        with self.observer.watching_backward(loss):
+        with self.observer.watching_backward(loss), BareBackwards.unwatched():
             self.gradients.backward(lambda: run(loss), factor, settle=settle)
+        self.weights.end_pass()
+
+    def _finish_bare(self, reached: int) -> None:
+        if self.shared_scale is not None:
+            raise RuntimeError(
+                'A bare `loss.backward()` can\'t scale the loss, as "16-mixed" must. Call `zero.backward(loss)`, or '
+                "under Lightning `self.manual_backward(loss)`, and remove any `GradScaler` of your own."
+            )
+        self.gradients.finish_bare(reached)
         self.weights.end_pass()
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
@@ -105,14 +161,15 @@ class ShardedState:
             with self.group.draining():
                 torch.get_device_module(self.device).synchronize(self.device)
             self.closed = True
-            for player in self.players.values():
+            for player in self.all_players:
                 player.blocked = "after `close()` or the end of `fit`. Build a new `GANZero`, or call `fit` again."
+                player.presenter.is_closed = True
+            self._bare.close()
             self.gradients.close()
             self.weights.release()
             for slot in self.slots.values():
                 if slot.master is not None and slot.master is not slot.weight:
                     slot.master = slot.master.cpu()
-            if self.engine is not None:
-                self.engine.destroy()
-                self.engine = None
+            while self.engines:
+                self.engines.pop().destroy()
         self.writer.wait()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from gan_zero import torch_private
 from gan_zero.torch_private import own_parameters, rnn_weights
+from gan_zero.zero.gradients.bare_backward import BareBackwards
 
 
 @contextlib.contextmanager
@@ -29,7 +30,8 @@ def diverted(module: nn.Module) -> Iterator[dict[Tensor, Tensor]]:
     for home, name, param in places:
         home[name] = twins[param]
     try:
-        yield gradients
+        with BareBackwards.unwatched():
+            yield gradients
         for param, twin in twins.items():
             # A loss can still reach the real parameter, through a closure for instance.
             if found := [leaf.grad for leaf in (twin, param) if leaf.grad is not None]:

@@ -36,8 +36,10 @@ class FlatOptimizer(DeepSpeedZeroOptimizer):
             share = self.parallel_partitioned_bit16_groups[index][rank]
             masters = self.single_partition_of_fp32_groups[index]
             aliased = not separate_masters and flat.dtype not in HALF
+            bucket.shares = list(self.parallel_partitioned_bit16_groups[index])
             if aliased:
                 masters.data = share
+                bucket.shares.append(masters)
             first = rank * len(share)
             for slot in bucket.slots:
                 offset = (slot.param.data_ptr() - flat.data_ptr()) // flat.element_size()

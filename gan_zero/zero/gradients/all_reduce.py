@@ -44,6 +44,10 @@ class Gradients:
         if settle and self.group.size > 1:
             self._settle()
 
+    def finish_bare(self, reached: int) -> None:
+        """Collective: a backward that we did not run has ended. It reached the parameters in this mask."""
+        self.backward(lambda: None)
+
     def collect(self, slots: Sequence[Slot], what: str) -> Pieces:
         """Collective: finish averaging these gradients."""
         gradients = self._fresh(slots, what)
@@ -83,8 +87,18 @@ class Gradients:
     def drop_accumulators(self) -> None:
         """Let go of any `AccumulateGrad` nodes that are kept between backwards."""
 
-    def close(self) -> None:
+    def unhook(self) -> None:
         self.drop_accumulators()
+
+    def take_over(self, earlier: "Gradients") -> None:
+        """Become the owner of the placeholders in `p.grad`."""
+        earlier.unhook()
+        for slot in self._slots:
+            if isinstance(gradient := slot.param.grad, Placeholder):
+                vars(gradient)["owner"] = weakref.ref(self)
+
+    def close(self) -> None:
+        self.unhook()
         for slot in self._slots:
             if isinstance(slot.param.grad, Placeholder):
                 slot.param.grad = None

@@ -5,17 +5,15 @@ finished goes on answering until all have. So ranks may reach different paramete
 receive its gradient several times, as it does under reentrant checkpointing.
 """
 
-import functools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from gan_zero import torch_private
 from gan_zero.comm.group import Group
+from gan_zero.zero.gradients.bare_backward import hook_gradients
 from gan_zero.zero.gradients.placeholders import Consumed
 from gan_zero.zero.gradients.reduce_scatter import ShardedGradients
 from gan_zero.zero.layout import Bucket, Slot, mask_of
@@ -33,7 +31,7 @@ class OverlappedGradients(ShardedGradients):
     ) -> None:
         super().__init__(slots, whole_buckets, group, device, buckets, host)
         self._places = {slot.bit: (slot, index) for index, bucket in enumerate(buckets) for slot in bucket.slots}
-        self._scale: float | None = None  # None outside our backward: a bare `loss.backward()` is reduced by the step.
+        self._scale: float | None = None  # None outside our backward.
         self._unreduced = 0
         self._awaited: dict[int, int] = {}
         self._sent: set[int] = set()
@@ -42,16 +40,16 @@ class OverlappedGradients(ShardedGradients):
         self._closers: set[int] = set()
         self._latest: int | None = None
         self._accumulators: dict[Slot, Any] = {}
-        self._hooks = []
-        for slot in self._sharded:
-            trainable = slot.param.requires_grad
-            slot.param.requires_grad_(True)  # Hooks stay when it is frozen, but can't be added then.
-            hook = functools.partial(_on_gradient, weakref.ref(self), slot.bit)
-            self._hooks.append(slot.param.register_post_accumulate_grad_hook(hook))
-            slot.param.requires_grad_(trainable)
+        self._hooks = hook_gradients(self._sharded, self.arrive)
 
-    def close(self) -> None:
-        super().close()
+    def finish_bare(self, reached: int) -> None:
+        def arrive_at_once() -> None:
+            self._unreduced = reached & mask_of(slot for slot in self._sharded if self._local(slot) is not None)
+
+        self.backward(arrive_at_once)
+
+    def unhook(self) -> None:
+        super().unhook()
         for hook in self._hooks:
             hook.remove()
 
@@ -115,8 +113,3 @@ class OverlappedGradients(ShardedGradients):
                 self._reduce(self._buckets[index], union >> (count + 1), self._scale)
                 self._unreduced &= ~self._buckets[index].mask
         return bool(union & 1)
-
-
-def _on_gradient(owner: "weakref.ref[OverlappedGradients]", bit: int, param: Tensor) -> None:
-    if (gradients := owner()) is not None and param.grad is not None:
-        gradients.arrive(bit)

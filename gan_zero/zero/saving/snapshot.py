@@ -20,6 +20,7 @@ from gan_zero.zero.weights.drift import differing
 
 def take_snapshot(state: ShardedState, state_dict: Mapping[str, Any], *, weights_only: bool = False) -> Snapshot:
     """Collective. `state_dict` is the model's, taken with `keep_vars=True`."""
+    state.follow()
     if any(average.is_applied for average in state.averages.values()):
         raise RuntimeError("The averaged weights would be saved as the live ones. Save outside `ema.applied()`.")
     snapshot = Snapshot([], rank_state={"random": random_state.capture(state.device)})
@@ -89,7 +90,8 @@ def _add_player(state: ShardedState, player: Player, snapshot: Snapshot) -> dict
         )
     for slot, each, _ in optimizer_state.entries(player):
         for key, value in each.items():
-            data = value if slot.sliced else _flat(functools.partial(slot.own, value), value.is_contiguous())
+            sliced = player.presenter.slices_state(slot)
+            data = value if sliced else _flat(functools.partial(slot.own, value), value.is_contiguous())
             snapshot.pieces.extend(pieces_of(optimizer_key(slot.name, key), slot, data, state.group.rank))
     return {
         "class": class_name(player),

@@ -63,20 +63,19 @@ class Coordinator:
         shard.param.__class__ = nn.Parameter
         del shard.param.__dict__[SHARD]
         shard.partition.tensor.data = shard.stub.new_empty(0)
-        shard.param.data = values
+        shard.param.data, shard.stepped = values, None
         shard.param = nn.Parameter()  # The shard keeps its place in the list, but must not keep these values alive.
 
-    def configure(self, settings: Settings, device: torch.device) -> None:
-        """Collective: release everything, and put the partitions where a new engine expects them."""
-        self.unpin(self.persistent)
-        self.persistent = []
+    def configure(self, settings: Settings, device: torch.device, shards: Sequence[Shard]) -> None:
+        """Collective: release these, and put their partitions where a new engine expects them."""
+        self.end_persistence(shards)
         self.end_pass()
         for shard in sorted(self._lent, key=lambda shard: shard.index):
             self._return_loan(shard)
         if device != self.device:
             raise ValueError(f"These weights are sharded on {self.device}, so they can't be trained on {device}.")
         self.settings, self._partitioner = settings, Partitioner(settings, self.group, device)
-        for shard in self.shards:
+        for shard in shards:
             shard.partition.move(torch.device("cpu") if settings.offload_parameters else device)
 
     def forget_traces(self) -> None:
@@ -156,6 +155,11 @@ class Coordinator:
         self.pin(added := [shard for shard in shards if shard not in known])
         self.persistent += added
 
+    def end_persistence(self, shards: Sequence[Shard]) -> None:
+        ending = set(shards)
+        self.unpin([shard for shard in self.persistent if shard in ending])
+        self.persistent = [shard for shard in self.persistent if shard not in ending]
+
     def make_private(self, shard: Shard) -> None:
         """Collective: keep it whole for good, and never again fill it from the partitions."""
         if not shard.private:
@@ -202,6 +206,10 @@ class Coordinator:
             return
         if not shard.binds:
             self.lend(shard)
+        if not shard.is_copy:  # The old tensor is the partition itself, and whoever holds it must see no update.
+            shard.partition.tensor.data = shard.partition.tensor.clone()
+            if shard.stepped is not None:
+                shard.stepped.data = shard.owned
         self.gathered.release(shard)
         self.gathered.hold(shard, values.contiguous().data)
         shard.edited = True

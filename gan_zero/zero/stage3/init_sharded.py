@@ -58,7 +58,7 @@ def sharding_new_parameters(
         stack.enter_context(patched(coordinator, building=True))
         yield
         shard_until(None)
-        coordinator.configure(settings, device)
+        coordinator.configure(settings, device, coordinator.shards)
     _release_replaced(coordinator, registered)
 
 

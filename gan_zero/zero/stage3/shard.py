@@ -42,6 +42,7 @@ class Shard:
     version_at_bind: int = 0
     version_at_loan: int = 0
     updates: int = 0
+    stepped: Tensor | None = None  # The view of the partition that its player updates.
 
     @property
     def owned(self) -> Tensor:
@@ -63,4 +64,4 @@ class Shard:
     def is_referenced(self) -> bool:
         """Whether any tensor but this record's shares the whole values."""
         assert self.whole is not None
-        return torch_private.shares_storage(self.whole)
+        return torch_private.count_sharers(self.whole) > 1

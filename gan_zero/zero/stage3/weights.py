@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from gan_zero import torch_private
 from gan_zero.comm.group import Group
 from gan_zero.patching import patched
-from gan_zero.zero.layout import Slot
+from gan_zero.zero.layout import Bucket, Slot
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3 import hooks
 from gan_zero.zero.stage3.coordinator import Coordinator, holder_of
@@ -41,7 +41,7 @@ def converting(model: nn.Module) -> Iterator[None]:
     if (coordinator := coordinator_of(model)) is None:
         yield
         return
-    coordinator.configure(coordinator.settings, coordinator.device)
+    coordinator.configure(coordinator.settings, coordinator.device, shards_of(model.parameters()))
     with patched(coordinator, building=True):
         yield
 
@@ -49,8 +49,8 @@ def converting(model: nn.Module) -> Iterator[None]:
 def unshard(model: nn.Module) -> None:
     """Collective: make a sharded model plain again, as a lower stage needs it."""
     if (coordinator := coordinator_of(model)) is not None:
-        coordinator.configure(coordinator.settings, coordinator.device)
-        for shard in shards_of(model.parameters()):
+        coordinator.configure(coordinator.settings, coordinator.device, shards := shards_of(model.parameters()))
+        for shard in shards:
             coordinator.remove(shard, coordinator.fetch(shard))
         for module in model.modules():
             hooks.remove(module)
@@ -59,22 +59,33 @@ def unshard(model: nn.Module) -> None:
 class PartitionedWeights(Weights):
     """Frozen networks and parameters in no optimizer are partitioned like the players'."""
 
-    def __init__(
-        self, model: nn.Module, slots: Iterable[Slot], settings: Settings, group: Group, device: torch.device
-    ) -> None:
-        self._model = model
-        self._coordinator = coordinator = coordinator_of(model) or Coordinator(settings, group, device)
-        coordinator.configure(settings, device)
+    def __init__(self, model: nn.Module, settings: Settings, group: Group, device: torch.device) -> None:
+        self._model, self._settings = model, settings
+        self._coordinator = coordinator_of(model) or Coordinator(settings, group, device)
+        self._coordinator.configure(settings, device, shards_of(model.parameters()))
         self._shards: dict[Slot, Shard] = {}
+        self._newcomers: set[Slot] = set()
+
+    def add(self, slots: Sequence[Slot]) -> None:
+        coordinator_of(self._model)  # It refuses a network that was sharded apart from the rest.
+        is_training = bool(self._shards)
         for slot in slots:
             if is_shardable(slot.param):
-                shard = self._shards[slot] = shard_of(slot.param) or coordinator.add(slot.param, slot.name)
-                shard.name = slot.name
+                gradient = slot.param.grad if is_training else None
+                shard = self._shards[slot] = shard_of(slot.param) or self._coordinator.add(slot.param, slot.name)
+                shard.name, slot.param.grad = slot.name, gradient
                 slot.managed, slot.start, slot.size = shard.partition.twin, shard.start, shard.size
-        coordinator.forget_traces()
+        self._coordinator.forget_traces()
 
-    def adopt(self, slots: Sequence[Slot]) -> None:
-        coordinator, settings = self._coordinator, self._coordinator.settings
+    def keep_whole_until_updated(self, slots: Sequence[Slot]) -> None:
+        passing = [slot for slot in slots if slot in self._shards and not self._shards[slot].pins]
+        self._coordinator.make_persistent([self._shards[slot] for slot in passing])
+        self._newcomers.update(passing)
+
+    def adopt(self, buckets: Sequence[Bucket]) -> None:
+        coordinator, settings = self._coordinator, self._settings
+        for slot in (slot for bucket in buckets for slot in bucket.slots):
+            self._shards[slot].stepped = slot.weight
         compiled = [(name, module) for name, module in self._model.named_modules() if torch_private.is_compiled(module)]
         persistent = set(shards_of(param for _, module in compiled for param in module.parameters()))
         if persistent and not coordinator.is_local:
@@ -84,7 +95,7 @@ class PartitionedWeights(Weights):
                 stacklevel=2,
             )
         room = settings.total_persistent_elements
-        for shard in self._shards.values():
+        for shard in shards_of(slot.param for slot in self._shards):
             if coordinator.is_local or shard.stub.numel() <= min(settings.persistent_elements, room):
                 room -= shard.stub.numel()
                 persistent.add(shard)
@@ -111,6 +122,9 @@ class PartitionedWeights(Weights):
     def after_update(self, slots: Sequence[Slot]) -> None:
         super().after_update(slots)
         self._coordinator.refresh(self._shards[slot] for slot in slots)
+        if self._newcomers:
+            self._coordinator.end_persistence([self._shards[slot] for slot in slots if slot in self._newcomers])
+            self._newcomers.difference_update(slots)
 
     def copy_on_rank(self, slot: Slot) -> Tensor | None:
         shard = shard_of(slot.param)

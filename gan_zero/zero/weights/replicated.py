@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from gan_zero.zero.layout import HALF, Slot
+from gan_zero.zero.layout import HALF, Bucket, Slot
 
 # Fills its second argument, a flat tensor, with a saved parameter's elements from the given one on.
 Source = Callable[[int, Tensor], None]
@@ -15,9 +15,15 @@ _BUFFERED_ELEMENTS = 2**18
 
 
 class Weights:
-    def adopt(self, slots: Sequence[Slot]) -> None:
-        """Take charge of the players' parameters, once the engine has laid them out."""
-        for slot in slots:
+    def add(self, slots: Sequence[Slot]) -> None:
+        """Collective: these parameters of the model are new to it."""
+
+    def keep_whole_until_updated(self, slots: Sequence[Slot]) -> None:
+        """They were added during training, so a graph may hold them as plain tensors."""
+
+    def adopt(self, buckets: Sequence[Bucket]) -> None:
+        """Take charge of players' parameters, once an engine has laid them out."""
+        for slot in (slot for bucket in buckets for slot in bucket.slots):
             slot.weight = slot.param
             slot.master = slot.param.detach().float() if slot.param.dtype in HALF else slot.param
 

@@ -47,6 +47,9 @@ class Driver(Base):
         # Lightning would count each optimizer's steps. These bypass it, and the iteration counts as one.
         progress = self._module.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
         progress.increment_ready()
+        updates, optimizers = self._updates, self._module.trainer.optimizers
+        if isinstance(updates, PlainUpdates) and list(updates.optimizers.values()) != optimizers:
+            updates.optimizers = name_optimizers(self._module, optimizers)  # Our strategy follows them by itself.
         self._runner.run_iteration(batch, self._shared_forward)
         progress.increment_completed()
         self._schedulers.after_iteration()

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from gan_zero import torch_private
 from gan_zero.frameworks.lightning import private
@@ -26,7 +27,7 @@ class Schedulers:
     def after_iteration(self) -> None:
         """As under automatic optimization, this precedes the callbacks, so that a checkpoint has the next rate."""
         trainer = self._module.trainer
-        for config in self._configs:
+        for config in self._current():
             if config.interval == "step":
                 self._step(config, trainer.global_step)
             elif not config.reduce_on_plateau and private.is_last_batch(trainer):
@@ -34,9 +35,20 @@ class Schedulers:
 
     def after_epoch(self) -> None:
         trainer = self._module.trainer
-        for config in self._configs:
+        for config in self._current():
             if config.interval == "epoch" and config.reduce_on_plateau:
                 self._step(config, trainer.current_epoch + 1)
+
+    def _current(self) -> list[Any]:
+        """The trainer's, which the user may have replaced, with the options that we overheard."""
+        overheard = {id(config.scheduler): config for config in self._configs}
+        configs = [overheard.get(id(each.scheduler), each) for each in self._module.trainer.lr_scheduler_configs]
+        if any(isinstance(config.scheduler, ReduceLROnPlateau) and not config.monitor for config in configs):
+            raise ValueError(
+                "Lightning drops the `monitor` of a ReduceLROnPlateau that is configured during a run. Append an "
+                "`LRSchedulerConfig(scheduler, reduce_on_plateau=True, monitor=...)` to `trainer.lr_scheduler_configs`."
+            )
+        return configs
 
     def _listen(self) -> Any:
         self.stop_listening()

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from gan_zero.comm.group import Group
 from gan_zero.core import GANZero, state_of
+from gan_zero.training.players import name_optimizers
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.state import ShardedState
 
@@ -34,6 +35,14 @@ class StrategyBase(DDPStrategy):
     @property
     def sharded(self) -> ShardedState:
         return state_of(self.zero)
+
+    def follow_optimizers(self) -> None:
+        """Collective, if the user has replaced the trainer's optimizers or given them other parameters."""
+        if self._zero is None or (state := self.sharded).closed or not state.players:
+            return
+        if list(state.optimizers.values()) != list(self.optimizers):
+            state.replace_optimizers(name_optimizers(self._module, self.optimizers))
+        state.follow()
 
     @property
     def group(self) -> Group:

@@ -58,6 +58,7 @@ class Checkpointing(StrategyBase):
     def lightning_module_state_dict(self) -> dict[str, Any]:
         """The first thing that a save asks for, so the ranks meet here, before any hook can run a collective."""
         self.group.meet("trainer.save_checkpoint(path)")
+        self.follow_optimizers()
         return self._module.state_dict(keep_vars=self._zero is not None)
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
@@ -108,6 +109,7 @@ class Checkpointing(StrategyBase):
             restore.restore_model(self.sharded, state_dict, strict=strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        self.follow_optimizers()
         if READER in checkpoint:
             restore.restore_players(self.sharded, checkpoint[READER])
         else:

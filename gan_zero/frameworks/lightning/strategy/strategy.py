@@ -130,19 +130,29 @@ class Strategy(Reporting, Checkpointing):
         self.setup_precision_plugin()  # It also wraps the converted optimizers anew.
         self._finish_loading()
 
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self.follow_optimizers()
+
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         if not self._accumulating:
             self._share_buffers()
         self._accumulating = private.is_accumulating(self._module.trainer)
         return super().training_step(*args, **kwargs)
 
+    @torch.compiler.disable
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
+        self.follow_optimizers()
         plugin, module = self.precision_plugin, self._module
         loss = plugin.pre_backward(closure_loss, module)
         self.sharded.backward(
             loss, lambda scaled: plugin.backward(scaled, module, optimizer, *args, **kwargs), settle=self.settles
         )
         return plugin.post_backward(loss, module)
+
+    @torch.compiler.disable
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        self.follow_optimizers()
+        return super().optimizer_step(*args, **kwargs)
 
     def on_validation_start(self) -> None:
         if not self._accumulating:

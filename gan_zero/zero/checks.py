@@ -1,0 +1,115 @@
+"""What can't be sharded exactly, refused before the first change to the model or its optimizers."""
+
+import gc
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from gan_zero import torch_private
+from gan_zero.zero.layout import Slot, assign_slots, overlapping, sharing_memory
+from gan_zero.zero.settings import Settings
+from gan_zero.zero.stage3.parameter import shard_of
+from gan_zero.zero.stage3.weights import is_shardable
+
+
+def checked_slots(model: nn.Module, optimizers: Mapping[str, Optimizer], settings: Settings) -> dict[Tensor, Slot]:
+    if not isinstance(optimizers, Mapping) or not all(
+        isinstance(name, str) and isinstance(optimizer, Optimizer) for name, optimizer in optimizers.items()
+    ):
+        raise TypeError(
+            '`optimizers` must map names to torch optimizers: {"generator": opt_g, "discriminator": opt_d}.'
+        )
+    _check_no_ddp(model)
+    slots = assign_slots(model, optimizers)
+    _check_parameters(slots, settings)
+    if settings.stage:
+        _check_no_overlap(slots.values())
+    for name, optimizer in optimizers.items():
+        _check_optimizer(name, optimizer)
+    return slots
+
+
+def facts(
+    model: nn.Module, slots: Mapping[Tensor, Slot], optimizers: Mapping[str, Optimizer], settings: Settings
+) -> list[str]:
+    """What all ranks must have alike."""
+    found = [f"{name}={value}" for name, value in vars(settings).items() if name != "collective_timeout"]
+    for slot in slots.values():
+        state = "trainable" if slot.param.requires_grad else "frozen"
+        found.append(f"{slot.name} {tuple(slot.shape)} ({slot.param.dtype}, {state}, player {slot.player})")
+    found += [f"buffer {name} {tuple(buffer.shape)} ({buffer.dtype})" for name, buffer in model.named_buffers()]
+    for name, optimizer in optimizers.items():
+        for group in optimizer.param_groups:
+            options = {key: value for key, value in group.items() if isinstance(value, int | float | tuple)}
+            found.append(f'{type(optimizer).__name__} {options} for "{name}"')
+            found += [f'{slots[param].name} in the optimizer of "{name}"' for param in group["params"]]
+    return found
+
+
+def _check_no_ddp(model: nn.Module) -> None:
+    """A wrapper may also be outside the model, around a network in it. Only the garbage collector knows of those."""
+    names = {module: name or "the model" for name, module in model.named_modules()}
+
+    def find() -> str | None:
+        wrappers = (each for each in (*names, *gc.get_objects()) if issubclass(type(each), DistributedDataParallel))
+        return next((names.get(each, names[inner]) for each in wrappers if (inner := _inside(each)) in names), None)
+
+    if find() is None:
+        return
+    gc.collect()  # The user may have dropped it.
+    if (name := find()) is not None:
+        raise TypeError(
+            f"gan_zero averages the gradients itself, but {name} is wrapped in `DistributedDataParallel`. Remove the "
+            "wrapper."
+        )
+
+
+def _inside(wrapper: nn.Module) -> nn.Module | None:
+    return getattr(wrapper, "module", None)  # Its constructor may have failed.
+
+
+def _check_optimizer(name: str, optimizer: Optimizer) -> None:
+    held = (item for value in vars(optimizer).values() for item in (value if isinstance(value, list) else [value]))
+    if inner := next((item for item in held if isinstance(item, Optimizer)), None):
+        raise ValueError(
+            f'The optimizer of "{name}", {type(optimizer).__name__}, wraps another, whose state could be '
+            f"neither sharded nor saved. Pass the {type(inner).__name__} itself, and apply the wrapper's rule yourself."
+        )
+    step = vars(optimizer).get("step")
+    if step and not (
+        hasattr(step, torch_private.WRAPPED_BY_SCHEDULER) and getattr(step, "__wrapped__", None) is type(optimizer).step
+    ):
+        raise ValueError(
+            f'`step` was replaced on the optimizer of "{name}", and would run on the wrong tensors. Use '
+            "`optimizer.register_step_pre_hook` or `register_step_post_hook` instead."
+        )
+
+
+def _check_no_overlap(slots: Iterable[Slot]) -> None:
+    """Sharding moves each parameter into memory of its own, which would untie them."""
+    for first, second in overlapping(slot for slot in slots if shard_of(slot.param) is None):
+        if first.player or second.player:
+            raise sharing_memory(first, second)
+
+
+def _check_parameters(slots: Mapping[Tensor, Slot], settings: Settings) -> None:
+    for slot in slots.values():
+        param = slot.param
+        if slot.player is not None and settings.stage and not param.is_floating_point():
+            raise ValueError(f"Parameter {slot.name} is {param.dtype}, which can't be sharded. Use stage 0.")
+        if slot.player is not None and param.dtype == torch.float16:
+            raise ValueError(
+                f'Parameter {slot.name} is float16, whose gradients underflow. Keep it in float32 under "16-mixed", '
+                'or use "bf16-true".'
+            )
+        doubled = param.dtype == torch.float64 or settings.precision == "64-true"
+        if slot.player is not None and doubled and (settings.offload_optimizer or settings.offload_parameters):
+            raise ValueError(f"Offloaded masters are float32, but {slot.name} is float64. Turn offloading off.")
+        if settings.stage == 3 and is_shardable(param) and shard_of(param) is None and type(param) is not nn.Parameter:
+            raise TypeError(
+                f"Parameter {slot.name} is a {type(param).__name__}, and stage 3 shards only plain `nn.Parameter`s. "
+                "Use stage 2."
+            )

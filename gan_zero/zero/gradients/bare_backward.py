@@ -1,0 +1,64 @@
+"""A plain `loss.backward()`, which ends as `zero.backward` does: with gradients that are the mean over the ranks."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from gan_zero import torch_private
+from gan_zero.zero.layout import Slot
+
+
+class BareBackwards:
+    """`finish` gets the mask of the parameters that such a backward has reached."""
+
+    _unwatched = 0
+
+    def __init__(self, finish: "weakref.WeakMethod[Callable[[int], None]]") -> None:
+        self._finish = finish
+        self._reached: dict[int, int] = {}  # For each running backward. Checkpointing may nest them.
+        self._hooks: list[RemovableHandle] = []
+
+    @classmethod
+    @contextlib.contextmanager
+    def unwatched(cls) -> Iterator[None]:
+        """For our own backwards, and for code that one rank may run alone."""
+        cls._unwatched += 1
+        try:
+            yield
+        finally:
+            cls._unwatched -= 1
+
+    def watch(self, slots: Iterable[Slot]) -> None:
+        self._hooks += hook_gradients(slots, self._arrive)
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _arrive(self, bit: int) -> None:
+        if self._unwatched or (finish := self._finish()) is None:
+            return
+        if (backward := torch_private.current_backward()) not in self._reached:
+            self._reached[backward] = 0
+            torch_private.at_end_of_backward(lambda: finish(self._reached.pop(backward)))
+        self._reached[backward] |= bit
+
+
+def hook_gradients(slots: Iterable[Slot], arrive: Callable[[int], None]) -> list[RemovableHandle]:
+    """Have a method called with a slot's bit whenever autograd has filled its `p.grad`. Its object is held weakly."""
+    hooks, method = [], weakref.WeakMethod(arrive)
+    for slot in slots:
+        trainable = slot.param.requires_grad
+        slot.param.requires_grad_(True)  # Hooks stay when it is frozen, but can't be added then.
+        hooks.append(slot.param.register_post_accumulate_grad_hook(functools.partial(_call, method, slot.bit)))
+        slot.param.requires_grad_(trainable)
+    return hooks
+
+
+def _call(method: "weakref.WeakMethod[Callable[[int], None]]", bit: int, param: Tensor) -> None:
+    if (arrive := method()) is not None and param.grad is not None:
+        arrive(bit)
