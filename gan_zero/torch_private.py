@@ -59,12 +59,13 @@ has_compatible_shallow_copy_type = find("_has_compatible_shallow_copy_type")
 in_func_transform, outside_func_transforms = find("_C._are_functorch_transforms_active"), find("_C._DisableFuncTorch")
 PROPERTIES_WITHOUT_VALUES = ("_version", "_base", "_backward_hooks", "_post_accumulate_grad_hooks")
 _storage_use_count, _storage_handle = find("_C._storage_Use_Count"), _getter("_cdata", torch.UntypedStorage)
+count_references = find("_C.TensorBase._use_count")  # Those that C++ holds.
 forbid_raw_access = find("_C._set_throw_on_mutable_data_ptr")  # C++ then raises, where it would follow a null pointer.
 
 
 def pass_for_parameter(tensor: Tensor) -> None:
     """Have `isinstance` take a tensor of a subclass for an `nn.Parameter`."""
-    tensor._is_param = True  # type: ignore[attr-defined]
+    tensor._is_param = True
 
 
 def count_sharers(tensor: Tensor) -> int:
@@ -90,6 +91,8 @@ own_parameters, own_buffers = _getter("_parameters", _MODULE), _getter("_buffers
 forward_pre_hooks, forward_hooks = _getter("_forward_pre_hooks", _MODULE), _getter("_forward_hooks", _MODULE)
 always_called_hooks = _getter("_forward_hooks_always_called", _MODULE)
 _compiled_call = _getter("_compiled_call_impl", _MODULE)
+_is_tracing = getattr(torch.jit, "is_tracing", bool)
+_dispatch_mode, _PROXY_MODE = find("_C._get_dispatch_mode"), find("_C._TorchDispatchModeKey.PROXY")
 rnn_weights = _getter("_flat_weights", nn.RNN(1, 1, device="meta"))
 
 
@@ -98,8 +101,13 @@ def is_compiled(module: nn.Module) -> bool:
     return is_scripted(module) or "_orig_mod" in module._modules or _compiled_call(module) is not None
 
 
-def is_scripted(module: nn.Module) -> bool:
-    return isinstance(module, getattr(torch.jit, "ScriptModule", ()))  # TorchScript is on its way out.
+def is_scripted(module: object) -> bool:
+    return issubclass(type(module), getattr(torch.jit, "ScriptModule", ()))  # TorchScript is on its way out.
+
+
+def is_exporting() -> bool:
+    """Whether `jit.trace`, `torch.export`, an ONNX export or `make_fx` is recording the operators that run."""
+    return _is_tracing() or torch.compiler.is_exporting() or _dispatch_mode(_PROXY_MODE) is not None
 
 
 def metadata_of(state_dict: Any) -> Any:

@@ -82,6 +82,7 @@ def broadcast(group: Group, tensors: Iterable[Tensor]) -> None:
         if tensor.numel() and tensor.layout == torch.strided:
             # An expanded tensor can't be written to, but the elements that it repeats can.
             data = tensor.data[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
-            by_device.setdefault(data.device, []).append(data)
+            # Torch copies a lone tensor onto a view of itself, and refuses if their strides differ in name.
+            by_device.setdefault(data.device, []).append(data.view(-1) if data.is_contiguous() else data)
     for device, alike in by_device.items():
         torch_private.broadcast_coalesced(group.process_group_for(device), alike, _BROADCAST_BYTES, 0)

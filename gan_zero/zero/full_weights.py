@@ -13,9 +13,11 @@ from gan_zero.comm import collectives
 from gan_zero.comm.group import Group
 from gan_zero.zero.gradients.bare_backward import BareBackwards
 from gan_zero.zero.registry import group_of
+from gan_zero.zero.stage3 import hooks
 from gan_zero.zero.stage3.coordinator import holder_of
-from gan_zero.zero.stage3.hooks import saving_by_reference
+from gan_zero.zero.stage3.exporting import noticing_torchscript
 from gan_zero.zero.stage3.parameter import shard_of
+from gan_zero.zero.stage3.weights import shards_of
 
 
 def full_state_dict(module: nn.Module) -> dict[str, Any]:
@@ -48,8 +50,12 @@ def gathered(module: nn.Module) -> Iterator[None]:
     """
     group = group_of(module)
     with whole_weights(module, group, "gan_zero.gathered(module)"):
-        yield
-        group.agree("leaving gan_zero.gathered(module)")  # With no timeout: a rank may spend minutes on pictures.
+        shards = shards_of(module.parameters())
+        with noticing_torchscript(shards) as scripted:
+            yield
+        # With no timeout: a rank may spend minutes on pictures.
+        if mask := group.agree("leaving gan_zero.gathered(module)", sum(1 << shard.index for shard in scripted)):
+            holder_of(shards[0]).make_persistent([shard for shard in shards if mask >> shard.index & 1])
         collectives.broadcast(group, module.parameters())
 
 
@@ -62,15 +68,15 @@ def whole_weights(module: nn.Module, group: Group, what: str) -> Iterator[None]:
 @contextlib.contextmanager
 def _pinned(module: nn.Module, group: Group, what: str) -> Iterator[None]:
     group.meet(what)
-    shards = [shard for param in module.parameters() if (shard := shard_of(param)) is not None]
-    if not shards:
+    if not (shards := shards_of(module.parameters())):
         yield
         return
     coordinator = holder_of(shards[0])
     released_later = any(not shard.pins for shard in shards)
     coordinator.pin(shards)
     try:
-        with saving_by_reference(coordinator) if released_later else contextlib.nullcontext():
+        saving = hooks.saving_by_reference(coordinator) if released_later else contextlib.nullcontext()
+        with hooks.removed(module), saving:
             yield
     finally:
         coordinator.unpin(shards)

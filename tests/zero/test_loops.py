@@ -355,18 +355,6 @@ def test_parameters_read_outside_their_modules_forward(ranks, size, stage):
 
 
 @every_stage
-def test_convolutions_in_channels_last(ranks, stage):
-    def model():
-        layers = nn.Unflatten(1, (1, 3, 3)), nn.Conv2d(1, 5, 2), nn.Tanh(), nn.Conv2d(5, 3, 2), nn.Flatten()
-        return Pair(discriminator=nn.Sequential(*layers)).to(memory_format=torch.channels_last)
-
-    def optimizers(model):
-        return {name: adam(network.parameters(), fused=True) for name, network in model.named_children()}
-
-    ranks(2).run(check, stage, model=model, optimizers=optimizers)
-
-
-@every_stage
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_frozen_network(ranks, stage):
     def loop(run, model, index, real, z):

@@ -86,7 +86,10 @@ class Partitioner:
 
     def partition(self, values: Tensor) -> Partition:
         """Collective: this rank's partition of rank 0's values."""
-        twin = nn.Parameter(values.contiguous())
+        # `contiguous` leaves any stride to a dimension of size 1, and DeepSpeed views the last one as bytes.
+        twin = nn.Parameter(
+            values.contiguous().as_strided(values.shape, torch.empty(values.shape, device="meta").stride())
+        )
         with accelerator_for(self._init.local_device), on_host_by_default():
             self._init._convert_to_zero_parameters([twin])
         return Partition(twin)

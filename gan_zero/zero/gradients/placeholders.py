@@ -39,8 +39,10 @@ class ShardedOwner(Protocol):
     def forget_norms(self) -> None: ...
 
 
-def _is_converted(param: Tensor, gradient: Tensor) -> bool:
-    return (param.dtype, param.device) != (gradient.dtype, gradient.device)
+def _is_converted(param: Tensor, gradient: Tensor, options: dict[str, Any]) -> bool:
+    """Whether `module.to` has converted the parameter, and now comes to its gradient."""
+    is_reordered = options.get("memory_format") not in (None, torch.preserve_format)
+    return is_reordered or (param.dtype, param.device) != (gradient.dtype, gradient.device)
 
 
 class Placeholder(Tensor):
@@ -51,6 +53,11 @@ class Placeholder(Tensor):
         return torch_private.make_wrapper_subclass(cls, param.shape, dtype=param.dtype, device=param.device)
 
     def values_or_raise(self) -> Tensor:
+        if torch.compiler.is_exporting():  # It copies each parameter with its gradient, which it never uses.
+            return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+        return self._values()
+
+    def _values(self) -> Tensor:
         raise NotImplementedError
 
     # What does not pass through the dispatcher.
@@ -102,7 +109,7 @@ class Consumed(Placeholder):
         placeholder.slot, placeholder.owner = weakref.ref(slot), weakref.ref(owner)
         return placeholder
 
-    def values_or_raise(self) -> Tensor:
+    def _values(self) -> Tensor:
         raise RuntimeError(
             f"The gradient of {self.name_of_parameter} was consumed by its optimizer's last step. Read or clip a "
             "player's gradients between backward and step, or call `optimizer.zero_grad()` right after each step."
@@ -127,7 +134,7 @@ class Consumed(Placeholder):
         if isinstance(first, cls) and (owner := first.owner()) is not None and (slot := first.slot()) is not None:
             if func in (aten.add_.Tensor, aten.add.Tensor) and torch_private.in_backward():
                 return first
-            if func is torch_private.to_copy and _is_converted(slot.param, first):
+            if func is torch_private.to_copy and _is_converted(slot.param, first, kwargs or {}):
                 return owner.consumed(slot, anew=True)
             if func is aten.zero_.default:
                 owner.set_to_zero(slot)
@@ -158,7 +165,7 @@ class Pending(Placeholder):
         placeholder.parts, placeholder.slot, placeholder.owner = Parts(local), weakref.ref(slot), weakref.ref(owner)
         return placeholder
 
-    def values_or_raise(self) -> Tensor:
+    def _values(self) -> Tensor:
         if self.parts.whole is None:
             owner, slot = self.current()
             self.parts.whole = owner.make_whole(slot)

@@ -16,6 +16,7 @@ from gan_zero.comm.group import Group
 from gan_zero.torch_private import version_of
 from gan_zero.zero.deepspeed.stage3 import Partitioner
 from gan_zero.zero.settings import Settings
+from gan_zero.zero.stage3.exporting import require_not_exporting
 from gan_zero.zero.stage3.gather import GatheredWeights, outside_autograd
 from gan_zero.zero.stage3.parameter import SHARD, BoundParameter, ShardedParameter, raw_data, set_data
 from gan_zero.zero.stage3.prefetch import Budget, Prefetcher
@@ -91,6 +92,7 @@ class Coordinator:
         """Make these whole, and move the prefetch window on."""
         if not (shards := [shard for shard in shards if not shard.pins]):
             return
+        require_not_exporting()
         wanted = self.prefetcher.request(tuple(shard.index for shard in shards))
         moved, self._prefetched = wanted is not self._prefetched or not wanted, wanted
         if moved:
@@ -169,6 +171,7 @@ class Coordinator:
 
     def lend(self, shard: Shard) -> Tensor:
         """Collective, unless it is lent already: a new tensor on the whole values. Edits through it are kept."""
+        require_not_exporting()
         if shard not in self._lent:
             self._recall(f"reading {shard.name} outside its module's forward")
             self.gathered.obtain([shard])

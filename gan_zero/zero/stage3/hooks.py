@@ -7,8 +7,9 @@ tensors that it unpacked, for as long as it needs them.
 The hooks keep no state of their own, so they are inert on a deep copy of the module.
 """
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,10 +18,12 @@ from torch import Tensor, nn
 from gan_zero import torch_private
 from gan_zero.torch_private import always_called_hooks, forward_hooks, forward_pre_hooks, own_parameters, version_of
 from gan_zero.zero.stage3.coordinator import Coordinator, holder_of
+from gan_zero.zero.stage3.exporting import HOW_TO_EXPORT, refuse_export
 from gan_zero.zero.stage3.parameter import SHARD, BoundParameter
 from gan_zero.zero.stage3.shard import Shard
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_BEFORE_SCRIPTING = "__prepare_scriptable__"  # `torch.jit.script` calls it, before it fails to compile our hooks.
 _MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
 
 
@@ -37,6 +40,7 @@ def install(module: nn.Module) -> None:
         # First, since the older weight norm and spectral norm compute their weight in a hook.
         module.register_forward_pre_hook(_enter, prepend=True)
         module.register_forward_hook(_leave, always_call=True)
+        vars(module)[_BEFORE_SCRIPTING] = refuse_export
 
 
 def remove(module: nn.Module) -> None:
@@ -44,9 +48,23 @@ def remove(module: nn.Module) -> None:
         for key in [key for key, hook in hooks.items() if hook is _enter or hook is _leave]:
             del hooks[key]
             always_called_hooks(module).pop(key, None)
+            vars(module).pop(_BEFORE_SCRIPTING, None)
 
 
-@torch.compiler.disable
+@contextlib.contextmanager
+def removed(model: nn.Module) -> Iterator[None]:
+    """For while all of its weights are pinned. It is then a plain model, to export or to copy."""
+    hooked = [module for module in model.modules() if _enter in forward_pre_hooks(module).values()]
+    for module in hooked:
+        remove(module)
+    try:
+        yield
+    finally:
+        for module in hooked:
+            install(module)
+
+
+@torch.compiler.disable(reason=HOW_TO_EXPORT)  # The compiler quotes this if it may not break its graph.
 def _enter(module: nn.Module, args: Any) -> None:
     found = (param.__dict__.get(SHARD) for param in own_parameters(module).values() if param is not None)
     if not (shards := list(dict.fromkeys(shard for shard in found if shard is not None))):

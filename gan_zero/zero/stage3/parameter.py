@@ -14,6 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from gan_zero import torch_private
 from gan_zero.torch_private import tree_map_only
+from gan_zero.zero.stage3.exporting import refuse_export
 from gan_zero.zero.stage3.shard import Shard
 
 SHARD = "_gan_zero_shard"
@@ -87,6 +88,8 @@ class ShardedParameter(_Partitioned):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_exporting():  # It asks only for shapes, and would then save the NaN.
+            refuse_export()
         if func is torch.autograd.grad or func is torch.autograd.backward:
             return _differentiate(func, args, kwargs)
         with torch_private.without_subclasses():

@@ -126,7 +126,8 @@ class OnSlices(Presenter):
         self._homes[slot].piece, self._homes[slot].is_written = master, False
         vars(param).update(vars(slot.param), presenter=self)  # Such as an `lr_scale` that the optimizer looks for.
         torch_private.pass_for_parameter(param)
-        return param.requires_grad_(slot.param.requires_grad)
+        param.requires_grad_(slot.param.requires_grad)
+        return param
 
     def _hide(self) -> list[Slot]:
         self._is_prepared = True

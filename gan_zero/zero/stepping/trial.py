@@ -124,7 +124,8 @@ class _Watch(torch_private.TorchDispatchMode):
         before, address = param.detach().clone(), param.data_ptr()
         self._is_underway, self._written = False, set()
         with self:
-            trial.step(**({"closure": self._closure} if closure_parameter(type(trial)) else {}))
+            options: dict[str, Any] = {"closure": self._closure} if closure_parameter(type(trial)) else {}
+            trial.step(**options)
         if param.data_ptr() == address and address not in self._written and not torch.equal(param, before):
             self.obstacle = self.obstacle or "it runs kernels of its own"
 
