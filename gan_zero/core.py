@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 from gan_zero import torch_private
 from gan_zero.checkpoint import Reader
 from gan_zero.comm import launch
-from gan_zero.comm.group import DEFAULT_TIMEOUT
 from gan_zero.memory.out_of_memory import explaining_start
 from gan_zero.memory.peaks import Peaks
 from gan_zero.schedule import Schedule
@@ -45,7 +44,8 @@ class GANZero:
         offload_parameters: Keep the shards of the weights in host memory. Stage 3.
         deepspeed_config: Bucket and prefetch sizes, as a mapping or a file in DeepSpeed's JSON shape.
         async_save: `save` returns once the shard is copied to the host, and writes it in the background.
-        collective_timeout: Seconds to wait for the other ranks to enter a save, `gathered` and the like.
+        collective_timeout: A limit in seconds on the wait for a silent rank, or for one to enter a save, `gathered`
+            and the like. By default, the process group's timeout is the only limit.
         precision: One of "32-true", "bf16-mixed", "16-mixed", "bf16-true" and "64-true".
         device: Where this rank trains. By default, where the model is.
     """
@@ -60,7 +60,7 @@ class GANZero:
         offload_parameters: bool = False,
         deepspeed_config: DeepSpeedConfig | None = None,
         async_save: bool = False,
-        collective_timeout: float = DEFAULT_TIMEOUT,
+        collective_timeout: float | None = None,
         precision: str = "32-true",
         device: torch.device | str | None = None,
     ) -> None:

@@ -159,6 +159,12 @@ default_store, broadcast_coalesced = (
 backend_of, device_types_of = find("ProcessGroup._get_backend", dist), _getter("_device_types", dist.ProcessGroup)
 backend_name = find("ProcessGroup._get_backend_name", dist)
 find("ProcessGroup._get_sequence_number_for_group", dist)
+find("distributed_c10d._world.pg_names", dist)
+
+
+def process_groups() -> dict[dist.ProcessGroup, str]:
+    """Those that this rank is in, each with the name that all its members know it by."""
+    return dict(dist.distributed_c10d._world.pg_names)
 
 
 def count_collectives(group_or_backend: Any) -> int:

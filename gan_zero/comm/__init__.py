@@ -2,5 +2,6 @@
 
 Start at `group.Group`, which the rest of the package is handed. `collectives` moves tensors within a group.
 `agreement` is the message between hosts that comes before each collective, and `liveness` notices a lost rank,
-by its `heartbeats` and under NCCL by its `lifelines`.
+by its `heartbeats` and under NCCL by its `lifelines`. `deadlocks` ends a wait for a rank that is there but will never
+come, and `waits` warns of one that is slow.
 """

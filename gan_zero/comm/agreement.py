@@ -6,14 +6,15 @@ because every rank first sends a message of fixed size. It runs over gloo, so it
 A round has up to three exchanges, and the first tells every rank which of the others follow:
 
 1. The head: a tag for what the rank is doing, and the start of its payload.
-2. A vote, if any rank has a time limit. A rank whose time is up queues "I have left" behind its head and raises. Those
-   who come later read that, and begin a new round.
+2. A vote, if any rank may leave. A rank whose time is up, or that gets Ctrl-C, queues "I have left" behind its head
+   and raises. Those who come later read that, and begin a new round.
 3. The rest of the payloads, if any is long.
 """
 
 import ctypes
 import dataclasses
 import datetime
+import math
 import pickle
 import struct
 import threading
@@ -27,9 +28,10 @@ import torch.distributed as dist
 
 from gan_zero.comm.errors import CollectiveError, by_text, did_not_reach, name_ranks
 from gan_zero.comm.liveness import Liveness
+from gan_zero.comm.waits import MAIN, Series
 
 _INLINE_BYTES = 112
-_HEAD = struct.Struct(f"<Q?xxxI{_INLINE_BYTES}s")  # Tag, has a time limit, length of the payload, and its start.
+_HEAD = struct.Struct(f"<Q?xxxI{_INLINE_BYTES}s")  # Tag, may leave, length of the payload, and its start.
 _STAYED, _LEFT = b"\1", b"\0"
 _GLANCE = datetime.timedelta(milliseconds=50)
 _ADVICE = (
@@ -48,9 +50,10 @@ class Call:
     level: int = 0  # Twice the number of enclosing `together` blocks. The end of one lies between inside and outside.
     key: int = 0  # Stands for any detail that must match too, but is not worth spelling out.
     collectives: int | None = None  # How many it has queued, where a stray one would not block.
-    timeout: float | None = None  # For the other ranks to arrive.
+    timeout: float | None = None  # For the others to arrive at a call of the user's. It may be infinite.
     silence: float | None = None  # With no timeout: for a rank that has stopped giving signs of life.
     failure: str | None = None
+    recent_error: str | None = None  # One that the rank is handling, or that has ended its `fit`.
 
     @property
     def tag(self) -> int:
@@ -59,7 +62,7 @@ class Call:
     @property
     def urgency(self) -> tuple[int, bool]:
         """When ranks are at different calls, the least urgent go on waiting for the others, which raise."""
-        return self.level, self.timeout is not None
+        return self.level, self.timeout is not None and self.recent_error is None
 
 
 class Agreement:
@@ -70,17 +73,25 @@ class Agreement:
         self.lock = threading.Lock()
         self.open_blocks = 0
         self._rank, self._size = liveness.rank, liveness.size
-        self._left_behind: list[
-            Any
-        ] = []  # The unfinished exchanges of rounds that this rank has left, and their group.
+        # The unfinished exchanges of rounds that this rank has left, and their group.
+        self._left_behind: list[Any] = []
         liveness.heartbeats.rounds[name] = 0
+        self._series = liveness.waits.series[name] = Series(name, host_group)
 
     def reach(self, call: Call, payload: bytes = b"") -> list[bytes]:
         """Wait until all ranks are at this call, and return their payloads."""
         deadline = None if call.timeout is None else time.monotonic() + call.timeout
+        if self.name == MAIN:
+            self._liveness.deadlocks.enter()
         with self.lock:
-            while (payloads := self.attempt(call, payload, deadline)) is None:
-                pass
+            self._series.what = call.what
+            try:
+                while (payloads := self.attempt(call, payload, deadline)) is None:
+                    pass
+            finally:
+                self._series.what = None
+        if self.name == MAIN:
+            self._liveness.deadlocks.recover()
         return payloads
 
     def attempt(self, call: Call, payload: bytes = b"", deadline: float | None = None) -> list[bytes] | None:
@@ -90,6 +101,8 @@ class Agreement:
         tags, payloads = found
         if all(tag == call.tag for tag in tags):
             return payloads
+        if self.name == MAIN:
+            call = dataclasses.replace(call, recent_error=self._liveness.deadlocks.recent_error())
         described = self._round(call, 0, pickle.dumps(call), None)
         assert described is not None
         calls: list[Call] = [pickle.loads(each) for each in described[1]]
@@ -129,7 +142,10 @@ class Agreement:
         except CollectiveError:
             raise
         except RuntimeError as error:
-            lost = self._liveness.diagnose(advice=_ADVICE)
+            if "Timed out waiting" in str(error):
+                self._liveness.blame_the_late(self.name)
+            alone = f"If no rank failed, call {call.what} on every rank: it is collective."
+            lost = self._liveness.diagnose(advice=_ADVICE if call.timeout is None else alone)
             during = "while" if call.timeout is call.silence is None else "during"
             raise CollectiveError(
                 f"Rank {self._rank} lost another rank {during} {call.what}. {lost.text}", lost.ranks
@@ -144,7 +160,7 @@ class Agreement:
 
     def _wait_or_leave(self, work: Any, call: Call, deadline: float) -> None:
         try:
-            if not _ends_soon(work):
+            if math.isfinite(deadline) and not _ends_soon(work):
                 self._liveness.heartbeats.publish()  # Or a rank with less time left may name this one.
             while not _ends_soon(work):
                 if time.monotonic() > deadline and (missing := self._liveness.behind(self.name)):
@@ -168,18 +184,22 @@ class Agreement:
     def _disagreement(self, mine: Call, calls: list[Call]) -> CollectiveError:
         if failures := describe_failures([call.failure for call in calls]):
             return CollectiveError(f"Stopped by a failure on {failures}")
-        if mine.timeout is not None:
+        errors = [call.recent_error for call in calls]
+        # An error that every rank has had does not explain why they differ.
+        cause = "" if all(errors) else describe_failures(errors)
+        if mine.timeout is not None and not cause:
             reached = "; ".join(f"{ranks} reached {what}" for ranks, what in by_text(call.what for call in calls))
             absent = [rank for rank, call in enumerate(calls) if call.timeout is None]
             if absent and not mine.level:
-                return did_not_reach(absent, mine.what, f" ({reached})")
+                return did_not_reach(absent, mine.what, f" ({reached})", may_be_slow=False)
             return CollectiveError(
                 f"The ranks are out of step: {reached}. Make the same collective calls, in the same order, on every "
                 "rank."
             )
         texts = (call.what + (f", after {call.collectives} collectives" if call.collectives else "") for call in calls)
         summary = "; ".join(f"{ranks}: {text}" for ranks, text in by_text(texts))
-        error = CollectiveError(f"The ranks are out of step ({summary}). {_ADVICE}")
+        ending = f" after an error on {cause}" if cause else f". {_ADVICE}"
+        error = CollectiveError(f"The ranks are out of step ({summary}){ending}")
         if len({call.collectives for call in calls} - {None}) > 1:
             self._liveness.breakdown = str(error)
         return error

@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import math
 import multiprocessing.util
 import os
 import time
@@ -13,9 +14,9 @@ import torch
 import torch.distributed as dist
 
 from gan_zero import torch_private
-from gan_zero.comm import network
+from gan_zero.comm import network, threads, waits
 from gan_zero.comm.agreement import Agreement, Call
-from gan_zero.comm.errors import CollectiveError, did_not_reach
+from gan_zero.comm.errors import CollectiveError, did_not_reach, name_ranks
 from gan_zero.comm.lifelines import Lifelines
 from gan_zero.comm.liveness import Liveness
 
@@ -47,7 +48,8 @@ class Connection:
         store = dist.PrefixStore("gan_zero", torch_private.default_store().clone())
         is_nccl = torch_private.backend_name(world) == "nccl"
         route = network.route_to_master() if is_nccl else None
-        names, routes = zip(*_greet(store, world, [uuid.uuid4().hex, route], what, timeout or patience), strict=True)
+        seconds = patience if timeout is None or math.isinf(timeout) else timeout
+        names, routes = zip(*_greet(store, world, [uuid.uuid4().hex, route], what, seconds), strict=True)
 
         # Under gloo, the default group has shown that gloo finds its way, and a lost rank breaks its collectives.
         self._interface = network.find_interface(route, routes) if is_nccl else None
@@ -56,11 +58,12 @@ class Connection:
         lifelines = self._interface and Lifelines(own_store, world, self._interface.address, patience)
         self.liveness = Liveness(own_store, world, lifelines)
         # Held weakly, so that `destroy_process_group` closes its sockets.
-        self.main = Agreement("main", weakref.ref(self._new_host_group()), self.liveness)
+        self.main = Agreement(waits.MAIN, weakref.ref(self._new_host_group()), self.liveness)
         self._background: Agreement | None = None
         self.main.reach(Call("connecting"))
         store.delete_key(f"greeting/{world.rank()}")
-        self.liveness.answer_with(self.main.lock.locked, self._answer_for_a_stuck_rank)
+        # On a thread, because it waits for every rank, and the beats must go on.
+        self.liveness.deadlocks.answer = lambda rounds: threads.start(self._answer_for_a_stuck_rank, rounds)
         atexit.register(self.close)
         self._finalizer = multiprocessing.util.Finalize(self, self.close, exitpriority=0)  # A forked rank has no other.
 
@@ -93,20 +96,27 @@ class Connection:
             with self.main.lock:
                 if self.liveness.heartbeats.rounds[self.main.name] == rounds:
                     self.main.attempt(Call(_STUCK, collectives=self.count_queued()))
-        except CollectiveError:
-            self.liveness.interrupt()
+        except CollectiveError as error:
+            self.liveness.interrupt(str(error))
 
 
 def _greet(store: dist.Store, world: dist.ProcessGroup, value: Any, what: str, seconds: float) -> list[Any]:
     """Every rank's value, through the store. A rank that came alone can give up here, as it could not inside gloo."""
     keys, began = [f"greeting/{rank}" for rank in range(world.size())], time.monotonic()
+    warn_after = waits.WARNING_SECONDS
     try:
         store.set(keys[world.rank()], json.dumps(value))
         while not store.check(keys):
             waited = time.monotonic() - began
-            if waited > seconds and (missing := [rank for rank, key in enumerate(keys) if not store.check([key])]):
-                store.delete_key(keys[world.rank()])
-                raise did_not_reach(missing, what, f" within {seconds:g} s")
+            if waited > min(seconds, warn_after) and (missing := _absent(store, keys)):
+                if waited > seconds:
+                    store.delete_key(keys[world.rank()])
+                    raise did_not_reach(missing, what, f" within {seconds:g} s")
+                warn_after *= 4
+                if world.rank() == min(set(range(world.size())) - set(missing)):
+                    cause = f"{name_ranks(missing).capitalize()} did not arrive yet."
+                    patience = torch_private.timeout_of(world).total_seconds()
+                    waits.log_long_wait(world.rank(), f"has waited {waited:.0f} s in {what}", cause, patience)
             time.sleep(min(waited / 10, 0.05))
         return [json.loads(each) for each in store.multi_get(keys)]
     except dist.DistError as error:
@@ -115,3 +125,7 @@ def _greet(store: dist.Store, world: dist.ProcessGroup, value: Any, what: str, s
             f"If it finished normally, call {what} on every rank. If not, look in its log.",
             missing=[0],
         ) from error
+
+
+def _absent(store: dist.Store, keys: list[str]) -> list[int]:
+    return [rank for rank, key in enumerate(keys) if not store.check([key])]

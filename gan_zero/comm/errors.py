@@ -2,6 +2,15 @@
 
 from collections.abc import Iterable
 
+_QUOTE_CHARACTERS = 1000
+_CONNECTION_SIGNS = (
+    "Connection closed by peer",
+    "Connection reset by peer",
+    "Broken pipe",
+    "caused pair closure",
+    "ncclRemoteError",
+)
+
 
 class CollectiveError(RuntimeError):
     """Ranks failed to do something together. `missing` lists those that never arrived, or died."""
@@ -9,6 +18,15 @@ class CollectiveError(RuntimeError):
     def __init__(self, message: str, missing: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.missing = tuple(missing)
+
+
+def is_lost_connection(error: BaseException | None) -> bool:
+    """Whether this is how gloo or NCCL says that another rank has gone."""
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _CONNECTION_SIGNS)
+
+
+def quote(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"[:_QUOTE_CHARACTERS]
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -33,10 +51,10 @@ def by_text(texts: Iterable[str | None]) -> list[tuple[str, str]]:
     return [(name_ranks(holders), text) for text, holders in ranks.items()]
 
 
-def did_not_reach(missing: Iterable[int], what: str, detail: str) -> CollectiveError:
+def did_not_reach(missing: Iterable[int], what: str, detail: str, *, may_be_slow: bool = True) -> CollectiveError:
     return CollectiveError(
         f"{name_ranks(missing).capitalize()} did not reach {what}{detail}. It is collective: call {what} on every "
-        "rank, not only under a condition such as `if rank == 0`. If a rank was merely slow, raise "
-        "`collective_timeout`.",
+        "rank, not only under a condition such as `if rank == 0`."
+        + (" If a rank was merely slow, raise `collective_timeout`." if may_be_slow else ""),
         missing,
     )

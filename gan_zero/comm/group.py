@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import hashlib
+import math
 import pickle
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,6 @@ from gan_zero.comm.agreement import Agreement, Call, describe_failures
 from gan_zero.comm.connection import Connection
 from gan_zero.comm.errors import CollectiveError
 
-DEFAULT_TIMEOUT = 60.0
 _FAILURE_CHARACTERS = 4000  # Every rank receives every rank's.
 
 
@@ -24,13 +24,14 @@ class Group:
     """The ranks of the default process group, or this process alone if there is none.
 
     Making one is not collective, and any two take part in the same agreements. `timeout` is the number of seconds that
-    `meet` and `together` wait for the other ranks to arrive. `agree` and `collect` wait as long as the process group.
+    `meet` and `together` wait for the other ranks to arrive. Without one they wait as long as the process group, as
+    `agree` and `collect` always do.
     """
 
-    def __init__(self, timeout: float = DEFAULT_TIMEOUT) -> None:
-        if not timeout > 0:
+    def __init__(self, timeout: float | None = None) -> None:
+        if timeout is not None and not timeout > 0:
             raise ValueError(f"The collective timeout must be a positive number of seconds, not {timeout!r}.")
-        self.timeout = timeout
+        self.timeout = math.inf if timeout is None else timeout
         world = dist.group.WORLD if dist.is_initialized() else None
         self.rank, self.size = (0, 1) if world is None else (world.rank(), world.size())
         self._world = None if world is None else weakref.ref(world)
@@ -134,22 +135,29 @@ class Group:
         return Connection.of(self.process_group, what, timeout)
 
     def guard(self, is_training: Callable[[], bool]) -> None:
-        """While `is_training()`, end this process if another has been silent for somewhat over the timeout."""
+        """While `is_training()`, end this process if another has been silent for somewhat over a timeout given."""
         if self.size > 1:
             self.connect().liveness.guard(is_training, self.timeout)
 
     def leave_words(self, error: BaseException) -> None:
-        """Let the other ranks quote this error if they lose this rank. Never collective."""
+        """This error has ended the run: ranks that wait for this one will quote it, and give up. Never collective."""
         if (connection := self._existing()) is not None:
-            connection.liveness.heartbeats.leave_words(error)
+            connection.liveness.deadlocks.stop(error)
 
     def diagnose(self) -> str | None:
         """A collective has just lost its connection: say which ranks are gone, and why. Never collective."""
         return None if (connection := self._existing()) is None else connection.liveness.diagnose().text
 
     def draining(self) -> contextlib.AbstractContextManager[None]:
-        """Around a wait for the device, so that a collective that another rank never joins can't make it endless."""
-        return contextlib.nullcontext() if (connection := self._existing()) is None else connection.liveness.draining()
+        """Around a run's last wait for the device, so that a collective that a rank never joins can't make it endless.
+
+        A run that is closed in an `except` or `finally` block has ended with that block's error.
+        """
+        if (connection := self._existing()) is None:
+            return contextlib.nullcontext()
+        if (error := connection.liveness.deadlocks.activity.error_in_flight()) is not None:
+            self.leave_words(error)
+        return connection.liveness.draining()
 
     def _existing(self) -> Connection | None:
         return Connection.existing(None if self._world is None else self._world())

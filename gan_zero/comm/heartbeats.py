@@ -1,28 +1,26 @@
 """What each rank says of itself on the process group's store, and what that tells about a rank that was lost."""
 
 import contextlib
-import json
 import socket
 import threading
 import time
 from typing import NamedTuple
 
-import torch.distributed as dist
-
 from gan_zero.comm.errors import name_ranks
+from gan_zero.comm.store import SilentStoreError, Store
 
 BEAT_SECONDS = 0.5
 LEFT = "left"
+SILENT = "gave no sign of life: paused, holding Python's GIL, killed, or cut off with the node"
+_DIED = "died without an error: killed, out of host memory, or cut off with the node"
 _DIAGNOSIS_SECONDS = 3.0
 _GLANCE_SECONDS = 0.1
-_WORDS_CHARACTERS = 1000
-_DIED = "died without an error: killed, out of host memory, or cut off with the node"
 
 
 class Beat(NamedTuple):
     host: str
     number: int
-    words: str  # The error that the rank ends with, or `LEFT`, or nothing.
+    words: str  # The error that has stopped the rank, or `LEFT`, or nothing.
     rounds: dict[str, int]
 
 
@@ -32,46 +30,39 @@ class Verdict(NamedTuple):
 
     @property
     def names_a_cause(self) -> bool:
-        return " failed with " in self.text or _DIED in self.text
+        return " failed with " in self.text or _DIED in self.text or SILENT in self.text
+
+    def followed_by(self, sentence: str) -> "Verdict":
+        return Verdict(self.ranks, f"{self.text} {sentence}".strip())
 
 
 class Heartbeats:
-    """Once the store's host has ended, reading raises `RuntimeError`."""
+    """Reading raises `RuntimeError` if the store's host has ended or is silent."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
-        self._store, self._rank, self._size = store, rank, size
+    def __init__(self, store: Store, rank: int, size: int) -> None:
+        self.store, self.rank, self.size = store, rank, size
         self.rounds: dict[str, int] = {}  # Begun by this rank, for each series of agreements.
         self.words = ""
         self.latest = [Beat("", 0, "", {})] * size
         self.verdict: Verdict | None = None
-        self._number, self._lock = 0, threading.Lock()
+        self._number, self._lock = 0, threading.RLock()
         self.publish()
 
     def beat(self) -> None:
         self._number += 1
         self.publish()
-        if self.verdict is None and self._store.check(["verdict"]):
-            self.verdict = Verdict(*json.loads(self._store.get("verdict")))
+        self._fetch_verdict()
 
     def publish(self) -> None:
         with self._lock, contextlib.suppress(RuntimeError):
-            beat = Beat(socket.gethostname(), self._number, self.words, dict(self.rounds))
-            self._store.set(f"beat/{self._rank}", json.dumps(beat))
+            self.store.set(f"beat/{self.rank}", self._own_beat())
 
-    def leave_words(self, error: BaseException) -> None:
-        self.words = f"{type(error).__name__}: {error}"[:_WORDS_CHARACTERS]
-        self.publish()
-
-    def end(self) -> None:
-        self.words = self.words or LEFT
-        self.publish()
-        if self._rank == 0 and self.words != LEFT:  # Its words would go down with the store.
-            self._propose(describe([0], self.read()))
+    def describe_self(self) -> Verdict:
+        return describe([self.rank], {self.rank: self._own_beat()})
 
     def read(self) -> list[Beat]:
-        keys = [f"beat/{rank}" for rank in range(self._size)]
-        if self.latest[0].host or self._store.check(keys):
-            self.latest = [Beat(*json.loads(each)) for each in self._store.multi_get(keys)]
+        if (beats := self.store.get_all([f"beat/{rank}" for rank in range(self.size)])) is not None:
+            self.latest = [Beat(*each) for each in beats]
         return self.latest
 
     def behind(self, series: str) -> list[int]:
@@ -79,34 +70,59 @@ class Heartbeats:
         self.publish()
         return [rank for rank, beat in enumerate(self.read()) if beat.rounds.get(series, 0) < self.rounds[series]]
 
+    def find_silent(self) -> list[int]:
+        """Listen for a few beats. Those who have said why they stopped don't count."""
+        before = self.read()
+        time.sleep(4 * BEAT_SECONDS)
+        same = (rank for rank, beat in enumerate(self.read()) if beat == before[rank] and not beat.words)
+        return [rank for rank in same if rank != self.rank]
+
     def find_verdict(self) -> Verdict:
-        """Listen for a few seconds, and blame the ranks whose beats have stopped."""
-        others = [rank for rank in range(self._size) if rank != self._rank]
+        """A connection has closed. Unless a rank has said why, listen, and blame those whose beats have stopped."""
+        others = [rank for rank in range(self.size) if rank != self.rank]
         try:
-            before = self.read()
+            before = None
             for _ in range(int(_DIAGNOSIS_SECONDS / _GLANCE_SECONDS)):
-                time.sleep(_GLANCE_SECONDS)
-                if self.verdict is not None:
-                    return self.verdict
+                if (verdict := self._fetch_verdict()) is not None:
+                    return verdict
                 now = self.read()
+                before = before or now
+                time.sleep(_GLANCE_SECONDS)
+            assert before is not None
             if not (silent := [rank for rank in others if now[rank] == before[rank] or now[rank].words]):
                 return Verdict([], "All ranks are alive, so one has left the process group, or the network has failed.")
-            self.verdict = self._propose(describe(silent, now))
-            return self.verdict
-        except RuntimeError:
+            # If one has left, that explains the connection, and the rest may be merely paused.
+            verdict = self.propose(describe(silent, now, SILENT if any(now[rank].words for rank in silent) else _DIED))
+            wait_until_fetched()
+            return verdict
+        except RuntimeError as error:
             if failed := [rank for rank in others if self.latest[rank].words]:
                 return self.verdict or describe(failed, self.latest)
             ended = "Rank 0, or the launcher on its node, has ended. Look in its log for the cause."
-            return self.verdict or Verdict([0], ended)
+            return self.verdict or Verdict([0], str(error) if isinstance(error, SilentStoreError) else ended)
 
-    def _propose(self, verdict: Verdict) -> Verdict:
+    def propose(self, verdict: Verdict) -> Verdict:
         """The first verdict stands. Later ones would also blame the ranks that stopped because of it."""
-        standing = self._store.compare_set("verdict", "", json.dumps(verdict))
-        time.sleep(2 * BEAT_SECONDS)  # The others must fetch it before the store's host exits.
-        return Verdict(*json.loads(standing))
+        with contextlib.suppress(RuntimeError):
+            self.verdict = Verdict(*self.store.set_default("verdict", verdict))
+        self.verdict = self.verdict or verdict
+        return self.verdict
+
+    def _fetch_verdict(self) -> Verdict | None:
+        if self.verdict is None and (found := self.store.get("verdict")) is not None:
+            self.verdict = Verdict(*found)
+        return self.verdict
+
+    def _own_beat(self) -> Beat:
+        return Beat(socket.gethostname(), self._number, self.words, dict(self.rounds))
 
 
-def describe(ranks: list[int], beats: list[Beat]) -> Verdict:
+def wait_until_fetched() -> None:
+    """The others must fetch a verdict before the store's host exits."""
+    time.sleep(2 * BEAT_SECONDS)
+
+
+def describe(ranks: list[int], beats: list[Beat] | dict[int, Beat], wordless: str = SILENT) -> Verdict:
     groups: dict[tuple[str, str], list[int]] = {}
     for rank in ranks:
         groups.setdefault((beats[rank].host, beats[rank].words), []).append(rank)
@@ -118,5 +134,5 @@ def describe(ranks: list[int], beats: list[Beat]) -> Verdict:
         elif words:
             sentences.append(f"{who} failed with {words.rstrip('.')}.")
         else:
-            sentences.append(f"{who} {_DIED}.")
+            sentences.append(f"{who} {wordless}.")
     return Verdict(ranks, " ".join(sentences))

@@ -1,18 +1,23 @@
-"""Getting a rank out of NCCL collectives that will never end.
+"""Getting a rank out of collectives that will never end.
 
-Aborting the communicator frees the GPU, but leaves arbitrary numbers in the collectives' results. So the main thread is
+Aborting NCCL's communicator frees the GPU, but leaves arbitrary numbers in the results. So the main thread is
 signalled first: it raises as soon as its wait returns, before it can use them.
 """
 
 import contextlib
+import datetime
 import signal
 import threading
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from gan_zero.comm.errors import CollectiveError
+
+_UNUSED_TAG = 2**31 - 7
 
 
 class Interruption:
@@ -49,3 +54,11 @@ def abort_communicator() -> None:
     if (world := dist.group.WORLD) is not None:
         with contextlib.suppress(RuntimeError):
             world.abort()
+
+
+def hang_up(gloo: Any) -> None:
+    """Make all of a group's collectives raise. Gloo can't abort, but closes every connection if a receive times out."""
+    if gloo is not None:
+        with contextlib.suppress(RuntimeError):
+            receive = gloo.recv([torch.empty(1, device="cpu")], (gloo.rank() + 1) % gloo.size(), _UNUSED_TAG)
+            receive.wait(datetime.timedelta(milliseconds=1))

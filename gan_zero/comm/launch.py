@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from gan_zero import torch_private
-from gan_zero.comm.group import DEFAULT_TIMEOUT, Group
+from gan_zero.comm.group import Group
 
 
 def resolve_device(device: torch.device | str) -> torch.device:
@@ -29,7 +29,7 @@ def _own_gpu() -> int:
     return current if chosen or local_rank >= torch.cuda.device_count() else local_rank
 
 
-def join(device: torch.device, timeout: float = DEFAULT_TIMEOUT, *, patience: float | None = None) -> Group:
+def join(device: torch.device, timeout: float | None = None, *, patience: float | None = None) -> Group:
     """Use the default process group, or start one: from torchrun's or srun's variables, else for this process alone.
 
     `timeout` is the `Group`'s. `patience` replaces torch's own timeout for a process group that is started here.

@@ -1,32 +1,37 @@
 """The one watcher of the other ranks: it names a rank that was lost, and stops this one from waiting for it.
 
-| What happened to it   | The sign                                                | What this rank does          |
-|-----------------------|---------------------------------------------------------|------------------------------|
-| Its process ended     | Gloo's sockets close. Under NCCL, so do the lifelines.  | Raises, with its last words. |
-| Its node went silent  | Its heartbeat on the store stops.                       | Raises, or exits if stuck.   |
-| It is in a barrier    | It has entered more collectives, and fewer agreements.  | That rank's watcher answers. |
+| What happened to it    | The sign                                               | What this rank does              |
+|------------------------|--------------------------------------------------------|----------------------------------|
+| Its process ended      | Gloo's sockets close. Under NCCL, so do the lifelines. | Raises, with its last words.     |
+| It failed, but stays   | Its notice on the store; see `deadlocks`.              | Raises, with its last words.     |
+| It is in a barrier     | It has entered more collectives, and fewer agreements. | That rank's watcher answers.     |
+| It is slow             | It has begun fewer agreements.                         | Warns, and waits.                |
+| It is silent           | Its heartbeat on the store stops.                      | Warns. With a time limit, exits. |
 """
 
 import contextlib
-import json
+import logging
+import math
 import os
-import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from gan_zero import torch_private
-from gan_zero.comm.heartbeats import BEAT_SECONDS, LEFT, Heartbeats, Verdict, describe
+from gan_zero.comm import threads
+from gan_zero.comm.deadlocks import Deadlocks
+from gan_zero.comm.errors import is_lost_connection
+from gan_zero.comm.heartbeats import BEAT_SECONDS, LEFT, Heartbeats, Verdict, describe, wait_until_fetched
 from gan_zero.comm.interruption import Interruption, abort_communicator
 from gan_zero.comm.lifelines import Lifelines
+from gan_zero.comm.store import SilentStoreError, Store
+from gan_zero.comm.waits import Waits
 
+_log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.1
-_PATIENCE_SECONDS = 3.0  # Without progress, before a rank asks whether it is stuck in a barrier.
 _GRACE_SECONDS = 15.0  # Beyond `collective_timeout`, so that an agreement, which can raise, gives up first.
 _DRAIN_SECONDS = 5.0
 _READINGS = 8  # Of all ranks' beats, within the silence that is allowed.
@@ -38,39 +43,50 @@ class Liveness:
 
     def __init__(self, store: dist.Store, world: dist.ProcessGroup, lifelines: Lifelines | None) -> None:
         self.rank, self.size = world.rank(), world.size()
-        self.heartbeats = Heartbeats(store, self.rank, self.size)
+        self.heartbeats = Heartbeats(Store(store), self.rank, self.size)
+        self.waits = Waits(self.heartbeats, torch_private.timeout_of(world).total_seconds())
+        self.deadlocks = Deadlocks(self.heartbeats, self.waits, self.interrupt)
         self.breakdown: str | None = None  # Why collectives that are queued may never end.
-        self._store, self._world, self._lifelines = store, weakref.ref(world), lifelines
-        self._earlier_error = getattr(sys, "last_value", None)  # As a notebook has, from any cell that failed.
+        self._world, self._lifelines, self._process = weakref.ref(world), lifelines, os.getpid()
         self._beats_heard = self.heartbeats.latest
         self._clock = self._read_at = 0.0  # It stops when the whole job is suspended, as real time would not.
         self._heard = [0.0] * self.size
         self._allowed_silences: list[float] = []  # Of those who are watching. The beats are read only for them.
         self._guard: tuple[Callable[[], bool], float] | None = None
-        self._answer: tuple[Callable[[], bool], Callable[[int], None]] | None = None
+        self._is_interrupted = False
+        self._parting_words, self._parting = "", threading.RLock()
+        # Rank 0's store would go down with the process group, as in a `finally` block, before the error is on it.
+        self._finalizer = weakref.finalize(world, lambda store: self._part(), torch_private.default_store())
+        self._finalizer.atexit = False
         self._closing = threading.Event()
         self._interruption = None if lifelines is None else Interruption(self._explain_interruption)
         # NCCL's backend still knows its count of collectives once the process group has been destroyed.
         self._nccl = None if lifelines is None else torch_private.backend_of(world, torch.device("cuda"))
         self._drained = 0  # That count when the device was last known to be idle.
-        # Two threads, because a store whose host has vanished blocks its caller.
-        self._store_thread = _start(self._use_the_store)
-        self._clock_thread = _start(self._keep_time)
+        # Two threads, because a silent store holds up its caller.
+        self._store_thread = threads.start(self._use_the_store)
+        self._clock_thread = threads.start(self._keep_time)
 
     # What the rest of `comm` asks.
 
     def guard(self, is_training: Callable[[], bool], timeout: float) -> None:
-        self._guard, self.heartbeats.words = (is_training, timeout + _GRACE_SECONDS), ""
+        self._guard = (is_training, timeout + _GRACE_SECONDS) if math.isfinite(timeout) else None
         self._heard = [self._clock] * self.size
-
-    def answer_with(self, is_waiting: Callable[[], bool], answer: Callable[[int], None]) -> None:
-        self._answer = is_waiting, answer
 
     def behind(self, series: str) -> list[int]:
         """The ranks that have not begun this rank's current round. None can be named once this has closed."""
-        with contextlib.suppress(RuntimeError):
+        try:
             return self.heartbeats.behind(series) if self._is_running() else []
-        return []
+        except SilentStoreError:
+            return [0]
+        except RuntimeError:
+            return []
+
+    def blame_the_late(self, series: str) -> None:
+        """The process group's timeout has closed the connections, which the others must not take for a death."""
+        ended = f"The process group's timeout of {self.waits.limit:g} s has run out. Raise it if a rank was only slow."
+        late = describe(self.behind(series), self.heartbeats.latest, "did not arrive")
+        self.heartbeats.propose(late.followed_by(ended))
 
     @contextlib.contextmanager
     def watching(self, seconds: float) -> Iterator[None]:
@@ -96,7 +112,7 @@ class Liveness:
             self._interruption.is_noticed.set()
         verdict = self.heartbeats.find_verdict()
         self.breakdown = verdict.text
-        return verdict if verdict.names_a_cause else Verdict(verdict.ranks, f"{verdict.text} {advice}".rstrip())
+        return verdict if verdict.names_a_cause else verdict.followed_by(advice)
 
     @contextlib.contextmanager
     def draining(self) -> Iterator[None]:
@@ -116,18 +132,19 @@ class Liveness:
                 timer.cancel()
         self._drained = torch_private.count_collectives(self._nccl)
 
-    def interrupt(self) -> None:
+    def interrupt(self, cause: str | None = None) -> None:
         """From a thread of ours, under NCCL: raise in the main thread and abort, or failing that end the process."""
-        if (interruption := self._interruption) is None:
+        if (interruption := self._interruption) is None or self._is_interrupted:
             return
+        self._is_interrupted, self.breakdown = True, self.breakdown or cause
         if not (interruption.request() and interruption.is_noticed.wait(_DRAIN_SECONDS)):
             self._exit(f"{_STUCK} {self.breakdown or self.heartbeats.find_verdict().text}")
 
     def close(self) -> None:
         if self._closing.is_set():
             return
-        if not self.heartbeats.words and (error := self._fatal_error()) is not None:
-            self.heartbeats.leave_words(error)
+        self._finalizer.detach()
+        self._part()
         self._closing.set()
         for thread in (self._store_thread, self._clock_thread):
             thread.join(timeout=2)
@@ -135,40 +152,20 @@ class Liveness:
     # The thread that uses the store.
 
     def _use_the_store(self) -> None:
-        position, since = None, time.monotonic()
         try:
-            while not self._closing.wait(BEAT_SECONDS) and (now := self._position()) is not None:
-                self.heartbeats.beat()
-                if (allowed := self._allowed_silence()) and self._clock - self._read_at >= allowed / _READINGS:
-                    self._listen_to_the_beats()
-                if now != position:
-                    position, since = now, time.monotonic()
-                elif time.monotonic() - since > _PATIENCE_SECONDS and self._answer_if_awaited(*now):
-                    since = time.monotonic()
-            self.heartbeats.end()
+            while not self._closing.wait(BEAT_SECONDS) and self._is_running():
+                self.waits.tick(BEAT_SECONDS)
+                with contextlib.suppress(SilentStoreError):
+                    self.heartbeats.beat()
+                    if (allowed := self._allowed_silence()) and self._clock - self._read_at >= allowed / _READINGS:
+                        self._listen_to_the_beats()
+                    self.deadlocks.look()
+            if not self._parting_words:
+                self._part()
         except RuntimeError:  # The store's host closed its sockets, which the collectives will notice too.
             pass
         finally:
             self._guard = None
-
-    def _position(self) -> tuple[int, int] | None:
-        if (world := self._world()) is None or world is not dist.group.WORLD:
-            return None
-        return self.heartbeats.rounds.get("main", 0), torch_private.count_collectives(world)
-
-    def _answer_if_awaited(self, rounds: int, collectives: int) -> bool:
-        """A rank that waits in an agreement says where it is. A slow rank is not mistaken for stuck, however slow."""
-        if self._answer is None:
-            return False
-        is_waiting, answer = self._answer
-        if is_waiting():
-            self._store.set("waiting", json.dumps([rounds, collectives]))
-        elif self._store.check(["waiting"]):
-            their_rounds, their_collectives = json.loads(self._store.get("waiting"))
-            if their_rounds > rounds and their_collectives < collectives:
-                _start(lambda: answer(rounds))  # It waits for every rank, and the beats must go on.
-                return True
-        return False
 
     def _listen_to_the_beats(self) -> None:
         before, self._beats_heard = self._beats_heard, self.heartbeats.read()
@@ -180,29 +177,27 @@ class Liveness:
     # The thread that keeps time.
 
     def _keep_time(self) -> None:
-        is_interrupted = False
         while self._is_running():
             if self._lifelines is None:
                 self._closing.wait(_TICK_SECONDS)
             else:
                 self._lifelines.listen(_TICK_SECONDS)
                 completable = max(self._lifelines.limit, self._drained)
-                if not is_interrupted and torch_private.count_collectives(self._nccl) > completable:
-                    is_interrupted = True
+                if torch_private.count_collectives(self._nccl) > completable:
                     self.interrupt()
             if self._store_thread.is_alive():  # Once rank 0 has closed the store, silence says nothing of the others.
                 self._clock += _TICK_SECONDS
                 self._exit_if_a_node_is_silent()
         if self._lifelines is not None:
             # A process that ends with a traceback takes the collectives that it has only queued with it.
-            failed = self._fatal_error() is not None
+            failed = self.deadlocks.activity.fatal_error() is not None
             self._lifelines.leave(self._drained if failed else torch_private.count_collectives(self._nccl))
 
     def _exit_if_a_node_is_silent(self) -> None:
         if (guard := self._guard) is None or not guard[0]() or not (silent := self.silent(seconds := guard[1])):
             return
         if self._clock - self._read_at > seconds / 2:
-            cause = "The store on rank 0's node has stopped answering: that node or the network is down."
+            cause = str(SilentStoreError())
         else:
             cause = (self.heartbeats.verdict or describe(silent, self._beats_heard)).text
         advice = "Resume from the last checkpoint. If a rank was merely paused, raise `collective_timeout`."
@@ -213,14 +208,28 @@ class Liveness:
     def _is_running(self) -> bool:
         return not self._closing.is_set() and self._world() is dist.group.WORLD is not None
 
-    def _fatal_error(self) -> BaseException | None:
-        """The one whose traceback the process is ending with."""
-        error = getattr(sys, "last_value", None)
-        return None if error is self._earlier_error else error
+    def _part(self) -> None:
+        """Say why this rank leaves the process group. A later error replaces a normal end, and nothing replaces it."""
+        if os.getpid() != self._process:
+            return
+        with self._parting, contextlib.suppress(RuntimeError):
+            error = self.deadlocks.activity.fatal_error() or self.deadlocks.activity.error_in_flight()
+            if self._parting_words and (error is None or self._parting_words != LEFT):
+                return
+            if is_lost_connection(error) and self.breakdown is None:  # In a collective of the user's own.
+                _log.error("gan_zero: rank %d lost another rank. %s", self.rank, self.diagnose().text)
+            if error is not None or not self.heartbeats.words:
+                self.deadlocks.stop(error)
+            self._parting_words = self.heartbeats.words
+            if self._parting_words != LEFT:
+                self.deadlocks.post_stop()
+                self.heartbeats.propose(self.heartbeats.describe_self())
+                if self.rank == 0:
+                    wait_until_fetched()
 
     def _allowed_silence(self) -> float | None:
         guarded = [guard[1]] if (guard := self._guard) is not None and guard[0]() else []
-        return min([*self._allowed_silences, *guarded], default=None)
+        return min(filter(math.isfinite, [*self._allowed_silences, *guarded]), default=None)
 
     def _explain_interruption(self) -> str:
         return f"Rank {self.rank} had to give up a collective on its GPU. {self.breakdown or self.diagnose().text}"
@@ -229,9 +238,3 @@ class Liveness:
         """For a wait that can't be interrupted: end the process, as NCCL's own watchdog does."""
         os.write(2, f"gan_zero: rank {self.rank} is stopping. {cause}\n".encode())
         os._exit(1)
-
-
-def _start(target: Callable[[], Any]) -> threading.Thread:
-    thread = threading.Thread(target=target, name="gan_zero liveness", daemon=True)
-    thread.start()
-    return thread

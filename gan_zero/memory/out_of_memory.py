@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from gan_zero.comm.errors import CollectiveError
+from gan_zero.comm.errors import CollectiveError, is_lost_connection
 from gan_zero.comm.group import Group
 from gan_zero.memory.census import count_state
 from gan_zero.text import readable_size
@@ -17,7 +17,6 @@ AT_START = "while the model was being built and sharded"
 _EXPLAINED = "_gan_zero_explained"
 _HOST_SIGNS = ("DefaultCPUAllocator", "std::bad_alloc")
 _DEVICE_SIGNS = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
-_CONNECTION_SIGNS = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "ncclRemoteError")
 
 
 @contextlib.contextmanager
@@ -52,7 +51,7 @@ def explain(
     on_host = isinstance(error, MemoryError) or any(sign in text for sign in _HOST_SIGNS)
     if on_host or isinstance(error, torch.OutOfMemoryError) or any(sign in text for sign in _DEVICE_SIGNS):
         addition = _exhaustion(where, settings, group, device, state, on_host, activations)
-    elif any(sign in text for sign in _CONNECTION_SIGNS) and (verdict := group.diagnose()) is not None:
+    elif is_lost_connection(error) and (verdict := group.diagnose()) is not None:
         addition = f"Rank {group.rank} lost another rank {where}. {verdict}"
     else:
         return

@@ -10,8 +10,6 @@ from typing import Any
 
 import torch
 
-from gan_zero.comm.group import DEFAULT_TIMEOUT
-
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true", "64-true")
 DeepSpeedConfig = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -90,7 +88,7 @@ class Settings:
     pin_memory: bool = True
     precision: str = "32-true"
     async_save: bool = False
-    collective_timeout: float = DEFAULT_TIMEOUT
+    collective_timeout: float | None = None
     bucket_elements: int | None = None
     prefetch_elements: int | None = None
     reuse_elements: int = 0
@@ -112,10 +110,8 @@ class Settings:
             raise ValueError(f"`offload_parameters` needs sharded weights. Use stage 3, not stage {self.stage}.")
         if self.precision not in PRECISIONS:
             raise ValueError(f"Precision {self.precision!r} is not supported. Use one of {', '.join(PRECISIONS)}.")
-        if not isinstance(self.collective_timeout, int | float) or not self.collective_timeout > 0:
-            raise ValueError(
-                f"`collective_timeout` must be a number of seconds above 0, not {self.collective_timeout!r}."
-            )
+        if (timeout := self.collective_timeout) is not None and not (isinstance(timeout, int | float) and timeout > 0):
+            raise ValueError(f"`collective_timeout` must be a number of seconds above 0, or None, not {timeout!r}.")
 
     @classmethod
     def parse(cls, deepspeed_config: DeepSpeedConfig | None = None, **arguments: Any) -> "Settings":

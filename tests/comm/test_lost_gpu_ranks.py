@@ -1,5 +1,6 @@
 """NCCL's calls all return at once, and its kernels wait for a lost rank for ever. No test here waits for a timeout."""
 
+import contextlib
 import os
 import re
 import signal
@@ -15,7 +16,7 @@ import gan_zero
 from gan_zero.comm import liveness
 
 pytestmark = pytest.mark.gpu
-SECONDS = 45  # Below `collective_timeout` and the process group's timeout.
+SECONDS = 45  # Far below the process group's timeout.
 
 
 def trained(stage=2):
@@ -121,5 +122,29 @@ def test_a_collective_that_one_rank_only_queued_is_not_paired_with_a_reduction(r
         with pytest.raises(gan_zero.CollectiveError, match=r"out of step.*after \d+ collectives.*sync_dist"):
             zero.backward(model.discriminator(torch.ones(2, job.FEATURES, device="cuda")).sum())
         zero.close()
+
+    ranks.on("cuda", 2).run(run, timeout=SECONDS, disposable=True)
+
+
+def test_a_lone_save_raises_while_the_others_wait_on_their_gpus(ranks, tmp_path):
+    def run():
+        _, zero = trained()
+        if dist.get_rank() == 0:
+            with pytest.raises(gan_zero.CollectiveError, match=r"Rank 1 did not reach zero.save"):
+                zero.save(tmp_path / "alone")
+        return wait_on_the_gpu()
+
+    assert ranks.on("cuda", 2).run(run, timeout=SECONDS, disposable=True) == [2, 2]
+
+
+def test_ranks_that_wait_on_their_gpus_quote_a_failed_one_whose_process_stays(ranks):
+    def run():
+        _, zero = trained()
+        if dist.get_rank() == 1:
+            with contextlib.suppress(OSError), contextlib.closing(zero):
+                raise OSError("image 17 is corrupt")
+            return
+        with pytest.raises(gan_zero.CollectiveError, match=r"Rank 1 on \S+ failed with OSError: image 17 is corrupt"):
+            wait_on_the_gpu()
 
     ranks.on("cuda", 2).run(run, timeout=SECONDS, disposable=True)

@@ -78,7 +78,9 @@ def test_survivors_quote_an_error_in_the_setup_hook(ranks):
     assert re.search(r"Rank 1 on \S+ failed with FileNotFoundError: the data is not", str(survivor.error))
 
 
-@pytest.mark.parametrize(("victim", "cause"), [(1, r"Rank 1 on \S+ died"), (0, "store on rank 0's node has stopped")])
+@pytest.mark.parametrize(
+    ("victim", "cause"), [(1, r"Rank 1 on \S+ gave no sign"), (0, "store on rank 0's node has stopped")]
+)
 def test_a_node_that_goes_silent_ends_the_others(ranks, capsys, victim, cause):
     """A stopped process keeps its sockets open and answers nothing, like a node without power."""
 

@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 
 from gan_zero.comm import collectives
 from gan_zero.comm.errors import CollectiveError
-from gan_zero.comm.group import DEFAULT_TIMEOUT
 from gan_zero.core import GANZero
 from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.namespace import lightning, mixed_namespaces, package_of, usage_note
@@ -33,7 +32,8 @@ class Strategy(Reporting, Checkpointing):
         offload_parameters: Keep the shards of the weights in host memory. Stage 3.
         deepspeed_config: Bucket and prefetch sizes, as a mapping or a file in DeepSpeed's JSON shape.
         async_save: A save returns once the shard is copied to the host, and writes it in the background.
-        collective_timeout: Seconds to wait for the other ranks to enter a save, `gathered` and the like.
+        collective_timeout: A limit in seconds on the wait for a silent rank, or for one to enter a save, `gathered`
+            and the like. By default, the process group's timeout is the only limit.
         find_unused_parameters: Accepted as in `DDPStrategy`. Unused parameters always work.
     """
 
@@ -45,7 +45,7 @@ class Strategy(Reporting, Checkpointing):
         offload_parameters: bool = False,
         deepspeed_config: dict[str, Any] | str | None = None,
         async_save: bool = False,
-        collective_timeout: float = DEFAULT_TIMEOUT,
+        collective_timeout: float | None = None,
         accelerator: Any = None,
         parallel_devices: Any = None,
         cluster_environment: Any = None,

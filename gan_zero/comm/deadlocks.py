@@ -1,0 +1,139 @@
+"""Evidence that a wait can never end, though every process is still there.
+
+A rank that has stood still for a few seconds puts one of two notices on the store, and reads both:
+
+| Notice    | Who puts it                             | Who acts on it                                               |
+|-----------|-----------------------------------------|--------------------------------------------------------------|
+| "waiting" | A rank that waits in an agreement.      | One in a collective that it has not entered answers instead. |
+| "stopped" | A rank that has failed or has finished. | One that waits for it gives up, with its words.              |
+"""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gan_zero.comm import activity
+from gan_zero.comm.errors import CollectiveError, is_lost_connection, quote
+from gan_zero.comm.heartbeats import LEFT, Heartbeats, Verdict
+from gan_zero.comm.interruption import hang_up
+from gan_zero.comm.waits import MAIN, Series, Waits
+
+_log = logging.getLogger(__name__)
+
+
+class Notice(NamedTuple):
+    rounds: dict[str, int]  # Of the series in which the rank will get no further by itself.
+    collectives: dict[str, int]
+    cause: Verdict | None = None
+
+
+class Deadlocks:
+    def __init__(self, heartbeats: Heartbeats, waits: Waits, interrupt: Callable[[str], None]) -> None:
+        """`interrupt` ends a wait on the GPU, for the reason that it is given."""
+        self.activity = activity.Activity()
+        self.answer: Callable[[int], object] = lambda rounds: None
+        self._heartbeats, self._store, self._waits, self._interrupt = heartbeats, heartbeats.store, waits, interrupt
+        self._stopped_at: dict[str, int] | None = None  # The counts of collectives, until this rank goes on.
+        self._is_posted = self._stopped_by_itself = False
+        self._lock = threading.RLock()
+
+    # This rank stops, and may go on again, as when the script catches an error from `fit`.
+
+    def stop(self, error: BaseException | None) -> None:
+        with self._lock:
+            self._heartbeats.words = LEFT if error is None else quote(error)
+            self._stopped_at = self._waits.count_collectives()
+            lost_another = error.missing if isinstance(error, CollectiveError) else is_lost_connection(error)
+            self._stopped_by_itself = not lost_another
+        self._heartbeats.publish()
+
+    def enter(self) -> None:
+        """This thread is about to take part in an agreement of the main series."""
+        self.activity.thread = threading.get_ident()
+        if self._heartbeats.words:
+            self._go_on()
+
+    def _go_on(self) -> None:
+        """Before a round, so that nobody who sees this rank in it can still find its notice."""
+        with self._lock:
+            self._stopped_at = None
+            if self._is_posted:
+                with contextlib.suppress(RuntimeError):
+                    self._store.set("stopped", None)
+                    self._store.get("stopped")  # A `set` does not wait for the store.
+                    self._is_posted = False
+
+    def recover(self) -> None:
+        """All ranks have agreed again."""
+        if self._heartbeats.words:
+            self._go_on()
+            self._heartbeats.words, self._stopped_by_itself = "", False
+
+    def post_stop(self) -> None:
+        with self._lock:
+            if self._stopped_at is not None:
+                rounds = self._heartbeats.rounds
+                # A background save goes on after its rank has failed.
+                rounds = {MAIN: rounds.get(MAIN, 0)} if activity.has_other_threads() else dict(rounds)
+                self._is_posted = True
+                self._store.set("stopped", Notice(rounds, self._stopped_at, self._heartbeats.describe_self()))
+
+    def recent_error(self) -> str | None:
+        """What may have put this rank out of step."""
+        if (error := self.activity.error_in_flight()) is not None:
+            return quote(error)
+        return None if self._heartbeats.words in ("", LEFT) else self._heartbeats.words
+
+    # On the watcher's thread.
+
+    def look(self) -> None:
+        with self._lock:
+            if self._stopped_at != self._waits.count_collectives():
+                self._go_on()
+        series, is_standing = dict(self._waits.series), self._waits.standstill.is_long
+        if is_standing and MAIN in series:
+            if series[MAIN].what:
+                rounds = {MAIN: self._heartbeats.rounds[MAIN]}
+                self._store.set("waiting", Notice(rounds, self._waits.count_collectives()))
+            else:
+                self._answer_if_awaited()
+            if self._stopped_at is None and self.activity.has_ended():
+                self.stop(self.activity.fatal_error() or self.activity.error_in_flight())
+            self.post_stop()
+        waiting = [each for each in series.values() if each.standstill.is_long and each.what]
+        if is_standing or waiting:
+            self._give_up_on_a_stopped_rank(waiting)
+
+    def _answer_if_awaited(self) -> None:
+        """A slow rank is not mistaken for stuck, however slow."""
+        rounds = self._heartbeats.rounds[MAIN]
+        if (found := self._store.get("waiting")) is not None:
+            notice = Notice(*found)
+            if notice.rounds[MAIN] > rounds and self.activity.ahead_of(notice.collectives):
+                self.answer(rounds)
+
+    def _give_up_on_a_stopped_rank(self, waiting: list[Series]) -> None:
+        # Read before the notice, which a rank takes down before it lets this one get any further.
+        rounds, before = dict(self._heartbeats.rounds), self._waits.count_collectives()
+        # If an error has stopped this rank too, then the script catches it, and the other may be merely slow.
+        if self._stopped_by_itself or (found := self._store.get("stopped")) is None:
+            return
+        notice = Notice(*found)
+        assert notice.cause is not None
+        if (cause := Verdict(*notice.cause)).ranks == [self._heartbeats.rank]:
+            return
+        awaited = [each for each in waiting if rounds[each.name] > notice.rounds.get(each.name, rounds[each.name])]
+        backends = self.activity.ahead_of(notice.collectives) if before == self._waits.count_collectives() else []
+        if not awaited and not backends:
+            return
+        text = self._heartbeats.propose(cause).text
+        for series in awaited:
+            hang_up(series.host_group())
+        for backend in backends:
+            if backend.name() == "nccl":
+                self._interrupt(text)
+            else:  # It will raise an error of gloo's own.
+                _log.error("gan_zero: rank %d is giving up a collective. %s", self._heartbeats.rank, text)
+                hang_up(backend)
