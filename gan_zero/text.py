@@ -1,6 +1,9 @@
-"""Sizes and tables for people to read."""
+"""Names, sizes and tables for people to read."""
 
+import unicodedata
 from collections.abc import Sequence
+
+_WIDEST_COLUMN = 200  # A longer cell sticks out, instead of widening every row.
 
 
 def readable_size(count: float) -> str:
@@ -10,11 +13,27 @@ def readable_size(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def printable(text: str, limit: int | None = None) -> str:
+    """One line, in which what a terminal would obey or hide is written as an escape. It is cut after `limit`."""
+    if limit is not None and len(text) > limit:
+        text = f"{text[:limit]}..."
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def align(rows: Sequence[Sequence[str]], left: int | None = None) -> list[str]:
     """Lines in which the first `left` columns, or all, are flush left, and the others flush right."""
-    widths = [max(len(row[i]) for row in rows if i < len(row)) for i in range(max(map(len, rows)))]
-    left = len(widths) if left is None else left
-    return [
-        "  ".join(cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(row)).rstrip()
-        for row in rows
-    ]
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(_width(row[i]) for row in rows if i < len(row)) for i in range(max(map(len, rows)))]
+
+    def pad(cell: str, column: int) -> str:
+        room = " " * (min(widths[column], _WIDEST_COLUMN) - _width(cell))
+        return cell + room if left is None or column < left else room + cell
+
+    return ["  ".join(pad(cell, column) for column, cell in enumerate(row)).rstrip() for row in rows]
+
+
+def _width(text: str) -> int:
+    """In a terminal's columns."""
+    if text.isascii():
+        return len(text)
+    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)

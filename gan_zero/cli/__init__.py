@@ -8,6 +8,7 @@ None. It alone imports torch and the like, so that `--help` answers at once.
 import argparse
 import functools
 import importlib
+import io
 import os
 import pkgutil
 import sys
@@ -15,6 +16,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import gan_zero
+from gan_zero.text import printable
 
 __all__ = ["main"]
 
@@ -26,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.arguments += rest  # Before Python 3.12, argparse takes such a list only ahead of the options.
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may have characters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = arguments.run(arguments)
         sys.stdout.flush()
@@ -34,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (ValueError, OSError) as error:
-        print(f"gan-zero: {error}", file=sys.stderr)
+        print(*map(printable, f"gan-zero: {error}".split("\n")), sep="\n", file=sys.stderr)
         return 1
     return status or 0
 

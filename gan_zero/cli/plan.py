@@ -5,7 +5,7 @@ import ast
 import re
 from typing import Any
 
-from gan_zero.text import align
+from gan_zero.text import align, printable
 
 _UNITS = {"k": 1, "m": 2, "g": 3, "t": 4}
 _PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true", "64-true")
@@ -53,7 +53,8 @@ def _plan(arguments: argparse.Namespace) -> None:
     )
     for name, count in estimator.frozen.items():
         print(
-            f'{count:,} parameters of "{name}" are frozen. If you thaw them, add their gradients and optimizer state.'
+            f'{count:,} parameters of "{printable(name)}" are frozen. '
+            "If you thaw them, add their gradients and optimizer state."
         )
     for name, obstacle in estimator.unsharded.items():
         print(f'The optimizer of "{name}" needs whole tensors, as {obstacle}. So every rank keeps its whole state.')
@@ -78,5 +79,5 @@ def _keyword(text: str) -> tuple[str, Any]:
         raise ValueError(f'"{text}" is not a constructor argument. Write it as NAME=VALUE, such as width=512.')
     try:
         return name, _WORDS[value.lower()] if value.lower() in _WORDS else ast.literal_eval(value)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return name, value

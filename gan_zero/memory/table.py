@@ -2,7 +2,7 @@
 
 from gan_zero.memory.census import KINDS
 from gan_zero.memory.measurements import Measurements
-from gan_zero.text import align, readable_size
+from gan_zero.text import align, printable, readable_size
 
 _MOST_COLUMNS = 8
 
@@ -51,5 +51,5 @@ def format_report(report: Measurements) -> str:
     if report.peaks:
         notes.append(f"Peaks include activations{'' if report._on_gpu else ', and on the CPU the rest of the heap'}.")
     if report._waiting:
-        notes.append(f"Not stepped yet, so more is to come: {', '.join(report._waiting)}.")
+        notes.append(f"Not stepped yet, so more is to come: {printable(', '.join(report._waiting))}.")
     return "\n".join([title_of(report), *align(rows, left=2), "", *notes])
