@@ -1,4 +1,4 @@
-"""The error that checkpoints raise."""
+"""The errors that checkpoints raise."""
 
 import contextlib
 import errno
@@ -8,6 +8,10 @@ from pathlib import Path
 
 class CheckpointError(OSError):
     """A checkpoint could not be written, read or converted."""
+
+
+class ReplacedError(CheckpointError):
+    """A newer save replaced the checkpoint while it was being read."""
 
 
 @contextlib.contextmanager

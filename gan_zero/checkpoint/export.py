@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from gan_zero.checkpoint.directory import PathLike, local_path, sweep_temporaries, sync_directory, temporary_beside
 from gan_zero.checkpoint.errors import CheckpointError, naming
+from gan_zero.checkpoint.leftovers import sweep_temporaries, temporary_beside
+from gan_zero.checkpoint.paths import PathLike, local_path, sync_directory
 from gan_zero.checkpoint.plain import Selection, byte_bar, read_tensors, to_lightning
 from gan_zero.checkpoint.reader import Reader
 from gan_zero.checkpoint.shards import BLOCK_BYTES, SAFETENSORS_DTYPES, ChecksummedFile, create_file, safetensors_header
@@ -56,6 +57,8 @@ def export(
 def _stream_safetensors(reader: Reader, selection: Selection, file: ChecksummedFile, progress: bool) -> None:
     """A tied parameter is written under each of its names, so that a strict `load_state_dict` takes the file."""
     infos = {name: reader.tensors[key] for name, key in selection.sources.items()}
+    if "__metadata__" in infos:
+        raise CheckpointError('safetensors keeps the name "__metadata__" for itself. Export to .pt instead.')
     for name, info in infos.items():
         if info.dtype not in SAFETENSORS_DTYPES:
             raise CheckpointError(f'"{name}" is {info.dtype}, which safetensors can\'t hold. Export to .pt instead.')

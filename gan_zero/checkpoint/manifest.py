@@ -1,9 +1,13 @@
 """The manifest: which files make up a checkpoint, and where each tensor's elements are in them."""
 
+import collections
 import dataclasses
+import itertools
 import json
 import math
+import os
 import re
+import reprlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +15,7 @@ import torch
 import xxhash
 
 from gan_zero.checkpoint.errors import CheckpointError, naming
+from gan_zero.text import printable
 
 FORMAT = "gan-zero"
 FORMAT_VERSION = 1
@@ -19,8 +24,17 @@ SHARD_DIRECTORY = re.compile(r"shards-[0-9a-f]{16}")
 CHUNK_BYTES = 2**20
 ALIGNMENT = 16  # The widest element. Chunks and data start at multiples of it, so no element spans two chunks.
 
-_FILE_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
+# The limits, which a save and a load check alike.
+MAX_MANIFEST_BYTES = 2**30  # About 20 million fragments.
+MAX_NUMBER = 2**63 - 1
+MAX_DIMENSIONS = 64  # As for most of torch's operators.
+MAX_KEY_CHARACTERS = 4096
 _MAX_CHUNK_BYTES = 2**26
+_FILE_NAME = re.compile(r"\w[\w.-]{0,254}", re.ASCII)
+_QUANTIZED = re.compile(r"qu?int")
+
+_HEAD_BYTES = 2**16
+_REASON_CHARACTERS = 500
 
 
 class TensorInfo(NamedTuple):
@@ -58,6 +72,7 @@ class Manifest:
     world_size: int
     directory: str
     chunk_bytes: int = CHUNK_BYTES
+    origin: dict[str, Any] = dataclasses.field(default_factory=dict)
     sections: dict[str, str] = dataclasses.field(default_factory=dict)
     rank_states: list[str] = dataclasses.field(default_factory=list)
     files: dict[str, FileInfo] = dataclasses.field(default_factory=dict)
@@ -93,27 +108,44 @@ class Manifest:
                 return f'"{name}" is not a file inside the checkpoint'
             if len(file.checksums) != -(-file.size // self.chunk_bytes):
                 return f"{name} has the wrong number of checksums"
-        if len(self.rank_states) != self.world_size:
+        if not self.world_size or len(self.rank_states) != self.world_size:
             return f"it has the state of {len(self.rank_states)} ranks, not {self.world_size}"
         for name in [*self.sections.values(), *self.rank_states]:
             if name not in self.files:
                 return f'"{name}" is not a file inside the checkpoint'
-        return next(filter(None, map(self._find_tiling_fault, self.tensors)), None)
+        return next(filter(None, map(self._find_tiling_fault, self.tensors)), None) or self._find_shared_bytes()
 
     def _find_tiling_fault(self, key: str) -> str | None:
         info, covered = self.tensors[key], 0
-        width = info.dtype.itemsize
+        if fault := find_tensor_fault(key, info):
+            return fault
+        width, total = info.dtype.itemsize, info.numel
         self.fragments[key].sort()
         for start, numel, file, offset in self.fragments[key]:
+            if not numel:
+                return f'a fragment of "{key}" is empty'
             if start < covered:
                 return f'elements {start} to {min(covered, start + numel)} of "{key}" are given twice'
             if start > covered:
                 return f'elements {covered} to {start} of "{key}" are missing'
             covered += numel
             inside = file in self.files and offset + numel * width <= self.files[file].size
-            if not inside or offset % width or covered > info.numel:
+            if not inside or offset % width or covered > total:
                 return f'a fragment of "{key}" is not inside its tensor, or not inside a file of the checkpoint'
-        return f'elements {covered} to {info.numel} of "{key}" are missing' if covered < info.numel else None
+        return f'elements {covered} to {total} of "{key}" are missing' if covered < total else None
+
+    def _find_shared_bytes(self) -> str | None:
+        """Without any, the tensors are no larger than the files, so a small checkpoint can't ask for much memory."""
+        spans = collections.defaultdict(list)
+        for key, info in self.tensors.items():
+            width = info.dtype.itemsize
+            for _, numel, file, offset in self.fragments[key]:
+                spans[file].append((offset, numel * width, key))
+        for file, found in spans.items():
+            for (offset, size, key), (following, _, other) in itertools.pairwise(sorted(found)):
+                if following < offset + size:
+                    return f'fragments of "{key}" and "{other}" overlap at byte {following} of {file}'
+        return None
 
     def encode(self) -> bytes:
         body = {
@@ -122,7 +154,8 @@ class Manifest:
             "world_size": self.world_size,
             "directory": self.directory,
             "chunk_bytes": self.chunk_bytes,
-            "sections": self.sections,
+            **({"origin": self.origin} if self.origin else {}),
+            "sections": self.sections,  # `read_head` stops here.
             "rank_states": self.rank_states,
             "files": {name: file._asdict() for name, file in self.files.items()},
             "tensors": {
@@ -130,14 +163,19 @@ class Manifest:
                 for key, info in self.tensors.items()
             },
         }
-        return json.dumps(body | {"checksum": body_checksum(body)}, separators=(",", ":")).encode()
+        text = json.dumps(body | {"checksum": body_checksum(body)}, separators=(",", ":")).encode()
+        if len(text) > MAX_MANIFEST_BYTES:
+            raise CheckpointError(
+                f"Can't save: the manifest would have {len(text):,} bytes, and the limit is {MAX_MANIFEST_BYTES:,}. "
+                "Each rank's buffers add to it, and at stage 3 each rank's part of every weight. Use stage 2 or fewer "
+                "ranks, or register buffers that needn't be saved with `persistent=False`."
+            )
+        return text
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
-        with naming("read", path):
-            text = path.read_bytes()
         try:
-            body = json.loads(text)
+            body = _read_json(path)
             if not isinstance(body, dict) or body.get("format") != FORMAT:
                 raise CheckpointError(f"{path} is not the manifest of a gan-zero checkpoint.")
             if _natural(body["version"]) > FORMAT_VERSION:
@@ -148,7 +186,11 @@ class Manifest:
             if body.pop("checksum") != body_checksum(body):
                 raise ValueError("its checksum does not match")
             return cls._from_json(body)
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        except MemoryError:
+            raise CheckpointError(f"There is not enough memory to read {path}. Use a machine with more.") from None
+        except RecursionError:
+            raise damaged(path, "its values are nested too deeply") from None
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise damaged(path, f"it has no entry {error}" if isinstance(error, KeyError) else str(error)) from error
 
     @classmethod
@@ -174,6 +216,31 @@ class Manifest:
         return manifest
 
 
+def find_tensor_fault(key: str, info: TensorInfo) -> str | None:
+    """Say which limit this tensor is beyond, if any."""
+    if len(key) > MAX_KEY_CHARACTERS:
+        return f'the name "{key[:60]}..." has {len(key):,} characters, and the limit is {MAX_KEY_CHARACTERS:,}'
+    if len(info.shape) > MAX_DIMENSIONS:
+        return f'"{key}" has {len(info.shape):,} dimensions, and the limit is {MAX_DIMENSIONS}'
+    # torch computes strides even for a tensor with no elements.
+    if math.prod(filter(None, info.shape)) * info.dtype.itemsize > MAX_NUMBER:
+        return f'the shape {list(info.shape)} of "{key}" is too large for torch'
+    if _QUANTIZED.match(dtype_name(info.dtype)):
+        return f'"{key}" has the quantized dtype {dtype_name(info.dtype)}'
+    return None
+
+
+def read_head(path: Path) -> dict[str, Any]:
+    """The entries that a save writes first, unchecked, at a cost that doesn't grow with the checkpoint; else `{}`."""
+    try:
+        if not path.is_file():
+            return {}
+        with path.open("rb") as file:
+            return json.loads(file.read(_HEAD_BYTES).partition(b',"sections":')[0] + b"}")
+    except (OSError, ValueError, RecursionError):
+        return {}
+
+
 def body_checksum(body: dict[str, Any]) -> str:
     """The checksum of a manifest's other entries. It doesn't depend on their order or spacing."""
     return xxhash.xxh3_64_hexdigest(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
@@ -184,10 +251,28 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def damaged(path: Path, reason: str) -> CheckpointError:
+    reason = printable(reason, _REASON_CHARACTERS)  # It may quote anything that is in the file.
     return CheckpointError(f"{path} is damaged: {reason}. Restore it from a copy, or use an earlier checkpoint.")
 
 
+def _read_json(path: Path) -> Any:
+    text = bytearray()
+    with naming("read", path), path.open("rb") as file:
+        if (size := os.fstat(file.fileno()).st_size) > MAX_MANIFEST_BYTES:
+            raise damaged(path, f"it has {size:,} bytes, and the limit for a manifest is {MAX_MANIFEST_BYTES:,}")
+        while block := file.read(CHUNK_BYTES):
+            if 0 in block:  # As in a hole, which costs nothing on the disk but its full size in memory.
+                raise damaged(path, f"byte {len(text) + block.index(0):,} is zero")
+            text += block
+    try:
+        return json.loads(text)
+    except (json.JSONDecodeError, UnicodeDecodeError):
+        raise
+    except ValueError:  # Python's own message advises raising its limit on digits.
+        raise damaged(path, "it holds a number with thousands of digits") from None
+
+
 def _natural(value: Any) -> int:
-    if type(value) is not int or value < 0:
-        raise ValueError(f"{value!r} is not a whole number")
+    if type(value) is not int or not 0 <= value <= MAX_NUMBER:
+        raise ValueError(f"{reprlib.repr(value)} is not a whole number below 2**63")
     return value

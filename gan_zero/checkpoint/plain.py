@@ -10,12 +10,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 from gan_zero import torch_private
-from gan_zero.checkpoint.directory import PathLike
 from gan_zero.checkpoint.errors import CheckpointError
 from gan_zero.checkpoint.keys import buffer_key, group_keys, weight_key
-from gan_zero.checkpoint.reader import Reader
+from gan_zero.checkpoint.paths import PathLike
+from gan_zero.checkpoint.reader import Reader, again_if_replaced
 
 
+@again_if_replaced
 def load_weights(
     path: PathLike, *, submodule: str | None = None, ema: bool | str = False, weights_only: bool = True
 ) -> dict[str, Any]:
@@ -30,6 +31,7 @@ def load_weights(
     return selection.state_dict(read_tensors(reader, selection.sources.values()))
 
 
+@again_if_replaced
 def load_metadata(path: PathLike, *, weights_only: bool = True) -> dict[str, Any]:
     """What a checkpoint says of its run, without reading a weight.
 

@@ -3,26 +3,49 @@
 import bisect
 import collections
 import contextlib
-import glob
+import errno
+import functools
 import io
 import os
 import pickle
 import re
+import stat
 import threading
+import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import xxhash
 from torch import Tensor
 
-from gan_zero.checkpoint.directory import REPLACED_SUFFIX, PathLike, local_path, revalidate
-from gan_zero.checkpoint.errors import CheckpointError, naming
-from gan_zero.checkpoint.manifest import MANIFEST, Manifest, TensorInfo, damaged
+from gan_zero.checkpoint.directory import refuse_dead_end
+from gan_zero.checkpoint.errors import CheckpointError, ReplacedError, naming
+from gan_zero.checkpoint.manifest import MANIFEST, Manifest, TensorInfo, damaged, read_head
+from gan_zero.checkpoint.paths import PathLike, local_path, revalidate
+from gan_zero.checkpoint.sections import is_well_formed
+from gan_zero.text import readable_size
 
 CACHE_BYTES = 32 * 2**20
+_ATTEMPTS = 10
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def again_if_replaced(read: Callable[_P, _T]) -> Callable[_P, _T]:
+    """For a function that opens a checkpoint and reads it, perhaps while a run keeps saving to the same path."""
+
+    @functools.wraps(read)
+    def retrying(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        for _ in range(_ATTEMPTS - 1):
+            with contextlib.suppress(ReplacedError):
+                return read(*args, **kwargs)
+        return read(*args, **kwargs)
+
+    return retrying
 
 
 class Reader:
@@ -32,13 +55,20 @@ class Reader:
     checkpoints that you trust. With `check_files=False`, a missing or truncated file raises only when it is read.
     """
 
+    @again_if_replaced
     def __init__(self, path: PathLike, *, weights_only: bool = True, check_files: bool = True) -> None:
         self.path = local_path(path)
         self.weights_only = weights_only
         revalidate(self.path / MANIFEST)
         self._root = Path(os.path.realpath(self.path))  # A link such as last.ckpt may move on while we read.
         _require_manifest(self.path)
-        self._manifest = Manifest.read(self._root / MANIFEST)
+        try:
+            self._manifest = Manifest.read(self._root / MANIFEST)
+        except CheckpointError as error:
+            moved = self._root != Path(os.path.realpath(self.path))
+            if moved or getattr(error.__cause__, "errno", None) == errno.ESTALE:
+                raise self._replaced() from error
+            raise
         if fault := self._manifest.find_fault():
             raise damaged(self._root / MANIFEST, fault)
         self._folder = self._root / self._manifest.directory
@@ -80,7 +110,9 @@ class Reader:
                 f'Can\'t read the shape {tuple(out.shape)} from element {start} of "{key}" in {self.path}: '
                 f"it must be a 1-D run of elements inside the shape {info.shape}."
             )
-        out = out.detach()
+        out, dtype = out.detach(), info.dtype
+        if width == 1 and out.dtype == dtype:  # torch can't copy its sub-byte dtypes, such as uint4.
+            out, dtype = out.view(torch.uint8), torch.uint8
         fragments = self._manifest.fragments[key]
         index = bisect.bisect_right(fragments, start, key=lambda fragment: fragment.start) - 1
         position = start
@@ -89,7 +121,7 @@ class Reader:
             offset = fragment.offset + (position - fragment.start) * width
             size = (min(stop, fragment.start + fragment.numel) - position) * width
             for view in self._read_range(fragment.file, offset, size, f'"{key}"'):
-                values = torch.frombuffer(view, dtype=info.dtype)
+                values = torch.frombuffer(view, dtype=dtype)
                 out[position - start : position - start + len(values)].copy_(values)
                 position += len(values)
             index += 1
@@ -97,7 +129,13 @@ class Reader:
     def read(self, key: str) -> Tensor:
         """The whole tensor, on the CPU."""
         info = self._info(key)
-        tensor = torch.empty(info.shape, dtype=info.dtype, device="cpu")
+        try:
+            tensor = torch.empty(info.shape, dtype=info.dtype, device="cpu")
+        except RuntimeError as error:
+            raise CheckpointError(
+                f'There is not enough memory for the {readable_size(info.nbytes)} of "{key}" in {self.path}. Use a '
+                "machine with more, or `gan-zero export` to .safetensors, which streams."
+            ) from error
         self.read_into(key, 0, tensor.view(-1))
         return tensor
 
@@ -105,7 +143,11 @@ class Reader:
         """A fresh copy of one section of rank 0's state."""
         if section not in self._manifest.sections:
             raise CheckpointError(f'{self.path} has no section "{section}". It has {list(self.sections)}.')
-        return self._load(self._manifest.sections[section], f'the section "{section}"')
+        name = self._manifest.sections[section]
+        state = self._load(name, f'the section "{section}"')
+        if not is_well_formed(section, state):
+            raise damaged(self._folder / name, f'it does not hold the section "{section}"')
+        return state
 
     def rank_state(self, rank: int) -> dict[str, Any]:
         """What one of the saving ranks kept for itself."""
@@ -113,19 +155,33 @@ class Reader:
             raise CheckpointError(f"{self.path} was saved by {self.world_size} rank(s), so it has no rank {rank}.")
         return self._load(self._manifest.rank_states[rank], f"the state of rank {rank}")
 
+    def find_bad_files(self) -> list[str]:
+        """What is wrong with each file that is missing or has the wrong size. It reads none of them."""
+        return self._try_each_file(lambda name: self._open(name).close())
+
     def verify(self, progress: Callable[[int], object] | None = None) -> None:
         """Read everything, and raise an error that lists each bad file. `progress` is given counts of bytes read."""
-        faults = []
+
+        def read_through(name: str) -> None:
+            self._open(name).close()  # An empty file has no chunk that would open it.
+            for view in self._read_range(name, 0, self._manifest.files[name].size, None):
+                if progress is not None:
+                    progress(len(view))
+
         self._cache.clear()
-        for name, file in self._manifest.files.items():
+        if faults := self._try_each_file(read_through):
+            raise CheckpointError("\n".join(faults))
+
+    def _try_each_file(self, check: Callable[[str], None]) -> list[str]:
+        faults = []
+        for name in self._manifest.files:
             try:
-                for view in self._read_range(name, 0, file.size, None):
-                    if progress is not None:
-                        progress(len(view))
+                check(name)
+            except ReplacedError:
+                raise
             except CheckpointError as error:
                 faults.append(str(error))
-        if faults:
-            raise CheckpointError("\n".join(faults))
+        return faults
 
     def _info(self, key: str) -> TensorInfo:
         if key not in self._manifest.tensors:
@@ -133,11 +189,16 @@ class Reader:
         return self._manifest.tensors[key]
 
     def _load(self, name: str, what: str) -> Any:
-        buffer = io.BytesIO()
-        for view in self._read_range(name, 0, self._manifest.files[name].size, what):
+        buffer, size = io.BytesIO(), self._manifest.files[name].size
+        for view in self._read_range(name, 0, size, what):
+            if not buffer.tell() and view[:2] != b"PK":
+                raise damaged(self._folder / name, "`torch.save` did not write it")
             buffer.write(view)
-        buffer.seek(0)
         try:
+            # `torch.save` never compresses, but `torch.load` would unpack any amount.
+            if sum(entry.file_size for entry in zipfile.ZipFile(buffer).infolist()) > size:
+                raise ValueError(f"it unpacks to more than its {size} bytes. Restore it from a copy.")
+            buffer.seek(0)
             return torch.load(buffer, map_location="cpu", weights_only=self.weights_only)
         except Exception as error:
             if self.weights_only and isinstance(error, pickle.UnpicklingError):
@@ -173,7 +234,7 @@ class Reader:
 
     def _read_chunk(self, file: io.BufferedReader, name: str, index: int, chunk: bytearray, what: str | None) -> None:
         first = index * self._manifest.chunk_bytes
-        with naming("read", self._folder / name):
+        with self._reading(name):
             file.seek(first)
             whole = file.readinto(chunk) == len(chunk)
         if not whole or xxhash.xxh3_64_hexdigest(chunk) != self._manifest.files[name].checksums[index]:
@@ -196,23 +257,33 @@ class Reader:
 
     def _open(self, name: str) -> io.BufferedReader:
         path, expected = self._folder / name, self._manifest.files[name].size
-        with naming("read", path):
-            try:
-                size = path.stat().st_size
-                if size != expected:
-                    raise damaged(path, f"it has {size} bytes instead of {expected}")
-                return path.open("rb")
-            except FileNotFoundError:
-                raise self._missing(path) from None
+        with self._reading(name):
+            found = path.stat()
+            if not stat.S_ISREG(found.st_mode):  # Opening a pipe would wait for ever.
+                raise damaged(path, "it is not a regular file")
+            if found.st_size != expected:
+                raise damaged(path, f"it has {found.st_size} bytes instead of {expected}")
+            return path.open("rb")
 
-    def _missing(self, path: Path) -> CheckpointError:
-        with contextlib.suppress(CheckpointError):
-            if Manifest.read(self._root / MANIFEST).directory != self._manifest.directory:
-                return CheckpointError(f"A newer save replaced {self.path} while it was being read. Open it again.")
-        return CheckpointError(
-            f"{path} is missing. Copy the whole checkpoint directory, to a file system that every node shares, "
-            "or use an earlier checkpoint."
-        )
+    @contextlib.contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        """On NFS, a file that another node deletes fails even if it is open, and with other errors."""
+        with naming("read", self._folder / name):
+            try:
+                yield
+            except OSError as error:
+                revalidate(self.path / MANIFEST)
+                if read_head(self.path / MANIFEST).get("directory", self._folder.name) != self._folder.name:
+                    raise self._replaced() from None
+                if not isinstance(error, FileNotFoundError):
+                    raise
+                raise CheckpointError(
+                    f"{self._folder / name} is missing. Copy the whole checkpoint directory, to a file system that "
+                    "every node shares, or use an earlier checkpoint."
+                ) from None
+
+    def _replaced(self) -> ReplacedError:
+        return ReplacedError(f"A newer save replaced {self.path} while it was being read. Open it again.")
 
     def _contents(self, name: str, first: int, stop: int) -> str:
         keys = [
@@ -238,6 +309,5 @@ def _require_manifest(path: Path) -> None:
                 f"{path} is a file, and a gan-zero checkpoint is a directory. Pass the directory that holds "
                 f"{MANIFEST}, or open an ordinary checkpoint with `torch.load`."
             )
-        if aside := next(path.parent.glob(f"{glob.escape(path.name)}{REPLACED_SUFFIX}*"), None):
-            raise CheckpointError(f"A save was killed while it replaced {path}. Rename {aside} back to that name.")
+        refuse_dead_end(path)
     raise CheckpointError(f"There is no checkpoint at {path}. Check the path, and that every node can see it.")

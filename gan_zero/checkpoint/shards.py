@@ -101,10 +101,10 @@ class ChecksummedFile:
 
 
 @contextlib.contextmanager
-def create_file(path: Path, *, shown_as: Path | None = None) -> Iterator[ChecksummedFile]:
-    """A new file, whose contents are on the disk when the block ends."""
+def create_file(path: Path, *, shown_as: Path | None = None, existing: bool = False) -> Iterator[ChecksummedFile]:
+    """A new file, or new contents for an `existing` one. They are on the disk when the block ends."""
     with naming("write", shown_as or path):
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        descriptor = os.open(path, os.O_WRONLY | (os.O_TRUNC if existing else os.O_CREAT | os.O_EXCL), 0o666)
         try:
             file = ChecksummedFile(descriptor)
             yield file

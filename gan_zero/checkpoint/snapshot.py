@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gan_zero.checkpoint.errors import CheckpointError
+from gan_zero.checkpoint.manifest import TensorInfo, find_tensor_fault
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,13 +46,16 @@ class Piece:
     data: Tensor | Deferred
 
     def check(self) -> None:
-        if isinstance(data := self.data, Deferred):
-            return
-        if data.is_meta or data.is_quantized or data.layout != torch.strided:
+        data = self.data
+        if isinstance(data, Tensor) and (data.is_meta or data.is_quantized or data.layout != torch.strided):
             raise CheckpointError(
                 f'Can\'t save "{self.key}": it is sparse, quantized or on the meta device. Make it a dense tensor, or '
                 "keep it out of the state dict, as `register_buffer(..., persistent=False)` does."
             )
+        if fault := find_tensor_fault(self.key, TensorInfo(tuple(self.shape), data.dtype)):
+            raise CheckpointError(f"Can't save: {fault}. Change that tensor, or keep it out of the state dict.")
+        if isinstance(data, Deferred):
+            return
         if data.dim() != 1 or not 0 <= self.start <= math.prod(self.shape) - data.numel():
             raise CheckpointError(
                 f'A piece of "{self.key}" has shape {tuple(data.shape)} and starts at {self.start}, but it must be a '
@@ -64,8 +68,10 @@ class Snapshot:
     """One rank's part of a checkpoint.
 
     `state` maps section names to small objects, and only rank 0's is written. `rank_state` is written by every rank.
+    Rank 0's `origin` is a little JSON for the head of the manifest, where it can be read without opening the rest.
     """
 
     pieces: list[Piece]
     state: dict[str, Any] = dataclasses.field(default_factory=dict)
     rank_state: dict[str, Any] = dataclasses.field(default_factory=dict)
+    origin: dict[str, Any] = dataclasses.field(default_factory=dict)

@@ -5,16 +5,18 @@ import io
 import mmap
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from gan_zero.checkpoint.background import BackgroundSave
-from gan_zero.checkpoint.directory import Destination, PathLike, link, local_path, remove, revalidate
+from gan_zero.checkpoint.destination import Destination, overtaken
+from gan_zero.checkpoint.directory import link, remove
 from gan_zero.checkpoint.errors import CheckpointError, naming
 from gan_zero.checkpoint.manifest import ALIGNMENT, Manifest
+from gan_zero.checkpoint.paths import PathLike, local_path, revalidate
 from gan_zero.checkpoint.shards import blocks, write_bytes, write_shards
 from gan_zero.checkpoint.snapshot import Piece, Snapshot
 from gan_zero.comm.errors import name_ranks
@@ -79,6 +81,7 @@ class _Payload:
     pieces: list[Piece]
     sections: dict[str, bytes]
     rank_state: bytes
+    origin: dict[str, Any]
 
     @classmethod
     def of(cls, snapshot: Snapshot, rank: int, *, copy: bool) -> "_Payload":
@@ -88,35 +91,38 @@ class _Payload:
         return cls(
             sections={name: _serialise(f'the section "{name}"', value) for name, value in state.items()},
             rank_state=_serialise(f"the state of rank {rank}", snapshot.rank_state),
+            origin=snapshot.origin if rank == 0 else {},
             pieces=_host_copies(snapshot.pieces) if copy else list(snapshot.pieces),
         )
 
 
 def _write(group: Group, path: Path, payload: _Payload) -> None:
-    destination = None
+    created = None
     try:
         with group.together("save (creating the directory)", error_type=CheckpointError):
             if group.rank == 0:
-                destination = Destination.create(path)
-        relative = str(destination.shards.relative_to(path.parent)) if destination else None
+                created = Destination.create(path)
+        relative = str(created.shards.relative_to(path.parent)) if created else None
         shards = path.parent / group.meet("save (sharing the directory)", relative)[0]
+        destination = created or Destination(path, shards)
+        _require_seen_by_all(destination, group)
 
-        with group.together("save (writing)", error_type=CheckpointError):
-            _require_visible(shards, group.rank, 0, group.timeout)
+        with group.together("save (writing)", error_type=CheckpointError), destination.noticing_other_jobs():
             manifest = _write_files(shards, group, payload)
             if group.rank != 0:
                 # Through a file, because reading it back shows that rank 0 sees what this rank wrote.
                 write_bytes(_part_path(shards, group.rank), manifest.encode())
 
         with group.together("save (committing)", error_type=CheckpointError):
-            if destination is not None:
-                _merge_parts(manifest, shards, group)
+            if group.rank == 0:
+                with destination.noticing_other_jobs():
+                    _merge_parts(manifest, destination, group)
                 if fault := manifest.find_fault():
                     raise CheckpointError(f"Nothing was saved to {path}: {fault}. Build the same model on every rank.")
                 destination.commit(manifest)
     except BaseException:
-        if destination is not None:
-            destination.abandon()
+        if created is not None:
+            created.abandon()
         raise
     finally:
         payload.pieces.clear()  # A traceback would keep the host copy alive.
@@ -124,6 +130,7 @@ def _write(group: Group, path: Path, payload: _Payload) -> None:
 
 def _write_files(shards: Path, group: Group, payload: _Payload) -> Manifest:
     manifest = Manifest(world_size=group.size, directory=shards.name, rank_states=[f"rank-{group.rank}.pt"])
+    manifest.origin = payload.origin
     write_shards(shards, group.rank, payload.pieces, manifest)
     objects = {manifest.rank_states[0]: payload.rank_state}
     for index, (section, data) in enumerate(payload.sections.items()):
@@ -133,10 +140,16 @@ def _write_files(shards: Path, group: Group, payload: _Payload) -> Manifest:
     return manifest
 
 
-def _merge_parts(manifest: Manifest, shards: Path, group: Group) -> None:
+def _merge_parts(manifest: Manifest, destination: Destination, group: Group) -> None:
+    shards = destination.shards
     for rank in range(1, group.size):
         part = _part_path(shards, rank)
-        _require_visible(part, 0, rank, group.timeout)
+        for is_late in _polling(part, group):
+            if os.path.exists(part):
+                break
+            destination.require_pending()
+            if is_late:
+                raise _unseen(part, 0, rank)
         manifest.merge(Manifest.read(part))
         with naming("remove", part):
             part.unlink()
@@ -150,18 +163,32 @@ def _part_path(shards: Path, rank: int) -> Path:
     return shards / f"rank-{rank}.json"
 
 
-def _require_visible(path: Path, rank: int, creator: int, timeout: float) -> None:
-    deadline = time.monotonic() + min(timeout, _VISIBILITY_SECONDS)
+def _require_seen_by_all(destination: Destination, group: Group) -> None:
+    """Collective, because only rank 0 can tell a directory that is slow to appear from one that a job has deleted."""
+    for is_late in _polling(shards := destination.shards, group):
+        seen, late = zip(*group.meet("save (finding the directory)", (os.path.exists(shards), is_late)), strict=True)
+        if all(seen):
+            return
+        if not seen[0]:
+            raise overtaken(destination.path)
+        if any(late):
+            raise _unseen(shards, seen.index(False), 0)
+
+
+def _polling(path: Path, group: Group) -> Iterator[bool]:
+    """Yields whenever it is worth looking for another node's `path`: whether it should have appeared by now."""
+    deadline = time.monotonic() + min(group.timeout, _VISIBILITY_SECONDS)
     while True:
         revalidate(path)
-        if os.path.exists(path):
-            return
-        if time.monotonic() > deadline:
-            raise CheckpointError(
-                f"Rank {rank} can't see {path}, which rank {creator} created. "
-                "Save to a directory on a file system that every node shares."
-            )
+        yield time.monotonic() > deadline
         time.sleep(0.05)
+
+
+def _unseen(path: Path, rank: int, creator: int) -> CheckpointError:
+    return CheckpointError(
+        f"Rank {rank} can't see {path}, which rank {creator} created. "
+        "Save to a directory on a file system that every node shares."
+    )
 
 
 def _require_same_request(requests: list[list[Any]]) -> None:

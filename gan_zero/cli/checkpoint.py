@@ -2,11 +2,16 @@
 
 import argparse
 import collections
+import contextlib
+import functools
+import math
 import sys
 import warnings
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
 
-from gan_zero.text import align, readable_size
+from gan_zero.text import align, printable, readable_size
 
 if TYPE_CHECKING:
     from gan_zero.checkpoint import Reader, TensorInfo
@@ -20,10 +25,10 @@ def add_parsers(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]
 
     inspect = command("inspect", "show what a checkpoint holds")
     inspect.add_argument("--tensors", action="store_true", help="also list every tensor")
-    inspect.set_defaults(run=_inspect)
+    inspect.set_defaults(run=functools.partial(_on_one_save, _inspect))
 
     verify = command("verify", "check every byte of a checkpoint against its checksums")
-    verify.set_defaults(run=_verify)
+    verify.set_defaults(run=functools.partial(_on_one_save, _verify))
 
     export = command("export", "write a checkpoint as one ordinary file")
     export.add_argument("output", help="NAME.safetensors or NAME.pt for weights, NAME.ckpt for a Lightning checkpoint")
@@ -33,7 +38,7 @@ def add_parsers(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]
     average.add_argument("--ema-of", metavar="NAME", help="the same, from the EMA of this submodule alone")
     export.add_argument("--no-optimizers", action="store_true", help="leave optimizer state out of a .ckpt")
     export.add_argument("--force", action="store_true", help="overwrite the output if it exists")
-    export.set_defaults(run=_export)
+    export.set_defaults(run=functools.partial(_on_one_save, _export))
 
     for parser in (inspect, export):
         parser.add_argument("--trust", action="store_true", help="load pickled objects, which can run code")
@@ -41,27 +46,31 @@ def add_parsers(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]
         parser.add_argument("--quiet", action="store_true", help="show no progress bar")
 
 
+def _on_one_save(command: Callable[[argparse.Namespace], int | None], arguments: argparse.Namespace) -> int | None:
+    from gan_zero.checkpoint.reader import again_if_replaced
+
+    return again_if_replaced(command)(arguments)
+
+
 def _inspect(arguments: argparse.Namespace) -> int:
     from gan_zero.checkpoint import CheckpointError, Reader
+    from gan_zero.checkpoint.errors import ReplacedError
 
     reader = Reader(arguments.checkpoint, weights_only=not arguments.trust, check_files=False)
-    files = reader.files
-    problems = [
-        f"{path} is missing or has the wrong size. Run `gan-zero verify`."
-        for path, size in files.items()
-        if not path.is_file() or path.stat().st_size != size
-    ]
+    files, problems = reader.files, reader.find_bad_files()
     status = 1 if problems else 0
 
     def section(name: str) -> dict[str, Any]:
         try:
             return reader.state(name) if name in reader.sections else {}
+        except ReplacedError:
+            raise
         except CheckpointError as error:
             problems.append(str(error))
             return {}
 
-    trainer = section("trainer")
-    print(reader.path)
+    trainer, players = section("trainer"), section("players")
+    print(printable(str(reader.path)))
     _print_table(
         [
             ("format", reader.version),
@@ -73,15 +82,15 @@ def _inspect(arguments: argparse.Namespace) -> int:
     )
     print()
     _print_table([("contents", "tensors", "elements", "size", "dtype"), *_contents(reader)])
-    if players := section("players"):
+    if players:
         print()
         header = ("player", "optimizer", "tensors", "lr", "steps", "skipped")
         _print_table([header, *(_player_row(name, player) for name, player in players.items())])
     if arguments.tensors:
         print()
         _print_table([(key, list(info.shape), _dtypes([info])) for key, info in reader.tensors.items()])
-    for problem in problems:
-        print(f"gan-zero: {problem}", file=sys.stderr)
+    for problem in dict.fromkeys(problems):
+        print(f"gan-zero: {printable(problem)}", file=sys.stderr)
     return status
 
 
@@ -93,13 +102,13 @@ def _verify(arguments: argparse.Namespace) -> None:
     total = sum(reader.files.values())
     with byte_bar("Verifying", total, not arguments.quiet) as bar:
         reader.verify(bar.update)
-    print(f"{reader.path} is intact: {readable_size(total)} in {_count(len(reader.files), 'file')}.")
+    print(f"{printable(str(reader.path))} is intact: {readable_size(total)} in {_count(len(reader.files), 'file')}.")
 
 
 def _export(arguments: argparse.Namespace) -> None:
     from gan_zero.checkpoint import Reader
-    from gan_zero.checkpoint.directory import local_path
     from gan_zero.checkpoint.export import export
+    from gan_zero.checkpoint.paths import local_path
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
@@ -113,8 +122,8 @@ def _export(arguments: argparse.Namespace) -> None:
             progress=not arguments.quiet,
         )
     for warning in caught:
-        print(f"gan-zero: {warning.message}", file=sys.stderr)
-    print(f"Wrote {arguments.output} ({readable_size(local_path(arguments.output).stat().st_size)}).")
+        print(f"gan-zero: {printable(str(warning.message))}", file=sys.stderr)
+    print(f"Wrote {printable(arguments.output)} ({readable_size(local_path(arguments.output).stat().st_size)}).")
 
 
 def _contents(reader: "Reader") -> list[tuple[Any, ...]]:
@@ -124,9 +133,9 @@ def _contents(reader: "Reader") -> list[tuple[Any, ...]]:
         if kind == "weights":
             label = f"weights of {rest.split('.')[0] if '.' in rest else 'the root'}"
         elif kind == "ema":
-            label = f"EMA of {rest.split('/')[0] or 'the root'}"
+            label = f"EMA of {unquote(rest.split('/')[0]) or 'the root'}"
         elif kind == "optimizer":
-            label = f"optimizer state {rest.split('/')[0]}"
+            label = f"optimizer state {unquote(rest.split('/')[0])}"
         else:
             label = "buffers of all ranks" if kind == "buffers" else kind
         groups[label].append(info)
@@ -144,15 +153,23 @@ def _contents(reader: "Reader") -> list[tuple[Any, ...]]:
 
 def _player_row(name: str, player: dict[str, Any]) -> tuple[Any, ...]:
     groups = player["param_groups"]
-    steps = sorted({int(state["step"]) for state in player["state"].values() if "step" in state})
+    steps = sorted({int(step) for step in _numbers(player["state"].values(), "step")})
     return (
         name,
         player["class"].rpartition(".")[2],
         sum(len(group["params"]) for group in groups),
-        ", ".join(dict.fromkeys(f"{float(group['lr']):g}" for group in groups if group.get("lr") is not None)) or "-",
+        ", ".join(dict.fromkeys(f"{rate:g}" for rate in _numbers(groups, "lr"))) or "-",
         f"{steps[0]} to {steps[-1]}" if len(steps) > 1 else steps[0] if steps else "-",
         player.get("skipped", 0),
     )
+
+
+def _numbers(entries: Iterable[Any], key: str) -> Iterator[float]:
+    """An optimizer may keep anything under the usual names."""
+    for entry in entries:
+        with contextlib.suppress(LookupError, TypeError, ValueError, OverflowError, RuntimeError):
+            if math.isfinite(number := float(entry[key])):
+                yield number
 
 
 def _print_table(rows: list[tuple[Any, ...]]) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import itertools
-import json
 import multiprocessing
 import os
 import resource
@@ -18,6 +17,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from small_checkpoints import BEFORE, NUMEL, error_of, leftovers, make_link, save, snapshot, step_of
 
 from gan_zero.checkpoint import (
     CheckpointError,
@@ -27,55 +27,14 @@ from gan_zero.checkpoint import (
     Writer,
     directory,
     is_checkpoint,
-    manifest,
     remove,
 )
+from gan_zero.checkpoint import leftovers as leftovers_module
 from gan_zero.checkpoint import writer as writer_module
 from gan_zero.comm.errors import CollectiveError
 from gan_zero.comm.group import Group
 
-NUMEL = 1000
 DISK_CALLS = ["open", "write", "fsync", "mkdir", "rename", "replace", "unlink", "rmdir"]
-
-
-def snapshot(step, numel=NUMEL):
-    group = Group()
-    piece = Piece("x", (group.size, numel), group.rank * numel, torch.full((numel,), float(step)))
-    return Snapshot([piece], {"step": step}, {"step": step})
-
-
-def save(path, step, *, timeout=60, background=False, numel=NUMEL):
-    writer = Writer(Group(timeout))
-    writer.save(path, snapshot(step, numel), background=background)
-    writer.wait()
-
-
-def step_of(path):
-    """The step that `path` holds, after checking that all of it is from that one step."""
-    if not os.path.lexists(path):
-        return None
-    if path.is_file():
-        return int(path.read_text())
-    reader = Reader(path)
-    reader.verify()
-    step = reader.state("step")
-    assert reader.read("x").eq(step).all()
-    assert all(reader.rank_state(rank) == {"step": step} for rank in range(reader.world_size))
-    return step
-
-
-def leftovers(path, *others):
-    reader = Reader(path)
-    expected = {path, path / "manifest.json", *reader.files, *(file.parent for file in reader.files), *others}
-    return {*path.parent.iterdir(), *path.rglob("*")} - expected
-
-
-def error_of(function, *args, **kwargs):
-    try:
-        function(*args, **kwargs)
-    except (CheckpointError, CollectiveError) as error:
-        return error
-    return None
 
 
 @contextlib.contextmanager
@@ -85,7 +44,8 @@ def killed_at(point, calls=DISK_CALLS):
 
     def deadly(name, original):
         def call(*args, **kwargs):
-            if next(counter) == point:
+            is_change = name != "open" or args[1] & os.O_WRONLY
+            if is_change and next(counter) == point:
                 if name == "write":
                     original(args[0], args[1][: len(args[1]) // 2])
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -118,19 +78,6 @@ def kill_at_every_point(folder, prepare, action, check):
         if child.exitcode == 0:
             return seen
     raise AssertionError("unreachable")
-
-
-def make_link(path):
-    save(path.with_name("best"), 1)
-    path.symlink_to("best")
-
-
-BEFORE = {
-    "nothing": lambda path: None,
-    "checkpoint": lambda path: save(path, 1),
-    "file": lambda path: path.write_text("1"),
-    "link": make_link,
-}
 
 
 @pytest.mark.parametrize("before", BEFORE)
@@ -356,44 +303,6 @@ def test_damage_that_one_rank_finds_raises_on_all(ranks, tmp_path):
         assert f"{file} is damaged" in str(error) and '"x"' in str(error)
 
 
-def edit_manifest(path, edit, *, sign=True):
-    body = json.loads((path / "manifest.json").read_text())
-    checksum = body.pop("checksum")
-    edit(body)
-    body["checksum"] = manifest.body_checksum(body) if sign else checksum
-    (path / "manifest.json").write_text(json.dumps(body))
-
-
-@pytest.mark.parametrize(
-    ("edit", "message"),
-    [
-        (lambda body: body.update(version=2, tensors=None), "format 2.*Upgrade"),
-        (lambda body: body.update(directory=".."), "not a shard directory inside"),
-        (lambda body: body["files"].update({"../x": {"size": 0, "checksums": []}}), "not a file inside"),
-        (lambda body: body["files"].update({"/x": {"size": 0, "checksums": []}}), "not a file inside"),
-        (lambda body: body["sections"].update(step="../x"), "not a file inside"),
-        (lambda body: body["tensors"]["x"].update(fragments=[[0, NUMEL, "../x", 0]]), "not inside"),
-        (lambda body: body["tensors"]["x"].update(shape=[NUMEL + 1]), "missing"),
-        (lambda body: body["tensors"]["x"].update(shape=[-1]), "not a whole number"),
-        (lambda body: body["tensors"]["x"].update(dtype="load"), "dtype load"),
-        (lambda body: body.update(chunk_bytes=0), "chunk size"),
-        (lambda body: body.pop("files"), "no entry 'files'"),
-    ],
-)
-def test_a_bad_manifest_is_refused(tmp_path, edit, message):
-    save(tmp_path / "c", 1)
-    edit_manifest(tmp_path / "c", edit)
-    with pytest.raises(CheckpointError, match=message):
-        Reader(tmp_path / "c")
-
-
-def test_a_manifest_that_is_wrong_but_well_formed_fails_its_checksum(tmp_path):
-    save(tmp_path / "c", 1)
-    edit_manifest(tmp_path / "c", lambda body: body["tensors"]["x"].update(dtype="int32"), sign=False)
-    with pytest.raises(CheckpointError, match="checksum does not match"):
-        Reader(tmp_path / "c")
-
-
 def test_a_reader_overtaken_by_a_save_says_so(tmp_path):
     save(tmp_path / "c", 1)
     reader = Reader(tmp_path / "c")
@@ -435,11 +344,11 @@ def test_removal_takes_files_and_links_but_not_what_they_point_to(tmp_path):
 
 def test_another_jobs_temporary_is_cleared_only_once_it_is_old(tmp_path):
     with mock.patch("socket.gethostname", return_value="another-node"):
-        theirs = directory.temporary_beside(tmp_path / "theirs.ckpt")
+        theirs = leftovers_module.temporary_beside(tmp_path / "theirs.ckpt")
     theirs.mkdir()
     save(tmp_path / "ours.ckpt", 1)
     assert theirs.exists()
-    os.utime(theirs, (0, time.time() - directory.ABANDONED_SECONDS - 1))
+    os.utime(theirs, (0, time.time() - leftovers_module.ABANDONED_SECONDS - 1))
     save(tmp_path / "ours.ckpt", 2)
     assert not theirs.exists()
 

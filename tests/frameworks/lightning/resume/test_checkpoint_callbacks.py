@@ -197,7 +197,7 @@ def test_a_save_under_a_rank_condition_ends_fit_on_both_ranks(ranks, tmp_path):
 
 @pytest.mark.parametrize(
     ("victim", "function", "survivor"),
-    [(1, "gan_zero.checkpoint.writer.write_bytes", 1), (0, "gan_zero.checkpoint.directory._delete", 2)],
+    [(1, "gan_zero.checkpoint.writer.write_bytes", 1), (0, "gan_zero.checkpoint.leftovers.delete", 2)],
     ids=["while writing", "after the commit"],
 )
 def test_a_run_killed_while_it_overwrites_last_resumes_exactly(ranks, tmp_path, victim, function, survivor):

@@ -1,0 +1,48 @@
+"""Paths, and the calls that keep a directory's entries the same on every node and on the disk."""
+
+import contextlib
+import errno
+import os
+import re
+from pathlib import Path
+
+from gan_zero.checkpoint.errors import CheckpointError
+
+PathLike = str | os.PathLike[str]
+
+
+def local_path(path: PathLike) -> Path:
+    """An absolute path with links resolved, except in its last component."""
+    text = os.fspath(path).removeprefix("file://")
+    if not text or re.match(r"[A-Za-z][\w+.-]*://", text):
+        raise CheckpointError(
+            f'"{text}" is not a local path. Use a directory on a file system that every rank has mounted, '
+            "and copy checkpoints to and from remote storage separately."
+        )
+    whole = Path(os.path.expanduser(text)).absolute()
+    return Path(os.path.realpath(whole)) if whole.name == ".." else Path(os.path.realpath(whole.parent), whole.name)
+
+
+def revalidate(path: Path) -> None:
+    """Drop what this node has cached of the names that lead to `path`, which another node may just have written.
+
+    NFS remembers for up to a minute what a name was, or that there was none. Opening a directory makes it ask again.
+    """
+    for folder in reversed(path.parents):
+        with contextlib.suppress(OSError):
+            os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+
+
+def sync_directory(path: Path) -> None:
+    """Put a directory's entries on the disk, where the file system can."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except PermissionError:  # Writable but not readable.
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
