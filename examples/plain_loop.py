@@ -42,7 +42,7 @@ def main() -> None:
     zero = GANZero(model, optimizers, stage=options.stage, device=device)
 
     checkpoint = options.outdir / "last.ckpt"
-    first = zero.load(checkpoint)["step"] if checkpoint.exists() else 0
+    first = zero.load(checkpoint)["step"] if os.path.lexists(checkpoint) else 0  # A broken link is an error.
     for step in range(first, options.steps):
         with zero.phase("discriminator") as optimizer:
             real = images[torch.randint(len(images), (BATCH,))].requires_grad_()

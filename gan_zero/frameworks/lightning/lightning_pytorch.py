@@ -11,6 +11,7 @@ from gan_zero.frameworks.lightning.ema import AveragingCallback
 from gan_zero.frameworks.lightning.load_from_checkpoint import open_directories
 from gan_zero.frameworks.lightning.module.driver import Driver
 from gan_zero.frameworks.lightning.module.module import Module
+from gan_zero.frameworks.lightning.resume.dead_ends import refuse_dead_ends
 from gan_zero.frameworks.lightning.strategy.strategy import Strategy
 from gan_zero.training.ema import MovingAverage
 
@@ -36,3 +37,4 @@ class GANZeroModule(Module, pl.LightningModule):
 
 GANZeroStrategy.register_strategies(StrategyRegistry)
 open_directories(pl.__name__)
+refuse_dead_ends(pl.__name__)

@@ -35,6 +35,7 @@ NAMES = {
     "{package}:Trainer": ("_signal_connector", "_checkpoint_connector", "_logger_connector", "_teardown"),
     "{package}.callbacks:EarlyStopping": ("_run_early_stopping_check", "_validate_condition_metric"),
     "{package}.callbacks:ModelCheckpoint": (
+        "_ModelCheckpoint__resolve_ckpt_dir",
         "_defer_save_until_validation",
         "_every_n_train_steps",
         "_find_last_checkpoints",
@@ -45,6 +46,7 @@ NAMES = {
         "_remove_checkpoint",
         "_save_last_checkpoint",
         "_save_topk_checkpoint",
+        "_should_remove_checkpoint",
         "_should_skip_saving_checkpoint",
         "_train_time_interval",
     ),
@@ -78,7 +80,7 @@ NAMES = {
     "{package}.loops.fetchers:_PrefetchDataFetcher": ("prefetch_batches",),
     "{package}.strategies:DDPStrategy": ("_layer_sync",),
     "{package}.trainer.call": ("_interrupt",),
-    "{package}.trainer.connectors.checkpoint_connector:_CheckpointConnector": ("hpc_save_path",),
+    "{package}.trainer.connectors.checkpoint_connector:_CheckpointConnector": ("_parse_ckpt_path", "hpc_save_path"),
     "{package}.trainer.connectors.logger_connector:_LoggerConnector": ("_callback_metrics",),
     "{package}.trainer.connectors.signal_connector:_SignalConnector": (
         "received_sigterm",
@@ -155,6 +157,24 @@ def wrap_file_readers(package: str, wrapper: Callable[..., Any]) -> None:
         original = getattr(module.pl_load, "without_gan_zero", module.pl_load)
         module.pl_load = functools.partial(wrapper, original, optimizers)
         vars(module.pl_load)["without_gan_zero"] = original
+
+
+def before_choosing_a_checkpoint(package: str, action: Callable[[Any, Any], None]) -> None:
+    """`action` gets the trainer, and the `ckpt_path` that Lightning is about to resolve. It replaces an earlier one."""
+    owner = importlib.import_module(f"{package}.trainer.connectors.checkpoint_connector")._CheckpointConnector
+    original = getattr(owner._parse_ckpt_path, "without_gan_zero", owner._parse_ckpt_path)
+
+    def parse(connector: Any, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
+        action(connector.trainer, ckpt_path)
+        return original(connector, state_fn, ckpt_path, *args, **kwargs)
+
+    vars(parse)["without_gan_zero"] = original
+    owner._parse_ckpt_path = parse
+
+
+def checkpoint_folder(saver: Any, trainer: Any) -> str:
+    """Until `setup`, `dirpath` is only what the user passed."""
+    return str(saver._ModelCheckpoint__resolve_ckpt_dir(trainer))
 
 
 # The trainer.
@@ -249,6 +269,7 @@ class SaverHooks(ModelCheckpoint):
     """The plain names are long, as they come before those of a user's subclass."""
 
     agree_on_candidates: Callable[[Any, dict[str, Tensor]], dict[str, Tensor]]
+    choosing_the_best: Callable[[Any, dict[str, Tensor]], AbstractContextManager[None]]
     after_saving_last: Callable[[Any], None]
     remove_now_or_later: Callable[[Any, str], None]
     link_to_last: Callable[[Any, str, str], None]
@@ -259,6 +280,7 @@ class SaverHooks(ModelCheckpoint):
     path_last_saved = _alias("_last_checkpoint_saved")
     saves_after_validation = _alias("_defer_save_until_validation")
     find_last_paths = _alias("_find_last_checkpoints")
+    allows_removing = _alias("_should_remove_checkpoint")
     skips_saving_now = _alias("_should_skip_saving_checkpoint")
     collect_candidates = _alias("_monitor_candidates")
     save_if_among_best = _alias("_save_topk_checkpoint")
@@ -269,6 +291,10 @@ class SaverHooks(ModelCheckpoint):
 
     def _monitor_candidates(self, trainer: Any) -> dict[str, Tensor]:
         return self.agree_on_candidates(trainer, super()._monitor_candidates(trainer))
+
+    def _save_topk_checkpoint(self, trainer: Any, monitor_candidates: dict[str, Tensor]) -> None:
+        with self.choosing_the_best(trainer, monitor_candidates):
+            super()._save_topk_checkpoint(trainer, monitor_candidates)
 
     def _save_last_checkpoint(self, trainer: Any, monitor_candidates: dict[str, Tensor]) -> None:
         super()._save_last_checkpoint(trainer, monitor_candidates)

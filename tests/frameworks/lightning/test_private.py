@@ -1,4 +1,4 @@
-"""The check of Lightning's private names, and the one change to Lightning itself."""
+"""The check of Lightning's private names, and the changes to Lightning itself."""
 
 import ast
 import importlib

@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gan_zero.checkpoint import CheckpointError
 from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.extending import extended
 from gan_zero.frameworks.lightning.namespace import lightning
+from gan_zero.frameworks.lightning.resume.top_k import Run, RunNote, TopK, kept_by
 from gan_zero.patching import patched
 
 
@@ -25,17 +27,57 @@ def taken_over(trainer: Any) -> Iterator[None]:
         for callback in trainer.callbacks:
             if isinstance(callback, callbacks.ModelCheckpoint):
                 stack.enter_context(extended(callback, Saver))
-                stack.enter_context(patched(callback, _unwanted=[]))
                 callback.adopt_resumed_link(trainer)
             elif isinstance(callback, callbacks.EarlyStopping):
                 stack.enter_context(extended(callback, Stopper))
+        if savers := _savers(trainer):
+            for saver, attributes in zip(savers, _search_disk(trainer, savers), strict=True):
+                stack.enter_context(patched(saver, _unwanted=[], **attributes))
+                saver.rank_earlier_checkpoints(trainer)
         yield
+
+
+def origin(trainer: Any, path: str) -> dict[str, Any]:
+    """What the checkpoint that is about to be saved to `path` must say, for a resumed run to know it as its own."""
+    entries: dict[str, Any] = {}
+    for saver in _savers(trainer):
+        entries |= saver.describe_origin(trainer, path)
+    return entries
+
+
+def _savers(trainer: Any) -> list["Saver"]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, Saver)]
+
+
+def _search_disk(trainer: Any, savers: list["Saver"]) -> list[dict[str, Any]]:
+    """Collective: each saver's attributes for this run, as rank 0 finds them."""
+    strategy, found = trainer.strategy, []
+    request, strategy.requested_checkpoint = strategy.requested_checkpoint, ""
+    with strategy.group.together("finding the run's checkpoints", error_type=CheckpointError):
+        if trainer.is_global_zero:
+            lasts = {os.path.abspath(path) for saver in savers for path in saver.find_last_paths(trainer)}
+            folders = (saver.dirpath for saver in savers if saver.save_last and request == "last")
+            note = RunNote(next(folders, None), is_due=not trainer.ckpt_path)
+            if resumed := trainer.ckpt_path:
+                is_last = request in (None, "last", "hpc") or os.path.abspath(resumed) in lasts
+                run = Run.resuming(resumed, is_last=is_last)
+            else:
+                run = note.read()
+            targets = {os.path.realpath(path) for path in [*lasts, resumed or ""] if os.path.islink(path)}
+            for saver in savers:
+                top_k = TopK.search(run, saver)
+                linked = {path for path in [*kept_by(saver), *top_k.found] if os.path.realpath(path) in targets}
+                found.append({"_top_k": top_k, "_linked": linked, "_note": note})
+    return strategy.group.collect("sharing the run's checkpoints", found)[0]
 
 
 class Saver(private.SaverHooks):
     """Lightning calls a module's hook after the callbacks'. Saving waits for it, or a resumed run would miss it."""
 
+    _top_k: TopK
+    _note: RunNote
     _unwanted: list[str]
+    _linked: set[str]  # Those that a link leads to, which must stay until it has moved.
 
     def adopt_resumed_link(self, trainer: Any) -> None:
         if self.save_last == "link" and trainer.ckpt_path and not self.last_model_path:
@@ -90,15 +132,51 @@ class Saver(private.SaverHooks):
     def agree_on_candidates(self, trainer: Any, candidates: dict[str, Tensor]) -> dict[str, Tensor]:
         return candidates | _agreed(trainer, "ModelCheckpoint's choice of a checkpoint", candidates)
 
+    def rank_earlier_checkpoints(self, trainer: Any) -> None:
+        beaten = self._top_k.rank(self, step := self._top_k.run.first_step)
+        self._top_k.forget(beaten, before=step)
+        self._unwanted += (path for path in beaten if self.allows_removing(trainer, path, ""))
+        self._remove_unwanted(trainer)
+
+    @contextlib.contextmanager
+    def choosing_the_best(self, trainer: Any, candidates: dict[str, Tensor]) -> Iterator[None]:
+        if self._top_k.found and (self.monitor is None or self.monitor in candidates):
+            score = math.nan if self.monitor is None else float(candidates[self.monitor])
+            beaten = self._top_k.rank(self, trainer.global_step, score)
+            self._top_k.forget(beaten, before=trainer.global_step + 1)
+            self._unwanted += (path for path in beaten if self.allows_removing(trainer, path, ""))
+        yield
+        self._top_k.forget(kept_by(self))
+        self._remove_unwanted(trainer)
+
+    def describe_origin(self, trainer: Any, path: str) -> dict[str, Any]:
+        origin = self._top_k.origin(self, path, trainer.global_step)
+        if "callback" in origin and trainer.is_global_zero:
+            self._note.write(self._top_k.run)
+        return origin
+
+    def file_exists(self, filepath: Any, trainer: Any) -> bool:
+        """A step that is done again takes its old name. A checkpoint that is still being written has its name."""
+        exists = super().file_exists(filepath, trainer)
+        return filepath in self.best_k_models or (exists and filepath not in self._unwanted)
+
     def remove_now_or_later(self, trainer: Any, filepath: str) -> None:
-        if self.save_last == "link":  # The link still points to it.
-            self._unwanted.append(filepath)
-        else:
-            self.remove_at_once(trainer, filepath)
+        self._unwanted.append(filepath)
+        self._remove_unwanted(trainer)
 
     def after_saving_last(self, trainer: Any) -> None:
-        while self._unwanted:
-            self.remove_at_once(trainer, self._unwanted.pop())
+        if self.save_last:
+            self._linked = {self.path_last_saved} if self.save_last == "link" else set()
+            self._remove_unwanted(trainer)
+            if trainer.is_global_zero:
+                self._note.remove(trainer.strategy.sharded.writer)
+
+    def _remove_unwanted(self, trainer: Any) -> None:
+        unwanted = [path for path in dict.fromkeys(self._unwanted) if path not in kept_by(self)]
+        self._unwanted = [path for path in unwanted if path in self._linked]
+        for path in unwanted:
+            if path not in self._linked:
+                self.remove_at_once(trainer, path)
 
     def link_to_last(self, trainer: Any, filepath: str, linkpath: str) -> None:
         with trainer.strategy.group.together("linking the last checkpoint"):

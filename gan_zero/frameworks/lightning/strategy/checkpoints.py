@@ -78,6 +78,7 @@ class Checkpointing(StrategyBase):
         if not weights_only:
             self._add_what_resumes(snapshot, state)
         path = self.group.meet("trainer.save_checkpoint(path)", os.fspath(filepath))[0]
+        snapshot.origin.update(monitors.origin(self._module.trainer, path))
         self._own_paths |= {os.path.abspath(path)}
         self.sharded.writer.save(path, snapshot, background=self.settings.async_save and not self.sharded.closed)
 

@@ -1,0 +1,163 @@
+"""Keeps `save_top_k` true across kills.
+
+A resumed `ModelCheckpoint` knows its checkpoints as they were when the resumed one was written. Since then, the run
+may have saved others, and removed some or failed to. So each checkpoint says which run and callback saved it, and a
+resumed run looks for its own on the disk. Without that proof, it touches nothing.
+"""
+
+import contextlib
+import dataclasses
+import glob
+import math
+import os
+import secrets
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from gan_zero.checkpoint import Writer
+from gan_zero.checkpoint.manifest import MANIFEST, read_head
+from gan_zero.checkpoint.paths import local_path
+
+_MOST_FORKS = 100
+_NOTE = ".gan-zero-run"
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """A run goes on when it resumes from its last checkpoint. Resuming from a chosen one starts a branch of it."""
+
+    name: str = dataclasses.field(default_factory=lambda: secrets.token_hex(8))
+    forks: dict[str, int] = dataclasses.field(default_factory=dict)  # The runs that it comes from, and at which step.
+    first_step: int = 0
+    has_past: bool = False
+
+    @classmethod
+    def resuming(cls, path: str, *, is_last: bool) -> "Run":
+        origin = _origin_of(path)
+        with contextlib.suppress(LookupError, TypeError, ValueError, OverflowError):
+            name, step = str(origin["run"]), int(origin["step"])
+            forks = {run: int(at) for run, at in dict(origin["forks"]).items()}
+            if is_last:
+                return cls(name, forks, step, has_past=True)
+            return cls(forks=dict([*forks.items(), (name, step)][-_MOST_FORKS:]), first_step=step, has_past=True)
+        return cls()
+
+    def has_saved(self, name: str, step: int) -> bool:
+        """Not of the checkpoint at which it branched off, since Lightning keeps a checkpoint that the user chose."""
+        return name == self.name or step < self.forks.get(name, 0)
+
+
+@dataclasses.dataclass
+class RunNote:
+    """A file that names the run from its first checkpoint until it has a last one, which is what names it later."""
+
+    folder: Any  # None unless the next start will look there with `ckpt_path="last"`.
+    is_due: bool
+
+    def read(self) -> Run:
+        with contextlib.suppress(OSError):
+            if self.folder is not None and (path := Path(self.folder, _NOTE)).is_file():
+                with path.open(errors="replace") as file:
+                    return Run(name, has_past=True) if (name := file.read(16)) else Run()
+        return Run()
+
+    def write(self, run: Run) -> None:
+        if self.folder is not None and self.is_due:
+            self.is_due = False
+            with contextlib.suppress(OSError):  # The save will say what is wrong with the folder.
+                path = local_path(os.path.join(self.folder, _NOTE))
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(run.name)
+
+    def remove(self, writer: Writer) -> None:
+        if self.folder is not None and os.path.exists(path := Path(self.folder, _NOTE)):
+            writer.remove(path)
+        self.folder = None
+
+
+class Found(NamedTuple):
+    step: int
+    score: float
+
+
+@dataclasses.dataclass
+class TopK:
+    """What one callback's own state doesn't tell it. The same on all ranks."""
+
+    run: Run
+    found: dict[str, Found] = dataclasses.field(default_factory=dict)  # Its checkpoints that it has yet to rank.
+    missing: list[str] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def search(cls, run: Run, saver: Any) -> "TopK":
+        if not run.has_past or saver.save_top_k <= 0:
+            return cls(run)
+        found = {}
+        for path in set(_paths_like_those_of(saver)) - kept_by(saver):
+            origin = _origin_of(path)
+            with contextlib.suppress(LookupError, TypeError, ValueError, OverflowError):
+                # The path tells it from a copy that the user wants to keep.
+                own = (origin["callback"], origin["path"]) == (saver.state_key, path)
+                if own and run.has_saved(origin["run"], origin["step"]):
+                    found[path] = Found(int(origin["step"]), float(origin["score"]))
+        missing = [path for path in saver.best_k_models if not os.path.lexists(path)]
+        return cls(run, dict(sorted(found.items(), key=lambda item: (item[1].step, item[0]))), missing)
+
+    def origin(self, saver: Any, path: str, step: int) -> dict[str, Any]:
+        origin = {"run": self.run.name, "forks": self.run.forks, "step": step}
+        if saver.save_top_k > 0 and path in kept_by(saver):
+            score = float(saver.best_k_models.get(path, 0))  # As text, because JSON has no infinity.
+            origin |= {"callback": saver.state_key, "path": path, "score": repr(score)}
+        return origin
+
+    def rank(self, saver: Any, step: int, score: float = math.nan) -> list[str]:
+        """Let the checkpoints up to `step` compete with those that `saver` keeps. Returns the ones to remove.
+
+        Later ones wait until the run is back at their step. There, one gives way to a `score` that is as good.
+        """
+        due = {path: found for path, found in self.found.items() if found.step <= step}
+        if saver.monitor is None:
+            return [path for path in due if path != saver.best_model_path]
+        if not due and not self.missing:
+            return []
+        sign, room = (1 if saver.mode == "min" else -1), max(saver.save_top_k, len(saver.best_k_models))
+        scores = {path: value for path, value in saver.best_k_models.items() if path not in self.missing}
+        scores |= {path: torch.tensor(due[path].score, dtype=torch.float64) for path in due if path not in scores}
+        redone = {path for path, found in due.items() if found.step == step and sign * score <= sign * found.score}
+        ranked = sorted((path for path in scores if path not in redone), key=lambda path: sign * float(scores[path]))
+        self.missing = []
+        _keep(saver, {path: value for path, value in scores.items() if path in ranked[:room]}, sign)
+        return [path for path in scores if path not in saver.best_k_models]
+
+    def forget(self, paths: Collection[str], before: int = 0) -> None:
+        """Those paths are dealt with, and so are the checkpoints from before that step."""
+        self.found = {path: found for path, found in self.found.items() if path not in paths and found.step >= before}
+
+
+def kept_by(saver: Any) -> set[str]:
+    return {saver.best_model_path} if saver.monitor is None else set(saver.best_k_models)
+
+
+def _keep(saver: Any, scores: dict[str, Any], sign: int) -> None:
+    def badness(path: str) -> float:
+        return sign * float(scores[path])
+
+    saver.best_k_models = scores
+    saver.best_model_path = min(scores, key=badness, default="")
+    saver.best_model_score = scores.get(saver.best_model_path)
+    saver.kth_best_model_path = max(scores, key=badness, default="")
+    saver.kth_value = scores.get(saver.kth_best_model_path, torch.tensor(sign * math.inf))
+
+
+def _paths_like_those_of(saver: Any) -> Iterator[str]:
+    """A file name such as "{val/loss}" makes directories."""
+    for depth in range(1 + (saver.filename or "").count("/")):
+        pattern = os.path.join(glob.escape(saver.dirpath), *["*"] * depth, f"*{glob.escape(saver.FILE_EXTENSION)}")
+        yield from (path for path in glob.iglob(pattern, include_hidden=True) if not os.path.islink(path))
+
+
+def _origin_of(path: str) -> Any:
+    return read_head(Path(path, MANIFEST)).get("origin")
