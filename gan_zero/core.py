@@ -18,6 +18,7 @@ from gan_zero.memory.peaks import Peaks
 from gan_zero.schedule import Schedule
 from gan_zero.training.ema import MovingAverage
 from gan_zero.training.own_loop import OwnLoop
+from gan_zero.uncompiled import uncompiled, uncompiled_context
 from gan_zero.zero import assembly, registry
 from gan_zero.zero.freezing import input_gradients
 from gan_zero.zero.loss_scale import LossScale
@@ -101,12 +102,14 @@ class GANZero:
         return next(iter(self._state.engines), None)
 
     @property
+    @uncompiled
     def optimizers(self) -> dict[str, PlayerOptimizer]:
         """By player. To replace an optimizer or to add a player, assign to this mapping on every rank."""
         self._state.follow()
         return cast(dict[str, PlayerOptimizer], self._state.optimizers)
 
     @optimizers.setter
+    @uncompiled
     def optimizers(self, optimizers: Mapping[str, Optimizer]) -> None:
         self._state.replace_optimizers(optimizers)
 
@@ -115,6 +118,7 @@ class GANZero:
         """How many iterations `run` has completed. It is saved with the checkpoint."""
         return self._loop.iteration
 
+    @uncompiled
     def run(
         self,
         schedule: str | os.PathLike[str] | Mapping[str, Any] | Schedule,
@@ -133,6 +137,7 @@ class GANZero:
         """
         return self._loop.run(schedule, losses, batch, shared_forward)
 
+    @uncompiled
     def ema(
         self,
         submodule: str | nn.Module,
@@ -150,12 +155,13 @@ class GANZero:
         self._loop.add_average(average)
         return average
 
-    @contextlib.contextmanager
+    @uncompiled_context
     def phase(self, player: str) -> Iterator[PlayerOptimizer]:
         """Clear this player's gradients, freeze all other parameters, and enter the precision's autocast."""
         with self._state.turn(player, player), self._state.autocast():
             yield self.optimizers[player]
 
+    @uncompiled
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """Collective: `loss.backward(...)`, averaged over the ranks, and scaled meanwhile under fp16."""
         state = self._state
@@ -167,6 +173,7 @@ class GANZero:
         scale = self._state.loss_scale
         return input_gradients(output, inputs, scale.scale if scale else 1.0)
 
+    @uncompiled
     def save(self, path: str | os.PathLike[str], extra: Any = None, *, loader: Any = None) -> None:
         """Collective: write a checkpoint directory, each rank its own shard.
 
@@ -182,6 +189,7 @@ class GANZero:
         self._loop.add_to(snapshot)
         state.writer.save(path, snapshot, background=state.settings.async_save)
 
+    @uncompiled
     def load(self, path: str | os.PathLike[str], *, loader: Any = None, weights_only: bool = True) -> Any:
         """Collective: resume from a checkpoint of any stage and number of ranks. Returns the `extra` of `save`.
 
@@ -206,6 +214,7 @@ class GANZero:
         restore.restore_random_state(reader, state.group, state.device)
         return extra
 
+    @uncompiled
     def close(self) -> None:
         """Wait for a background save, and release the engine. The weights can still be used and saved."""
         self._state.close()

@@ -6,6 +6,7 @@ A name that is gone is caught here. A name whose meaning has changed is not, so 
 import contextlib
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
@@ -107,7 +108,13 @@ def is_scripted(module: object) -> bool:
 
 def is_exporting() -> bool:
     """Whether `jit.trace`, `torch.export`, an ONNX export or `make_fx` is recording the operators that run."""
-    return _is_tracing() or torch.compiler.is_exporting() or _dispatch_mode(_PROXY_MODE) is not None
+    return _is_tracing() or in_torch_export() or _dispatch_mode(_PROXY_MODE) is not None
+
+
+def in_torch_export() -> bool:
+    """`torch.compiler.is_exporting` is still false while the parameters are being inspected."""
+    export = sys.modules.get("torch.export._trace")
+    return torch.compiler.is_exporting() or (export is not None and find("_EXPORT_FLAGS", export) is not None)
 
 
 def metadata_of(state_dict: Any) -> Any:

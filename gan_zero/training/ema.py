@@ -1,6 +1,5 @@
 """An exponential moving average of a network: its options, and when it starts from what."""
 
-import contextlib
 import functools
 import warnings
 from collections.abc import Iterator, Mapping
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from gan_zero.checkpoint import CheckpointError, Reader, ema_key
 from gan_zero.checkpoint.keys import group_keys
 from gan_zero.training.average import Average
+from gan_zero.uncompiled import uncompiled, uncompiled_context
 from gan_zero.zero.saving.stored import source_of
 from gan_zero.zero.state import ShardedState
 
@@ -51,12 +51,13 @@ class MovingAverage:
         self._average: Average | None = None
         self._iterations = 0
 
+    @uncompiled
     def update(self) -> None:
         """Take in the live weights. Call it on every rank, once for each iteration."""
         self._attached().update(self._current_decay())
         self._iterations += 1
 
-    @contextlib.contextmanager
+    @uncompiled_context
     def applied(self) -> Iterator[None]:
         """Collective: a context in which the submodule has the averaged weights, whole, on every rank."""
         with self._attached().applied():

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from gan_zero import torch_private
 from gan_zero.comm import collectives
 from gan_zero.comm.group import Group
+from gan_zero.uncompiled import uncompiled, uncompiled_context
 from gan_zero.zero.gradients.bare_backward import BareBackwards
 from gan_zero.zero.registry import group_of
 from gan_zero.zero.stage3 import hooks
@@ -20,6 +21,7 @@ from gan_zero.zero.stage3.parameter import shard_of
 from gan_zero.zero.stage3.weights import shards_of
 
 
+@uncompiled
 def full_state_dict(module: nn.Module) -> dict[str, Any]:
     """Collective: a copy of the plain state dict on rank 0's CPU, and an empty dict on the other ranks.
 
@@ -42,7 +44,7 @@ def full_state_dict(module: nn.Module) -> dict[str, Any]:
     return state
 
 
-@contextlib.contextmanager
+@uncompiled_context
 def gathered(module: nn.Module) -> Iterator[None]:
     """Collective: a context in which the module's weights are whole, so that any one rank may use them.
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gan_zero import torch_private
+from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.player import Player
 from gan_zero.zero.saving import optimizer_state
 from gan_zero.zero.stepping.presenter import Presenter
@@ -33,29 +34,30 @@ class PlayerOptimizer(Optimizer):
         with self._player.observer.watching_step(self._player.name):
             return self._player.step(*args, **kwargs)
 
-    @torch.compiler.disable
+    @uncompiled
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, *, parameters: Iterable[Tensor] | Tensor | None = None
     ) -> Tensor:
         """Collective. Clips the player's gradients, or those of `parameters`, and returns their norm before that."""
         return self._player.clip_norm(float(max_norm), float(norm_type), parameters)
 
-    @torch.compiler.disable
+    @uncompiled
     def clip_grad_value_(self, clip_value: float, *, parameters: Iterable[Tensor] | Tensor | None = None) -> None:
         """Collective. Clamps the player's gradients, or those of `parameters`."""
         self._player.clip_value(float(clip_value), parameters)
 
     @property
+    @uncompiled
     def skipped_steps(self) -> int:
         """How many updates were skipped because the gradients were not finite."""
         return self._player.skips.total
 
-    @torch.compiler.disable
+    @uncompiled
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """The plain optimizer's state dict. Above stage 0 it is collective, and gathered to every rank's CPU."""
         return optimizer_state.plain_state_dict(self._player, *args, **kwargs)
 
-    @torch.compiler.disable
+    @uncompiled
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
         """Takes the plain optimizer's state dict, and keeps this rank's slices."""
         return optimizer_state.load_plain(self._player, *args, **kwargs)
@@ -70,14 +72,14 @@ class PlayerOptimizer(Optimizer):
 
 
 # Torch's own wrapper runs the step hooks, and schedulers look for these marks before adding theirs.
-PlayerOptimizer.step = torch.compiler.disable(Optimizer.profile_hook_step(PlayerOptimizer.step))  # type: ignore[method-assign]
+PlayerOptimizer.step = uncompiled(Optimizer.profile_hook_step(PlayerOptimizer.step))  # type: ignore[method-assign]
 vars(PlayerOptimizer.step).update({"hooked": True, torch_private.WRAPPED_BY_SCHEDULER: True})
 
 
 class _Underneath(Optimizer):
     """Comes after the user's class, so that an override there runs, and its `super()` ends up here."""
 
-    @torch.compiler.disable
+    @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         for group in self.param_groups:
             for param in group["params"]:
@@ -107,7 +109,7 @@ def _presented(cls: type[Optimizer], name: str) -> Callable[..., Any]:
             result = getattr(cls, name)(player.optimizer, *args, **kwargs)
         return _Context(presenter, result) if isinstance(result, contextlib.AbstractContextManager) else result
 
-    return torch.compiler.disable(method)
+    return uncompiled(method)
 
 
 @contextlib.contextmanager
@@ -131,10 +133,12 @@ class _Context(contextlib.ContextDecorator):
     def __init__(self, presenter: Presenter, inner: contextlib.AbstractContextManager[Any]) -> None:
         self._presenter, self._inner = presenter, inner
 
+    @uncompiled
     def __enter__(self) -> Any:
         with _running(self._presenter):
             return self._inner.__enter__()
 
+    @uncompiled
     def __exit__(self, *error: Any) -> Any:
         with _running(self._presenter):
             return self._inner.__exit__(*error)

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from gan_zero.checkpoint import Piece, Writer
 from gan_zero.comm.group import Group
+from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.freezing import frozen
 from gan_zero.zero.gradients.all_reduce import Gradients
 from gan_zero.zero.gradients.bare_backward import BareBackwards
@@ -133,6 +134,7 @@ class ShardedState:
             self.gradients.backward(lambda: run(loss), factor, settle=settle)
         self.weights.end_pass()
 
+    @uncompiled
     def _finish_bare(self, reached: int) -> None:
         if self.shared_scale is not None:
             raise RuntimeError(

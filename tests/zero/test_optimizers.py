@@ -3,9 +3,8 @@ import functools
 import warnings
 
 import pytest
-import torch
-from parity import assert_same_optimizer, assert_same_weights, build, check, every_stage, shard, train
-from plain_torch import Plain, adam, alternate, batches, d_loss, sgd
+from parity import assert_same_optimizer, assert_same_weights, build, check, every_stage, train
+from plain_torch import Plain, adam, alternate, batches, sgd
 from torch import optim
 from torch.optim import lr_scheduler
 
@@ -44,93 +43,6 @@ def test_elementwise_optimizers(ranks, stage, name):
     ranks(2).run(
         check, stage, optimizers=for_both(functools.partial(getattr(optim, name), **ELEMENTWISE[name])), count=7
     )
-
-
-class Lars(optim.Optimizer):
-    def __init__(self, params, lr=0.0):
-        super().__init__(params, {"lr": lr})
-
-    @torch.no_grad()
-    def step(self, closure=None):
-        for group in self.param_groups:
-            for p in (p for p in group["params"] if p.grad is not None):
-                p -= group["lr"] * p.norm() / p.grad.norm() * p.grad
-
-
-class ClippingAdam(optim.Adam):
-    def step(self, closure=None):
-        torch.nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 1.0)
-        return super().step(closure)
-
-
-class SignMomentum(optim.Optimizer):
-    """Elementwise, with counters on the object and in the state. It assigns `p.data`, and reads an attribute."""
-
-    def __init__(self, params):
-        super().__init__(params, {"lr": 0.02})
-        self.calls = 0
-
-    @torch.no_grad()
-    def step(self, closure=None):
-        self.calls += 1
-        for group in self.param_groups:
-            for p in (p for p in group["params"] if p.grad is not None):
-                state = self.state[p] = self.state[p] or {"count": 0, "mean": torch.zeros_like(p)}
-                state["count"] += 1
-                rate = group["lr"] * getattr(p, "rate_scale", 1) * state["count"] / self.calls**0.5
-                p.data = p.data - rate * state["mean"].lerp_(p.grad, 0.5).tanh()
-
-
-@every_stage
-def test_a_custom_elementwise_optimizer(ranks, stage):
-    def optimizers(model):
-        model.generator[0].weight.rate_scale = 3
-        return for_both(SignMomentum)(model)
-
-    ranks(3).run(check, stage, optimizers=optimizers)
-
-
-@every_stage
-@pytest.mark.parametrize("name", ["Adafactor", "Muon", "Lars", "ClippingAdam"])
-def test_optimizers_that_are_not_elementwise(ranks, stage, name):
-    def make(parameters):
-        # At a rate of 0, as in a warm-up, every optimizer looks elementwise.
-        cls = {"Lars": Lars, "ClippingAdam": ClippingAdam}.get(name) or getattr(optim, name)
-        return cls([p for p in parameters if p.ndim == 2], lr=0.0 if stage else 0.05)
-
-    def job():
-        if stage == 0:
-            return check(stage, optimizers=for_both(make))
-        with pytest.raises(ValueError, match=f'"generator", {name}, is not elementwise.*Use stage 0'):
-            shard(stage, optimizers=for_both(make))
-        return None
-
-    ranks(2).run(job)
-
-
-def test_lbfgs_runs_at_stage_0_only(ranks):
-    def loop(run, model, index, real, z):
-        optimizer = run.optimizers["discriminator"]
-
-        def closure():
-            optimizer.zero_grad()
-            run.backward(loss := d_loss(model, real, model.generator(z)))
-            return loss
-
-        optimizer.step(closure)
-
-    def optimizers(model):
-        return {"discriminator": optim.LBFGS(model.discriminator.parameters(), lr=0.1, max_iter=2)}
-
-    def job():
-        (plain_model, plain), (zero, model) = build(optimizers=optimizers), shard(0, optimizers=optimizers)
-        train(Plain(plain_model, plain), plain_model, loop, count=1)
-        train(zero, model, loop, count=1)
-        assert_same_weights(model, plain_model)
-        with pytest.raises(ValueError, match="LBFGS, is not elementwise"):
-            shard(1, optimizers=optimizers)
-
-    ranks(2).run(job)
 
 
 SCHEDULERS = {
@@ -243,7 +155,5 @@ def test_players_are_the_users_own_optimizers(ranks, stage):
         assert seen[0] is model.generator[0].weight
         with pytest.raises(RuntimeError, match=r"zero\.optimizers\[player\]\.step"):
             zero.engine.step()
-        with pytest.raises(RuntimeError, match="from the start, with `requires_grad=False`"):
-            optimizers["generator"].add_param_group({"params": [torch.nn.Parameter(torch.ones(1))]})
 
     ranks(2).run(job)

@@ -31,7 +31,7 @@ TESTED = ">=2.6,<2.7"
 _LOOP_STEPS = ("reset", "run", "advance", "on_run_start", "on_advance_end", "on_save_checkpoint", "teardown")
 # For each class or module, the names that it has or that its functions assign.
 NAMES = {
-    "{package}:LightningModule": ("_trainer", "_current_fx_name"),
+    "{package}:LightningModule": ("_trainer", "_current_fx_name", "_compiler_ctx"),
     "{package}:Trainer": ("_signal_connector", "_checkpoint_connector", "_logger_connector", "_teardown"),
     "{package}.callbacks:EarlyStopping": ("_run_early_stopping_check", "_validate_condition_metric"),
     "{package}.callbacks:ModelCheckpoint": (
@@ -125,6 +125,11 @@ def _alias(name: str) -> Any:
 
 
 # The module and the strategy.
+def is_compiled(module: Any) -> bool:
+    """Whether the trainer was given `torch.compile(module)`."""
+    return module._compiler_ctx is not None
+
+
 def trainer_of(module: Any) -> Any:
     """`None` where the public property would raise."""
     return module._trainer

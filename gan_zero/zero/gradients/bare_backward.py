@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from gan_zero import torch_private
+from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.layout import Slot
 
 
@@ -59,6 +60,7 @@ def hook_gradients(slots: Iterable[Slot], arrive: Callable[[int], None]) -> list
     return hooks
 
 
+@uncompiled
 def _call(method: "weakref.WeakMethod[Callable[[int], None]]", bit: int, param: Tensor) -> None:
     if (arrive := method()) is not None and param.grad is not None:
         arrive(bit)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from gan_zero import torch_private
 from gan_zero.torch_private import tree_map_only
+from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.layout import Slot
 
 aten = torch.ops.aten
@@ -52,6 +53,7 @@ class Placeholder(Tensor):
     def shaped_like(cls, param: Tensor) -> Any:
         return torch_private.make_wrapper_subclass(cls, param.shape, dtype=param.dtype, device=param.device)
 
+    @uncompiled
     def values_or_raise(self) -> Tensor:
         if torch.compiler.is_exporting():  # It copies each parameter with its gradient, which it never uses.
             return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
@@ -129,6 +131,7 @@ class Consumed(Placeholder):
         return f"<gradient of {self.name_of_parameter}, consumed by step>"
 
     @classmethod
+    @uncompiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first = args[0]
         if isinstance(first, cls) and (owner := first.owner()) is not None and (slot := first.slot()) is not None:
@@ -184,6 +187,7 @@ class Pending(Placeholder):
         return owner, slot
 
     @classmethod
+    @uncompiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first = args[0]
         if not isinstance(first, cls) or first.parts.whole is not None:

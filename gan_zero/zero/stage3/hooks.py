@@ -8,6 +8,7 @@ The hooks keep no state of their own, so they are inert on a deep copy of the mo
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 
 from gan_zero import torch_private
 from gan_zero.torch_private import always_called_hooks, forward_hooks, forward_pre_hooks, own_parameters, version_of
+from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.stage3.coordinator import Coordinator, holder_of
 from gan_zero.zero.stage3.exporting import HOW_TO_EXPORT, refuse_export
 from gan_zero.zero.stage3.parameter import SHARD, BoundParameter
@@ -75,12 +77,13 @@ def _enter(module: nn.Module, args: Any) -> None:
         return
     coordinator.use(shards)
     outer = torch_private.top_saved_tensors_hooks()
-    torch_private.push_saved_tensors_hooks(_packer(coordinator, outer, _autocast_weight(module, args)), _unpack)
+    pack = functools.partial(_pack, coordinator, outer, _autocast_weight(module, args))
+    torch_private.push_saved_tensors_hooks(pack, _unpack)
     coordinator.bind(shards)
     _open.stack.append((module, shards))
 
 
-@torch.compiler.disable
+@uncompiled
 def _leave(module: nn.Module, args: Any, output: Any) -> None:
     if _open.stack and _open.stack[-1][0] is module:
         _, shards = _open.stack.pop()
@@ -91,7 +94,7 @@ def _leave(module: nn.Module, args: Any, output: Any) -> None:
 def saving_by_reference(coordinator: Coordinator) -> torch.autograd.graph.saved_tensors_hooks:
     """For other code than a forward that uses whole weights, and whose backward may come after they are released."""
     outer = torch_private.top_saved_tensors_hooks()
-    return torch.autograd.graph.saved_tensors_hooks(_packer(coordinator, outer, None), _unpack)
+    return torch.autograd.graph.saved_tensors_hooks(functools.partial(_pack, coordinator, outer, None), _unpack)
 
 
 def _autocast_weight(module: Any, args: Any) -> Shard | None:
@@ -110,24 +113,24 @@ def _autocast_weight(module: Any, args: Any) -> Shard | None:
     return weight.__dict__[SHARD] if plain and args[0].numel() != weight.numel() else None
 
 
-def _packer(coordinator: Coordinator, outer: tuple[Any, Any] | None, cast: Shard | None) -> Callable[[Tensor], Any]:
+@uncompiled
+def _pack(
+    coordinator: Coordinator, outer: tuple[Any, Any] | None, cast: Shard | None, tensor: Tensor
+) -> Callable[[], Tensor]:
     """Only the innermost hooks apply, so what is not a weight is passed on to `outer`: checkpointing's, say."""
-
-    def pack(tensor: Tensor) -> Callable[[], Tensor]:
-        if type(tensor) in (Tensor, BoundParameter) and tensor.layout == torch.strided and not tensor.is_nested:
-            shard = coordinator.gathered.by_address.get(tensor.untyped_storage().data_ptr())
-            if shard is not None and tensor.dtype == shard.stub.dtype and not shard.private:
-                return _by_reference(shard, tensor)
-            if cast is not None and tensor.dtype != cast.stub.dtype and tensor.numel() == cast.stub.numel():
-                return _by_reference(cast, tensor)
-        if outer is None:
-            return _by_value(tensor)
-        packed = outer[0](tensor)
-        return lambda: outer[1](packed)
-
-    return pack
+    if type(tensor) in (Tensor, BoundParameter) and tensor.layout == torch.strided and not tensor.is_nested:
+        shard = coordinator.gathered.by_address.get(tensor.untyped_storage().data_ptr())
+        if shard is not None and tensor.dtype == shard.stub.dtype and not shard.private:
+            return _by_reference(shard, tensor)
+        if cast is not None and tensor.dtype != cast.stub.dtype and tensor.numel() == cast.stub.numel():
+            return _by_reference(cast, tensor)
+    if outer is None:
+        return _by_value(tensor)
+    packed = outer[0](tensor)
+    return lambda: outer[1](packed)
 
 
+@uncompiled
 def _unpack(restore: Callable[[], Tensor]) -> Tensor:
     return restore()
 

@@ -14,7 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from gan_zero import torch_private
 from gan_zero.torch_private import tree_map_only
-from gan_zero.zero.stage3.exporting import refuse_export
+from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.stage3.shard import Shard
 
 SHARD = "_gan_zero_shard"
@@ -86,10 +86,9 @@ class _Partitioned(nn.Parameter):
 
 class ShardedParameter(_Partitioned):
     @classmethod
+    @uncompiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_exporting():  # It asks only for shapes, and would then save the NaN.
-            refuse_export()
         if func is torch.autograd.grad or func is torch.autograd.backward:
             return _differentiate(func, args, kwargs)
         with torch_private.without_subclasses():
@@ -130,12 +129,14 @@ class ShardedParameter(_Partitioned):
         return f"Sharded parameter of shape {tuple(self.shape)}; see its values inside `gan_zero.gathered(module)`"
 
     @property
+    @uncompiled
     def data(self) -> Tensor:
         whole = _borrow(self)
         self.__dict__[SHARD].edited = True
         return whole.data
 
     @data.setter
+    @uncompiled
     def data(self, value: Tensor) -> None:
         if value is not self:  # `module.to` assigns what it did not convert.
             self.__dict__[SHARD].owner.replace(self.__dict__[SHARD], value.detach())
@@ -145,11 +146,13 @@ class BoundParameter(_Partitioned):
     """A sharded parameter that is whole for now. It costs nothing, but notices `.data`, whose edits leave no trace."""
 
     @property
+    @uncompiled
     def data(self) -> Tensor:
         self.__dict__[SHARD].edited = True
         return raw_data(self)
 
     @data.setter
+    @uncompiled
     def data(self, value: Tensor) -> None:
         if value is not self:
             self.__dict__[SHARD].owner.replace(self.__dict__[SHARD], value.detach())
@@ -163,6 +166,7 @@ class BoundParameter(_Partitioned):
         return nn.Parameter, (self.detach(), self.requires_grad)
 
 
+@uncompiled
 def _borrow(param: Tensor) -> Tensor:
     shard = param.__dict__[SHARD]
     return shard.owner.lend(shard)

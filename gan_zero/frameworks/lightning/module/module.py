@@ -13,6 +13,7 @@ from gan_zero.frameworks.lightning.namespace import mixed_namespaces, package_of
 from gan_zero.frameworks.lightning.strategy.base import sharded_state
 from gan_zero.schedule import Schedule
 from gan_zero.training.players import declared_players
+from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.freezing import input_gradients
 
 
@@ -61,6 +62,7 @@ class Module(Deferring):
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         return input_gradients(output, inputs, scaler.get_scale() if scaler else 1.0)
 
+    @uncompiled
     def training_step(self, batch: Any, batch_idx: int = 0) -> None:
         driver = next(callback for callback in self.trainer.callbacks if isinstance(callback, Driver))
         driver.run_iteration(batch)

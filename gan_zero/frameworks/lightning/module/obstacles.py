@@ -1,5 +1,6 @@
 """What Lightning's strategies put in the way of `compile` and `cuda_graph`."""
 
+import warnings
 from typing import Any
 
 from gan_zero.frameworks.lightning import private
@@ -10,6 +11,12 @@ from gan_zero.training.obstacles import SYNCHRONISED, Obstacle, check_fast_paths
 
 
 def check_strategy(module: Any, schedule: Schedule) -> None:
+    if private.is_compiled(module) and module.trainer.is_global_zero:
+        warnings.warn(
+            "`torch.compile` around a `GANZeroModule` compiles only its `forward`. To compile a loss, give its phase "
+            "`compile: true` in the schedule.",
+            stacklevel=1,
+        )
     strategy = module.trainer.strategy
     stage = strategy.settings.stage if isinstance(strategy, StrategyBase) else None
     check_fast_paths(schedule, module, stage, module.trainer.world_size, _obstacle_to_graphs(module.trainer))

@@ -18,6 +18,7 @@ from gan_zero.frameworks.lightning.strategy import precision
 from gan_zero.frameworks.lightning.strategy.checkpoints import Checkpointing
 from gan_zero.frameworks.lightning.strategy.reporting import Reporting
 from gan_zero.training.players import name_optimizers
+from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3.init_sharded import sharding_new_parameters
 from gan_zero.zero.stage3.weights import coordinator_of
@@ -139,7 +140,7 @@ class Strategy(Reporting, Checkpointing):
         self._accumulating = private.is_accumulating(self._module.trainer)
         return super().training_step(*args, **kwargs)
 
-    @torch.compiler.disable
+    @uncompiled
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
         self.follow_optimizers()
         plugin, module = self.precision_plugin, self._module
@@ -149,7 +150,7 @@ class Strategy(Reporting, Checkpointing):
         )
         return plugin.post_backward(loss, module)
 
-    @torch.compiler.disable
+    @uncompiled
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
         self.follow_optimizers()
         return super().optimizer_step(*args, **kwargs)
