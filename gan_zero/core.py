@@ -23,8 +23,12 @@ from gan_zero.zero import assembly, registry
 from gan_zero.zero.freezing import input_gradients
 from gan_zero.zero.loss_scale import LossScale
 from gan_zero.zero.optimizer import PlayerOptimizer
-from gan_zero.zero.saving import loader_position, loaders, restore
+from gan_zero.zero.saving import loader_position, loaders, optimizer_loading, restore, same_checkpoint
+from gan_zero.zero.saving.on_demand import OnDemand, with_values
+from gan_zero.zero.saving.optimizer_entries import OptimizerEntries
 from gan_zero.zero.saving.snapshot import take_snapshot
+from gan_zero.zero.saving.state_dict import load_into, state_dict_of
+from gan_zero.zero.saving.stored import Handout
 from gan_zero.zero.settings import DeepSpeedConfig, Settings
 from gan_zero.zero.stage3.init_sharded import sharding_new_parameters
 from gan_zero.zero.state import ShardedState
@@ -182,8 +186,12 @@ class GANZero:
         """
         state = self._state
         with state.group.together("zero.save(path)"):
-            position = None if loader is None else loader_position.capture(loader, state.group.size, state.device)
-        snapshot = take_snapshot(state, state.model.state_dict(keep_vars=True))
+            state.follow()
+            with OnDemand(state.model, state.group).block():
+                position = None if loader is None else loader_position.capture(loader, state.group.size, state.device)
+                state_dict, extra = state_dict_of(state.model), with_values(extra)
+                optimizers = {name: OptimizerEntries(player) for name, player in state.players.items()}
+        snapshot = take_snapshot(state, state_dict, optimizers)
         snapshot.rank_state["loader"] = position
         snapshot.state["extra"] = extra
         self._loop.add_to(snapshot)
@@ -202,12 +210,16 @@ class GANZero:
             if loader is not None:
                 loaders.require_stateful(loader)
             reader = Reader(path, weights_only=weights_only)
+        same_checkpoint.require_same(state.group, path, reader.fingerprint)
+        handout = Handout()
+        with restore.loading_model(state.model, state.group, state) as loading:
             extra = reader.state("extra") if "extra" in reader.sections else None
-            state_dict = restore.stored_state_dict(reader, state.group)
-            restore.require_match(state.model.state_dict(keep_vars=True), state_dict, strict=True)
-            restore.check_players(state, reader)
-        restore.restore_model(state, state_dict, strict=True)
-        restore.restore_players(state, reader)
+            optimizer_loading.check_players(state, reader)
+            load_into(state.model, handout.state_dict(reader, state.group))
+        restore.restore_snapshot(state, reader, handout)
+        with state.group.together("reading the rest of the checkpoint"):
+            loading.fill_new_masters()
+            handout.read_kept()
         self._loop.restore(reader)
         if loader is not None:
             restore.restore_loader(reader, state.group, loader, state.device)

@@ -92,9 +92,20 @@ own_parameters, own_buffers = _getter("_parameters", _MODULE), _getter("_buffers
 forward_pre_hooks, forward_hooks = _getter("_forward_pre_hooks", _MODULE), _getter("_forward_hooks", _MODULE)
 always_called_hooks = _getter("_forward_hooks_always_called", _MODULE)
 _compiled_call = _getter("_compiled_call_impl", _MODULE)
+_unsaved_buffers = _getter("_non_persistent_buffers_set", _MODULE)
 _is_tracing = getattr(torch.jit, "is_tracing", bool)
 _dispatch_mode, _PROXY_MODE = find("_C._get_dispatch_mode"), find("_C._TorchDispatchModeKey.PROXY")
 rnn_weights = _getter("_flat_weights", nn.RNN(1, 1, device="meta"))
+
+
+def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """By name. `state_dict` would tell too, but the user may have overridden it."""
+    return {
+        f"{path}.{name}" if path else name: buffer
+        for path, owner in module.named_modules(remove_duplicate=False)
+        for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False)
+        if name not in _unsaved_buffers(owner)
+    }
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -148,8 +159,9 @@ def has_step_pre_hooks(optimizer: Optimizer) -> bool:
     return bool(getattr(optimizer, _STEP_HOOKS[0]) or len(getattr(_OPTIMIZER, _GLOBAL_STEP_HOOKS[0])) > 1)
 
 
-def has_state_dict_hooks(optimizer: Optimizer) -> bool:
-    return any(getattr(optimizer, name) for name in _STATE_DICT_HOOKS)
+def has_hooks(optimizer: Optimizer, method: str) -> bool:
+    """On `state_dict` or `load_state_dict`."""
+    return any(getattr(optimizer, name) for name in _STATE_DICT_HOOKS if name.startswith(f"_optimizer_{method}"))
 
 
 @contextlib.contextmanager
@@ -161,9 +173,16 @@ def without_step_hooks(optimizer: Optimizer) -> Iterator[None]:
         yield
 
 
-def loading_uncast() -> contextlib.AbstractContextManager[None]:
-    """`load_state_dict` would copy all state to the parameters' device, and round it to their dtype."""
-    return patched(Optimizer, **{_CAST_ON_LOADING: staticmethod(lambda param, value, *args, **kwargs: value)})
+def loading_uncast(place: Callable[[Tensor, Tensor], Tensor]) -> contextlib.AbstractContextManager[None]:
+    """`load_state_dict` would copy all state to the parameters' device, and round it to their dtype.
+
+    It calls `place(parameter, value)` instead.
+    """
+
+    def cast(param: Tensor, value: Tensor, number: Any = None, groups: Any = None, key: Any = None) -> Tensor:
+        return value if key == "step" else place(param, value)
+
+    return patched(Optimizer, **{_CAST_ON_LOADING: staticmethod(cast)})
 
 
 # Process groups.

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import importlib.metadata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +14,9 @@ from gan_zero.checkpoint.errors import CheckpointError
 from gan_zero.checkpoint.keys import buffer_key, group_keys, weight_key
 from gan_zero.checkpoint.paths import PathLike
 from gan_zero.checkpoint.reader import Reader, again_if_replaced
+
+# The section for the `optimizer_states` of a Lightning checkpoint, if a hook has changed them.
+HOOKED_OPTIMIZERS = "optimizer_states"
 
 
 @again_if_replaced
@@ -50,21 +53,39 @@ def to_lightning(
     """An ordinary Lightning checkpoint, for `torch.save`. It has optimizer states if asked and if any were saved."""
     checkpoint: dict[str, Any] = {"lr_schedulers": []} | lightning_state(reader)
     selection = Selection.of(reader, None, ema)
-    players = reader.state("players") if optimizers and "players" in reader.sections else {}
-    slots = group_keys(reader.tensors, "optimizer") if players else {}
+    slots = group_keys(reader.tensors, "optimizer") if optimizers else {}
     slot_keys = [key for keys in slots.values() for key in keys.values()]
     averages = group_keys(reader.tensors, "ema") if optimizers else {}
     ema_keys = [key for keys in averages.values() for key in keys.values()]
     tensors = read_tensors(reader, [*selection.sources.values(), *slot_keys, *ema_keys], progress)
-    checkpoint["state_dict"] = selection.state_dict(tensors)
+    if has_state_dict(reader):
+        checkpoint["state_dict"] = selection.state_dict(tensors)
     for label, keys in averages.items():  # Where the `EMA` callback keeps them under Lightning's own strategies.
         state = checkpoint.setdefault("callbacks", {}).setdefault(f"EMA({label})", {})
         state["weights"] = {name: tensors[key] for name, key in keys.items()}
-    if players:
-        checkpoint["optimizer_states"] = [_optimizer_state(player, slots, tensors) for player in players.values()]
-    else:
-        del checkpoint["lr_schedulers"]
+    if optimizers and {"players", HOOKED_OPTIMIZERS} & set(reader.sections):
+        return checkpoint | optimizer_states(reader, tensors.__getitem__)
+    del checkpoint["lr_schedulers"]
     return checkpoint
+
+
+def has_state_dict(reader: Reader) -> bool:
+    """`on_save_checkpoint` may have deleted it."""
+    return not reader.state("model").get("deleted")
+
+
+def optimizer_states(reader: Reader, tensor: Callable[[str], Tensor]) -> dict[str, Any]:
+    """Lightning's entry of that name, in a dict that is empty if there is none. `tensor` gives the one under a key."""
+    players = reader.state("players") if "players" in reader.sections else {}
+    slots = group_keys(reader.tensors, "optimizer")
+    states = {name: _optimizer_state(player, slots, tensor) for name, player in players.items()}
+    if HOOKED_OPTIMIZERS not in reader.sections:
+        resumes = players or "lr_schedulers" in lightning_state(reader, hyper_parameters=False)
+        return {"optimizer_states": list(states.values())} if resumes else {}
+    hooked = reader.state(HOOKED_OPTIMIZERS)
+    for position, name in hooked.pop("sharded").items():
+        hooked["optimizer_states"][position] = states[name]
+    return hooked
 
 
 def lightning_state(reader: Reader, *, hyper_parameters: bool = True) -> dict[str, Any]:
@@ -99,7 +120,9 @@ class Selection:
         first_names = {name: aliases.get(name, name) for name in names if name not in extra}
         averages = {}
         if isinstance(ema, str) or ema:
-            averages = _averages(reader, ema, set(first_names.values()), aliases, submodule)
+            # An average is kept under the model's own name for a tensor, whatever a hook calls it.
+            renamed = {name: key for key, name in model.get("renamed", {}).items()}
+            averages = _averages(reader, ema, set(first_names.values()), aliases | renamed, submodule)
         sources = {name: averages.get(first) or _live_key(reader, first) for name, first in first_names.items()}
         return cls(
             [name.removeprefix(prefix) for name in names],
@@ -181,16 +204,19 @@ def _no_such_submodule(reader: Reader, submodule: str, names: list[str]) -> Chec
     return CheckpointError(f'{reader.path} has no submodule "{submodule}". {fix}')
 
 
-def _optimizer_state(
-    player: dict[str, Any], slots: dict[str, dict[str, str]], tensors: dict[str, Tensor]
-) -> dict[str, Any]:
+def _optimizer_state(player: dict[str, Any], slots: dict[str, dict[str, str]], tensor: Callable[[str], Tensor]) -> Any:
     """`Optimizer.state_dict`, which numbers the parameters across groups and has no entry for one never stepped."""
+    if "state_dict" in player:  # The optimizer's own code made it.
+        keys = set(player["keys"])
+        return torch_private.tree_map_only(
+            str, lambda text: tensor(text) if text in keys else text, player["state_dict"]
+        )
     names = [name for group in player["param_groups"] for name in group["params"]]
     numbers = {name: number for number, name in enumerate(names)}
     state = {}
     for name, number in numbers.items():
-        elementwise = {slot: tensors[keys[name]] for slot, keys in slots.items() if name in keys}
+        elementwise = {slot: tensor(each[name]) for slot, each in slots.items() if name in each}
         if entry := player["state"].get(name, {}) | elementwise:
             state[number] = entry
     groups = [group | {"params": [numbers[name] for name in group["params"]]} for group in player["param_groups"]]
-    return {"state": state, "param_groups": groups}
+    return {"state": state | player.get("loose", {}), "param_groups": groups}

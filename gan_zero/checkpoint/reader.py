@@ -89,6 +89,11 @@ class Reader:
         return self._manifest.world_size
 
     @property
+    def fingerprint(self) -> str:
+        """The same for two checkpoints with the same contents, wherever they lie."""
+        return xxhash.xxh3_128_hexdigest(repr(sorted(self._manifest.files.items())).encode())
+
+    @property
     def tensors(self) -> Mapping[str, TensorInfo]:
         return MappingProxyType(self._manifest.tensors)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gan_zero.torch_private import persistent_buffers
 from gan_zero.zero.layout import HALF, Slot, fill_buckets
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stepping import trial
@@ -56,8 +57,7 @@ class Estimator:
             self._parameters.append(_Parameter(param.numel(), param.dtype, owner, trainable, moments, averages[param]))
         self._buffers = [("buffers", buffer.numel(), buffer.dtype) for buffer in module.buffers()]
         for part in parts:
-            saved = part.state_dict(keep_vars=True)
-            self._buffers += [("ema", b.numel(), b.dtype) for name, b in part.named_buffers() if name in saved]
+            self._buffers += [("ema", b.numel(), b.dtype) for b in set(persistent_buffers(part).values())]
 
     def elements(self, player: str | None) -> int:
         return sum(param.elements for param in self._parameters if param.player == player)

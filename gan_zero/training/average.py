@@ -13,7 +13,7 @@ from gan_zero.comm import collectives
 from gan_zero.comm.group import Group
 from gan_zero.zero.full_weights import whole_weights
 from gan_zero.zero.layout import HALF, Slot
-from gan_zero.zero.saving.snapshot import pieces_of
+from gan_zero.zero.saving.model_entries import pieces_of
 from gan_zero.zero.stage3.parameter import raw_data, set_data
 from gan_zero.zero.state import ShardedState
 from gan_zero.zero.weights.replicated import Source, fill
@@ -56,11 +56,10 @@ class Average:
                 shadow.values = slot.own(whole).to(shadow.values, copy=True)
             if shadow is not None:
                 self._shadows[name] = shadow
-        prefix, saved = f"{self.label}." if self.label else "", network.state_dict(keep_vars=True)
+        prefix = f"{self.label}." if self.label else ""
         self._buffers = {
             prefix + name: self._buffers.get(prefix + name, buffer.detach().clone())
-            for name, buffer in network.named_buffers(remove_duplicate=False)
-            if name in saved
+            for name, buffer in torch_private.persistent_buffers(network).items()
         }
         self._homes = {
             name: (model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in self._buffers

@@ -26,6 +26,7 @@ from gan_zero.zero.layout import Slot, fill_buckets
 from gan_zero.zero.optimizer import adopt, make_plain, player_of
 from gan_zero.zero.player import Player
 from gan_zero.zero.saving.optimizer_state import slice_existing
+from gan_zero.zero.saving.state_dict import Networks
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3.parameter import shard_of
 from gan_zero.zero.stage3.weights import PartitionedWeights, converting, unshard
@@ -48,7 +49,7 @@ def as_module(model: nn.Module | Mapping[str, nn.Module]) -> nn.Module:
             "that holds them all, such as an `nn.ModuleDict`."
         )
     try:
-        return nn.ModuleDict(model)
+        return Networks(model)
     except (KeyError, TypeError) as error:
         raise ValueError(f"`model` has a name that torch refuses for a submodule: {error}. Rename it.") from None
 

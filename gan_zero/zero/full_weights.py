@@ -2,10 +2,9 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from gan_zero import torch_private
@@ -14,6 +13,8 @@ from gan_zero.comm.group import Group
 from gan_zero.uncompiled import uncompiled, uncompiled_context
 from gan_zero.zero.gradients.bare_backward import BareBackwards
 from gan_zero.zero.registry import group_of
+from gan_zero.zero.saving.on_demand import OnDemand, weight_behind, with_values
+from gan_zero.zero.saving.state_dict import identity, state_dict_of
 from gan_zero.zero.stage3 import hooks
 from gan_zero.zero.stage3.coordinator import holder_of
 from gan_zero.zero.stage3.exporting import noticing_torchscript
@@ -28,20 +29,23 @@ def full_state_dict(module: nn.Module) -> dict[str, Any]:
     Sharded weights are gathered one tensor at a time.
     """
     group = group_of(module)
-    group.meet("gan_zero.full_state_dict(module)")
-    entries = module.state_dict(keep_vars=True)
     state: Any = collections.OrderedDict()
-    copies: dict[int, Tensor] = {}  # Tied weights stay tied.
-    for key, value in entries.items():
-        if isinstance(value, Tensor) and id(value) not in copies:
-            whole = value if (shard := shard_of(value)) is None else holder_of(shard).fetch(shard)
-            copies[id(value)] = whole.detach().to("cpu", copy=True) if group.rank == 0 else torch.empty(0)
-            del whole
-        if group.rank == 0:
-            state[key] = copies.get(id(value), value)
+    with group.together("gan_zero.full_state_dict(module)"), OnDemand(module, group).block():
+        entries = state_dict_of(module)
+        copies: dict[Hashable, Tensor] = {}  # Tied weights stay tied.
+        places = {key: identity(value) or key for key, value in entries.items()}
+        for key, value in entries.items() if group.rank == 0 else ():
+            if isinstance(value, Tensor) and places[key] not in copies:
+                copies[places[key]] = _copy_to_host(weight_behind(value))
+            state[key] = copies[places[key]] if isinstance(value, Tensor) else with_values(value)
     if group.rank == 0 and (metadata := torch_private.metadata_of(entries)) is not None:
         torch_private.set_metadata(state, metadata)
     return state
+
+
+def _copy_to_host(tensor: Tensor) -> Tensor:
+    whole = tensor if (shard := shard_of(tensor)) is None else holder_of(shard).fetch(shard)
+    return whole.detach().to("cpu", copy=True)
 
 
 @uncompiled_context

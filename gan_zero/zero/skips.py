@@ -1,5 +1,6 @@
 """Counting the updates that were skipped for non-finite gradients."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ class Skips:
     def saved(self) -> dict[str, int]:
         return {"skipped": self.total, "skipped_in_a_row": self._run}
 
-    def restore(self, saved: dict[str, Any]) -> None:
+    def restore(self, saved: Mapping[str, Any]) -> None:
         self._total, self._run, self._unread = saved.get("skipped", 0), saved.get("skipped_in_a_row", 0), None
 
     def _read(self) -> None:

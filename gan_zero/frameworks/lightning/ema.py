@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from gan_zero.frameworks.lightning.strategy.base import sharded_state
-from gan_zero.frameworks.lightning.strategy.checkpoints import READER
+from gan_zero.frameworks.lightning.strategy.resuming import Resuming
 from gan_zero.training.ema import MovingAverage
 
 if TYPE_CHECKING:
@@ -64,7 +64,8 @@ class AveragingCallback(MovingAverage, Base):
         self._saved = state_dict.get("weights", self._saved)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        self._saved, self._average = checkpoint.get(READER), None
+        strategy, self._average = trainer.strategy, None
+        self._saved = strategy.reader_for(self.state_key, checkpoint) if isinstance(strategy, Resuming) else None
         self._iterations, self._saved_step = 0, None
         if self._saved is None and "weights" not in checkpoint.get("callbacks", {}).get(self.state_key, {}):
             self._warn_of_fresh_start(trainer.global_rank)

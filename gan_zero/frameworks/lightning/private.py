@@ -23,8 +23,9 @@ from gan_zero.zero.saving.loaders import WRAPPED_SAMPLER
 if TYPE_CHECKING:
     from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
     from pytorch_lightning.loops import _FitLoop, _TrainingEpochLoop
+    from pytorch_lightning.trainer.connectors.checkpoint_connector import _CheckpointConnector
 else:
-    EarlyStopping = ModelCheckpoint = _FitLoop = _TrainingEpochLoop = object
+    EarlyStopping = ModelCheckpoint = _CheckpointConnector = _FitLoop = _TrainingEpochLoop = object
 
 TESTED = ">=2.6,<2.7"
 # `resume.loops` overrides these. They have no underscore, but their classes do.
@@ -80,7 +81,14 @@ NAMES = {
     "{package}.loops.fetchers:_PrefetchDataFetcher": ("prefetch_batches",),
     "{package}.strategies:DDPStrategy": ("_layer_sync",),
     "{package}.trainer.call": ("_interrupt",),
-    "{package}.trainer.connectors.checkpoint_connector:_CheckpointConnector": ("_parse_ckpt_path", "hpc_save_path"),
+    "{package}.trainer.connectors.checkpoint_connector:_CheckpointConnector": (
+        "_loaded_checkpoint",
+        "_parse_ckpt_path",
+        "_restore_modules_and_callbacks",
+        "dump_checkpoint",
+        "hpc_save_path",
+        "resume_end",
+    ),
     "{package}.trainer.connectors.logger_connector:_LoggerConnector": ("_callback_metrics",),
     "{package}.trainer.connectors.signal_connector:_SignalConnector": (
         "received_sigterm",
@@ -209,6 +217,10 @@ def next_slurm_path(trainer: Any) -> str:
     return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
 
 
+def checkpoint_connector(trainer: Any) -> Any:
+    return trainer._checkpoint_connector
+
+
 def signal_connector(trainer: Any) -> Any:
     return trainer._signal_connector
 
@@ -310,6 +322,24 @@ class SaverHooks(ModelCheckpoint):
 
     def _link_checkpoint(self, trainer: Any, filepath: str, linkpath: str) -> None:  # type: ignore[override]
         self.link_to_last(trainer, filepath, linkpath)
+
+
+class CheckpointHooks(_CheckpointConnector):
+    """A strategy is told of no save or load before its first hook has run, nor if a hook raises."""
+
+    trainer: Any
+
+    def dump_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        with self.trainer.strategy.dumping():
+            return super().dump_checkpoint(*args, **kwargs)
+
+    def _restore_modules_and_callbacks(self, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+        with self.trainer.strategy.restoring(checkpoint_path, lambda: self._loaded_checkpoint):
+            super()._restore_modules_and_callbacks(checkpoint_path, *args, **kwargs)
+
+    def resume_end(self) -> None:
+        super().resume_end()
+        self.trainer.strategy.end_resume()
 
 
 class StopperHooks(EarlyStopping):

@@ -5,20 +5,24 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import weakref
 from collections.abc import Container, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from gan_zero import torch_private
 from gan_zero.patching import patched
-from gan_zero.zero.layout import Slot
+from gan_zero.zero.layout import HALF, Slot
 from gan_zero.zero.player import Player
-from gan_zero.zero.saving.stored import source_of
+from gan_zero.zero.saving.stored import Stored, source_of
 from gan_zero.zero.stepping.presenter import Presenter
 from gan_zero.zero.stepping.slices import Elements, Slice
 from gan_zero.zero.weights.replicated import Source, fill
+
+_Spares = dict[Slot, dict[str, tuple[Tensor, weakref.ref[Tensor]]]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +105,9 @@ def gather_slices_in(tree: Any) -> Any:
 def as_in_plain_torch(player: Player, *, lazily: bool = False) -> Iterator[None]:
     """Collective: a context in which the optimizer has the state that a plain one would."""
     with player.presenter.suspended():
+        if player.presenter.is_running:  # The user's saving or loading code has called this.
+            yield
+            return
         player.follow()
         with player.presenter.bypassed(), patched(player.optimizer, state=gather(player, lazily=lazily)):
             yield
@@ -113,28 +120,78 @@ def plain_state_dict(player: Player, *args: Any, **kwargs: Any) -> Any:
 
 
 def load_plain(player: Player, *args: Any, **kwargs: Any) -> Any:
-    """The user's class loads it, and this rank then keeps its slices."""
-    optimizer = player.optimizer
-    with player.presenter.suspended():
+    with loading_plain(player):
+        return player.optimizer_class.load_state_dict(player.optimizer, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def loading_plain(player: Player, *, recycling: bool = False) -> Iterator[None]:
+    """A context in which the optimizer is given whole state. This rank then keeps its slices.
+
+    It is collective if the user has loading code of their own, which may look at the earlier state too.
+    `recycling` fills the earlier state's tensors, which spares the allocator a second set.
+    """
+    optimizer, presenter = player.optimizer, player.presenter
+    with presenter.suspended():
+        if presenter.is_running:
+            yield
+            return
         player.follow()
-        groups = optimizer.param_groups
-        with player.presenter.bypassed(), torch_private.loading_uncast():
-            result = player.optimizer_class.load_state_dict(optimizer, *args, **kwargs)
-        if optimizer.param_groups is not groups and len(optimizer.param_groups) == len(groups):
-            for group, loaded in zip(groups, optimizer.param_groups, strict=True):
-                restore_options(group, loaded)
-            optimizer.param_groups = groups
-        slice_existing(player)
-    return result
+        groups, is_watched = optimizer.param_groups, has_own_code(player, "load_state_dict")
+        if is_watched:
+            optimizer.state = gather(player, lazily=True)
+        earlier = id(optimizer.state)  # A reference would keep it in memory beside the new one.
+        spares = _spares(player) if recycling and not is_watched else {}
+        try:
+            with presenter.bypassed(), torch_private.loading_uncast(_beside if is_watched else lambda _, value: value):
+                yield
+        finally:
+            if optimizer.param_groups is not groups and len(optimizer.param_groups) == len(groups):
+                for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+                    restore_options(group, loaded)
+                optimizer.param_groups = groups
+            if is_watched or id(optimizer.state) != earlier:
+                with torch.no_grad():
+                    _slice(player, None, spares, maybe_sliced=False)
+        player.follow()  # The user's code may have added a group.
+
+
+def _beside(param: Tensor, value: Tensor) -> Tensor:
+    """On the parameter's device and in its master's dtype, as the user's code expects, but only once that uses it."""
+    dtype = value.dtype
+    if value.is_floating_point() and param.is_floating_point():
+        dtype = torch.float32 if param.dtype in HALF else param.dtype
+    if (value.device, value.dtype) == (param.device, dtype):
+        return value
+    return value.to(param.device, dtype) if isinstance(value, Slice) else Stored.converted(value, param.device, dtype)
+
+
+def has_own_code(player: Player, method: Literal["state_dict", "load_state_dict"]) -> bool:
+    """Whether the user has overridden or hooked that method."""
+    is_overridden = getattr(player.optimizer_class, method) is not getattr(Optimizer, method)
+    return is_overridden or method in vars(player.optimizer) or torch_private.has_hooks(player.optimizer, method)
 
 
 def slice_existing(player: Player, slots: Container[Slot] | None = None) -> None:
     """Keep this rank's part of state that is whole: that of these parameters, or of all."""
+    _slice(player, slots, {}, maybe_sliced=True)
+
+
+def _spares(player: Player) -> _Spares:
+    """Each entry's memory, and a way to tell later whether anybody still holds the entry itself."""
+    return {
+        slot: {key: (value.detach(), weakref.ref(value)) for key, value in each.items()}
+        for slot, each, _ in entries(player)
+    }
+
+
+def _slice(player: Player, slots: Container[Slot] | None, spares: _Spares, *, maybe_sliced: bool) -> None:
     state = player.optimizer.state = collections.defaultdict(dict, player.optimizer.state)
     for group in player.optimizer.param_groups:
-        for slot in map(player.slot_of, group["params"]):
+        for slot in (player.slots[id(param)] for param in group["params"] if id(param) in player.slots):
             if (slots is None or slot in slots) and (found := state.pop(slot.param, None)):
-                restore(player, slot, group, _describe(player, slot, found))
+                spare = {key: memory for key, (memory, held) in spares.pop(slot, {}).items() if held() is None}
+                _restore(player, slot, group, _describe(player, slot, found, maybe_sliced), spare)
 
 
 def restore_options(group: dict[str, Any], saved: Mapping[str, Any]) -> None:
@@ -145,13 +202,10 @@ def restore_options(group: dict[str, Any], saved: Mapping[str, Any]) -> None:
             group[key] = copy.deepcopy(value)
 
 
-def restore(
-    player: Player, slot: Slot, group: Mapping[str, Any], saved: Mapping[str, Any], spare: dict[str, Any] | None = None
+def _restore(
+    player: Player, slot: Slot, group: Mapping[str, Any], saved: Mapping[str, Any], spare: dict[str, Tensor]
 ) -> None:
-    """Set one parameter's state, on the devices and in the dtypes that torch's own loading would choose.
-
-    The tensors of `spare`, its earlier state, are filled where they fit, so that loading takes no memory twice.
-    """
+    """Set one parameter's state, on the devices and in the dtypes that torch's own loading would choose."""
     presenter = player.presenter
     if not presenter.holds_state(slot):
         return
@@ -163,36 +217,46 @@ def restore(
     presenter.note_per_element(slot, {key for key, value in saved.items() if isinstance(value, PerElement)})
     for key, value in saved.items():
         if isinstance(value, PerElement):
-            dtype, old = empty.dtype if value.dtype.is_floating_point else value.dtype, (spare or {}).get(key)
-            if isinstance(old, Tensor) and (old.shape, old.device, old.dtype) == (like.shape, like.device, dtype):
-                state[key] = old
-            else:
-                state[key] = torch.empty_like(like, dtype=dtype)
+            dtype, old = empty.dtype if value.dtype.is_floating_point else value.dtype, spare.pop(key, None)
+            fits = old is not None and (old.shape, old.device, old.dtype) == (like.shape, like.device, dtype)
+            state[key] = old if fits else torch.empty_like(like, dtype=dtype)
             if like.numel():
                 fill(state[key], value.source, slot.start if sliced else 0)
         elif isinstance(value, Tensor):
             on_host = key in ("step", "mu_product") and not (group.get("fused") or group.get("capturable"))
             on_host &= not issubclass(player.optimizer_class, torch.optim.ASGD)
-            state[key] = value.to("cpu" if on_host else empty.device, copy=True)
+            dtype = empty.dtype if value.ndim and value.is_floating_point() and key != "step" else value.dtype
+            whole = value.whole() if isinstance(value, Slice) else value
+            state[key] = whole.to("cpu" if on_host else empty.device, dtype, copy=True)
         else:
-            state[key] = _moved(value, empty.device)
+            state[key] = _moved(gather_slices_in(value), empty.device)
 
 
-def _describe(player: Player, slot: Slot, state: Mapping[str, Any]) -> dict[str, Any]:
-    described = dict(state)
+def _describe(player: Player, slot: Slot, state: Mapping[str, Any], maybe_sliced: bool) -> dict[str, Any]:
+    """`maybe_sliced` is for state that the user may have taken from another sharded optimizer."""
+    described, sliced = dict(state), player.presenter.slices_state(slot)
     for key, value in state.items():
         if not isinstance(value, Tensor) or key in player.traits.whole_entries:
             continue
-        if value.shape == slot.shape:
-            described[key] = PerElement(source_of(value), value.dtype)
-        elif player.presenter.slices_state(slot) and value.shape == (slot.size,):  # From another sharded optimizer.
-            described[key] = PerElement(lambda start, out, own=value: out.copy_(own), value.dtype)  # type: ignore[misc]
+        if isinstance(value, Slice) and value.elements.slot is slot and value.shape == slot.shape:
+            described[key] = _own_elements(value.elements.settle())
+        elif value.shape == slot.shape:
+            described[key] = PerElement(source_of(gather_slices_in(value)), value.dtype)
+        elif maybe_sliced and sliced and value.shape == (slot.size,):
+            described[key] = _own_elements(value)
         elif player.traits.is_stock:
             raise ValueError(
                 f"The optimizer's {key} for {slot.name} has shape {tuple(value.shape)}, but the parameter has "
                 f"{tuple(slot.shape)}. Load the state of an optimizer over the same parameters."
             )
     return described
+
+
+def _own_elements(piece: Tensor) -> PerElement:
+    def source(start: int, out: Tensor) -> None:
+        out.copy_(piece)
+
+    return PerElement(source, piece.dtype)
 
 
 def _moved(value: Any, device: torch.device | str) -> Any:

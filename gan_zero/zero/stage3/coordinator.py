@@ -179,6 +179,9 @@ class Coordinator:
         assert shard.whole is not None
         return shard.whole.detach()
 
+    def is_lent(self, shard: Shard) -> bool:
+        return shard in self._lent
+
     def fetch(self, shard: Shard) -> Tensor:
         """Collective: the whole values, for reading once. The coordinator does not keep them."""
         if shard.pins:

@@ -31,14 +31,14 @@ _METHODS = (
     "is_inference", "requires_grad_", "retain_grad", "register_hook", "register_post_accumulate_grad_hook", "new_empty",
     "new_zeros", "new_ones", "new_full", "new_tensor", "__len__", "__hash__", "__dir__",
 )  # fmt: skip
-_WITHOUT_VALUES: set[Any] = {
+WITHOUT_VALUES: set[Any] = {
     *(getattr(getattr(Tensor, name), verb) for name in _PROPERTIES if hasattr(Tensor, name)
       for verb in ("__get__", "__set__", "__delete__")),
     *(getattr(Tensor, name) for name in _METHODS),
     torch.numel, torch.is_floating_point, torch.is_complex, torch_private.has_compatible_shallow_copy_type,
     torch.empty_like, torch.zeros_like, torch.ones_like, torch.full_like, torch.rand_like, torch.randn_like,
 }  # fmt: skip
-_CONVERSIONS: set[Any] = {Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.float, Tensor.bfloat16, Tensor.half, Tensor.double}
+CONVERSIONS: set[Any] = {Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.float, Tensor.bfloat16, Tensor.half, Tensor.double}
 
 
 def shard_of(param: Tensor) -> Shard | None:
@@ -92,9 +92,9 @@ class ShardedParameter(_Partitioned):
         if func is torch.autograd.grad or func is torch.autograd.backward:
             return _differentiate(func, args, kwargs)
         with torch_private.without_subclasses():
-            if func in _WITHOUT_VALUES:
+            if func in WITHOUT_VALUES:
                 return func(*args, **kwargs)
-            if func in _CONVERSIONS and isinstance(args[0], cls):
+            if func in CONVERSIONS and isinstance(args[0], cls):
                 sample = args[0].new_empty(0)
                 if "memory_format" not in kwargs and func(sample, *args[1:], **kwargs) is sample:
                     return args[0]

@@ -1,17 +1,21 @@
-"""The part of the strategy that saves and resumes."""
+"""The part of the strategy that saves. `resuming` loads."""
 
+import contextlib
 import os
-import pickle
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
-
 from gan_zero import checkpoint as storage
+from gan_zero.frameworks.lightning import private
+from gan_zero.frameworks.lightning.extending import extend
 from gan_zero.frameworks.lightning.resume import loops, monitors, signals
-from gan_zero.frameworks.lightning.strategy.base import StrategyBase
-from gan_zero.zero.saving import restore
+from gan_zero.frameworks.lightning.strategy.resuming import Resuming, fit_loop_state
+from gan_zero.zero.saving.lazy import LazyDict
+from gan_zero.zero.saving.model_entries import of_rank_0
+from gan_zero.zero.saving.on_demand import OnDemand, with_values
+from gan_zero.zero.saving.optimizer_entries import OptimizerEntries
 from gan_zero.zero.saving.snapshot import take_snapshot
+from gan_zero.zero.saving.state_dict import state_dict_of
 from gan_zero.zero.stage3.weights import coordinator_of
 
 _HYPERPARAMETER_KEYS = (
@@ -22,18 +26,17 @@ _HYPERPARAMETER_KEYS = (
     "datamodule_hparams_name",
     "datamodule_hparams_type",
 )
-READER = "gan_zero_reader"  # In a loaded checkpoint, for the callbacks that have tensors in it.
 
 
-class Checkpointing(StrategyBase):
+class Checkpointing(Resuming):
     _launches_from_outside: bool  # Whether the process that starts the ranks is none of them.
-    _unloaded: tuple[Mapping[str, Any], bool] | None = None
-    _position: dict[str, Any] | None = None
-    _own_paths: frozenset[str] = frozenset()  # Those that this run has saved to or resumed from.
+    _optimizer_entries: Mapping[str, OptimizerEntries] = {}  # By player, from the start of a save to its snapshot.
 
     def setup_environment(self) -> None:
         self._changes.close()  # Lightning does not tear down if an `on_exception` hook raises.
-        self._position = None
+        if self._module.trainer.state.fn == "fit":
+            self._refuse_checkpoint_plugin()
+        extend(private.checkpoint_connector(self._module.trainer), private.CheckpointHooks)  # Also for after the run.
         signals.listen(self._module.trainer)
         super().setup_environment()
 
@@ -55,14 +58,26 @@ class Checkpointing(StrategyBase):
             signals.relay_through(launcher)
         return launcher
 
+    @contextlib.contextmanager
+    def dumping(self) -> Iterator[None]:
+        """Around the hooks of a save. The ranks meet first, before any hook can run a collective."""
+        with self.group.together("trainer.save_checkpoint(path)"):
+            self.follow_optimizers()
+            with self._on_demand().block():
+                yield
+
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        """The first thing that a save asks for, so the ranks meet here, before any hook can run a collective."""
-        self.group.meet("trainer.save_checkpoint(path)")
-        self.follow_optimizers()
-        return self._module.state_dict(keep_vars=self._zero is not None)
+        return state_dict_of(self._module)
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
-        return {}
+        if not (optimizers := self._optimizers_by_player()):
+            return {}
+        name = next((name for name, each in optimizers.items() if each is optimizer), None)
+        if name is None:
+            return super().optimizer_state(optimizer)
+        entries = OptimizerEntries(self.sharded.players[name])
+        self._optimizer_entries = {**self._optimizer_entries, name: entries}
+        return self._on_demand().optimizer_state(name) if type(entries.state_dict) is dict else entries.whole()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         if storage_options is not None:
@@ -70,13 +85,8 @@ class Checkpointing(StrategyBase):
         if self._zero is None and coordinator_of(self._module) is None:  # As in the process that spawned the ranks.
             super().save_checkpoint(checkpoint, filepath)
             return
-        state = dict(checkpoint)
-        weights_only = state.pop("optimizer_states", None) is None
-        snapshot = take_snapshot(self.sharded, state.pop("state_dict"), weights_only=weights_only)
-        snapshot.state["hyper_parameters"] = {key: state.pop(key) for key in _HYPERPARAMETER_KEYS if key in state}
-        snapshot.state["trainer"] = state
-        if not weights_only:
-            self._add_what_resumes(snapshot, state)
+        self._refuse_checkpoint_plugin()
+        snapshot = self._snapshot_of(checkpoint)
         path = self.group.meet("trainer.save_checkpoint(path)", os.fspath(filepath))[0]
         snapshot.origin.update(monitors.origin(self._module.trainer, path))
         self._own_paths |= {os.path.abspath(path)}
@@ -86,47 +96,62 @@ class Checkpointing(StrategyBase):
         if self.is_global_zero:
             self.sharded.writer.remove(filepath)
 
-    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        weights_only = weights_only is not False
-        if self._zero is not None:
-            self.sharded.writer.wait()
-        self._own_paths |= {os.path.abspath(checkpoint_path)}
-        with self.group.together("loading a checkpoint", error_type=storage.CheckpointError):
-            if "://" in os.fspath(checkpoint_path) and not storage.is_checkpoint(checkpoint_path):
-                return super().load_checkpoint(checkpoint_path, weights_only)
-            if os.path.isfile(checkpoint_path):  # An ordinary one. Mapped, a rank reads little more than its slices.
-                return torch.load(checkpoint_path, map_location="cpu", mmap=True, weights_only=weights_only)
-            return self._open(storage.Reader(checkpoint_path, weights_only=weights_only))
-
-    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        """Lightning loads before `setup`, when a rank does not know yet which elements are its own."""
-        self._unloaded = checkpoint["state_dict"], strict
-        if self._zero is not None and not self.sharded.closed:
-            self._finish_loading()
-
-    def _finish_loading(self) -> None:
-        if self._unloaded is not None:
-            (state_dict, strict), self._unloaded = self._unloaded, None
-            restore.restore_model(self.sharded, state_dict, strict=strict)
-
-    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        self.follow_optimizers()
-        if READER in checkpoint:
-            restore.restore_players(self.sharded, checkpoint[READER])
-        else:
-            for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
-                optimizer.load_state_dict(state)
-            # The file has one loss scale, and every player starts from it.
-            self.sharded.use_loss_scale(self.sharded.shared_scale)
-
     def is_own_path(self, path: str) -> bool:
         """Whether this run saved or resumed that checkpoint. Also of a link to one: a save replaces the link alone."""
         return os.path.realpath(path) in map(os.path.realpath, self._own_paths)
 
+    def _optimizers_by_player(self) -> dict[str, Any]:
+        return {name: player.optimizer for name, player in self.sharded.players.items()} if self._zero else {}
+
+    def _on_demand(self) -> OnDemand:
+        return OnDemand(self._module, self.group, lambda name: self._entries_of(name).whole())
+
+    def _entries_of(self, player: str) -> OptimizerEntries:
+        """Collective, for a dict that is used after its save."""
+        return self._optimizer_entries.get(player) or OptimizerEntries(self.sharded.players[player])
+
+    def _snapshot_of(self, checkpoint: Mapping[str, Any]) -> storage.Snapshot:
+        """Collective. As under Lightning's own strategies, what is saved is rank 0's dict, as the hooks left it."""
+        state, players = dict(checkpoint), list(self._optimizers_by_player())
+        state_dict = state.pop("state_dict") if isinstance(state.get("state_dict"), Mapping) else None
+        with self.dumping():
+            hooked = _without_sharded_states(state) if self.is_global_zero else {"sharded": {}}
+            state.pop("optimizer_states", None)
+            state = {key: with_values(value) for key, value in state.items()}
+        outline = (
+            "optimizer_states" in hooked,
+            "lr_schedulers" in state,
+            hooked["sharded"],
+            [*state.get("callbacks", ())],
+        )
+        has_optimizers, has_schedulers, sharded, callbacks = of_rank_0(self.group, "outlining the checkpoint", outline)
+        resumes = has_optimizers or has_schedulers
+        optimizers = {name: self._entries_of(name) for name in sharded.values()} if has_optimizers else None
+        self._optimizer_entries = {}
+
+        snapshot = take_snapshot(self.sharded, state_dict or {}, optimizers)
+        if state_dict is None:
+            snapshot.state["model"]["deleted"] = True
+        untouched = {"optimizer_states": [None] * len(players), "sharded": dict(enumerate(players))}
+        if resumes and players and hooked != untouched:
+            snapshot.state[storage.HOOKED_OPTIMIZERS] = hooked
+        for label in self.sharded.averages if resumes else ():
+            if f"EMA({label})" not in callbacks:
+                prefix = storage.ema_key(label, "")
+                snapshot.pieces[:] = [piece for piece in snapshot.pieces if not piece.key.startswith(prefix)]
+        snapshot.state["hyper_parameters"] = {key: state.pop(key) for key in _HYPERPARAMETER_KEYS if key in state}
+        snapshot.state["trainer"] = state
+        if resumes:
+            self._add_what_resumes(snapshot, state)
+        return snapshot
+
     def _add_what_resumes(self, snapshot: storage.Snapshot, state: dict[str, Any]) -> None:
-        trainer = self._module.trainer
-        if isinstance(trainer.fit_loop, loops.FitLoop):
-            snapshot.rank_state["position"] = trainer.fit_loop.position()
+        trainer, saved = self._module.trainer, fit_loop_state(state)
+        loop = trainer.fit_loop
+        counters = {"epoch_progress": loop.epoch_progress, "epoch_loop.batch_progress": loop.epoch_loop.batch_progress}
+        is_edited = any(saved.get(key) != counter.state_dict() for key, counter in counters.items())
+        if not self.group.agree("comparing the counters", is_edited) and isinstance(loop, loops.FitLoop):
+            snapshot.rank_state["position"] = loop.position()
         if (key := type(trainer.datamodule).__qualname__) in state:
             snapshot.rank_state["datamodule"] = {key: state[key]}
         # An export has room for one loss scale, and the lowest overflows for no player.
@@ -135,31 +160,12 @@ class Checkpointing(StrategyBase):
             lowest = min(scales, key=lambda scale: scale.scale)
             state[key] = state[key] | {"scale": lowest.scale, "_growth_tracker": lowest.good_steps}
 
-    def _open(self, reader: storage.Reader) -> dict[str, Any]:
-        fitting = self._module.trainer.state.fn == "fit"
-        if fitting and "trainer" not in reader.sections:
-            raise storage.CheckpointError(
-                f"{reader.path} was saved without Lightning, so `fit` can't tell where it stopped. Resume it with "
-                "`GANZero.load`, or convert it with `gan-zero export`, which keeps the optimizers and starts at step 0."
-            )
-        checkpoint = storage.lightning_state(reader, hyper_parameters=False)
-        if fitting and "lr_schedulers" not in checkpoint:
-            raise restore.weights_only_error(reader)
-        try:
-            checkpoint |= storage.lightning_state(reader)
-        except storage.CheckpointError as error:
-            if not isinstance(error.__cause__, pickle.UnpicklingError):  # The module has its hyperparameters already.
-                raise
-        checkpoint.setdefault("callbacks", {})  # Or Lightning would not show the checkpoint to the EMA.
-        checkpoint["state_dict"] = restore.stored_state_dict(reader, self.group)
-        checkpoint["optimizer_states"] = []
-        checkpoint[READER] = reader
-        if fitting:
-            existed = self.global_rank < reader.world_size
-            own = reader.rank_state(self.global_rank if existed else 0)
-            if reader.world_size == self.world_size:
-                checkpoint |= own.get("datamodule", {})
-            self._position = own.get("position")
-            if self._position is not None and not existed:
-                self._position["generators"] = None  # Two ranks with one state would draw the same noise.
-        return checkpoint
+
+def _without_sharded_states(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """Its `optimizer_states`, with `None` for each that no hook has edited. "sharded" has their players by position."""
+    if not isinstance(states := checkpoint.get("optimizer_states"), list):
+        return {"sharded": {}} | ({} if states is None else {"optimizer_states": with_values(states)})
+    lazy = {position: each for position, each in enumerate(states) if isinstance(each, LazyDict)}
+    sharded = {position: each.label for position, each in lazy.items() if each.label and not each.is_edited}
+    whole = [None if position in sharded else with_values(each) for position, each in enumerate(states)]
+    return {"optimizer_states": whole, "sharded": sharded}

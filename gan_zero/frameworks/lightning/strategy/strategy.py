@@ -115,7 +115,8 @@ class Strategy(Reporting, Checkpointing):
         if fitting or self._zero is None or self.sharded.model is not self._module:
             optimizers: dict[str, Optimizer] = {}
             if fitting:
-                self.setup_optimizers(trainer)
+                with self._with_loaded_weights():
+                    self.setup_optimizers(trainer)
                 if any(optimizer.param_groups for optimizer in self.optimizers):
                     optimizers = name_optimizers(self._module, self.optimizers)
             self._zero = GANZero(

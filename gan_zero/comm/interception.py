@@ -1,0 +1,37 @@
+"""Running something before each collective or agreement that the user's code leads to."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from gan_zero.comm.group import Group
+from gan_zero.patching import patched
+
+_COLLECTIVES = ("allgather", "allreduce", "barrier", "broadcast", "gather", "reduce", "scatter")
+_AGREEMENTS = ("agree", "collect", "meet")
+
+
+@contextlib.contextmanager
+def before_collectives(group: Group, action: Callable[[], None]) -> Iterator[None]:
+    """A context in which this thread calls `action` before it enters a collective of all of the group's ranks."""
+    if group.size == 1:
+        yield
+        return
+    thread, watched = threading.current_thread(), group.process_group
+
+    def preceded(collective: Callable[..., Any]) -> Callable[..., Any]:
+        def method(ranks: dist.ProcessGroup | Group, *args: Any, **kwargs: Any) -> Any:
+            if threading.current_thread() is thread and (ranks is watched or isinstance(ranks, Group)):
+                action()
+            return collective(ranks, *args, **kwargs)
+
+        return method
+
+    with (
+        patched(dist.ProcessGroup, **{name: preceded(getattr(dist.ProcessGroup, name)) for name in _COLLECTIVES}),
+        patched(Group, **{name: preceded(getattr(Group, name)) for name in _AGREEMENTS}),
+    ):
+        yield

@@ -1,0 +1,161 @@
+"""What to write for each entry of the model's state dict, as the user's code has left it.
+
+As in a plain program, rank 0's dict says what is saved. But where it holds a weight, each rank writes its own slice,
+and where it holds a buffer, each rank writes its own copy.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gan_zero import torch_private
+from gan_zero.checkpoint import CheckpointError, Deferred, Piece, Snapshot, buffer_key, weight_key
+from gan_zero.comm.group import Group
+from gan_zero.zero.layout import Slot
+from gan_zero.zero.saving.contents import digest, fingerprint, is_dense
+from gan_zero.zero.saving.on_demand import OnDemand, weight_behind, with_values
+from gan_zero.zero.saving.state_dict import identity
+from gan_zero.zero.stage3.parameter import shard_of
+from gan_zero.zero.state import ShardedState
+from gan_zero.zero.weights.drift import differing
+
+
+class _Entry(NamedTuple):
+    kind: Literal["weight", "buffer", "computed", "extra"]
+    origin: str  # The label of the weight, the name of the buffer, or a digest of the value.
+
+
+def add_model(state: ShardedState, state_dict: Mapping[str, Any], snapshot: Snapshot) -> None:
+    """Collective."""
+    rank, slots = state.group.rank, {_label(slot): slot for slot in state.slots.values()}
+    with state.group.together("saving the state dict", error_type=CheckpointError):
+        with OnDemand(state.model, state.group).block():
+            values = {key: _plain_unless_weight(state, value) for key, value in state_dict.items()}
+        private = _private_weights(state)
+        own = _describe(state, values)
+        entries = of_rank_0(state.group, "comparing the state dicts", own)
+        entries = entries | _unchanged_copies(state, values, own, entries)
+
+    parameters = dict(state.model.named_parameters(remove_duplicate=False))
+    buffers = dict(state.model.named_buffers())
+    first_keys: dict[str, str] = {}
+    aliases: dict[str, str] = {}
+    extra: dict[str, Any] = {}
+    for key, (kind, origin) in entries.items():
+        is_own = rank == 0 or (key in own and own[key].kind == kind and own[key].origin != origin)
+        if kind == "extra":
+            extra |= {key: values[key]} if is_own else {}
+        elif kind == "computed" and key in parameters:
+            snapshot.pieces.extend([_whole(weight_key(key), values[key])] if rank == 0 else [])
+        elif kind == "computed":
+            snapshot.pieces.extend([_whole(buffer_key(rank, key), values[key])] if is_own else [])
+        elif kind == "buffer":
+            snapshot.pieces.extend([_whole(buffer_key(rank, key), buffers[origin])] if origin in buffers else [])
+        elif (slot := slots[origin]) in private:
+            snapshot.pieces.append(_whole(buffer_key(rank, key), private[slot]))
+        elif first_keys.setdefault(origin, key) == key:
+            in_order = shard_of(slot.param) is not None or slot.param.is_contiguous()
+            data = flat(functools.partial(state.weights.read, slot), in_order)
+            snapshot.pieces.extend(pieces_of(weight_key(key), slot, data, rank))
+        else:
+            aliases[key] = first_keys[origin]
+    live = {key: origin for key, (kind, origin) in entries.items() if kind == "buffer"}
+    live |= {key: slots[origin].name for key, (kind, origin) in entries.items() if kind == "weight"}
+    snapshot.state["model"] = {
+        "keys": list(entries),
+        "aliases": aliases,
+        "extra": extra,
+        "metadata": dict(torch_private.metadata_of(state_dict) or {}),
+        "renamed": {key: name for key, name in live.items() if key != name and key not in aliases},
+    }
+    if rank and extra:
+        snapshot.rank_state["extra"] = extra
+
+
+def pieces_of(key: str, slot: Slot, data: Tensor | Deferred, rank: int) -> list[Piece]:
+    """A tensor with no elements is rank 0's."""
+    mine = data.numel() > 0 or (rank == 0 and not slot.shape.numel())
+    return [Piece(key, tuple(slot.shape), slot.start, data)] if mine else []
+
+
+def flat(make: Callable[[], Tensor], is_view: bool) -> Tensor | Deferred:
+    """Flattening copies a tensor that is, say, channels-last, and all such copies at once would be a second model."""
+    data = make()
+    return data if is_view else Deferred(make, data.dtype, range(len(data)))
+
+
+def of_rank_0(group: Group, what: str, value: Any) -> Any:
+    """Collective. Usually all ranks have the same, and then only its fingerprint travels."""
+    if len(set(group.collect(what, fingerprint(value)))) == 1:
+        return value
+    return group.collect(what, value if group.rank == 0 else None)[0]
+
+
+def _label(slot: Slot) -> str:
+    """A parameter that has left the model keeps its slot, so two slots may have one name."""
+    return str(slot.bit.bit_length())
+
+
+def _plain_unless_weight(state: ShardedState, value: Any) -> Any:
+    value = weight_behind(value)
+    is_ready = type(value) is Tensor or (isinstance(value, Tensor) and value in state.slots)
+    return value if is_ready else with_values(value)
+
+
+def _describe(state: ShardedState, values: Mapping[str, Any]) -> dict[str, _Entry]:
+    live = {identity(buffer): _Entry("buffer", name) for name, buffer in state.model.named_buffers()}
+    live |= {identity(param): _Entry("weight", _label(slot)) for param, slot in state.slots.items()}
+    live.pop(None, None)
+    parameters = dict(state.model.named_parameters(remove_duplicate=False))
+
+    def describe(key: str, value: Any) -> _Entry:
+        if not isinstance(value, Tensor):
+            return _Entry("extra", fingerprint(value))
+        place = identity(value)
+        slot = state.slots.get(parameters.get(key, value))
+        if slot and place is not None and place == identity(slot.param):  # Two parameters may share their memory.
+            return _Entry("weight", _label(slot))
+        return live.get(place) or _Entry("computed", digest(value))
+
+    return {key: describe(key, value) for key, value in values.items()}
+
+
+def _unchanged_copies(
+    state: ShardedState, values: Mapping[str, Any], own: Mapping[str, _Entry], entries: Mapping[str, _Entry]
+) -> dict[str, _Entry]:
+    """Collective: the entries that `clone()` or `cpu()` made of a weight. Saved as it, they keep its master."""
+    parameters = dict(state.model.named_parameters(remove_duplicate=False))
+    keys = [key for key, entry in entries.items() if entry.kind == "computed" and parameters.get(key) in state.slots]
+    if not keys:
+        return {}
+
+    def is_unchanged(key: str) -> bool:
+        if own.get(key) != entries[key]:
+            return False
+        value, slot = values[key], state.slots[parameters[key]]
+        if not is_dense(value) or (value.shape, value.dtype) != (slot.shape, slot.param.dtype):
+            return False
+        return torch.equal(slot.own(value), state.weights.read(slot).to(value))
+
+    changed = sum(1 << index for index, key in enumerate(keys) if not is_unchanged(key))
+    changed = state.group.agree("comparing the state dict with the weights", changed)
+    kept = [key for index, key in enumerate(keys) if not changed >> index & 1]
+    return {key: _Entry("weight", _label(state.slots[parameters[key]])) for key in kept}
+
+
+def _private_weights(state: ShardedState) -> dict[Slot, Tensor]:
+    """Collective: the parameters whose values differ between ranks. Like buffers, they are saved by each."""
+    state.weights.end_pass()
+    copies = {slot: copy for slot in state.slots.values() if (copy := state.weights.copy_on_rank(slot)) is not None}
+    differs = differing(state.group, list(copies.values()), "comparing weights before a save")
+    return {slot: copy for (slot, copy), private in zip(copies.items(), differs, strict=True) if private}
+
+
+def _whole(key: str, value: Tensor) -> Piece:
+    data: Tensor | Deferred = value  # If it is sparse, the writer refuses it by name, on all ranks.
+    if value.layout == torch.strided:
+        data = flat(functools.partial(value.detach().reshape, -1), value.is_contiguous())
+    return Piece(key, tuple(value.shape), 0, data)

@@ -1,0 +1,67 @@
+"""Checking that all ranks load the same checkpoint. Paths say nothing: each node may have a copy of its own."""
+
+import os
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from gan_zero.checkpoint import CheckpointError
+from gan_zero.comm.errors import by_text
+from gan_zero.comm.group import Group
+from gan_zero.zero.saving.contents import fingerprint
+
+_LISTED = 4
+_COMPARED = ("state_dict", "optimizer_states", "global_step", "epoch")
+
+
+def require_all_or_none(group: Group, path: Any) -> None:
+    """Collective. `path` is `None` on a rank that has found nothing to load."""
+    paths = group.collect("choosing a checkpoint to load", os.fspath(path) if path else None)
+    if any(paths) and not all(paths):
+        raise CheckpointError(
+            f"Only some ranks have a checkpoint to load ({_by_rank([each or 'none' for each in paths])}). Pass the "
+            "same `ckpt_path` on every rank, and check that every node can see it."
+        )
+
+
+def require_same(group: Group, path: Any, contents: str) -> None:
+    """Collective. `contents` is a fingerprint."""
+    found = group.collect("comparing the ranks' checkpoints", (contents, os.fspath(path)))
+    if len({each for each, _ in found}) > 1:
+        described = _by_rank([f"{path}, with contents {each[:8]}" for each, path in found])
+        raise CheckpointError(
+            f"The ranks would load different checkpoints ({described}). Nothing was loaded. Choose the checkpoint on "
+            "rank 0 and broadcast its path, and check that any copies on the nodes are up to date."
+        )
+
+
+def load_file(path: Any, *, weights_only: bool) -> tuple[Any, str]:
+    """An ordinary checkpoint and its fingerprint. Mapped into memory, it is read only where it is used."""
+    records = _records(path)
+    checkpoint = torch.load(path, map_location="cpu", mmap=records is not None, weights_only=weights_only)
+    if records != _records(path):
+        raise CheckpointError(f"A newer save replaced {path} while it was being read. Open it again.")
+    if records is None or not all(checksum for name, _, checksum in records if name == "data.pkl"):
+        return checkpoint, fingerprint_of_dict(checkpoint)  # Torch can be told to write no checksums.
+    return checkpoint, fingerprint(records)
+
+
+def fingerprint_of_dict(checkpoint: Mapping[str, Any]) -> str:
+    """For a checkpoint that has no checksums. It reads every weight."""
+    return fingerprint([checkpoint.get(key) for key in _COMPARED])
+
+
+def _records(path: Any) -> list[tuple[str, int, int]] | None:
+    """The name, size and checksum of each record, from the archive's index. `None` for torch's oldest format."""
+    if not zipfile.is_zipfile(path):
+        return None
+    with zipfile.ZipFile(path) as archive:
+        # Each name begins with that of the file when it was saved.
+        records = [(each.filename.partition("/")[2], each.file_size, each.CRC) for each in archive.infolist()]
+    return sorted(record for record in records if record[0] != ".data/serialization_id")
+
+
+def _by_rank(texts: list[str]) -> str:
+    return "; ".join(f"{ranks}: {text}" for ranks, text in by_text(texts)[:_LISTED])

@@ -1,0 +1,114 @@
+"""Calling a model's own `state_dict` and `load_state_dict` as a plain program would, without gathering its weights."""
+
+import collections
+import contextlib
+import re
+import textwrap
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from gan_zero import torch_private
+from gan_zero.checkpoint import CheckpointError
+from gan_zero.zero.gradients.placeholders import Placeholder
+from gan_zero.zero.saving.contents import is_dense
+from gan_zero.zero.saving.on_demand import detaching_lazily, weight_behind
+from gan_zero.zero.stage3.parameter import ShardedParameter, raw_data, shard_of
+
+_LISTED = 20
+_LINE_CHARACTERS = 1000
+_TORCH_REFUSAL = "Error(s) in loading state_dict"
+_SIZE_MISMATCH = re.compile(r"size mismatch for (.*): copying a param with shape \S+\[(.*?)\]\) from .*\[(.*?)\]\)\.")
+
+
+class Networks(nn.ModuleDict):
+    """Holds networks that were given by name. The user has no parent module, so each saves and loads itself."""
+
+
+class MismatchError(CheckpointError, RuntimeError):
+    """Also what torch raises for a state dict that does not fit."""
+
+
+def state_dict_of(model: nn.Module) -> Any:
+    """Call it in an `OnDemand` block."""
+    with detaching_lazily():
+        if not isinstance(model, Networks):
+            return model.state_dict()
+        entries: Any = collections.OrderedDict()
+        metadata = {}
+        for name, network in model.items():
+            part = network.state_dict()
+            entries.update((f"{name}.{key}", value) for key, value in part.items())
+            for path, entry in (torch_private.metadata_of(part) or {}).items():
+                metadata[f"{name}.{path}" if path else name] = entry
+    torch_private.set_metadata(entries, metadata)
+    return entries
+
+
+def load_into(model: nn.Module, saved: Mapping[str, Any]) -> None:
+    """For a caller who has no `strict` to pass: the checkpoint may lack only what `state_dict` leaves out."""
+    if not isinstance(model, Networks):
+        with explaining_mismatch(), _excusing_unsaved(model):
+            model.load_state_dict(saved)
+        return
+    if strays := [key for key in saved if key.partition(".")[0] not in model]:
+        raise _mismatch("", [f"{key} is only in the checkpoint" for key in strays])
+    metadata = torch_private.metadata_of(saved) or {}
+    for name, network in model.items():
+        prefix = f"{name}."
+        part = collections.OrderedDict((key[len(prefix) :], saved[key]) for key in saved if key.startswith(prefix))
+        own = {path[len(prefix) :]: entry for path, entry in metadata.items() if f"{path}.".startswith(prefix)}
+        torch_private.set_metadata(part, own)
+        with explaining_mismatch(name), _excusing_unsaved(network):
+            network.load_state_dict(part)
+
+
+def identity(value: Any) -> Hashable:
+    """The same for a parameter or buffer and for what `state_dict` makes of it. `None` for what has no elements."""
+    value = weight_behind(value)
+    if isinstance(value, ShardedParameter) and (shard := shard_of(value)) is not None:
+        return shard if shard.whole is None else identity(shard.whole)
+    if not isinstance(value, Tensor) or isinstance(value, Placeholder) or nn.parameter.is_lazy(value):
+        return None
+    data = raw_data(value)
+    if type(data) is not Tensor or not is_dense(data) or not data.numel():
+        return None
+    return data.device, data.data_ptr(), data.dtype, data.shape, data.stride(), data.is_conj()
+
+
+@contextlib.contextmanager
+def explaining_mismatch(network: str = "") -> Iterator[None]:
+    """Around `load_state_dict`."""
+
+    def reword(found: re.Match[str]) -> str:
+        name = f"{network}.{found[1]}" if network else found[1]
+        return f"{name} is ({found[3]}) in the model and ({found[2]}) in the checkpoint"
+
+    try:
+        yield
+    except RuntimeError as error:
+        if not str(error).startswith(_TORCH_REFUSAL):
+            raise
+        raise _mismatch(network, _SIZE_MISMATCH.sub(reword, str(error)).split("\n\t")[1:]) from error
+
+
+def _excusing_unsaved(model: nn.Module) -> contextlib.AbstractContextManager[Any]:
+    def excuse(module: nn.Module, keys: Any) -> None:
+        if keys.missing_keys:
+            saved = state_dict_of(module)
+            keys.missing_keys[:] = [key for key in keys.missing_keys if key in saved]
+
+    if torch_private.is_scripted(model):  # It takes no hooks.
+        return contextlib.nullcontext()
+    return model.register_load_state_dict_post_hook(excuse)
+
+
+def _mismatch(network: str, faults: list[str]) -> MismatchError:
+    lines = [textwrap.shorten(fault, _LINE_CHARACTERS) for fault in faults[:_LISTED]]
+    more = [f"and {len(faults) - _LISTED} more"] if len(faults) > _LISTED else []
+    subject = f'The network "{network}"' if network else "The model"
+    return MismatchError(
+        f"{subject} does not match the checkpoint:\n  " + "\n  ".join(lines + more) + "\nBuild the model as it was "
+        "saved, or take the parts that fit from `gan_zero.load_weights(path)`."
+    )
