@@ -23,16 +23,14 @@ class OnWholes(Presenter):
     def _has_other_master(self, slot: Slot) -> bool:
         return slot.param.dtype in HALF or self.settings.offload_optimizer
 
-    def _is_in_place(self, slot: Slot) -> bool:
-        return not self._has_other_master(slot) and self.settings.stage < 3
-
     def _show(self, pieces: Pieces | None) -> None:
         self._stepped = set(pieces or ())
+        self._in_place = {slot for slot in self.slots if self.settings.stage < 3 and not self._has_other_master(slot)}
         self._pieces = self._collect() if pieces is None else pieces
         self.weights.before_update(self.slots)
         with contextlib.ExitStack() as stack:
             for slot in self.slots:
-                values = None if self._is_in_place(slot) else self._whole(slot, slot.master)
+                values = None if slot in self._in_place else self._whole(slot, slot.master)
                 gradient = self._whole(slot, self._pieces[slot]) if slot in self._pieces else None
                 stack.enter_context(_holding(slot.param, values, gradient))
             self._stack = stack.pop_all()
@@ -54,7 +52,7 @@ class OnWholes(Presenter):
         values, master, gradient = raw_data(slot.param), slot.master, slot.param.grad
         if slot not in self._stepped and gradient is not None and (piece := self._pieces.get(slot)) is not None:
             piece.copy_((slot.own(gradient) if slot.sliced else gradient).view(piece.shape))
-        if self._is_in_place(slot) or master is None:
+        if slot in self._in_place or master is None:
             return False
         if not slot.sliced:
             master.data = values  # The same tensor, unless the optimizer has assigned `p.data`.
@@ -67,7 +65,7 @@ class OnWholes(Presenter):
         mask = self.group.agree(f'updating the weights of "{self.player}"', mask_of(slots))
         slots = [slot for slot in self.slots if slot.bit & mask]
         with torch.no_grad():
-            self.weights.before_update([slot for slot in slots if self._is_in_place(slot)])
+            self.weights.before_update([slot for slot in slots if slot in self._in_place])
         super()._publish(slots)
 
 
