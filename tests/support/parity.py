@@ -58,16 +58,14 @@ def check(
 ):
     """Compares the weights, the optimizers' state and step counts, and whatever the loop returns."""
     plain_model, plain_optimizers = build(model, optimizers, device)
-    start = [p.detach().clone() for p in plain_model.parameters()]
+    start = {p: p.detach().clone() for p in plain_model.parameters()}
     with torch.compiler.set_stance("force_eager"):
-        expected = train(Plain(plain_model, plain_optimizers, autocast), plain_model, loop, count, device)
-    assert any(
-        (p - before).abs().max() > 1e-3 for p, before in zip(plain_model.parameters(), start, strict=True) if p.numel()
-    )
+        expected = train(plain := Plain(plain_model, plain_optimizers, autocast), plain_model, loop, count, device)
+    assert any((p - before).abs().max() > 1e-3 for p, before in start.items() if p.numel())
 
     zero, sharded_model = shard(stage, model, optimizers, device, **options)
     assert_same(train(zero, sharded_model, loop, count, device), expected)
     assert_same_weights(sharded_model, plain_model)
-    for name, optimizer in plain_optimizers.items():
+    for name, optimizer in plain.optimizers.items():
         assert_same_optimizer(zero.optimizers[name], optimizer)
     zero.close()

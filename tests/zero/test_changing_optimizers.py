@@ -136,7 +136,7 @@ def test_what_is_new_is_sharded_averaged_reported_and_saved(ranks, tmp_path, sta
         with ema.applied():
             expected = [average[p] for p in plain_model.generator.parameters()]
             assert_same([p.detach().clone() for p in model.generator.parameters()], expected)
-        assert "generator" in str(gan_zero.memory_report(zero))
+        assert "generator" in str(gan_zero.memory_report(model))
         zero.save(tmp_path / "saved")
 
         fresh_model, fresh = build()
@@ -170,8 +170,8 @@ def test_a_new_optimizer_skips_an_overflow(ranks, stage):
 def test_an_optimizer_that_was_never_handed_over_is_named(ranks, precision):
     def job():
         _zero, model = shard(2, precision=precision)
-        expect = pytest.warns if precision == "32-true" else pytest.raises
-        with expect(Exception, match=r'SGD that gan_zero was not given.*zero\.optimizers\["generator"\]'):
+        expect, kind = (pytest.warns, UserWarning) if precision == "32-true" else (pytest.raises, RuntimeError)
+        with expect(kind, match=r'SGD that gan_zero was not given.*zero\.optimizers\["generator"\]'):
             sgd(model.generator.parameters()).step()
 
     ranks(1).run(job)
@@ -181,7 +181,7 @@ def test_a_change_on_one_rank_alone_is_an_error_on_all(ranks):
     def job():
         zero, model = shard(2)
         if torch.distributed.get_rank() == 0:
-            replace(zero, model)
+            zero.optimizers["generator"] = sgd(model.generator.parameters())
         with pytest.raises(gan_zero.CollectiveError, match="out of step"):
             train(zero, model, count=1)
 

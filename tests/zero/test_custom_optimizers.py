@@ -95,9 +95,7 @@ class Late(optim.SGD):
 
 
 LATER = {
-    "a sum over all": lambda group, p, state: group.update(
-        lr=0.9 * group["lr"] + 0.01 / (1 + p.grad.abs().sum().item())
-    ),
+    "a sum over all": lambda group, p, state: p.grad.div_(1 + sum(q.grad.abs().sum().item() for q in group["params"])),
     "a mean of rows": lambda group, p, state: p.grad.sub_(p.grad.mean(-1, keepdim=True)),
     "a branch": lambda group, p, state: p.mul_(0.9) if (p > 0.3).any() else None,
     "an index": lambda group, p, state: state["momentum_buffer"][0].zero_(),

@@ -76,7 +76,7 @@ def test_ddp_is_refused_by_name(ranks, place):
         wrapper = DistributedDataParallel(model if place == "around" else model.generator)
         if place == "inside":
             model.generator = wrapper
-        with pytest.raises(TypeError, match="is wrapped in `DistributedDataParallel`. Remove the wrapper"):
+        with pytest.raises(TypeError, match=r"is wrapped in `DistributedDataParallel`\. Remove the wrapper"):
             gan_zero.GANZero(wrapper if place == "around" else model, optimizers)
         assert type(optimizers["generator"]) is torch.optim.Adam
 
