@@ -77,6 +77,7 @@ def count_sharers(tensor: Tensor) -> int:
 # Autograd.
 will_engine_execute_node, current_backward = find("_C._will_engine_execute_node"), find("_C._current_graph_task_id")
 at_end_of_backward = find("autograd.Variable._execution_engine.queue_callback")
+accumulation_hooks = _getter("_post_accumulate_grad_hooks", Tensor)  # By their handles' ids, in order; or `None`.
 push_saved_tensors_hooks = find("_C._autograd._push_saved_tensors_default_hooks")
 pop_saved_tensors_hooks = find("_C._autograd._pop_saved_tensors_default_hooks")
 top_saved_tensors_hooks = functools.partial(find("_C._autograd._top_saved_tensors_default_hooks"), False)

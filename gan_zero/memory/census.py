@@ -94,11 +94,11 @@ def _gradients(state: ShardedState) -> Iterator[_Holding]:
 
 
 def _optimizers(state: ShardedState) -> Iterator[_Holding]:
-    for name, player in state.players.items():
+    for player in state.all_players:
         masters = [slot.master for slot in player.slots.values() if slot.master is not slot.weight]
         for value in tree_leaves([masters, list(player.optimizer.state.values())]):
             if isinstance(value, Tensor):
-                yield _Holding(value, name, "optimizer", state.settings.offload_optimizer)
+                yield _Holding(value, player.name, "optimizer", state.settings.offload_optimizer)
 
 
 def _averages(state: ShardedState) -> Iterator[_Holding]:

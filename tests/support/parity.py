@@ -48,7 +48,8 @@ def assert_same_weights(model, plain_model, **tolerance):
 
 def assert_same_optimizer(optimizer, plain_optimizer, **tolerance):
     found, expected = optimizer.state_dict(), plain_optimizer.state_dict()
-    assert_same(found["state"], {key: state for key, state in expected["state"].items() if state}, **tolerance)
+    states = ({key: state for key, state in each["state"].items() if state} for each in (found, expected))
+    assert_same(*states, **tolerance)
     for group, plain_group in zip(found["param_groups"], expected["param_groups"], strict=True):
         assert {key: group[key] for key in plain_group} == plain_group
 

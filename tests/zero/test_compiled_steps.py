@@ -5,11 +5,10 @@ import os
 from unittest import mock
 
 import pytest
-import pytorch_lightning as pl
 import torch
-from lightning_support import Scheduled, add_networks, loader, trainer
+from lightning_support import PLAIN, Manual, Scheduled, loader, trainer
 from parity import assert_same_weights, build, every_stage, shard, train
-from plain_torch import Plain, alternate, average_gradients, batches, d_loss, g_loss, two_optimizers
+from plain_torch import Plain, alternate, average_gradients, batches, d_loss, g_loss
 from torch._dynamo import convert_frame
 
 import gan_zero
@@ -63,34 +62,11 @@ def test_a_compiled_step(ranks, stage, loop):
     ranks(2).run(job, timeout=120)
 
 
-class Manual(pl.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.automatic_optimization = False
-        add_networks(self)
-
-    def configure_optimizers(self):
-        return list(two_optimizers(self).values())
-
-    def training_step(self, batch):
-        (real, z), (for_generator, for_discriminator) = batch, self.optimizers()
-        self.update(for_discriminator, lambda: d_loss(self, real, self.generator(z)))
-        self.update(for_generator, lambda: g_loss(self, self.generator(z)))
-
-    def update(self, optimizer, loss):
-        self.toggle_optimizer(optimizer)
-        optimizer.zero_grad()
-        self.manual_backward(loss())
-        optimizer.step()
-        self.untoggle_optimizer(optimizer)
-
-
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("cls", [Manual, Scheduled])
 def test_a_compiled_lightning_module(ranks, stage, cls):
     def job():
-        plain_model, optimizers = build()
-        train(Plain(plain_model, optimizers), plain_model, count=3)
+        trainer(PLAIN).fit(plain_model := cls(), loader(batches(3)))
         module = cls()
         is_told = cls is Scheduled and torch.distributed.get_rank() == 0
         notice = pytest.warns(UserWarning, match="`compile: true`") if is_told else contextlib.nullcontext()

@@ -1,15 +1,16 @@
-"""Seeded random programs of backward, zero_grad, freeze, clip and step, run by gan_zero and by plain torch."""
+"""Seeded random programs of backward, zero_grad, freeze, clip, step and more, run by gan_zero and by plain torch."""
 
+import copy
 import random
 
 import pytest
 import torch
 from parity import assert_same, assert_same_optimizer, assert_same_weights, build, every_stage, shard
-from plain_torch import WIDTH, Plain, adam, batches, mlp, sgd
+from plain_torch import WIDTH, Plain, adam, average_gradients, batches, mlp, sgd
 from torch import nn
 
 PLAYERS = ("a", "b", "c")
-LENGTH = 40
+LENGTH = 60
 
 
 def model():
@@ -21,6 +22,62 @@ def optimizers(model):
     return {name: makers[name](model[name].parameters()) for name in PLAYERS}
 
 
+class Tuned(torch.optim.SGD):
+    """It stops being elementwise at its third step, and has a method that rewrites the weights."""
+
+    def step(self):
+        group = self.param_groups[0]
+        group["steps"] = group.get("steps", 0) + 1
+        for p in group["params"] if group["steps"] > 2 else ():
+            if p.grad is not None:
+                p.grad.div_(1 + p.grad.norm())
+        super().step()
+
+    @torch.no_grad()
+    def rewind(self):
+        for p in self.param_groups[0]["params"]:
+            if (momentum := self.state[p].get("momentum_buffer")) is not None:
+                p.add_(momentum, alpha=0.05)
+
+
+def replace(run, network, name, shared):
+    make = shared.choice([adam, sgd, torch.optim.Adafactor, lambda params: Tuned(params, 0.05, momentum=0.5)])
+    run.optimizers[name] = make(network.parameters())
+
+
+def grow(run, network, name, shared):
+    torch.manual_seed(shared.randrange(100))
+    network.append(added := mlp(WIDTH, WIDTH))
+    run.optimizers[name].add_param_group({"params": added.parameters()})
+
+
+def assign(run, network, name, shared):
+    for p in shared.sample(list(network.parameters()), 2):
+        p.data = 0.9 * p.data.t().contiguous().t()
+
+
+def reload(run, network, name, shared):
+    network.load_state_dict({key: 0.9 * value for key, value in network.state_dict().items()})
+    run.optimizers[name].load_state_dict(copy.deepcopy(run.optimizers[name].state_dict()))
+
+
+def rewind(run, network, name, shared):
+    if isinstance(run.optimizers[name], Tuned):
+        run.optimizers[name].rewind()
+
+
+RARE = {change.__name__: change for change in (replace, grow, assign, reload, rewind)}
+
+
+def backward(run, model, loss, *, is_bare, **options):
+    if not is_bare:
+        run.backward(loss, **options)
+    else:
+        loss.backward(**options)
+        if isinstance(run, Plain):
+            average_gradients(model)
+
+
 def execute(run, model, seed, rank_salt):
     """`rank_salt` makes each rank go through other networks."""
     shared, own = random.Random(seed), random.Random(f"{seed}/{rank_salt}")
@@ -28,15 +85,20 @@ def execute(run, model, seed, rank_salt):
     for real, _ in batches(LENGTH):
         name = shared.choice(PLAYERS)
         optimizer, params = run.optimizers[name], list(model[name].parameters())
-        action = shared.choice(["backward"] * 4 + ["step"] * 3 + ["zero", "freeze", "clip", "read"])
-        if action == "zero" or (name in stepped and action in ("step", "clip", "read")):
+        action = shared.choice(
+            ["backward"] * 4 + ["step"] * 3 + ["zero", "freeze", "clip", "read"] + [*RARE, "replace"]
+        )
+        if action in RARE:
+            RARE[action](run, model[name], name, shared)
+        elif action == "zero" or (name in stepped and action in ("step", "clip", "read")):
             shared.choice([optimizer, model[name]]).zero_grad(set_to_none=shared.random() < 0.7)
             stepped.discard(name)
         elif action == "backward":
             x = real.requires_grad_()
             for _ in range(own.randint(1, 3)):
                 x = own.choice(model[own.choice(PLAYERS)])(x)
-            run.backward(x.square().mean(), retain_graph=True)
+            is_bare = rank_salt is None and shared.random() < 0.4  # It must reach a parameter on all ranks or none.
+            backward(run, model, x.square().mean(), is_bare=is_bare, retain_graph=True)
             if shared.random() < 0.3:
                 run.backward(x.mean())
         elif action == "step":
@@ -60,7 +122,7 @@ def execute(run, model, seed, rank_salt):
 def test_random_programs_equal_plain_torch(ranks, size, stage):
     def job():
         for seed in range(10 * size + stage, 160, 40):
-            salt = torch.distributed.get_rank() if stage < 3 and seed % 80 < 40 else 0
+            salt = torch.distributed.get_rank() if stage < 3 and seed % 80 < 40 else None
             plain_model, plain_optimizers = build(model, optimizers)
             expected = execute(Plain(plain_model, plain_optimizers), plain_model, seed, salt)
             zero, sharded = shard(stage, model, optimizers)

@@ -60,6 +60,12 @@ def hook_gradients(slots: Iterable[Slot], arrive: Callable[[int], None]) -> list
     return hooks
 
 
+def has_users_hook(slot: Slot) -> bool:
+    """Whether a hook of the user's looks at `p.grad` during backward."""
+    hooks = torch_private.accumulation_hooks(slot.param)
+    return bool(hooks) and any(getattr(hook, "func", None) is not _call for hook in hooks.values())
+
+
 @uncompiled
 def _call(method: "weakref.WeakMethod[Callable[[int], None]]", bit: int, param: Tensor) -> None:
     if (arrive := method()) is not None and param.grad is not None:

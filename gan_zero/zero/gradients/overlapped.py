@@ -13,7 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from gan_zero import torch_private
 from gan_zero.comm.group import Group
-from gan_zero.zero.gradients.bare_backward import hook_gradients
+from gan_zero.zero.gradients.bare_backward import has_users_hook, hook_gradients
 from gan_zero.zero.gradients.placeholders import Consumed
 from gan_zero.zero.gradients.reduce_scatter import ShardedGradients
 from gan_zero.zero.layout import Bucket, Slot, mask_of
@@ -40,7 +40,7 @@ class OverlappedGradients(ShardedGradients):
         self._closers: set[int] = set()
         self._latest: int | None = None
         self._accumulators: dict[Slot, Any] = {}
-        self._hooks = hook_gradients(self._sharded, self.arrive)
+        self._hooks = dict(zip(self._sharded, hook_gradients(self._sharded, self.arrive), strict=True))
 
     def finish_bare(self, reached: int) -> None:
         def arrive_at_once() -> None:
@@ -50,13 +50,14 @@ class OverlappedGradients(ShardedGradients):
 
     def unhook(self) -> None:
         super().unhook()
-        for hook in self._hooks:
+        for hook in self._hooks.values():
             hook.remove()
 
     def drop_accumulators(self) -> None:
         self._accumulators.clear()
 
     def _run(self, run: Callable[[], None], scale: float) -> None:
+        self._keep_hooks_last()
         self._scale, self._unreduced, self._awaited, self._sent = scale, 0, {}, set()
         try:
             super()._run(run, scale)
@@ -70,6 +71,13 @@ class OverlappedGradients(ShardedGradients):
         finally:
             self._scale = None
         self._finish(0)
+
+    def _keep_hooks_last(self) -> None:
+        """A hook that the user has added since must have its say before the gradient leaves."""
+        for slot, hook in self._hooks.items():
+            if next(reversed(torch_private.accumulation_hooks(slot.param))) > hook.id and has_users_hook(slot):
+                hook.remove()
+                [self._hooks[slot]] = hook_gradients([slot], self.arrive)
 
     def _settle(self) -> None:
         if self._whole_buckets:

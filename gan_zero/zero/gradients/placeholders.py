@@ -51,7 +51,9 @@ class Placeholder(Tensor):
 
     @classmethod
     def shaped_like(cls, param: Tensor) -> Any:
-        return torch_private.make_wrapper_subclass(cls, param.shape, dtype=param.dtype, device=param.device)
+        made = torch_private.make_wrapper_subclass(cls, param.shape, dtype=param.dtype, device=param.device)
+        torch_private.forbid_raw_access(made)
+        return made
 
     @uncompiled
     def values_or_raise(self) -> Tensor:
@@ -74,6 +76,9 @@ class Placeholder(Tensor):
             self.values_or_raise().data = value
 
     def detach(self) -> Tensor:
+        return self
+
+    def share_memory_(self) -> Tensor:
         return self
 
     def tolist(self) -> Any:

@@ -11,6 +11,7 @@ from gan_zero import torch_private
 from gan_zero.comm import collectives
 from gan_zero.comm.group import Group
 from gan_zero.zero.gradients.all_reduce import Gradients, Pieces, require_dense, unscale
+from gan_zero.zero.gradients.bare_backward import has_users_hook
 from gan_zero.zero.gradients.placeholders import Consumed, Parts, Pending, Placeholder
 from gan_zero.zero.layout import HALF, Bucket, Slot, mask_of
 
@@ -92,6 +93,13 @@ class ShardedGradients(Gradients):
     def _run(self, run: Callable[[], None], scale: float) -> None:
         self._norms.clear()
         run()
+
+    def backward(self, run: Callable[[], None], scale: float = 1.0, *, settle: bool = True) -> None:
+        # Such a hook must find what it does under DDP: the mean so far, plus this rank's new gradient.
+        for slot in self._sharded:
+            if type(gradient := slot.param.grad) is Pending and slot.param.requires_grad and has_users_hook(slot):
+                slot.param.grad = gradient.values_or_raise()
+        super().backward(run, scale, settle=settle)
 
     def _locals(self) -> list[Tensor]:
         found = (self._local(slot) for slot in self._slots if slot.param.requires_grad)

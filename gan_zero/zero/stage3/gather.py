@@ -25,7 +25,7 @@ class GatheredWeights:
     def __init__(self, group: Group, device: torch.device) -> None:
         self._group, self._device = group, device
         self.held: set[Shard] = set()  # Whole or arriving.
-        self.by_address: dict[int, Shard] = {}  # Gathered values, each at the start of a storage of its own.
+        self._by_address: dict[int, Shard] = {}  # Gathered values, each at the start of a storage of its own.
 
     def request(self, shards: Iterable[Shard]) -> None:
         """Collective: begin one gather of those that are not held."""
@@ -38,7 +38,7 @@ class GatheredWeights:
                 for shard, whole in zip(missing, finish(), strict=True):
                     shard.arriving = None
                     self.hold(shard, whole)
-                    self.by_address[whole.data_ptr()] = shard
+                    self._by_address[whole.data_ptr()] = shard
 
         for shard in missing:
             shard.arriving = arrive
@@ -63,14 +63,19 @@ class GatheredWeights:
             with outside_autograd():
                 torch_private.foreach_copy_([shard.whole for shard in batch], finish())
 
+    def find(self, tensor: Tensor) -> Shard | None:
+        """The one whose whole values this tensor is a view of. Those may have moved, as in `share_memory_`."""
+        shard = self._by_address.get(address := tensor.untyped_storage().data_ptr())
+        return shard if shard is not None and shard.whole is not None and shard.whole.data_ptr() == address else None
+
     def hold(self, shard: Shard, whole: Tensor) -> None:
         shard.whole = whole
         self.held.add(shard)
 
     def release(self, shard: Shard) -> None:
         self.wait([shard])
-        if shard.whole is not None and self.by_address.get(shard.whole.data_ptr()) is shard:
-            del self.by_address[shard.whole.data_ptr()]
+        if shard.whole is not None and self._by_address.get(shard.whole.data_ptr()) is shard:
+            del self._by_address[shard.whole.data_ptr()]
         shard.whole = None
         self.held.discard(shard)
 

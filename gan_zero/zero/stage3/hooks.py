@@ -119,7 +119,7 @@ def _pack(
 ) -> Callable[[], Tensor]:
     """Only the innermost hooks apply, so what is not a weight is passed on to `outer`: checkpointing's, say."""
     if type(tensor) in (Tensor, BoundParameter) and tensor.layout == torch.strided and not tensor.is_nested:
-        shard = coordinator.gathered.by_address.get(tensor.untyped_storage().data_ptr())
+        shard = coordinator.gathered.find(tensor)
         if shard is not None and tensor.dtype == shard.stub.dtype and not shard.private:
             return _by_reference(shard, tensor)
         if cast is not None and tensor.dtype != cast.stub.dtype and tensor.numel() == cast.stub.numel():

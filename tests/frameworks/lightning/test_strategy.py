@@ -8,61 +8,12 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
-from lightning_support import PLAIN, Scheduled, add_networks, loader, trainer
-from parity import assert_same, assert_same_optimizer, assert_same_weights, build, every_stage, train
-from plain_torch import LATENT, WIDTH, Plain, adam, alternate, batches, d_loss, g_loss, mlp, two_optimizers
+from lightning_support import Manual, Scheduled, add_networks, against_ddp, loader, trainer
+from parity import assert_same, assert_same_weights, build, every_stage, train
+from plain_torch import LATENT, WIDTH, Plain, adam, alternate, batches, d_loss, g_loss, mlp
 from torch import nn
 
 import gan_zero
-
-
-class ManualLoop:
-    def __init__(self):
-        super().__init__()
-        self.automatic_optimization = False
-        add_networks(self)
-
-    def configure_optimizers(self):
-        optimizers = list(two_optimizers(self).values())
-        return optimizers, [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8) for optimizer in optimizers]
-
-    def training_step(self, batch):
-        (real, z), (opt_g, opt_d) = batch, self.optimizers()
-        for optimizer, algorithm in ((opt_d, "norm"), (opt_g, "value")):
-            self.toggle_optimizer(optimizer)
-            optimizer.zero_grad()
-            fake = self.generator(z)
-            self.manual_backward(d_loss(self, real, fake) if optimizer is opt_d else g_loss(self, fake))
-            self.clip_gradients(optimizer, 0.05, algorithm)
-            optimizer.step()
-            self.untoggle_optimizer(optimizer)
-        for scheduler in self.lr_schedulers():
-            scheduler.step()
-
-    def validation_step(self, batch):
-        self.log("score", self.discriminator(self.generator(batch[1])).mean(), sync_dist=True)
-
-    test_step = validation_step
-
-    def predict_step(self, batch):
-        return self.generator(batch[1])
-
-
-class Manual(ManualLoop, pl.LightningModule):
-    pass
-
-
-def against_ddp(stage, make, script=lambda run, module: run.fit(module, loader(batches())), options=dict):
-    runs, modules, results = [], [], []
-    for strategy in (PLAIN, stage):
-        runs.append(trainer(strategy, **options()))
-        modules.append(make())
-        results.append(script(runs[-1], modules[-1]))
-    assert_same(results[1], results[0])
-    assert_same_weights(modules[1], modules[0])
-    assert runs[1].global_step == runs[0].global_step
-    for optimizer, plain_optimizer in zip(runs[1].optimizers, runs[0].optimizers, strict=True):
-        assert_same_optimizer(optimizer, plain_optimizer)
 
 
 @every_stage
