@@ -93,7 +93,7 @@ class _Copies(TorchFunctionMode):
             return None
         if isinstance(target := weight_behind(target), nn.Parameter) or target in self._targets:
             return target
-        lent = [holder.gathered.by_address.get(target.data_ptr()) for holder in self._holders]
+        lent = [holder.gathered.find(target) for holder in self._holders]
         candidates = [self._by_identity.get(place), *(shard.param for shard in lent if shard is not None)]
         return next((each for each in candidates if identity(each) == place), None)
 
