@@ -57,7 +57,7 @@ def _plan(arguments: argparse.Namespace) -> None:
             "If you thaw them, add their gradients and optimizer state."
         )
     for name, obstacle in estimator.unsharded.items():
-        print(f'The optimizer of "{name}" needs whole tensors, as {obstacle}. So every rank keeps its whole state.')
+        print(f'The optimizer of "{printable(name)}" keeps its whole state on every rank, as {obstacle}.')
 
 
 def _counts(text: str) -> list[int]:

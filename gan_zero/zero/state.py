@@ -141,7 +141,8 @@ class ShardedState:
                 'A bare `loss.backward()` can\'t scale the loss, as "16-mixed" must. Call `zero.backward(loss)`, or '
                 "under Lightning `self.manual_backward(loss)`, and remove any `GradScaler` of your own."
             )
-        self.gradients.finish_bare(reached)
+        with BareBackwards.unwatched():
+            self.gradients.finish_bare(reached)
         self.weights.end_pass()
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:

@@ -182,11 +182,11 @@ def lazy():
 """
 
 
-def test_an_optimizer_that_cannot_be_sharded_gets_stage_0_only(capsys):
+def test_an_optimizer_that_needs_whole_tensors_is_named(capsys):
     Path("faulty.py").write_text(FAULTY)
     text = plan(capsys, "faulty.py:Factored", "in_features=1000", "out_features=1000", "--precision", "32-true")
     assert re.search(r"stage 0 +8.0 MB", text)
-    assert "stage 1" not in text and "runs at stage 0 only" in text
+    assert "stage 3" in text and "keeps its whole state on every rank, as it calls" in text
 
 
 @pytest.mark.parametrize(

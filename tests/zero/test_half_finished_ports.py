@@ -69,6 +69,20 @@ def test_a_bare_backward_cannot_scale_the_loss(ranks):
     ranks(1).run(job)
 
 
+@pytest.mark.parametrize("stage", [1, 2])
+def test_a_hook_cannot_read_what_a_bare_backward_accumulates(ranks, stage):
+    def job():
+        _zero, model = shard(stage)
+        real, seen = batches(1)[0][0], []
+        model.discriminator[0].bias.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.clone()))
+        model.discriminator(real).sum().backward()
+        with pytest.raises(RuntimeError, match=r"A hook reads.*Call `zero\.backward\(loss\)`"):
+            model.discriminator(real).sum().backward()
+        assert len(seen) == 1
+
+    ranks(2).run(job)
+
+
 @pytest.mark.parametrize("place", ["inside", "around", "beside"])
 def test_ddp_is_refused_by_name(ranks, place):
     def job():

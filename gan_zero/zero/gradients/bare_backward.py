@@ -33,6 +33,15 @@ class BareBackwards:
         finally:
             cls._unwatched -= 1
 
+    @classmethod
+    def refuse_reading(cls, slot: Slot) -> None:
+        """Before a sharded gradient is read. Only a backward that we start can set this rank's part aside first."""
+        if not cls._unwatched and torch_private.in_backward() and has_users_hook(slot):
+            raise RuntimeError(
+                f"A hook reads the gradient of {slot.name} while a bare `loss.backward()` adds to it, and would not "
+                "find this rank's own. Call `zero.backward(loss)`, or under Lightning `self.manual_backward(loss)`."
+            )
+
     def watch(self, slots: Iterable[Slot]) -> None:
         self._hooks += hook_gradients(slots, self._arrive)
 

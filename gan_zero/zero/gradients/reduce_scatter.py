@@ -11,7 +11,7 @@ from gan_zero import torch_private
 from gan_zero.comm import collectives
 from gan_zero.comm.group import Group
 from gan_zero.zero.gradients.all_reduce import Gradients, Pieces, require_dense, unscale
-from gan_zero.zero.gradients.bare_backward import has_users_hook
+from gan_zero.zero.gradients.bare_backward import BareBackwards, has_users_hook
 from gan_zero.zero.gradients.placeholders import Consumed, Parts, Pending, Placeholder
 from gan_zero.zero.layout import HALF, Bucket, Slot, mask_of
 
@@ -64,6 +64,7 @@ class ShardedGradients(Gradients):
 
     def make_whole(self, slot: Slot) -> Tensor:
         """Collective: put the true gradient in `p.grad`, where it then counts as a contribution that all ranks make."""
+        BareBackwards.refuse_reading(slot)
         pieces = self.collect(self._pending_beside(slot), f"reading the gradient of {slot.name}")
         piece = pieces[slot] if slot.size else torch.empty(0, device=self.device)
         assert piece is not None
@@ -76,6 +77,7 @@ class ShardedGradients(Gradients):
 
     def norm_of(self, slot: Slot, order: float) -> Tensor:
         """Collective. Callers go through a player's parameters one by one, so the first call answers for all."""
+        BareBackwards.refuse_reading(slot)
         if (slot, order) not in self._norms:
             pieces = self.collect(self._pending_beside(slot), f"taking the norm of the gradient of {slot.name}")
             norms = self.clipper(pieces).each_norm(order)
