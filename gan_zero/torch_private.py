@@ -41,7 +41,7 @@ foreach_clamp_max_, foreach_clamp_min_ = find("_foreach_clamp_max_"), find("_for
 foreach_copy_, foreach_lerp_, foreach_norm = find("_foreach_copy_"), find("_foreach_lerp_"), find("_foreach_norm")
 foreach_mul, foreach_mul_, chunk_cat = find("_foreach_mul"), find("_foreach_mul_"), find("_chunk_cat")
 tree_leaves, tree_map_only = find("utils._pytree.tree_leaves"), find("utils._pytree.tree_map_only")
-tree_map = find("utils._pytree.tree_map")
+tree_map, register_pytree_node = find("utils._pytree.tree_map"), find("utils._pytree.register_pytree_node")
 
 # Operators.
 TorchDispatchMode: Any = find("utils._python_dispatch.TorchDispatchMode")

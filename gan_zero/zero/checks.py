@@ -13,6 +13,7 @@ from gan_zero.zero.layout import Slot, assign_slots, overlapping, sharing_memory
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3.parameter import shard_of
 from gan_zero.zero.stage3.weights import is_shardable
+from gan_zero.zero.weights.drift import checksums_in
 
 
 def checked_slots(model: nn.Module, optimizers: Mapping[str, Optimizer], settings: Settings) -> dict[Tensor, Slot]:
@@ -46,6 +47,11 @@ def facts(
             options = {key: value for key, value in group.items() if isinstance(value, int | float | tuple)}
             found.append(f'{type(optimizer).__name__} {options} for "{name}"')
             found += [f'{slots[param].name} in the optimizer of "{name}"' for param in group["params"]]
+        # State for a vector may be the slice of an earlier, sharded optimizer.
+        for param in (param for group in optimizer.param_groups for param in group["params"] if param.ndim > 1):
+            whole = [each for each in optimizer.state.get(param, {}).values() if getattr(each, "ndim", 0) > 1]
+            if settings.stage and whole:
+                found.append(f"optimizer state for {slots[param].name} with the checksums {checksums_in(whole)}")
     return found
 
 

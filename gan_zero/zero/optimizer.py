@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import inspect
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -13,8 +15,11 @@ from gan_zero import torch_private
 from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.player import Player
 from gan_zero.zero.saving import optimizer_state
+from gan_zero.zero.stepping.on_slices import OnSlices, SlicedParameter
 from gan_zero.zero.stepping.presenter import Presenter
 from gan_zero.zero.stepping.trial import own_methods
+
+_ATTRIBUTES = ("defaults", "param_groups", "state")  # We use these ourselves, even if a class makes them properties.
 
 
 class PlayerOptimizer(Optimizer):
@@ -31,6 +36,7 @@ class PlayerOptimizer(Optimizer):
         torch_private.note_step(self)
         if args and (args[0] is None or callable(args[0])):
             kwargs["closure"], args = args[0], args[1:]
+        optimizer_state.slice_assigned(self._player)
         with self._player.observer.watching_step(self._player.name):
             return self._player.step(*args, **kwargs)
 
@@ -91,25 +97,37 @@ class _Underneath(Optimizer):
 
 @functools.cache
 def _subclass_of(cls: type[Optimizer]) -> type[PlayerOptimizer]:
-    methods = {name: _presented(cls, name) for name in own_methods(cls) - vars(PlayerOptimizer).keys()}
-    return type(cls.__name__, (PlayerOptimizer, cls, _Underneath), methods)
+    members: dict[str, Any] = {name: _presented(getattr(cls, name)) for name in own_methods(cls)}
+    for name, member in inspect.getmembers_static(cls, lambda member: isinstance(member, property)):
+        if name not in _ATTRIBUTES:
+            members[name] = member.getter(_presented_getter(member.fget))
+    members = {name: member for name, member in members.items() if name not in vars(PlayerOptimizer)}
+    # Python takes the memory layout from the first base, and lets an object change its class only if that stays.
+    layout = type(cls.__name__, (cls,), {})
+    return type(cls.__name__, (layout, PlayerOptimizer, cls, _Underneath), members)
 
 
-def _presented(cls: type[Optimizer], name: str) -> Callable[..., Any]:
+def _presented(function: Callable[..., Any]) -> Callable[..., Any]:
     """A method of the user's class, which finds its parameters and its state alike, as it does in a step."""
 
-    @functools.wraps(getattr(cls, name))
+    @functools.wraps(function)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         player = self._player
         if player.presenter.is_running:
-            return getattr(cls, name)(player.optimizer, *args, **kwargs)
+            return function(player.optimizer, *args, **kwargs)
         player.follow()
         with _running(presenter := player.presenter):
             args, kwargs = torch_private.tree_map(functools.partial(_as_argument, presenter), (args, kwargs))
-            result = getattr(cls, name)(player.optimizer, *args, **kwargs)
-        return _Context(presenter, result) if isinstance(result, contextlib.AbstractContextManager) else result
+            result = function(player.optimizer, *args, **kwargs)
+        return _as_result(presenter, result)
 
     return uncompiled(method)
+
+
+def _presented_getter(getter: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Whole state needs no help, and one rank must be able to read a property alone."""
+    presented = _presented(getter)
+    return lambda self: (presented if isinstance(self._player.presenter, OnSlices) else getter)(self)
 
 
 @contextlib.contextmanager
@@ -125,6 +143,26 @@ def _as_argument(presenter: Presenter, value: Any) -> Any:
     if callable(value) and not isinstance(value, type | nn.Module | Optimizer):
         return lambda *args, **kwargs: presenter.suspended()(value)(*args, **kwargs)
     return presenter.stand_in_for(value)
+
+
+def _as_result(presenter: Presenter, result: Any) -> Any:
+    if isinstance(result, contextlib.AbstractContextManager):
+        return _Context(presenter, result)
+    if inspect.isgenerator(result):
+        return _items(presenter, result)
+    if any(isinstance(leaf, SlicedParameter) for leaf in torch_private.tree_leaves(result)):
+        return torch_private.tree_map_only(SlicedParameter, lambda shown: shown.elements.slot.param, result)
+    return result
+
+
+def _items(presenter: Presenter, generator: Iterator[Any]) -> Iterator[Any]:
+    """What a method that yields returns. Its code runs for each item."""
+    while True:
+        with _running(presenter):
+            found = list(itertools.islice(generator, 1))
+        if not found:
+            return
+        yield _as_result(presenter, found[0])
 
 
 class _Context(contextlib.ContextDecorator):

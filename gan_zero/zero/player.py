@@ -38,6 +38,7 @@ class Player:
         self.scale_in_use: LossScale | None = None
         self.blocked: str | None = None  # Why it can't step now.
         self.had_gradients = False  # At its last step, on any rank.
+        self.loaded: list[int] | None = None  # Checksums of a loaded state, until the ranks have compared them.
         self._updates = 0
         closure = closure_parameter(self.optimizer_class)
         self._takes_closure = closure is not None and not self.traits.is_stock
@@ -65,6 +66,7 @@ class Player:
             raise RuntimeError(f'"{self.name}" can\'t step {self.blocked}')
         with self.presenter.suspended():  # One of the optimizer's own methods may have called this.
             self.follow()
+            self.require_same_state()
             has_checks = self.rules is not None or self.scale_in_use is not None  # They come between closure and step.
             if self._needs_closure or (
                 self.traits.drives_closure and self._takes_closure and closure and not has_checks
@@ -87,6 +89,17 @@ class Player:
         pieces = self._collect_to_clip(parameters)
         self._gradients.clipper(pieces).clip_value(limit)
         self._gradients.edited(pieces)
+
+    def require_same_state(self) -> None:
+        """Collective after `load_state_dict`, which is not: ranks may take turns at it, to save memory."""
+        if self.loaded is not None:
+            found = self.group.collect(f'comparing the loaded optimizer state of "{self.name}"', self.loaded)
+            if any(each != found[0] for each in found):
+                raise RuntimeError(
+                    f'The ranks have loaded different states into the optimizer of "{self.name}", and each keeps only '
+                    "a part. Call `optimizer.load_state_dict` with the same state on every rank."
+                )
+            self.loaded = None
 
     def slot_of(self, param: Tensor) -> Slot:
         if (slot := self.slots.get(id(param))) is None:

@@ -142,7 +142,9 @@ class ShardedState:
                 "under Lightning `self.manual_backward(loss)`, and remove any `GradScaler` of your own."
             )
         with BareBackwards.unwatched():
-            self.gradients.finish_bare(reached)
+            known = len(self.slots)
+            self.follow()  # Nothing has watched the parameters that this adds, so all count as reached.
+            self.gradients.finish_bare(reached | (1 << len(self.slots)) - (1 << known))
         self.weights.end_pass()
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:

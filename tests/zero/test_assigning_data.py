@@ -88,3 +88,13 @@ def test_another_shape_is_refused(ranks, stage):
             resize_and_train()
 
     ranks(2).run(job, disposable=True)
+
+
+def test_swapping_a_sharded_parameter_for_another_tensor_is_refused(ranks):
+    def job():
+        zero, model = shard(3)
+        torch.utils.swap_tensors(model.generator[2].weight, torch.nn.Parameter(torch.ones(11, 13)))
+        with pytest.raises(RuntimeError, match=r"generator\.2\.weight has lost its shard.*`p.data = new`"):
+            train(zero, model, count=1)
+
+    ranks(2).run(job, disposable=True)

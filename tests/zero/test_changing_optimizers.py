@@ -13,7 +13,7 @@ from parity import (
     shard,
     train,
 )
-from plain_torch import WIDTH, Pair, Plain, adam, alternate, batches, g_loss, mlp, sgd, update
+from plain_torch import WIDTH, Pair, Plain, adam, alternate, average_gradients, batches, g_loss, mlp, sgd, update
 from torch import nn
 
 import gan_zero
@@ -206,3 +206,19 @@ def test_two_runs_share_a_frozen_network(ranks, stage):
             assert_same_weights(model, plain_model)
 
     ranks(2).run(job)
+
+
+@every_stage
+def test_a_bare_backward_averages_the_gradients_of_a_new_group(ranks, stage):
+    def loop(run, model, index, real, z):
+        if index == 2:
+            grow_a_group(run, model)
+        model.zero_grad()
+        g_loss(model, model.generator(z)).backward()
+        if isinstance(run, Plain):
+            average_gradients(model)
+        norm = nn.utils.clip_grad_norm_(model.generator.parameters(), 0.05)
+        run.optimizers["generator"].step()
+        return norm
+
+    ranks(2).run(check, stage, loop)

@@ -1,8 +1,10 @@
 """Optimizers that gan_zero knows nothing about, and torch's own that are not elementwise."""
 
+import abc
 import contextlib
 import copy
 import pickle
+import random
 import warnings
 
 import pytest
@@ -315,3 +317,83 @@ def test_a_pickle_or_a_copy_is_the_plain_optimizer(ranks, stage, make):
             assert_same(twin.param_groups[0]["params"], plain["generator"].param_groups[0]["params"])
 
     ranks(2).run(job)
+
+
+class Abstract(abc.ABC, SignMomentum):
+    """Its first base is no optimizer, as in `pytorch_optimizer`."""
+
+
+class Slotted(SignMomentum):
+    __slots__ = ("unused",)
+
+
+class Restless(optim.SGD):
+    """A trial of it must leave its scheduler, its nested counter and Python's random stream alone."""
+
+    def __init__(self, params):
+        super().__init__(params, lr=0.1)
+        self.counts, self.decay = {"steps": [0]}, optim.lr_scheduler.StepLR(self, 2, 0.5)
+        random.seed(0)
+
+    def step(self, closure=None):
+        self.counts["steps"][0] += 1
+        for _, p in with_gradients(self):
+            p.grad.mul_(random.random() + 1 / self.counts["steps"][0])
+        super().step()
+        self.decay.step()
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+@pytest.mark.parametrize("cls", [Abstract, Slotted, Restless])
+def test_unusual_classes(ranks, stage, cls):
+    ranks(2).run(check, stage, optimizers=for_both(cls))
+
+
+class Talkative(SignMomentum):
+    @property
+    def energy(self):
+        return sum(state["mean"].square().sum() for state in self.state.values())
+
+    def ahead(self):
+        for p, state in list(self.state.items()):
+            yield (p.detach() - state["mean"]).sum()
+
+    def freeze_first(self):
+        return [p.requires_grad_(False) for p in self.param_groups[0]["params"][:1]]
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_properties_generators_and_returned_parameters(ranks, stage):
+    def loop(run, model, index, real, z):
+        alternate(run, model, index, real, z)
+        optimizer = run.optimizers["generator"]
+        if index == 2:
+            assert optimizer.freeze_first()[0] is model.generator[0].weight
+        return optimizer.energy, sum(optimizer.ahead())
+
+    ranks(2).run(check, stage, loop, optimizers=for_both(Talkative))
+
+
+@pytest.mark.parametrize("view", [lambda tensor: tensor[:1], lambda tensor: tensor.view(-1)], ids=["rows", "flat"])
+def test_a_view_that_is_kept_in_sharded_state_is_refused(ranks, view):
+    def keep(group, p, state):
+        state["view"] = view(state["momentum_buffer"])
+
+    def job():
+        zero, model = shard(2, optimizers=for_both(lambda params: Late(params, keep)))
+        with warnings.catch_warnings(action="ignore"), pytest.raises(RuntimeError, match="keeps a view of a tensor"):
+            train(zero, model, count=6)
+
+    ranks(2).run(job)
+
+
+@every_stage
+@pytest.mark.parametrize("make", [adam, SignMomentum])
+def test_assigning_whole_tensors_to_the_state(ranks, stage, make):
+    def loop(run, model, index, real, z):
+        for p, state in run.optimizers["generator"].state.items() if index == 2 else ():
+            for key in state.keys() & {"exp_avg", "mean"}:
+                state[key] = torch.linspace(0, 0.1, p.numel()).view(p.shape)
+        alternate(run, model, index, real, z)
+
+    ranks(3).run(check, stage, loop, optimizers=for_both(make))

@@ -85,3 +85,7 @@ def _filling_first(name: str) -> Callable[..., Any]:
 
 for _name in _USES_OF_A_DICT:
     setattr(LazyDict, _name, _filling_first(_name))
+# Torch's `tree_map` would take a subclass of `dict` for a leaf, and leave it as it is.
+torch_private.register_pytree_node(
+    LazyDict, lambda lazy: ([*lazy.values()], [*lazy]), lambda values, keys: dict(zip(keys, values, strict=True))
+)

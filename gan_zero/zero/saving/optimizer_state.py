@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import functools
 import weakref
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, Literal
 
 import torch
@@ -20,9 +20,10 @@ from gan_zero.zero.player import Player
 from gan_zero.zero.saving.stored import Stored, source_of
 from gan_zero.zero.stepping.presenter import Presenter
 from gan_zero.zero.stepping.slices import Elements, Slice
+from gan_zero.zero.weights.drift import checksums_in
 from gan_zero.zero.weights.replicated import Source, fill
 
-_Spares = dict[Slot, dict[str, tuple[Tensor, weakref.ref[Tensor]]]]
+_Spares = dict[Slot, dict[str, tuple[Tensor, Callable[[], Tensor | None]]]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,13 +93,13 @@ class _Quiet:
         return self.presenter.gather(slot, piece)
 
 
-def gather_slices_in(tree: Any) -> Any:
+def gather_slices_in(tree: Any, whole: Callable[[Slice], Tensor] = Slice.whole) -> Any:
     """Collective. An optimizer's own code may have put a `Slice` anywhere."""
     if not any(isinstance(leaf, Slice) for leaf in torch_private.tree_leaves(tree)):
         return tree
     if type(tree) is dict:
-        return {key: gather_slices_in(value) for key, value in tree.items()}
-    return torch_private.tree_map_only(Slice, Slice.whole, tree)
+        return {key: gather_slices_in(value, whole) for key, value in tree.items()}
+    return torch_private.tree_map_only(Slice, whole, tree)
 
 
 @contextlib.contextmanager
@@ -109,19 +110,45 @@ def as_in_plain_torch(player: Player, *, lazily: bool = False) -> Iterator[None]
             yield
             return
         player.follow()
-        with player.presenter.bypassed(), patched(player.optimizer, state=gather(player, lazily=lazily)):
+        player.require_same_state()
+        held, may_edit = player.optimizer.state, has_own_code(player, "state_dict")
+        with player.presenter.bypassed(), patched(player.optimizer, state=gather(player, lazily=lazily or may_edit)):
+            before = {key: copy.copy(each) for key, each in player.optimizer.state.items() if may_edit}
             yield
+            shown = player.optimizer.state
+        if may_edit and shown is not held:
+            _keep_edits(player, before, shown)
+
+
+def _keep_edits(player: Player, before: Mapping[Any, Any], shown: Mapping[Any, Any]) -> None:
+    """Make the user's changes of the state that `gather` showed. What they have not replaced keeps its memory."""
+    spares: _Spares = {
+        slot: {
+            key: (value, lambda: None)
+            for key, value in each.items()
+            if shown.get(slot.param, {}).get(key) is before.get(slot.param, {}).get(key)
+        }
+        for slot, each, _ in entries(player)
+    }
+    with torch.inference_mode(False), torch.no_grad():
+        player.optimizer.state = shown  # type: ignore[assignment]
+        _slice(player, None, spares, maybe_sliced=False)
 
 
 def plain_state_dict(player: Player, *args: Any, **kwargs: Any) -> Any:
     """Collective. The user's class makes it, so any override or hook has its say."""
     with as_in_plain_torch(player):
-        return gather_slices_in(player.optimizer_class.state_dict(player.optimizer, *args, **kwargs))
+        state_dict = player.optimizer_class.state_dict(player.optimizer, *args, **kwargs)
+        return gather_slices_in(state_dict, lambda each: each.whole().cpu())
 
 
 def load_plain(player: Player, *args: Any, **kwargs: Any) -> Any:
+    is_users_call = not player.presenter.is_running  # Our own loading has compared the ranks' checkpoints.
     with loading_plain(player):
-        return player.optimizer_class.load_state_dict(player.optimizer, *args, **kwargs)
+        result = player.optimizer_class.load_state_dict(player.optimizer, *args, **kwargs)
+        if is_users_call and player.group.size > 1 and any(slot.sliced for slot in player.slots.values()):
+            player.loaded = sorted(checksums_in(list(player.optimizer.state.values())))
+        return result
 
 
 @contextlib.contextmanager
@@ -137,6 +164,7 @@ def loading_plain(player: Player, *, recycling: bool = False) -> Iterator[None]:
             yield
             return
         player.follow()
+        player.loaded = None
         groups, is_watched = optimizer.param_groups, has_own_code(player, "load_state_dict")
         if is_watched:
             optimizer.state = gather(player, lazily=True)
@@ -175,6 +203,21 @@ def has_own_code(player: Player, method: Literal["state_dict", "load_state_dict"
 def slice_existing(player: Player, slots: Container[Slot] | None = None) -> None:
     """Keep this rank's part of state that is whole: that of these parameters, or of all."""
     _slice(player, slots, {}, maybe_sliced=True)
+
+
+def slice_assigned(player: Player) -> None:
+    """Keep this rank's part of whole entries that the user has assigned, as in `state[p][key] = zeros_like(p)`."""
+    if player.presenter.is_running:
+        return
+    state, whole = player.optimizer.state, set()
+    for slot in filter(player.presenter.slices_state, player.slots.values()):
+        if slot.shape.numel() > 1 and slot.shape != (slot.size,):
+            for key, value in state.get(slot.param, {}).items():
+                if isinstance(value, Tensor) and value.shape == slot.shape and key not in player.traits.whole_entries:
+                    whole.add(slot)
+    if whole:
+        with torch.no_grad():
+            slice_existing(player, whole)
 
 
 def _spares(player: Player) -> _Spares:

@@ -1,6 +1,8 @@
 """One rank's random generators, as data that loads without pickled code."""
 
+import contextlib
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -25,3 +27,13 @@ def restore(state: dict[str, Any], device: torch.device) -> None:
     np.random.set_state(state["numpy"])
     if device.type == "cuda" and "cuda" in state:
         torch.cuda.set_rng_state(state["cuda"], device)
+
+
+@contextlib.contextmanager
+def kept(device: torch.device) -> Iterator[None]:
+    """A context whose draws leave no trace."""
+    state = capture(device)
+    try:
+        yield
+    finally:
+        restore(state, device)

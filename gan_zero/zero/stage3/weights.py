@@ -116,6 +116,11 @@ class PartitionedWeights(Weights):
         self._quiesce()
         if private := next((slot for slot in slots if self._shards[slot].private), None):
             raise drifted(private.name)
+        if swapped := next((slot for slot in slots if shard_of(slot.param) is not self._shards[slot]), None):
+            raise RuntimeError(
+                f"Parameter {swapped.name} has lost its shard, as happens in `torch.utils.swap_tensors`. Assign "
+                "`p.data = new` instead."
+            )
         self._coordinator.write_back(self._shards[slot] for slot in slots)
         super().before_update(slots)
 

@@ -16,7 +16,7 @@ from gan_zero.zero.gradients.placeholders import Consumed
 from gan_zero.zero.layout import Slot
 from gan_zero.zero.saving.stored import source_of
 from gan_zero.zero.stepping.presenter import Presenter, as_gradient_of
-from gan_zero.zero.stepping.slices import Elements, Slice
+from gan_zero.zero.stepping.slices import Elements, Slice, cannot
 from gan_zero.zero.weights.replicated import Weights
 
 
@@ -43,6 +43,7 @@ class OnSlices(Presenter):
         self._per_element: dict[Slot, set[str]] = collections.defaultdict(set)
         self.shown_gradients: dict[Slot, Tensor | None] = {}
         self._pieces: Pieces | None = None
+        self._viewed: Slot | None = None
         self._is_prepared, self._has_noticed = True, False
 
     def attach(self, slots: Sequence[Slot], weights: Weights, gradients: Gradients) -> None:
@@ -132,6 +133,7 @@ class OnSlices(Presenter):
     def _hide(self) -> list[Slot]:
         self._is_prepared = True
         self._replace_parameters({id(self._params[slot]): slot.param for slot in self.slots})
+        self._viewed = next((slot for slot in self.slots if self._keeps_view(slot)), None)
         written = [slot for slot in self.slots if self._take_weights(slot)]
         for slot, gradient in self.shown_gradients.items():
             self._take_gradient(slot, gradient)
@@ -142,8 +144,23 @@ class OnSlices(Presenter):
                 self._take_state(slot, state.setdefault(slot.param, state.pop(self._params[slot])))
         return written
 
+    def _keeps_view(self, slot: Slot) -> bool:
+        """Whether its state holds another view of the parameter or of an entry. Between calls, that would be a copy."""
+        param = self._params[slot]
+        tensors = [each for each in self.optimizer.state.get(param, {}).values() if isinstance(each, Tensor)]
+        sliced = {each.elements for each in (param, *tensors) if isinstance(each, Slice) and each.shape == slot.shape}
+        wholes = {each.whole.untyped_storage().data_ptr() for each in sliced if each.whole is not None}
+        return any(
+            each.shape != slot.shape and each.elements in sliced
+            if isinstance(each, Slice)
+            else wholes and each.layout == torch.strided and each.untyped_storage().data_ptr() in wholes
+            for each in tensors
+        )
+
     def _take_weights(self, slot: Slot) -> bool:
         param, home = self._params[slot], self._homes[slot]
+        if param.requires_grad != slot.param.requires_grad:
+            slot.param.requires_grad_(param.requires_grad)
         if (assigned := param.elements) is home:
             home.settle()
             return home.is_written
@@ -174,6 +191,8 @@ class OnSlices(Presenter):
                 keys.add(key)
 
     def _publish(self, slots: list[Slot]) -> None:
+        if self._viewed is not None:
+            raise cannot(f"keeps a view of a tensor of {self._viewed.name} in its state")
         self._gather_strays()
         if not slots:
             return

@@ -82,7 +82,7 @@ class Slice(Tensor):
         owner, slot = self.elements.owner, self.elements.slot
         owner.prepare()
         if value.numel() != self.numel():
-            raise _cannot(f"resizes a tensor of {slot.name} by assigning `.data`")
+            raise cannot(f"resizes a tensor of {slot.name} by assigning `.data`")
         if not isinstance(value, Slice) or value.elements.slot is not slot:
             whole = value.whole(to_edit=True) if isinstance(value, Slice) else value.detach()
             value = Slice.of(Elements(owner, slot, whole.new_empty(slot.size), whole), whole.shape)
@@ -123,7 +123,7 @@ class Slice(Tensor):
             drawn = func(elements.piece.new_empty(first.shape), *args[1:], **kwargs or {})
             return _like(first, elements.slot.own(drawn).clone())
         if torch.Tag.inplace_view in func.tags:
-            raise _cannot(f"calls `{func.overloadpacket.__name__}` on a tensor of {elements.slot.name}")
+            raise cannot(f"calls `{func.overloadpacket.__name__}` on a tensor of {elements.slot.name}")
         written = operators.written_arguments(func)
         if not operators.is_elementwise(func):
             elements.owner.notice(func.overloadpacket.__name__)
@@ -135,7 +135,7 @@ class Slice(Tensor):
 torch_private.allow_foreach(Slice)
 
 
-def _cannot(deed: str) -> RuntimeError:
+def cannot(deed: str) -> RuntimeError:
     return RuntimeError(
         f"The optimizer {deed}, which can't be done to a sharded one. Make a new tensor, or use stage 0."
     )

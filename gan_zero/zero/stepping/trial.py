@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gan_zero import torch_private
+from gan_zero.zero.saving import random_state
 from gan_zero.zero.stepping import operators
 
 _TORCH = ("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
@@ -67,7 +68,7 @@ def examine(optimizer: Optimizer, device: torch.device) -> OptimizerTraits:
     values = torch.randn(_STEPS + 1, *_SHAPE, generator=random, dtype=torch.float32, device="cpu").to(device)
     for options in {repr(group): group for group in map(trial_options, optimizer.param_groups)}.values():
         # One that raises may want `train()` called first, say. Nothing follows from that.
-        with contextlib.suppress(Exception), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with contextlib.suppress(Exception), random_state.kept(device):
             _, state = train_copy(optimizer, options, values, watch.step)
             whole_entries.update(key for key, value in state.items() if getattr(value, "shape", None) != _SHAPE)
     return OptimizerTraits(False, watch.obstacle, watch.drives_closure, frozenset(whole_entries))
@@ -94,9 +95,10 @@ def train_copy(
     param, cls = nn.Parameter(values[0].clone()), type(optimizer)
     # The copy shares any native handle with the original, so it must not free it.
     trial: Any = object.__new__(type(cls.__name__, (cls,), {"__del__": lambda self: None}))
+    memo = {id(optimizer): trial}  # A scheduler that the optimizer holds must step the copy.
     for name, value in vars(optimizer).items():
         if name not in ("step", "state", "param_groups"):
-            vars(trial)[name] = type(value)() if name.endswith("_hooks") else copy.copy(value)
+            vars(trial)[name] = type(value)() if name.endswith("_hooks") else copy.deepcopy(value, memo)
     trial.param_groups = [{**copy.deepcopy(options), "params": [param]}]
     trial.state = collections.defaultdict(dict)
     # Some optimizers, Adagrad for one, make their state in the constructor.

@@ -4,11 +4,13 @@ Under DDP such ranks drift apart. Sharding would silently stitch their values to
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gan_zero.comm.group import Group
+from gan_zero.torch_private import tree_leaves
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -28,6 +30,12 @@ def drifted(name: str) -> RuntimeError:
         "same edit on every rank; or make it inside `with gan_zero.gathered(module):`, which keeps rank 0's; or use "
         "stage 0, where ranks may drift apart as under DDP."
     )
+
+
+def checksums_in(tree: Any) -> list[int]:
+    """Of each plain, dense tensor."""
+    tensors = (leaf for leaf in tree_leaves(tree) if type(leaf) is Tensor and leaf.layout == torch.strided)
+    return [int(_checksum(tensor)) for tensor in tensors if not (tensor.is_meta or tensor.is_quantized)]
 
 
 def _checksum(tensor: Tensor) -> Tensor:

@@ -135,6 +135,29 @@ def test_callbacks_that_change_the_training(ranks, stage, cls, name):
     ranks(size).run(against_ddp, stage, cls, options=lambda: {"callbacks": [CALLBACKS[name]()], "max_epochs": 3})
 
 
+class Retreating(torch.optim.SGD):
+    @torch.no_grad()
+    def retreat(self):
+        for p, state in self.state.items():
+            p.add_(state["momentum_buffer"], alpha=0.01)
+
+
+class UsingAMethod(Automatic):
+    def configure_optimizers(self):
+        return Retreating(self.parameters(), lr=0.05, momentum=0.5)
+
+    def on_train_batch_start(self, *_):
+        self.wrapper = [self.optimizers()]
+
+    def on_train_batch_end(self, *_):
+        self.wrapper[0].retreat()
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_lightnings_wrapper_of_a_new_optimizer_has_its_sharded_methods(ranks, stage):
+    ranks(2).run(against_ddp, stage, UsingAMethod, options=lambda: {"callbacks": [Rebuilding()], "max_epochs": 2})
+
+
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("name", ["finetuning", "accumulation"])
 def test_resuming_after_a_callback_has_changed_the_training(ranks, tmp_path, stage, name):

@@ -5,13 +5,14 @@ import warnings
 
 import pytest
 import torch
-from parity import assert_same, train
-from plain_torch import adam, sgd
+import torch.distributed as dist
+from parity import assert_same, build, check, shard, train
+from plain_torch import Plain, adam, alternate, sgd
 from saved_runs import check_resume, counting_gathers, resume, save_trained, start, tensors_of
 from torch.nn.utils import prune
 from torch.utils._pytree import tree_leaves_with_path
 
-from gan_zero import CheckpointError
+from gan_zero import CheckpointError, CollectiveError, GANZero
 from gan_zero.checkpoint import Reader, Writer, to_lightning
 
 
@@ -266,3 +267,73 @@ def test_whole_state_moves_between_stages_and_numbers_of_ranks(ranks, tmp_path, 
     ranks(before[0]).run(lambda: (first(None), first(before[1])))
     for found, expected in ranks(after[0]).run(lambda: (second(after[1], before[1]), second(None, None))):
         assert_same(found, expected)
+
+
+def resetting(parameters):
+    def reset(optimizer):
+        for each in optimizer.state.values():
+            each["exp_avg"] = each["exp_avg"] / each["exp_avg"].norm()
+            each["exp_avg_sq"].mul_(2)
+            each["step"].zero_()
+
+    optimizer = adam(parameters)
+    optimizer.register_state_dict_pre_hook(reset)
+    return optimizer
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_training_goes_on_from_the_state_that_saving_code_leaves(ranks, tmp_path, stage):
+    def loop(run, model, index, real, z):
+        alternate(run, model, index, real, z)
+        if index == 1 and not isinstance(run, Plain):
+            run.save(tmp_path / "saved")
+        elif index in (1, 3):
+            for optimizer in run.optimizers.values():
+                optimizer.state_dict()
+
+    ranks(2).run(check, stage, loop, optimizers=both(resetting))
+
+
+def states_at_two_times():
+    model, optimizers = build()
+    states = []
+    for _ in range(2):
+        train(Plain(model, optimizers), model, count=1)
+        states.append(copy.deepcopy(optimizers["generator"].state_dict()))
+    return states
+
+
+@pytest.mark.parametrize("then", ["step", "save"])
+def test_ranks_that_load_different_states_are_refused(ranks, tmp_path, then):
+    def job():
+        states, (zero, model) = states_at_two_times(), shard(2)
+        zero.optimizers["generator"].load_state_dict(states[dist.get_rank()])
+        with pytest.raises(Exception, match='different states into the optimizer of "generator"'):
+            train(zero, model, count=1) if then == "step" else zero.save(tmp_path / "mixed")
+        assert not (tmp_path / "mixed").exists()
+
+    ranks(2).run(job)
+
+
+def test_ranks_may_take_turns_at_loading_the_same_state(ranks):
+    def loop(run, model, index, real, z):
+        state = states_at_two_times()[0] if index == 1 else None
+        for rank in range(2) if state else ():
+            if rank == dist.get_rank():
+                run.optimizers["generator"].load_state_dict(state)
+            dist.barrier()
+        alternate(run, model, index, real, z)
+
+    ranks(2).run(check, 2, loop)
+
+
+@pytest.mark.parametrize("loaders", [(0, 1), (0,)])
+def test_ranks_that_start_from_different_states_are_refused(ranks, loaders):
+    def job():
+        states, (model, optimizers) = states_at_two_times(), build()
+        if dist.get_rank() in loaders:
+            optimizers["generator"].load_state_dict(states[dist.get_rank()])
+        with pytest.raises(CollectiveError, match=r"optimizer state for generator\.0\.weight"):
+            GANZero(model, optimizers)
+
+    ranks(2).run(job)

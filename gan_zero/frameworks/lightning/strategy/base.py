@@ -43,7 +43,15 @@ class StrategyBase(DDPStrategy):
             return
         if list(state.optimizers.values()) != list(self.optimizers):
             state.replace_optimizers(name_optimizers(self._module, self.optimizers))
+            self._update_wrappers()
         state.follow()
+
+    def _update_wrappers(self) -> None:
+        """Lightning's wrappers took their methods from the plain classes, and the user may hold one already."""
+        wrappers = self._module.optimizers()
+        for wrapper in wrappers if isinstance(wrappers, list) else [wrappers]:
+            cls = type(wrapper)
+            wrapper.__class__ = type(cls.__name__, (cls.__bases__[0], type(wrapper.optimizer)), {})
 
     @property
     def group(self) -> Group:

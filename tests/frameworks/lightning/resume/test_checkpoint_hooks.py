@@ -14,6 +14,7 @@ from pytorch_lightning.callbacks import BackboneFinetuning, LambdaCallback
 from pytorch_lightning.plugins import TorchCheckpointIO
 from saved_runs import counting_gathers, tensors_of
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from gan_zero import CheckpointError, gathered, load_metadata
 from gan_zero.checkpoint import Reader, to_lightning
@@ -98,6 +99,12 @@ class EditedOnSave(GAN):
         self.factor = (checkpoint["size"] + checkpoint["layer"].norm()).item()
 
 
+class Mapped(GAN):
+    def on_save_checkpoint(self, checkpoint):
+        states = checkpoint["optimizer_states"]
+        checkpoint["optimizer_states"] = tree_map_only(torch.Tensor, lambda tensor: 2 * tensor, states)
+
+
 class LeftOut(GAN):
     def __init__(self):
         super().__init__()
@@ -139,7 +146,7 @@ class Rebuilt(GAN):
             optimizer.param_groups[0]["lr"] *= self.global_step
 
 
-@pytest.mark.parametrize("cls", [FreshOptimizers, EditedOnLoad, EditedOnSave, LeftOut, Counted])
+@pytest.mark.parametrize("cls", [FreshOptimizers, EditedOnLoad, EditedOnSave, Mapped, LeftOut, Counted])
 def test_a_modules_hooks_have_their_say(ranks, tmp_path, cls):
     def check():
         expected = resumed(tmp_path, (PLAIN, PLAIN), cls)
