@@ -135,10 +135,10 @@ def test_idle_player_is_untouched_bit_for_bit(ranks, size, stage, idle):
     ranks(size).run(job)
 
 
-def test_stage_1_hooks_no_parameter_and_stage_3_no_empty_module(ranks):
+def test_stage_1_only_watches_for_a_bare_backward_and_stage_3_hooks_no_empty_module(ranks):
     def job():
         _zero, model = shard(1)
-        assert not any(p._post_accumulate_grad_hooks or p._backward_hooks for p in model.parameters())
+        assert all(len(p._post_accumulate_grad_hooks) == 1 and not p._backward_hooks for p in model.parameters())
         assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
         _zero, model = shard(3)
         assert all(bool(module._forward_pre_hooks) == isinstance(module, nn.Linear) for module in model.modules())
