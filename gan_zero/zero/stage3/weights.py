@@ -56,6 +56,11 @@ def unshard(model: nn.Module) -> None:
             hooks.remove(module)
 
 
+def _is_swapped(shard: Shard) -> bool:
+    """A `load_state_dict` that swaps tensors leaves a plain view of the lent values, which follows the updates."""
+    return shard_of(shard.param) is not shard and (shard.whole is None or not shard.param.is_set_to(shard.whole))
+
+
 class PartitionedWeights(Weights):
     """Frozen networks and parameters in no optimizer are partitioned like the players'."""
 
@@ -116,7 +121,7 @@ class PartitionedWeights(Weights):
         self._quiesce()
         if private := next((slot for slot in slots if self._shards[slot].private), None):
             raise drifted(private.name)
-        if swapped := next((slot for slot in slots if shard_of(slot.param) is not self._shards[slot]), None):
+        if swapped := next((slot for slot in slots if _is_swapped(self._shards[slot])), None):
             raise RuntimeError(
                 f"Parameter {swapped.name} has lost its shard, as happens in `torch.utils.swap_tensors`. Assign "
                 "`p.data = new` instead."
