@@ -79,6 +79,9 @@ INSTALLERS += [with_a_new_buffer_and_frozen_weight, swapping_tensors, applying]
 @every_stage
 @pytest.mark.parametrize("install", INSTALLERS)
 def test_what_is_installed_during_training(ranks, stage, install):
+    if install is swapping_tensors and stage == 3 and torch.__version__ < "2.14":
+        pytest.skip("this torch's `swap_tensors` raises an error for a sharded parameter")
+
     def loop(run, model, index, real, z):
         if index == 1:
             install(run, model)
