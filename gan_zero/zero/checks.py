@@ -1,7 +1,7 @@
 """What can't be sharded exactly, refused before the first change to the model or its optimizers."""
 
 import gc
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from gan_zero import torch_private
 from gan_zero.zero.layout import Slot, assign_slots, overlapping, sharing_memory
+from gan_zero.zero.optimizer import player_of
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3.parameter import shard_of
 from gan_zero.zero.stage3.weights import is_shardable
@@ -47,12 +48,16 @@ def facts(
             options = {key: value for key, value in group.items() if isinstance(value, int | float | tuple)}
             found.append(f'{type(optimizer).__name__} {options} for "{name}"')
             found += [f'{slots[param].name} in the optimizer of "{name}"' for param in group["params"]]
-        # State for a vector may be the slice of an earlier, sharded optimizer.
-        for param in (param for group in optimizer.param_groups for param in group["params"] if param.ndim > 1):
-            whole = [each for each in optimizer.state.get(param, {}).values() if getattr(each, "ndim", 0) > 1]
-            if settings.stage and whole:
-                found.append(f"optimizer state for {slots[param].name} with the checksums {checksums_in(whole)}")
+        if settings.stage and player_of(optimizer) is None:
+            found += _loaded_state(optimizer, slots)
     return found
+
+
+def _loaded_state(optimizer: Optimizer, slots: Mapping[Tensor, Slot]) -> Iterator[str]:
+    """What the optimizer brings along. A vector is left out, as it may be the slice of an earlier, sharded one."""
+    for param in (param for group in optimizer.param_groups for param in group["params"] if param.ndim > 1):
+        if whole := [each for each in optimizer.state.get(param, {}).values() if getattr(each, "ndim", 0) > 1]:
+            yield f"optimizer state for {slots[param].name} with the checksums {checksums_in(whole)}"
 
 
 def _check_no_ddp(model: nn.Module) -> None:

@@ -61,7 +61,15 @@ def make_way(model: nn.Module, slots: Mapping[Tensor, Slot], settings: Settings)
 
 def _check_stranger(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """Before any optimizer's step: one that gan_zero was never given may be meant to replace a player's."""
-    if torch.compiler.is_compiling() or isinstance(optimizer, PlayerOptimizer) or optimizer in _checked:
+    if torch.compiler.is_compiling() or isinstance(optimizer, PlayerOptimizer):
+        return
+    for state in (state for state in _latest_first() if not state.closed and state.group.size > 1):
+        if name := next((name for name, each in state.optimizers.items() if each is optimizer), None):
+            raise RuntimeError(
+                f'The new optimizer of "{name}" has not been sharded yet, so it would step on this rank\'s gradients '
+                f'alone. Call `zero.backward(loss)` first, or step with `zero.optimizers["{name}"].step()`.'
+            )
+    if optimizer in _checked:
         return
     params = [param for group in optimizer.param_groups for param in group["params"]]
     for state in (state for state in _latest_first() if not state.closed):

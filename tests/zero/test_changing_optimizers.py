@@ -222,3 +222,42 @@ def test_a_bare_backward_averages_the_gradients_of_a_new_group(ranks, stage):
         return norm
 
     ranks(2).run(check, stage, loop)
+
+
+class Noting(torch.optim.SGD):
+    """It needs whole tensors, and keeps an entry that differs by rank."""
+
+    def step(self, closure=None):
+        for p in self.param_groups[0]["params"]:
+            p.grad.div_(p.grad.norm())
+            self.state[p]["rank"] = torch.full((2, 2), float(torch.distributed.get_rank()))
+        super().step()
+
+
+def test_a_change_does_not_compare_the_state_of_the_optimizers_that_stay(ranks):
+    def loop(run, model, index, real, z):
+        if index == 1:
+            run.optimizers["discriminator"] = adam(model.discriminator.parameters())
+        alternate(run, model, index, real, z)
+
+    def optimizers(model):
+        return {
+            "generator": Noting(model.generator.parameters(), 0.05),
+            "discriminator": sgd(model.discriminator.parameters()),
+        }
+
+    ranks(2).run(check, 2, loop, optimizers=optimizers)
+
+
+def test_stepping_a_new_player_on_gradients_that_nothing_has_averaged_is_refused(ranks):
+    def job():
+        zero, model = shard(2)
+        model.head = new_layer(model)
+        zero.optimizers["head"] = optimizer = sgd(model.head.parameters())
+        before = model.head.weight.detach().clone()
+        model.head(batches(1)[0][0]).square().mean().backward()
+        with pytest.raises(RuntimeError, match=r'has not been sharded yet.*zero.optimizers\["head"\].step'):
+            optimizer.step()
+        assert torch.equal(model.head.weight, before)
+
+    ranks(2).run(job)
