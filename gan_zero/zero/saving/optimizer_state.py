@@ -113,25 +113,21 @@ def as_in_plain_torch(player: Player, *, lazily: bool = False) -> Iterator[None]
         player.require_same_state()
         held, may_edit = player.optimizer.state, has_own_code(player, "state_dict")
         with player.presenter.bypassed(), patched(player.optimizer, state=gather(player, lazily=lazily or may_edit)):
-            before = {key: copy.copy(each) for key, each in player.optimizer.state.items() if may_edit}
             yield
             shown = player.optimizer.state
         if may_edit and shown is not held:
-            _keep_edits(player, before, shown)
+            _keep_edits(player, shown)
 
 
-def _keep_edits(player: Player, before: Mapping[Any, Any], shown: Mapping[Any, Any]) -> None:
+def _keep_edits(player: Player, shown: Any) -> None:
     """Make the user's changes of the state that `gather` showed. What they have not replaced keeps its memory."""
-    spares: _Spares = {
-        slot: {
-            key: (value, lambda: None)
-            for key, value in each.items()
-            if shown.get(slot.param, {}).get(key) is before.get(slot.param, {}).get(key)
-        }
-        for slot, each, _ in entries(player)
-    }
+    spares: _Spares = collections.defaultdict(dict)
+    for slot, each, _ in entries(player):
+        for key, held in each.items():
+            if isinstance(now := shown.get(slot.param, {}).get(key), Slice) and now.elements.piece.is_set_to(held):
+                spares[slot][key] = held, lambda: None
+    player.optimizer.state = shown
     with torch.inference_mode(False), torch.no_grad():
-        player.optimizer.state = shown  # type: ignore[assignment]
         _slice(player, None, spares, maybe_sliced=False)
 
 
