@@ -13,7 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from gan_zero import torch_private
 from gan_zero.comm.group import Group
-from gan_zero.zero.gradients.bare_backward import has_users_hook, hook_gradients
+from gan_zero.zero.gradients.bare_backward import hook_gradients
 from gan_zero.zero.gradients.placeholders import Consumed
 from gan_zero.zero.gradients.reduce_scatter import ShardedGradients
 from gan_zero.zero.layout import Bucket, Slot, mask_of
@@ -75,7 +75,7 @@ class OverlappedGradients(ShardedGradients):
     def _keep_hooks_last(self) -> None:
         """A hook that the user has added since must have its say before the gradient leaves."""
         for slot, hook in self._hooks.items():
-            if next(reversed(torch_private.accumulation_hooks(slot.param))) > hook.id and has_users_hook(slot):
+            if next(reversed(torch_private.accumulation_hooks(slot.param))) > hook.id:
                 hook.remove()
                 [self._hooks[slot]] = hook_gradients([slot], self.arrive)
 
