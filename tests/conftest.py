@@ -1,4 +1,4 @@
-"""What all tests share: one thread per process, the `ranks` fixture, and the marks `gpu` and `real_gpu`."""
+"""What all tests share: one thread per process, the fixtures for ranks, and the marks `gpu` and `real_gpu`."""
 
 import os
 import sys
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from processes import EMULATED
+from resident_memory import map_large_blocks
 
 os.environ["OMP_NUM_THREADS"] = "1"  # Read when torch is first imported.
 if hasattr(os, "SCHED_BATCH"):
@@ -22,6 +23,24 @@ def ranks():
     pools = Pools()
     yield pools
     pools.close()
+
+
+@pytest.fixture
+def fresh_ranks(ranks):
+    """Like `ranks`, with new processes in which `resident_memory` can measure."""
+    if sys.platform != "linux":
+        pytest.skip("reads /proc")
+    pools = []
+
+    def start(count):
+        ranks(count).close()
+        pools.append(ranks(count))
+        pools[-1].run(map_large_blocks)
+        return pools[-1]
+
+    yield start
+    for pool in pools:
+        pool.close()  # Other tests should meet malloc as users have it.
 
 
 def pytest_runtest_setup(item):

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from resident_memory import extra_bytes
 
 from gan_zero.checkpoint import CheckpointError, Piece, Reader, Snapshot, Writer, is_checkpoint, shards
 from gan_zero.comm.group import Group
@@ -155,28 +156,15 @@ def test_small_tensors_share_their_chunks(tmp_path, chunks_read):
     assert len(chunks_read) == len(set(chunks_read))
 
 
-def extra_peak_megabytes(path):
-    def peak_during(action):
-        def status(field):
-            with open("/proc/self/status") as file:
-                return next(int(line.split()[1]) for line in file if line.startswith(field)) / 1024
+def test_saving_and_reading_hold_no_copy_of_a_tensor(fresh_ranks, tmp_path):
+    def check():
+        values = torch.ones(80 * MB)
+        halves = whole("contiguous", values[: 40 * MB]), Piece("strided", (40 * MB,), 0, values[::2])
+        saving = extra_bytes(lambda: save(tmp_path / "c", *halves))
+        return saving, extra_bytes(lambda: Reader(tmp_path / "c").read_into("strided", 0, values[::2]))
 
-        with open("/proc/self/clear_refs", "w") as file:
-            file.write("5")  # Resets the peak.
-        before = status("VmRSS")
-        action()
-        return status("VmHWM") - before
-
-    values = torch.ones(80 * MB)
-    halves = whole("contiguous", values[: 40 * MB]), Piece("strided", (40 * MB,), 0, values[::2])
-    saving = peak_during(lambda: save(path, *halves))
-    return saving, peak_during(lambda: Reader(path).read_into("strided", 0, values[::2]))
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_saving_and_reading_hold_no_copy_of_a_tensor(ranks, tmp_path):
-    [(saving, reading)] = ranks(1).run(extra_peak_megabytes, tmp_path / "c")
-    assert saving < 100 and reading < 100  # Each tensor has 160 MB.
+    [(saving, reading)] = fresh_ranks(1).run(check)
+    assert saving < 100 * MB and reading < 100 * MB  # Each tensor has 160 MB.
 
 
 def test_an_exotic_object_blocks_only_its_own_section(tmp_path):

@@ -1,16 +1,13 @@
 """`GANZero.save` and `load` in a loop of one's own, and the memory that they and `full_state_dict` take."""
 
-import ctypes
-import re
-import sys
 import warnings
 import weakref
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from resident_memory import extra_bytes
 from resume_kit import EXACT, Points, seed
 from torch import nn
 from torch.utils.data import DataLoader
@@ -76,22 +73,6 @@ def test_a_loader_that_cannot_resume_and_pending_gradients_are_reported(ranks, t
     assert "the loader starts from its first batch" in ranks(2).run(check)[0][0]
 
 
-def extra_bytes(action):
-    """The peak of this process's resident memory during `action`, over what it had before."""
-
-    def resident(field):
-        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-    # Have freed memory go back to the system, or the peak would show the allocator's luck in using it again.
-    libc, mmap_threshold = ctypes.CDLL(None), -3
-    libc.mallopt(mmap_threshold, MB)
-    libc.malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = resident("VmRSS")
-    action()
-    return resident("VmHWM") - before
-
-
 def large(layout=torch.contiguous_format, **options):
     """144 MB of weights, 72 MB of buffers, and 144 MB of momentum."""
     model = nn.Sequential(*(nn.Conv2d(512, 512, 3, bias=False) for _ in range(16))).to(memory_format=layout)
@@ -99,15 +80,6 @@ def large(layout=torch.contiguous_format, **options):
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
     optimizer.state.update({param: {"momentum_buffer": torch.ones_like(param)} for param in model.parameters()})
     return model, GANZero(model, {"only": optimizer}, **options)
-
-
-@pytest.fixture
-def fresh_ranks(ranks):
-    """New processes: malloc would spread tensors over what earlier tests left of the heap, and not give it back."""
-    if sys.platform != "linux":
-        pytest.skip("reads /proc")
-    ranks(2).close()
-    return ranks(2)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +97,7 @@ def test_saving_and_loading_take_far_less_memory_than_a_shard(fresh_ranks, tmp_p
             assert all(torch.equal(saved[name], weights[name]) for name in weights)
         return saving, loading
 
-    for saving, loading in fresh_ranks.run(check, timeout=120):
+    for saving, loading in fresh_ranks(2).run(check, timeout=120):
         assert saving < 48 * MB and loading < 64 * MB  # A rank's shard is 180 MB or more.
 
 
@@ -134,7 +106,7 @@ def test_a_background_save_holds_one_shard(fresh_ranks, tmp_path):
         _, zero = large(stage=3, async_save=True)
         return extra_bytes(lambda: (zero.save(tmp_path / "first"), zero.save(tmp_path / "second"), zero.close()))
 
-    for peak in fresh_ranks.run(check, timeout=120):
+    for peak in fresh_ranks(2).run(check, timeout=120):
         assert peak < (216 + 32) * MB
 
 
@@ -157,6 +129,6 @@ def test_full_state_dict_holds_one_whole_tensor_at_a_time(fresh_ranks):
         with mock.patch.object(gather, "start_gather", counting):
             return extra_bytes(lambda: full_state_dict(model)), alive
 
-    (first, alive), (other, _) = fresh_ranks.run(check, timeout=120)
+    (first, alive), (other, _) = fresh_ranks(2).run(check, timeout=120)
     assert alive == [1] * 16
     assert first < (216 + 48) * MB and other < 48 * MB  # Rank 0 holds the result.
