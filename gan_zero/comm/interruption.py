@@ -57,8 +57,12 @@ def abort_communicator() -> None:
 
 
 def hang_up(gloo: Any) -> None:
-    """Make all of a group's collectives raise. Gloo can't abort, but closes every connection if a receive times out."""
-    if gloo is not None:
+    """Make all of a group's collectives raise. Gloo can't abort, but closes every connection if a receive times out.
+
+    A receive from a rank that has already hung up fails at once and closes nothing, so each rank is tried.
+    """
+    if gloo is None:
+        return
+    for peer in set(range(gloo.size())) - {gloo.rank()}:
         with contextlib.suppress(RuntimeError):
-            receive = gloo.recv([torch.empty(1, device="cpu")], (gloo.rank() + 1) % gloo.size(), _UNUSED_TAG)
-            receive.wait(datetime.timedelta(milliseconds=1))
+            gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(datetime.timedelta(milliseconds=1))

@@ -21,7 +21,7 @@ from lightning_fabric.plugins.environments import TorchElasticEnvironment
 
 import gan_zero
 from gan_zero import CollectiveError
-from gan_zero.comm import collectives, heartbeats, liveness, store, waits
+from gan_zero.comm import collectives, deadlocks, heartbeats, liveness, store, waits
 from gan_zero.comm.group import Group
 
 QUOTE = r"[Rr]ank \d.* OSError: image 17 is corrupt"
@@ -185,6 +185,29 @@ def test_an_error_that_ends_fit_is_quoted_though_its_process_stays(ranks, tmp_pa
 
     message = ranks(2).run(run, timeout=30, disposable=True)[1 - victim]
     assert re.search(QUOTE, message) and "if rank == 0" not in message
+
+
+@pytest.mark.parametrize("size", [3, 4])
+def test_a_rank_gives_up_on_a_failed_one_though_its_neighbours_did_so_first(ranks, tmp_path, size):
+    def run():
+        rank = dist.get_rank()
+
+        def hang_up_in_turn(group, original=deadlocks.hang_up):
+            until((tmp_path / f"{rank + 1} ended").exists)
+            time.sleep(0.2)  # For the closed connection to be noticed.
+            original(group)
+
+        with hurried(), mock.patch.object(deadlocks, "hang_up", hang_up_in_turn):
+            _, zero = sharded()
+            with pytest.raises((OSError, CollectiveError)) as caught, contextlib.closing(zero):
+                if rank == size - 1:
+                    raise OSError("image 17 is corrupt")
+                zero.save(tmp_path / "saved")
+            (tmp_path / f"{rank} ended").touch()
+            until((tmp_path / "0 ended").exists)
+        return str(caught.value)
+
+    assert all(re.search(QUOTE, message) for message in ranks(size).run(run, timeout=30, disposable=True)[:-1])
 
 
 def test_ranks_that_all_caught_an_error_may_be_slow_and_fit_again(ranks):
