@@ -4,7 +4,7 @@ import contextlib
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -46,7 +46,9 @@ class GANZero:
         optimizers: One for each player, by name.
         stage: 0 shards nothing, 1 the optimizer state, 2 also the gradients, 3 also the weights.
         offload_optimizer: Keep the optimizer state in host memory, and update there. Stages 1 to 3.
-        offload_parameters: Keep the shards of the weights in host memory. Stage 3.
+        offload_parameters: Keep the shards of all weights in host memory, or those of the named submodules. Stage 3.
+        keep_whole: The names of submodules whose weights stay whole at stage 3.
+        shard_size: Shard within each run of this many ranks, or within each "node", and replicate across them.
         deepspeed_config: Bucket and prefetch sizes, as a mapping or a file in DeepSpeed's JSON shape.
         async_save: `save` returns once the shard is copied to the host, and writes it in the background.
         collective_timeout: A limit in seconds on the wait for a silent rank, or for one to enter a save, `gathered`
@@ -62,7 +64,9 @@ class GANZero:
         *,
         stage: int = 2,
         offload_optimizer: bool = False,
-        offload_parameters: bool = False,
+        offload_parameters: bool | Sequence[str] = False,
+        keep_whole: Sequence[str] = (),
+        shard_size: int | Literal["node"] | None = None,
         deepspeed_config: DeepSpeedConfig | None = None,
         async_save: bool = False,
         collective_timeout: float | None = None,
@@ -74,6 +78,8 @@ class GANZero:
             stage=stage,
             offload_optimizer=offload_optimizer,
             offload_parameters=offload_parameters,
+            keep_whole=keep_whole,
+            shard_size=shard_size,
             async_save=async_save,
             collective_timeout=collective_timeout,
             precision=precision,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gan_zero import torch_private
 from gan_zero.comm.group import Group
+from gan_zero.comm.subgroups import Ranks
 
 SUM, MAX = dist.ReduceOp.SUM, dist.ReduceOp.MAX
 _BROADCAST_BYTES = 2**24
@@ -18,19 +19,19 @@ def _function(name: str, older_name: str) -> Callable[..., Any]:
     return getattr(dist, name, None) or getattr(dist, older_name)
 
 
-def all_reduce(group: Group, tensor: Tensor, operation: Any = SUM) -> Tensor:
+def all_reduce(group: Ranks, tensor: Tensor, operation: Any = SUM) -> Tensor:
     """In place."""
     if group.size > 1:
         dist.all_reduce(tensor, operation, group.process_group)
     return tensor
 
 
-def start_all_reduce(group: Group, tensor: Tensor) -> Any:
+def start_all_reduce(group: Ranks, tensor: Tensor) -> Any:
     """Begin to sum in place. Call `wait()` on the result."""
     return dist.all_reduce(tensor, group=group.process_group, async_op=True)
 
 
-def start_reduce_scatter(group: Group, rows: Tensor, dtype: torch.dtype) -> Callable[[], Tensor]:
+def start_reduce_scatter(group: Ranks, rows: Tensor, dtype: torch.dtype) -> Callable[[], Tensor]:
     """Begin to sum row `r` of every rank's `rows` onto rank `r`. The returned function waits for this rank's sum."""
     if len(rows) == 1:
         return lambda: rows[0].to(dtype)
@@ -57,13 +58,13 @@ def start_reduce_scatter(group: Group, rows: Tensor, dtype: torch.dtype) -> Call
     return wait
 
 
-def start_all_gather(group: Group, flat: Tensor) -> Any:
+def start_all_gather(group: Ranks, flat: Tensor) -> Any:
     """Begin to fill `flat` in place, each rank supplying its own equal share. Call `wait()` on the result."""
     all_gather = _function("all_gather_single", "all_gather_into_tensor")
     return all_gather(flat, flat.view(group.size, -1)[group.rank], group=group.process_group, async_op=True)
 
 
-def gather_uneven(group: Group, piece: Tensor, start: int, shape: torch.Size, device: torch.device) -> Tensor:
+def gather_uneven(group: Ranks, piece: Tensor, start: int, shape: torch.Size, device: torch.device) -> Tensor:
     """The whole tensor, bit for bit, of which each rank holds the flat `piece` that begins at its `start`."""
     whole = torch.zeros(shape.numel(), dtype=piece.dtype, device=device)
     whole[start : start + piece.numel()] = piece

@@ -16,6 +16,7 @@ from gan_zero import torch_private
 from gan_zero.comm.agreement import Agreement, Call, describe_failures
 from gan_zero.comm.connection import Connection
 from gan_zero.comm.errors import CollectiveError
+from gan_zero.comm.subgroups import Alone, Ranks
 
 _FAILURE_CHARACTERS = 4000  # Every rank receives every rank's.
 
@@ -36,6 +37,23 @@ class Group:
         self.rank, self.size = (0, 1) if world is None else (world.rank(), world.size())
         self._world = None if world is None else weakref.ref(world)
         self.background: Agreement | None = None
+        self._subgroups: tuple[Ranks, Ranks] | None = None
+
+    @property
+    def shards(self) -> Ranks:
+        """The ranks among which one copy of the state is sharded."""
+        return self if self._subgroups is None else self._subgroups[0]
+
+    @property
+    def replicas(self) -> Ranks:
+        """The ranks that hold the same shard as this one."""
+        return Alone() if self._subgroups is None else self._subgroups[1]
+
+    def divided(self, shards: Ranks, replicas: Ranks) -> "Group":
+        """These ranks, with the state sharded among fewer of them. Agreements still span them all."""
+        twin = copy.copy(self)
+        twin._subgroups = shards, replicas  # noqa: SLF001
+        return twin
 
     @property
     def process_group(self) -> dist.ProcessGroup:

@@ -76,7 +76,7 @@ def _weights(state: ShardedState) -> Iterator[_Holding]:
         if (shard := shard_of(slot.param)) is None:
             yield _Holding(slot.param, slot.player, "weights")
             continue
-        yield _Holding(shard.partition.tensor, slot.player, "weights", state.settings.offload_parameters)
+        yield _Holding(shard.partition.tensor, slot.player, "weights", bool(state.settings.offload_parameters))
         if shard.whole is not None:
             yield _Holding(shard.whole, slot.player, "weights")
 
@@ -110,7 +110,7 @@ def _averages(state: ShardedState) -> Iterator[_Holding]:
                 continue
             # An average lies with the most precise copy of its weight.
             of_master = tensor.dtype != params[name].dtype
-            offloaded = settings.offload_optimizer if of_master else settings.offload_parameters
+            offloaded = settings.offload_optimizer if of_master else bool(settings.offload_parameters)
             yield _Holding(tensor, state.slots[params[name]].player, "ema", offloaded)
 
 

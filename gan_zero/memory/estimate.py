@@ -103,7 +103,7 @@ class Estimator:
             if param.player is None:
                 continue
             updated = share if stage else param.elements
-            copied = has_master or settings.offload_optimizer or settings.offload_parameters
+            copied = bool(has_master or settings.offload_optimizer or settings.offload_parameters)
             moments = (param.elements if param.player in self.unsharded else updated) * param.moments * param.trainable
             counts[optimizer_at]["optimizer"] += (updated * copied + moments) * exact_size
             if not param.trainable:

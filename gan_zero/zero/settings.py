@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -50,6 +50,7 @@ _WITHOUT_EFFECT = {
         )
     ),
 }
+_HOST_ONLY = "True offloads to host memory; NVMe is not offered."
 _PRECISION_FIX = "Pass `precision=` instead."
 _QUANTIZED = "Quantized communication changes the result. Remove it."
 # Key: the one value that is harmless, and what to do about any other.
@@ -84,7 +85,9 @@ class Settings:
 
     stage: int = 2
     offload_optimizer: bool = False
-    offload_parameters: bool = False
+    offload_parameters: bool | tuple[str, ...] = False  # All, or the submodules of these names.
+    keep_whole: tuple[str, ...] = ()
+    shard_size: int | Literal["node"] | None = None
     pin_memory: bool = True
     precision: str = "32-true"
     async_save: bool = False
@@ -99,11 +102,13 @@ class Settings:
     def __post_init__(self) -> None:
         if type(self.stage) is not int or not 0 <= self.stage <= 3:
             raise ValueError(f"`stage` must be 0, 1, 2 or 3, not {self.stage!r}.")
-        for name in ("offload_optimizer", "offload_parameters"):
-            if not isinstance(value := getattr(self, name), bool):
-                raise ValueError(
-                    f"`{name}` must be True or False, not {value!r}. True offloads to host memory; NVMe is not offered."
-                )
+        if not isinstance(self.offload_optimizer, bool):
+            raise ValueError(f"`offload_optimizer` must be True or False, not {self.offload_optimizer!r}. {_HOST_ONLY}")
+        if not isinstance(self.offload_parameters, bool):
+            self._check_names("offload_parameters", "True or False, or ", _HOST_ONLY)
+        self._check_names("keep_whole")
+        if self.shard_size not in (None, "node") and not (type(self.shard_size) is int and self.shard_size > 0):
+            raise ValueError(f'`shard_size` must be a number of ranks, "node" or None, not {self.shard_size!r}.')
         if self.offload_optimizer and self.stage == 0:
             raise ValueError("`offload_optimizer` needs a sharded optimizer. Use stage 1, 2 or 3.")
         if self.offload_parameters and self.stage != 3:
@@ -112,6 +117,15 @@ class Settings:
             raise ValueError(f"Precision {self.precision!r} is not supported. Use one of {', '.join(PRECISIONS)}.")
         if (timeout := self.collective_timeout) is not None and not (isinstance(timeout, int | float) and timeout > 0):
             raise ValueError(f"`collective_timeout` must be a number of seconds above 0, or None, not {timeout!r}.")
+
+    def _check_names(self, field: str, alternative: str = "", note: str = "") -> None:
+        names = getattr(self, field)
+        if not isinstance(names, list | tuple | set | frozenset) or not all(isinstance(name, str) for name in names):
+            raise ValueError(
+                f'`{field}` must be {alternative}a list of the names of submodules, such as ["teacher"], not '
+                f"{names!r}. {note}".rstrip()
+            )
+        object.__setattr__(self, field, tuple(sorted(set(names))))
 
     @classmethod
     def parse(cls, deepspeed_config: DeepSpeedConfig | None = None, **arguments: Any) -> "Settings":

@@ -16,7 +16,7 @@ from deepspeed.accelerator.cuda_accelerator import CUDA_Accelerator
 from deepspeed.runtime.zero import stage_1_and_2
 from deepspeed.utils import groups
 
-from gan_zero.comm.group import Group
+from gan_zero.comm.subgroups import Ranks
 from gan_zero.patching import patched, patched_items
 from gan_zero.zero.deepspeed.version import check_version
 from gan_zero.zero.settings import Settings
@@ -25,7 +25,7 @@ _TORCH_BACKEND = importlib.import_module("deepspeed.comm.torch")  # The attribut
 
 
 @contextlib.contextmanager
-def deepspeed_on(group: Group, device: torch.device) -> Iterator[None]:
+def deepspeed_on(group: Ranks, device: torch.device) -> Iterator[None]:
     check_version(deepspeed.__version__)
     with contextlib.ExitStack() as stack:
         stack.callback(deepspeed.logger.setLevel, deepspeed.logger.level)

@@ -10,7 +10,7 @@ from deepspeed.runtime.zero.partition_parameters import Init, ZeroParamStatus
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from torch import Tensor, nn
 
-from gan_zero.comm.group import Group
+from gan_zero.comm.subgroups import Ranks
 from gan_zero.zero.deepspeed.environment import accelerator_for, deepspeed_config, deepspeed_on, on_host_by_default
 from gan_zero.zero.deepspeed.version import require_methods
 from gan_zero.zero.layout import HALF, Bucket
@@ -80,7 +80,7 @@ class Partition:
 class Partitioner:
     """`zero.Init` as an object. As a context it would patch every module class and torch's tensor constructors."""
 
-    def __init__(self, settings: Settings, group: Group, device: torch.device) -> None:
+    def __init__(self, settings: Settings, group: Ranks, device: torch.device) -> None:
         with deepspeed_on(group, device):
             self._init = Init(config_dict_or_path=deepspeed_config(settings, device), dtype=torch.float32)
 
@@ -95,7 +95,7 @@ class Partitioner:
         return Partition(twin)
 
 
-def start_gather(group: Group, partitions: list[Partition], device: torch.device) -> Callable[[], list[Tensor]]:
+def start_gather(group: Ranks, partitions: list[Partition], device: torch.device) -> Callable[[], list[Tensor]]:
     """Begin one all-gather of several parameters. The returned function waits, and gives their whole values."""
     twins = [partition.twin for partition in partitions]
     if group.size == 1:  # DeepSpeed would synchronize the device here.

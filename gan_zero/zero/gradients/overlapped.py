@@ -118,6 +118,7 @@ class OverlappedGradients(ShardedGradients):
         union = self.group.agree("reducing gradients in backward", message)
         for index in reversed(range(count)):
             if union >> (index + 1) & 1:
-                self._reduce(self._buckets[index], union >> (count + 1), self._scale)
+                bucket = self._buckets[index]
+                self._reduce(bucket, self._parts_in(bucket, union >> (count + 1)), self._scale)
                 self._unreduced &= ~self._buckets[index].mask
         return bool(union & 1)

@@ -47,7 +47,7 @@ class ShardedGradients(Gradients):
         del gradients  # So that each bucket's local gradients are freed as it leaves.
         for bucket in self._buckets:
             if bucket.mask & union >> width:
-                self._reduce(bucket, union >> width)
+                self._reduce(bucket, self._parts_in(bucket, union >> width))
         self._finish(0)
         return {slot: self._piece(slot) for slot in slots if slot.bit & union}
 
@@ -141,10 +141,12 @@ class ShardedGradients(Gradients):
 
     # Reduction.
 
-    def _reduce(self, bucket: Bucket, mask: int, scale: float = 1.0) -> None:
-        """Begin to move the local gradients of the slots in `mask` into their owners' reduced ones."""
+    def _parts_in(self, bucket: Bucket, mask: int) -> dict[Slot, Parts]:
+        return {slot: self._parts(slot) for slot in bucket.slots if slot.bit & mask}
+
+    def _reduce(self, bucket: Bucket, parts: dict[Slot, Parts], scale: float = 1.0) -> None:
+        """Begin to move these local gradients into their owners' reduced ones."""
         self._finish(_BUCKETS_IN_FLIGHT - 1)
-        parts = {slot: self._parts(slot) for slot in bucket.slots if slot.bit & mask}
         gradients: list[Tensor | None] = []
         for slot in bucket.slots:
             gradients.append(local := parts[slot].local if slot in parts else None)

@@ -35,7 +35,7 @@ class Coordinator:
         self.shards: list[Shard] = []
         self.gathered = GatheredWeights(group, device)
         self.building = False
-        self._partitioner = Partitioner(settings, group, device)
+        self._partitioner = Partitioner(settings, group.shards, device)
         self.persistent: list[Shard] = []
         self._lent: set[Shard] = set()
         self._prefetched: frozenset[int] = frozenset()
@@ -50,7 +50,7 @@ class Coordinator:
             partition = self._partitioner.partition(raw_data(param))
             stub = torch.full((), torch.nan, dtype=param.dtype, device=self.device).expand(shape)
         share = len(partition.tensor)
-        start = min(self.group.rank * share, shape.numel())
+        start = min(self.group.shards.rank * share, shape.numel())
         shard = Shard(self, param, name, len(self.shards), partition, stub, start, min(share, shape.numel() - start))
         self.shards.append(shard)
         param.__dict__[SHARD] = shard
@@ -75,7 +75,7 @@ class Coordinator:
             self._return_loan(shard)
         if device != self.device:
             raise ValueError(f"These weights are sharded on {self.device}, so they can't be trained on {device}.")
-        self.settings, self._partitioner = settings, Partitioner(settings, self.group, device)
+        self.settings, self._partitioner = settings, Partitioner(settings, self.group.shards, device)
         for shard in shards:
             shard.partition.move(torch.device("cpu") if settings.offload_parameters else device)
 

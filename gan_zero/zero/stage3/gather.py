@@ -82,7 +82,7 @@ class GatheredWeights:
     def _start(self, shards: Sequence[Shard], what: str) -> Callable[[], list[Tensor]]:
         self._group.agree(what, key=hash(tuple(shard.index for shard in shards)))
         with outside_autograd():
-            return start_gather(self._group, [shard.partition for shard in shards], self._device)
+            return start_gather(self._group.shards, [shard.partition for shard in shards], self._device)
 
 
 def _batches(shards: Sequence[Shard]) -> Iterator[list[Shard]]:
