@@ -12,7 +12,7 @@ from deepspeed.runtime.zero import stage3 as stage3_module
 from deepspeed.utils.debug import debug_clear_module_and_param_names
 from torch import nn
 
-from gan_zero.comm.group import Group
+from gan_zero.comm.subgroups import Ranks
 from gan_zero.patching import patched, patched_items
 from gan_zero.zero.deepspeed.environment import accelerator_for, deepspeed_config, deepspeed_on
 from gan_zero.zero.deepspeed.stage3 import PartitionedOptimizer
@@ -80,7 +80,7 @@ require_methods(
 
 
 def start_engine(
-    model: nn.Module, buckets: list[Bucket], settings: Settings, group: Group, device: torch.device
+    model: nn.Module, buckets: list[Bucket], settings: Settings, group: Ranks, device: torch.device
 ) -> Engine:
     """Have DeepSpeed partition the buckets, and note in their slots what this rank was given."""
     with contextlib.ExitStack() as stack:
