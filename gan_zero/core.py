@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from gan_zero import torch_private
 from gan_zero.checkpoint import Reader
-from gan_zero.comm import launch
+from gan_zero.comm import hybrid, launch
 from gan_zero.memory.out_of_memory import explaining_start
 from gan_zero.memory.peaks import Peaks
 from gan_zero.schedule import Schedule
@@ -98,11 +98,22 @@ class GANZero:
 
     @staticmethod
     @contextlib.contextmanager
-    def init_sharded(device: torch.device | str, *, offload_parameters: bool = False) -> Iterator[None]:
-        """Collective: a context in which modules are built straight into stage 3's shards, on `device`."""
+    def init_sharded(
+        device: torch.device | str,
+        *,
+        offload_parameters: bool | Sequence[str] = False,
+        keep_whole: Sequence[str] = (),
+        shard_size: int | Literal["node"] | None = None,
+    ) -> Iterator[None]:
+        """Collective: a context in which modules are built straight into stage 3's shards, on `device`.
+
+        Give it the options that `GANZero` will get.
+        """
+        settings = Settings.parse(
+            stage=3, offload_parameters=offload_parameters, keep_whole=keep_whole, shard_size=shard_size
+        )
         device = launch.resolve_device(device)
-        group = launch.join(device)
-        settings = Settings(stage=3, offload_parameters=offload_parameters)
+        group = hybrid.divide(launch.join(device), shard_size)
         with explaining_start(settings, device), device, sharding_new_parameters(settings, group, device):
             yield
 

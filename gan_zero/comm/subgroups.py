@@ -1,8 +1,14 @@
 """Sharding within a node and replicating across nodes: the two smaller groups that a rank is then part of."""
 
-from typing import Protocol
+import datetime
+import weakref
+from typing import Any, Protocol
 
 import torch.distributed as dist
+
+from gan_zero import torch_private
+from gan_zero.comm.errors import CollectiveError
+from gan_zero.patching import patched
 
 
 class Ranks(Protocol):
@@ -31,3 +37,36 @@ class Alone:
     @property
     def backend(self) -> str:
         raise AssertionError("A single rank has no collectives.")
+
+
+class Subgroup:
+    """Some of the ranks of `parent`. The process group is held weakly, so that destroying it closes its sockets."""
+
+    def __init__(self, parent: Ranks, reference: "weakref.ref[dist.ProcessGroup]") -> None:
+        self._parent, self._reference = parent, reference
+        self.rank, self.size = self.process_group.rank(), self.process_group.size()
+
+    @property
+    def process_group(self) -> dist.ProcessGroup:
+        self._parent.process_group  # noqa: B018  It raises once that one has been destroyed.
+        if (found := self._reference()) is None:
+            raise CollectiveError("A process group that gan_zero made for `shard_size` has been destroyed. Keep it.")
+        return found
+
+    @property
+    def backend(self) -> str:
+        return self._parent.backend
+
+
+def new_group_among(ranks: list[int], name: str, backend: str, timeout: datetime.timedelta) -> Any:
+    """Collective among these global ranks alone, which must agree on a `name` that was never used before.
+
+    Torch names a group after the count of groups made so far, and splits NCCL's communicator off the default one. Both
+    need every rank of the job, or else the next `new_group` of the user's would hang.
+    """
+    c10d = dist.distributed_c10d
+    private = {"_process_group_name": lambda *_, **__: name, "_get_split_source": lambda _: None}
+    for each in private:
+        torch_private.find(each, c10d)
+    with patched(c10d, **private):
+        return dist.new_group(ranks, timeout, backend, use_local_synchronization=True)

@@ -52,7 +52,8 @@ class Average:
                 live = self._live(slot)
                 shadow = _Shadow(slot, live.to(torch.float32 if live.dtype in HALF else None, copy=True))
             elif shadow is not None and state is not None and (slot := shadow.slot) in moved:
-                whole = collectives.gather_uneven(self.group, shadow.values, moved[slot], slot.shape, state.device)
+                shards = self.group.shards
+                whole = collectives.gather_uneven(shards, shadow.values, moved[slot], slot.shape, state.device)
                 shadow.values = slot.own(whole).to(shadow.values, copy=True)
             if shadow is not None:
                 self._shadows[name] = shadow
@@ -125,7 +126,7 @@ class Average:
         if self.state is None:
             return shadow.values.view(shadow.slot.shape)
         return collectives.gather_uneven(
-            self.group, shadow.values, shadow.slot.start, shadow.slot.shape, self.state.device
+            self.group.shards, shadow.values, shadow.slot.start, shadow.slot.shape, self.state.device
         )
 
     @torch.no_grad()
@@ -136,14 +137,12 @@ class Average:
             source(self._shadows[name].slot.start, self._shadows[name].values)
 
     def pieces(self) -> list[Piece]:
-        assert self.state is not None
-        rank = self.state.group.rank
         found = [
             piece
             for name, shadow in self._shadows.items()
-            for piece in pieces_of(ema_key(self.label, name), shadow.slot, shadow.values, rank)
+            for piece in pieces_of(ema_key(self.label, name), shadow.slot, shadow.values, self.group)
         ]
-        if rank == 0:
+        if self.group.rank == 0:
             found += [Piece(ema_key(self.label, n), tuple(b.shape), 0, b.reshape(-1)) for n, b in self._buffers.items()]
         return found
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gan_zero.checkpoint import Writer
-from gan_zero.comm import collectives, launch
+from gan_zero.comm import collectives, hybrid, launch
 from gan_zero.text import readable_size
 from gan_zero.torch_private import own_parameters
 from gan_zero.zero import checks, registry
@@ -61,6 +61,12 @@ def assemble(
     device = launch.resolve_device(device or next((p.device for p in model.parameters()), "cpu"))
     group = launch.join(device, settings.collective_timeout)
     group.require_same("model and optimizers", checks.facts(model, slots, optimizers, settings))
+    if settings.stage:
+        group = hybrid.divide(group, settings.shard_size)
+    else:
+        hybrid.resolve_shard_size(group, settings.shard_size)  # Nothing is sharded, but a fault is still one.
+    if settings.stage == 3:
+        checks.require_same_shards(model, group)
     for optimizer in optimizers.values():
         make_plain(optimizer)
     registry.make_way(model, slots, settings)
@@ -121,7 +127,7 @@ def _extend(state: ShardedState, found: Mapping[Tensor, Slot]) -> list[Slot]:
         groups = [[state.slots[param] for param in each["params"]] for each in optimizer.param_groups]
         buckets += fill_buckets(name, [[slot for slot in each if slot not in placed] for each in groups], settings)
     if buckets:
-        state.engines.append(start_engine(model, buckets, settings, group, state.device))
+        state.engines.append(start_engine(model, buckets, settings, group.shards, state.device))
     state.buckets += buckets
     state.weights.adopt(buckets)
     if not is_start:
@@ -139,7 +145,7 @@ def _merge_slots(state: ShardedState, found: Mapping[Tensor, Slot]) -> list[Slot
     for param, slot in found.items():
         if (known := state.slots.setdefault(param, slot)) is slot:
             slot.bit = 1 << (len(state.slots) - 1)
-            slot.share_evenly(state.group.rank, state.group.size)
+            slot.share_evenly(state.group.shards.rank, state.group.shards.size)
             added.append(slot)
         known.name, known.player = slot.name, slot.player
     return added
@@ -186,12 +192,13 @@ def _new_player(state: ShardedState, name: str, optimizer: Optimizer, slots: lis
     player = Player(_presenter_class(traits, slots)(name, optimizer, traits, state.settings), state.weak_follow())
     player.attach(slots, state.weights, state.gradients)
     adopt(player)
-    if traits.obstacle and state.settings.stage and state.group.size > 1 and state.group.rank == 0:
+    shard_size = state.group.shards.size
+    if traits.obstacle and state.settings.stage and shard_size > 1 and state.group.rank == 0:
         size = sum(slot.shape.numel() * player.presenter.empty_master(slot).itemsize for slot in slots)
         warnings.warn(
             f'The optimizer of "{name}", {player.optimizer_class.__name__}, needs whole tensors: {traits.obstacle}. It '
             f"trains exactly, but every rank keeps its whole state. That is {readable_size(size)} for each value that "
-            f"it stores per weight, where Adam would take {readable_size(size // state.group.size)}. During its step, "
+            f"it stores per weight, where Adam would take {readable_size(size // shard_size)}. During its step, "
             "every rank also holds this player's whole weights and gradients.",
             stacklevel=2,
         )

@@ -9,11 +9,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from gan_zero import torch_private
+from gan_zero.comm.group import Group
 from gan_zero.zero.layout import Slot, assign_slots, overlapping, sharing_memory
 from gan_zero.zero.optimizer import player_of
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3.parameter import shard_of
-from gan_zero.zero.stage3.weights import is_shardable
+from gan_zero.zero.stage3.weights import coordinator_of, is_shardable
 from gan_zero.zero.weights.drift import checksums_in
 
 
@@ -51,6 +52,23 @@ def facts(
         if settings.stage and player_of(optimizer) is None:
             found += _loaded_state(optimizer, slots)
     return found
+
+
+def require_same_shards(model: nn.Module, group: Group) -> None:
+    """At stage 3, weights that are sharded already stay where they are."""
+    if (coordinator := coordinator_of(model)) is None:
+        return
+    held = coordinator.group
+    if held.size != group.size or (group.size > 1 and held.process_group is not group.process_group):
+        difference = "over another process group"
+    elif held.shards.size != group.shards.size:
+        difference = f"among {held.shards.size} ranks, not {group.shards.size}"
+    else:
+        return
+    raise ValueError(
+        f"The model's weights are already sharded {difference}. Give `init_sharded` and every `GANZero` of this model "
+        "the same `shard_size` and `process_group`, or build a new model and load a checkpoint."
+    )
 
 
 def _loaded_state(optimizer: Optimizer, slots: Mapping[Tensor, Slot]) -> Iterator[str]:

@@ -43,6 +43,8 @@ def deepspeed_on(group: Ranks, device: torch.device) -> Iterator[None]:
         stack.enter_context(patched(_TORCH_BACKEND, build_shm_op=lambda: None))
         # It would clone the process group, along with its buffers.
         stack.enter_context(patched(groups, _WORLD_GROUP=group.process_group))
+        # Stage 3 takes the default group for its own, and enters barriers on it, which other ranks need not reach.
+        stack.enter_context(patched(deepspeed.comm, get_world_group=lambda: group.process_group, barrier=lambda: None))
         # Its own version also resets `torch.cuda.max_memory_allocated`.
         stack.enter_context(patched(stage_1_and_2, empty_cache=accelerator.empty_cache))
         if device.type == "cuda":

@@ -152,10 +152,14 @@ class Consumed(Placeholder):
 
 @dataclasses.dataclass(eq=False)
 class Parts:
-    """A gradient is the mean over ranks of `local`, plus what each rank has in `reduced` for its own elements."""
+    """A gradient is the mean over ranks of `local`, plus what each rank has in `reduced` for its own elements.
+
+    Under `shard_size`, it is the mean of `reduced` over the replicas that counts.
+    """
 
     local: Tensor | None = None
     reduced: Tensor | None = None
+    replicas_differ: bool = False
     # Once the user has been given the whole gradient, that tensor is all there is.
     whole: Tensor | None = None
 
@@ -203,7 +207,7 @@ class Pending(Placeholder):
             # Autograd may hand the same tensor to several parameters.
             parts.local = args[1].clone() if parts.local is None else parts.local.add_(args[1])
         elif func is aten.zero_.default:
-            parts.local = parts.reduced = None
+            parts.local, parts.reduced, parts.replicas_differ = None, None, False
         elif func in _SCALINGS and not getattr(args[1], "ndim", 0) and not isinstance(args[1], Placeholder):
             for part in (parts.local, parts.reduced):
                 if part is not None:

@@ -42,16 +42,22 @@ class ShardedGradients(Gradients):
         gradients = self._fresh(slots, what)
         present = mask_of(slot for slot, gradient in gradients.items() if gradient is not None)
         unreduced = mask_of(slot for slot in slots if self._local(slot) is not None)
+        apart = mask_of(slot for slot in slots if type(g := slot.param.grad) is Pending and g.parts.replicas_differ)
         width = len(self._slots)
-        union = self.group.agree(what, present | unreduced << width)
+        union = self.group.agree(what, present | unreduced << width | (unreduced | apart) << 2 * width)
         del gradients  # So that each bucket's local gradients are freed as it leaves.
         for bucket in self._buckets:
             if bucket.mask & union >> width:
                 self._reduce(bucket, self._parts_in(bucket, union >> width))
         self._finish(0)
+        if self.group.replicas.size > 1:
+            self._average_replicas(union >> 2 * width)
         return {slot: self._piece(slot) for slot in slots if slot.bit & union}
 
     def _combine(self, values: Tensor, operation: Any) -> Tensor:
+        """Over all ranks: each node might add in another order, and the replicas must get the same bits."""
+        if operation is collectives.SUM and self.group.replicas.rank:
+            values = torch.zeros_like(values)
         return collectives.all_reduce(self.group, values.to(self.device), operation)
 
     def set_to_zero(self, slot: Slot) -> None:
@@ -70,7 +76,7 @@ class ShardedGradients(Gradients):
         assert piece is not None
         with torch.inference_mode(False):
             whole = collectives.gather_uneven(
-                self.group, piece.to(slot.param.dtype), slot.start, slot.shape, self.device
+                self.group.shards, piece.to(slot.param.dtype), slot.start, slot.shape, self.device
             )
         slot.param.grad = whole
         return whole
@@ -153,10 +159,11 @@ class ShardedGradients(Gradients):
             if local is not None:
                 require_dense(slot, local)
                 parts[slot].local = None
-        world_size, dtype = self.group.size, bucket.slots[0].param.dtype
+        shards = self.group.shards
+        world_size, dtype = shards.size, bucket.slots[0].param.dtype
         with torch.no_grad():
             rows = _pack(bucket, gradients, world_size, self.device)
-            wait = collectives.start_reduce_scatter(self.group, rows, torch.float32 if dtype in HALF else dtype)
+            wait = collectives.start_reduce_scatter(shards, rows, torch.float32 if dtype in HALF else dtype)
         self.observer.sample()  # The bucket is packed, and its gradients are still alive.
 
         @torch.no_grad()
@@ -166,11 +173,26 @@ class ShardedGradients(Gradients):
                 unscale([row], scale)
             row = row.to(self._home)
             for slot, part in parts.items():
+                part.replicas_differ = self.group.replicas.size > 1
                 if slot.size:
                     piece = row[slot.row_offset : slot.row_offset + slot.size]
                     part.reduced = piece if part.reduced is None else part.reduced.add_(piece)
 
         self._in_flight.append(finish)
+
+    @torch.no_grad()
+    def _average_replicas(self, mask: int) -> None:
+        """The only traffic between replicas, put off until the gradients are needed."""
+        replicas = self.group.replicas
+        for bucket in self._buckets:
+            parts = self._parts_in(bucket, mask)
+            if owned := [slot for slot in parts if slot.size]:
+                flat = torch.cat([self._piece(slot) for slot in owned]).to(self.device)
+                flat = collectives.all_reduce(replicas, flat).div_(replicas.size).to(self._home)
+                for slot, piece in zip(owned, flat.split([slot.size for slot in owned]), strict=True):
+                    parts[slot].reduced = piece
+            for part in parts.values():
+                part.replicas_differ = False
 
     def _finish(self, left_in_flight: int) -> None:
         while len(self._in_flight) > left_in_flight:

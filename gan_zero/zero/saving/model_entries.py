@@ -59,7 +59,7 @@ def add_model(state: ShardedState, state_dict: Mapping[str, Any], snapshot: Snap
         elif first_keys.setdefault(origin, key) == key:
             in_order = shard_of(slot.param) is not None or slot.param.is_contiguous()
             data = flat(functools.partial(state.weights.read, slot), in_order)
-            snapshot.pieces.extend(pieces_of(weight_key(key), slot, data, rank))
+            snapshot.pieces.extend(pieces_of(weight_key(key), slot, data, state.group))
         else:
             aliases[key] = first_keys[origin]
     live = {key: origin for key, (kind, origin) in entries.items() if kind == "buffer"}
@@ -75,10 +75,12 @@ def add_model(state: ShardedState, state_dict: Mapping[str, Any], snapshot: Snap
         snapshot.rank_state["extra"] = extra
 
 
-def pieces_of(key: str, slot: Slot, data: Tensor | Deferred, rank: int) -> list[Piece]:
-    """A tensor with no elements is rank 0's."""
-    mine = data.numel() > 0 or (rank == 0 and not slot.shape.numel())
-    return [Piece(key, tuple(slot.shape), slot.start, data)] if mine else []
+def pieces_of(key: str, slot: Slot, data: Tensor | Deferred, group: Group) -> list[Piece]:
+    """The replicas of a shard each write an equal part of it. A tensor with no elements is rank 0's."""
+    replicas = group.replicas
+    begin, end = (data.numel() * part // replicas.size for part in (replicas.rank, replicas.rank + 1))
+    mine = begin < end or (group.rank == 0 and not slot.shape.numel())
+    return [Piece(key, tuple(slot.shape), slot.start + begin, data[begin:end])] if mine else []
 
 
 def flat(make: Callable[[], Tensor], is_view: bool) -> Tensor | Deferred:

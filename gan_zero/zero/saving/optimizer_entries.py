@@ -89,7 +89,7 @@ class OptimizerEntries:
         else:
             data = flat(functools.partial(slot.own, value), value.is_contiguous())
         self._keys[key := optimizer_key(name, label)] = None
-        self.pieces += pieces_of(key, slot, data, self._player.group.rank)
+        self.pieces += pieces_of(key, slot, data, self._player.group)
         return key
 
 

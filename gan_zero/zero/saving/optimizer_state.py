@@ -52,7 +52,7 @@ def whole_entries(player: Player) -> dict[str, tuple[dict[str, torch.dtype], dic
     mine = {
         slot.name: ({key: value.dtype for key, value in each.items()}, _on_cpu(whole))
         for slot, each, whole in entries(player)
-        if slot.start == 0 and slot.size
+        if slot.start == 0 and slot.size and player.group.replicas.rank == 0
     }
     found = player.group.collect(f'listing the optimizer state of "{player.name}"', mine)
     return {name: entry for part in found for name, entry in part.items()}

@@ -73,7 +73,7 @@ class OnSlices(Presenter):
                     self.weights.before_update(self.slots)
 
     def notice(self, call: str) -> None:
-        if not self._has_noticed and self.group.size > 1 and self.group.rank == 0:
+        if not self._has_noticed and self.group.shards.size > 1 and self.group.rank == 0:
             size = readable_size(sum(slot.shape.numel() * self.empty_master(slot).itemsize for slot in self.slots))
             warnings.warn(
                 f'The optimizer of "{self.player}" has called `{call}`, which needs whole tensors. It stays exact, but '

@@ -102,7 +102,8 @@ class Presenter:
 
     def gather(self, slot: Slot, piece: Tensor) -> Tensor:
         self.group.agree(f'gathering a tensor of {slot.name} for the optimizer of "{self.player}"')
-        whole = collectives.gather_uneven(self.group, piece.detach().reshape(-1), slot.start, slot.shape, self.device)
+        flat = piece.detach().reshape(-1)
+        whole = collectives.gather_uneven(self.group.shards, flat, slot.start, slot.shape, self.device)
         return whole.to(piece.device)
 
     # For subclasses.

@@ -49,9 +49,9 @@ class FlatWeights(Weights):
         if not self._homes:
             return
         super().after_update(slots)
-        if self._group.size > 1:
+        if (shards := self._group.shards).size > 1:
             flats = [bucket.flat for bucket in self._buckets_of(slots) if bucket.flat is not None]
-            gathers = [collectives.start_all_gather(self._group, flat) for flat in flats]
+            gathers = [collectives.start_all_gather(shards, flat) for flat in flats]
             for gather in gathers:
                 gather.wait()
         for slot in self._away.intersection(slots):

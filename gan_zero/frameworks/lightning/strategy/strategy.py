@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gan_zero.comm import collectives
+from gan_zero.comm import collectives, hybrid
 from gan_zero.comm.errors import CollectiveError
 from gan_zero.core import GANZero
 from gan_zero.frameworks.lightning import private
@@ -105,7 +105,8 @@ class Strategy(Reporting, Checkpointing):
         if self.settings.stage < 3:
             yield
             return
-        with sharding_new_parameters(self.settings, self.group, self.root_device, coordinator_of(self._module)):
+        group = hybrid.divide(self.group, self.settings.shard_size)
+        with sharding_new_parameters(self.settings, group, self.root_device, coordinator_of(self._module)):
             yield
 
     def setup(self, trainer: Any) -> None:

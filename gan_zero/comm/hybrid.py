@@ -1,0 +1,78 @@
+"""Hybrid sharding: cutting the ranks into equal runs, each of which holds one copy of the sharded state."""
+
+import itertools
+import os
+import socket
+import uuid
+import weakref
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch.distributed as dist
+
+from gan_zero import torch_private
+from gan_zero.comm.group import Group
+from gan_zero.comm.subgroups import Subgroup, new_group_among
+
+_NODE_VARIABLES = ("GROUP_RANK", "NODE_RANK", "SLURM_NODEID")  # Containers on several nodes may share a host name.
+_Pair = list[weakref.ref[dist.ProcessGroup]]
+# For each process group and shard size. Torch holds the groups, until `destroy_process_group`.
+_made: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[int, _Pair]] = weakref.WeakKeyDictionary()
+
+
+def divide(group: Group, shard_size: int | Literal["node"] | None) -> Group:
+    """Collective: the group, with its shard and replica groups."""
+    if (size := resolve_shard_size(group, shard_size)) == group.size:
+        return group
+    parent = group.process_group
+    known = _made.setdefault(parent, {})
+    if size not in known:
+        members = dist.get_process_group_ranks(parent)
+        if members != sorted(members):
+            raise ValueError("`shard_size` needs a `process_group` whose ranks are in ascending order. Sort them.")
+        run, place = divmod(group.rank, size)
+        token = group.collect("making the shard groups", uuid.uuid4().hex)[0]  # A store may outlive a process group.
+
+        def make(name: str, ranks: list[int]) -> dist.ProcessGroup:
+            if ranks == members:
+                return parent
+            return new_group_among(ranks, f"gan_zero-{token}-{name}", group.backend, torch_private.timeout_of(parent))
+
+        shards = make(f"shards-{run}", members[run * size : (run + 1) * size])
+        known[size] = [weakref.ref(shards), weakref.ref(make(f"replicas-{place}", members[place::size]))]
+    return group.divided(*(Subgroup(group, reference) for reference in known[size]))
+
+
+def resolve_shard_size(group: Group, shard_size: int | Literal["node"] | None) -> int:
+    """Collective, unless it is `None`: the number of ranks in a run. A fault is raised on all ranks."""
+    if shard_size is None:
+        return group.size
+    node = socket.gethostname(), *map(os.environ.get, _NODE_VARIABLES)
+    asked, nodes = zip(*group.meet("choosing the shard groups", (shard_size, node)), strict=True)
+    if other := next((rank for rank, size in enumerate(asked) if size != asked[0]), None):
+        raise ValueError(
+            f"Rank 0 has `shard_size={asked[0]!r}`, but rank {other} has {asked[other]!r}. Give every rank the same."
+        )
+    if shard_size == "node":
+        return _ranks_per_node(nodes)
+    if group.size % shard_size:
+        sizes = ", ".join(str(size) for size in range(1, group.size + 1) if group.size % size == 0)
+        raise ValueError(
+            f'`shard_size={shard_size}` does not divide the number of ranks, {group.size}. Use {sizes}, "node" or None.'
+        )
+    return shard_size
+
+
+def _ranks_per_node(nodes: Sequence[Any]) -> int:
+    runs = [len(list(run)) for _, run in itertools.groupby(nodes)]
+    if len(runs) != len(set(nodes)):
+        raise ValueError(
+            '`shard_size="node"` needs the ranks of each node to be consecutive, but they are dealt out among the '
+            "nodes. Start them in blocks, as torchrun and `srun --distribution=block` do."
+        )
+    if len(set(runs)) > 1:
+        raise ValueError(
+            f'`shard_size="node"` needs equally many ranks on each node, but the nodes have {runs}. Start the same '
+            "number on each, or pass a number that divides each of these."
+        )
+    return runs[0]
