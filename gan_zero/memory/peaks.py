@@ -2,11 +2,15 @@
 
 Only the first runs of each phase are measured, and the next ones after each report. The allocator's own peak is never
 reset. It gives a phase's peak exactly if the phase raised it; otherwise the peak is the highest of the readings taken
-after each node of the backward and around the step, which miss only what one operation allocates and frees again.
+during the backward and around the step, which miss what one operation allocates and frees again.
+
+A reading can take milliseconds, as the C library walks the heap. So a backward is read only once its nodes have made
+enough gradients to matter, and at a fixed number of other nodes, for what else they allocate.
 """
 
 import collections
 import contextlib
+import itertools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -22,6 +26,8 @@ from gan_zero.zero.state import ShardedState
 
 _MEASURED_RUNS = 2  # The second has the optimizer's state.
 _BACKWARDS_PER_PLAYER = 4
+_UNREAD_SHARE = 0.005  # Of the peak so far: how many bytes of new gradients call for a reading.
+_SPACED_READINGS = 16  # In each backward.
 
 
 class Peaks(Observer):
@@ -36,6 +42,7 @@ class Peaks(Observer):
         self._phase: str | None = None
         self._record: int | None = None  # The allocator's, when the measurement began. None while there is none.
         self._highest = 0
+        self._unread = 0  # The bytes of gradients that backward has made since the last reading.
         self._trained = False
         self.measure_again()
 
@@ -125,6 +132,7 @@ class Peaks(Observer):
     def sample(self, *_: Any) -> None:
         if self._record is not None:
             now, record = read_gauge(self._device)
+            self._unread = 0
             self._highest = max(self._highest, now, record if record > self._record else 0)
 
     def _begin(self) -> None:
@@ -148,7 +156,14 @@ class Peaks(Observer):
             if (node := waiting.pop()) is not None and node not in seen and node.next_functions:
                 seen.add(node)
                 waiting += (following for following, _ in node.next_functions)
-        return [node.register_hook(self.sample) for node in seen]
+        spacing, finished = -(-len(seen) // _SPACED_READINGS), itertools.count()
+
+        def after_node(made: tuple[Tensor | None, ...], _: Any) -> None:
+            self._unread += sum(each.numel() * each.element_size() for each in made if each is not None)
+            if next(finished) % spacing == 0 or self._unread > _UNREAD_SHARE * self._highest > 0:
+                self.sample()
+
+        return [node.register_hook(after_node) for node in seen]
 
     def _explain(self, error: Exception, part: str, player: str | None = None) -> None:
         if (state := self._state()) is None:

@@ -176,6 +176,28 @@ def test_later_iterations_take_no_readings(ranks, kind):
     assert ranks(2).run(readings, 4)[0] == ranks(2).run(readings, 9)[0] > 0
 
 
+@needs_heap_counts
+def test_a_deep_backward_takes_few_readings_and_still_finds_its_peak(ranks):
+    large = 2**24
+
+    def run(depth, elements):
+        model = nn.Linear(1, 1)
+        zero = GANZero(model, {"only": torch.optim.SGD(model.parameters())})
+        with mock.patch.object(peaks, "read_gauge", wraps=read_gauge) as gauge, zero.phase("only") as optimizer:
+            value = model(torch.ones(1))
+            for index in range(depth):
+                # The backward of `neg` makes a whole gradient, and the very next node frees it.
+                value = value.expand(elements if index == 101 else 1).neg().sum(0, keepdim=True)
+            zero.backward(value.sum())
+            optimizer.step()
+        return gauge.call_count, memory_report(model).peaks["only"][0]
+
+    run_on = ranks(1).run
+    (shallow, _), (_, without), (deep, peak) = (run_on(run, *each)[0] for each in [(200, 1), (2000, 1), (2000, large)])
+    assert deep <= shallow + 3 < 30
+    assert peak - without == pytest.approx(4 * large, rel=0.1)
+
+
 def printed(kind=Scheduled, schedule=None, **options):
     with contextlib.redirect_stdout(io.StringIO()) as output:
         fit(kind(schedule=schedule) if schedule else kind(), **options)

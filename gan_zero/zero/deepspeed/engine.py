@@ -45,6 +45,9 @@ class Engine(deepspeed.DeepSpeedEngine):
     def _broadcast_model(self) -> None:
         """Already done, with the buffers, which DeepSpeed leaves out."""
 
+    def _check_for_duplicates(self, optimizer: Any) -> None:
+        """Already done by `assign_slots`. DeepSpeed compares every pair of parameters."""
+
     def _create_module_forward_pre_hook(self) -> None:
         return None
 
@@ -74,6 +77,7 @@ class Engine(deepspeed.DeepSpeedEngine):
 require_methods(
     deepspeed.DeepSpeedEngine,
     "_broadcast_model",
+    "_check_for_duplicates",
     "_create_module_forward_pre_hook",
     "_create_module_forward_post_hook",
 )
