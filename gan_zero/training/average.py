@@ -72,7 +72,9 @@ class Average:
             raise RuntimeError("The average would be updated with itself. Leave `ema.applied()` before training on.")
         shadows = [shadow for shadow in self._shadows.values() if shadow.slot.size]
         if shadows:
-            lives = [self._live(shadow.slot).to(shadow.values) for shadow in shadows]
+            slots = [shadow.slot for shadow in shadows]
+            found = self.state.weights.read_many(slots) if self.state else map(self._live, slots)
+            lives = [live.to(shadow.values) for live, shadow in zip(found, shadows, strict=True)]
             if decay:
                 torch_private.foreach_lerp_([shadow.values for shadow in shadows], lives, 1 - decay)
             else:

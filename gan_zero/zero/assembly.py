@@ -159,7 +159,7 @@ def _gradients(state: ShardedState) -> Gradients:
     if settings.stage == 0 or (state.group.size == 1 and not offloads):
         return Gradients(slots, buckets + unowned, state.group, state.device)
     kind = ShardedGradients if settings.stage == 1 else OverlappedGradients
-    return kind(slots, unowned, state.group, state.device, buckets, settings.offload_optimizer)
+    return kind(slots, unowned, state.group, state.device, buckets, settings)
 
 
 def _seat_players(state: ShardedState) -> None:

@@ -32,6 +32,7 @@ class Slot:
     # What the optimizer sees: `weight` itself, or its fp32 or offloaded copy.
     master: Tensor | None = dataclasses.field(default=None, repr=False)
     sliced: bool = False
+    offloaded: bool = False  # Stage 3: its partition is in host memory.
     # Where the owned elements lie in this rank's row of its bucket.
     row_offset: int = 0
 
@@ -57,10 +58,20 @@ class Bucket:
     player: str | None
     slots: list[Slot]
     mask: int
+    sent_as: torch.dtype  # The dtype in which the ranks sum its gradients.
     # Stages 1 and 2: the buffer that the weights are views of, and where each begins in it.
     flat: Tensor | None = dataclasses.field(default=None, repr=False)
     offsets: list[int] = dataclasses.field(default_factory=list)
     shares: list[Tensor] = dataclasses.field(default_factory=list, repr=False)  # DeepSpeed's own views of it.
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """What masters and sums of gradients are kept in."""
+    return torch.float32 if dtype in HALF else dtype
+
+
+def _sent_as(dtype: torch.dtype, settings: Settings) -> torch.dtype:
+    return widened(dtype) if dtype.is_complex else settings.communication_dtype or widened(dtype)
 
 
 def mask_of(slots: Iterable[Slot]) -> int:
@@ -133,7 +144,7 @@ def fill_buckets(player: str | None, groups: list[list[Slot]], settings: Setting
             bucket, held = filling.get(kind, (None, 0))
             # A bias is not worth a collective of its own, even after a weight that overfills the bucket.
             if bucket is None or (held + count > capacity and min(held, count) > capacity // 16):
-                bucket, held = Bucket(player, [], 0), 0
+                bucket, held = Bucket(player, [], 0, _sent_as(slot.param.dtype, settings)), 0
                 buckets.append(bucket)
             bucket.slots.append(slot)
             bucket.mask |= slot.bit

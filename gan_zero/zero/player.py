@@ -19,7 +19,7 @@ from gan_zero.zero.observer import Observer
 from gan_zero.zero.skips import Skips
 from gan_zero.zero.stepping.presenter import Presenter
 from gan_zero.zero.stepping.trial import closure_parameter
-from gan_zero.zero.weights.drift import differing, drifted
+from gan_zero.zero.weights.drift import differing, drifted, require_same_replicas
 from gan_zero.zero.weights.replicated import Weights
 
 _CHECK_EVERY = 1024
@@ -112,7 +112,7 @@ class Player:
         if parameters is not None:
             chosen = {self.slot_of(param) for param in ([parameters] if isinstance(parameters, Tensor) else parameters)}
             slots = [slot for slot in slots if slot in chosen]
-        return self._gradients.collect(slots, f'clipping "{self.name}"')
+        return self._gradients.precise(self._gradients.collect(slots, f'clipping "{self.name}"'))
 
     def _parameter_ids(self) -> list[int]:
         return [id(param) for group in self.optimizer.param_groups for param in group["params"]]
@@ -126,7 +126,7 @@ class Player:
                 losses = [loss]
                 kwargs["closure"] = lambda: losses.pop() if losses else self._evaluate(closure)
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            pieces = self._gradients.collect(self._updated, f'stepping "{self.name}"')
+            pieces = self._gradients.precise(self._gradients.collect(self._updated, f'stepping "{self.name}"'))
             self.observer.note_gradients()
             self.had_gradients = bool(pieces)
             # An optimizer of the user's own may count the steps that have no gradients.
@@ -203,6 +203,8 @@ class Player:
         ):
             if differs:
                 raise drifted(slot.name)
+        if self.group.replicas.size > 1:
+            require_same_replicas(self.group, {slot.name: slot.master for slot in slots})
 
     def _skips_by(self, flag: Tensor) -> bool:
         """Torch's fused Adam can be told to skip by a flag that stays on its device."""

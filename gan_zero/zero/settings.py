@@ -50,6 +50,8 @@ _WITHOUT_EFFECT = {
         )
     ),
 }
+_COMMUNICATION = "communication_data_type"
+_COMMUNICATION_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _HOST_ONLY = "True offloads to host memory; NVMe is not offered."
 _PRECISION_FIX = "Pass `precision=` instead."
 _QUANTIZED = "Quantized communication changes the result. Remove it."
@@ -66,7 +68,6 @@ _BREAKING: dict[str, tuple[Any, str]] = {
     "amp": (False, _PRECISION_FIX),
     "torch_autocast": (False, _PRECISION_FIX),
     "data_types": (None, _PRECISION_FIX),
-    "communication_data_type": (None, "Gradients travel in their own dtype. Remove it."),
     "prescale_gradients": (False, "Gradients are averaged as in plain data parallelism. Remove it."),
     "gradient_predivide_factor": (1, "Gradients are averaged as in plain data parallelism. Remove it."),
     _ZERO + "zero_quantized_weights": (False, _QUANTIZED),
@@ -90,6 +91,7 @@ class Settings:
     shard_size: int | Literal["node"] | None = None
     pin_memory: bool = True
     precision: str = "32-true"
+    communication_dtype: torch.dtype | None = None  # Of gradients between ranks. By default, at least fp32.
     async_save: bool = False
     collective_timeout: float | None = None
     bucket_elements: int | None = None
@@ -184,6 +186,11 @@ def _translate(key: str, value: Any, stage: int) -> dict[str, Any]:
         return {_SIZES[key]: int(value)}
     if key in _OFFLOADS:
         return _translate_offload(key, value)
+    if key == _COMMUNICATION:
+        if (dtype := _COMMUNICATION_DTYPES.get(str(value).lower())) is None and value is not None:
+            reason = "In fp16, small gradients would vanish and break exactness."
+            raise ValueError(f'deepspeed_config: `{key}` must be "fp32" or "bf16", not {value!r}. {reason}')
+        return {"communication_dtype": dtype}
     if key == _ZERO + "stage":
         if value != stage:
             raise ValueError(
@@ -195,7 +202,7 @@ def _translate(key: str, value: Any, stage: int) -> dict[str, Any]:
         if (value.get("enabled", False) if harmless is False and isinstance(value, Mapping) else value) != harmless:
             raise ValueError(f"deepspeed_config: `{key}` would break exactness. {fix}")
         return {}
-    close = difflib.get_close_matches(key, [*_SIZES, *_OFFLOADS, *_WITHOUT_EFFECT], n=1, cutoff=0.9)
+    close = difflib.get_close_matches(key, [*_SIZES, *_OFFLOADS, *_WITHOUT_EFFECT, _COMMUNICATION], n=1, cutoff=0.9)
     fix = f"Did you mean `{close[0]}`?" if close else "Remove it."
     raise ValueError(f"deepspeed_config: `{key}` is not a setting that is known to keep training exact. {fix}")
 

@@ -26,8 +26,8 @@ def test_float64(ranks, stage):
 class PlainWithMasters(Plain):
     """bf16 weights, whose gradients are averaged in fp32 and applied to fp32 copies."""
 
-    def __init__(self, model, averaged_in):
-        self.masters, self.averaged_in = build(device=model.generator[0].bias.device)[0], averaged_in
+    def __init__(self, model):
+        self.masters = build(device=model.generator[0].bias.device)[0]
         self.masters.to(torch.bfloat16).float()
         super().__init__(model.to(torch.bfloat16), two_optimizers(self.masters))
 
@@ -36,8 +36,8 @@ class PlainWithMasters(Plain):
             zip(getattr(self.model, player).parameters(), getattr(self.masters, player).parameters(), strict=True)
         )
         for gradient, (_, master) in zip(torch.autograd.grad(loss(), [p for p, _ in pairs]), pairs, strict=True):
-            dist.all_reduce(total := gradient.to(self.averaged_in))
-            master.grad = total.float() / dist.get_world_size()
+            dist.all_reduce(total := gradient.float())
+            master.grad = total / dist.get_world_size()
         self.optimizers[player].step()
         for p, master in pairs:
             p.data.copy_(master)
@@ -50,7 +50,7 @@ class PlainWithMasters(Plain):
 def test_bf16_true_keeps_fp32_masters(ranks, size, stage, offload, device):
     def job():
         plain_model, _ = build(device=device)
-        plain = PlainWithMasters(plain_model, torch.float32 if stage and device == "cpu" else torch.bfloat16)
+        plain = PlainWithMasters(plain_model)
         options = {"offload_optimizer": offload and stage > 0, "offload_parameters": offload and stage == 3}
         zero, model = shard(stage, precision="bf16-true", device=device, **options)
         for index, batch in enumerate(batches(device=device)):

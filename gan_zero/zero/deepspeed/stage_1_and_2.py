@@ -9,6 +9,15 @@ from gan_zero.zero.layout import HALF, Bucket
 class FlatOptimizer(DeepSpeedZeroOptimizer):
     """DeepSpeed's partitions without its gradients, which it would hold for every player and fill with zeros."""
 
+    @property
+    def nccl_start_alignment_factor(self) -> int:
+        """Each share is a multiple of this many elements. NCCL's fast path needs 16 bytes, and DeepSpeed gives 4."""
+        return 8
+
+    @nccl_start_alignment_factor.setter
+    def nccl_start_alignment_factor(self, _: int) -> None:
+        pass
+
     def create_gradient_handling_hooks(self) -> None:
         pass
 

@@ -15,9 +15,10 @@ from gan_zero import torch_private
 from gan_zero.comm import collectives
 from gan_zero.comm.group import Group
 from gan_zero.torch_private import version_of
+from gan_zero.zero.gradients import fp32_sums
 from gan_zero.zero.gradients.clipping import Clipper
 from gan_zero.zero.gradients.placeholders import Consumed, Placeholder
-from gan_zero.zero.layout import Bucket, Slot, mask_of
+from gan_zero.zero.layout import HALF, Bucket, Slot, mask_of
 from gan_zero.zero.observer import Observer
 
 # The gradients that a step or a clip works on: for each parameter that has one, this rank's elements, if it has any.
@@ -28,6 +29,8 @@ class Gradients:
     def __init__(self, slots: Sequence[Slot], whole_buckets: list[Bucket], group: Group, device: torch.device) -> None:
         self._slots, self.group, self.device, self.observer = slots, group, device, Observer()
         self._whole_buckets = whole_buckets
+        whole = (slot for bucket in whole_buckets for slot in bucket.slots)
+        self._summed = {slot: None for slot in whole if slot.player is not None and slot.param.dtype in HALF}
         self._consumed: dict[Slot, Consumed] = {}
         self._averaged: dict[Slot, tuple[weakref.ref[Tensor], int]] = {}
 
@@ -38,7 +41,8 @@ class Gradients:
         """
         if scale != 1 and (earlier := self._locals()):
             torch_private.foreach_mul_([_stored(gradient) for gradient in earlier], scale)
-        self._run(run, scale)
+        with fp32_sums.accumulating(self._summed):
+            self._run(run, scale)
         if scale != 1:
             unscale(self._locals(), scale)
         if settle and self.group.size > 1:
@@ -56,6 +60,10 @@ class Gradients:
             gradients = {slot: slot.param.grad for slot in slots}
         return {slot: gradient for slot, gradient in gradients.items() if gradient is not None}
 
+    def precise(self, pieces: Pieces) -> Pieces:
+        """With fp32 sums in place of bf16 gradients. If they are changed and not consumed, call `edited`."""
+        return pieces | {slot: fp32_sums.precise(g) for slot in self._summed if (g := pieces.get(slot)) is not None}
+
     def clipper(self, pieces: Pieces) -> Clipper:
         return Clipper([slot.param for slot in pieces], pieces.values(), self.device, self._combine)
 
@@ -65,8 +73,12 @@ class Gradients:
 
     def edited(self, pieces: Pieces) -> None:
         """All ranks changed these alike, so there is no need to average them again."""
-        for slot, gradient in pieces.items():
-            if slot in self._averaged and gradient is not None:
+        for slot, piece in pieces.items():
+            if (gradient := slot.param.grad) is None or piece is None:
+                continue
+            if slot in self._summed and piece is not gradient:
+                fp32_sums.assign(gradient, piece)
+            if slot in self._averaged:
                 self._averaged[slot] = weakref.ref(gradient), version_of(gradient)
 
     def consume(self, slots: Iterable[Slot]) -> None:
@@ -141,36 +153,53 @@ class Gradients:
         started = []
         for bucket in self._whole_buckets:
             if bucket.mask & mask:
-                slots = [slot for slot in bucket.slots if slot.bit & mask]
-                flat = self._pack(slots)
-                started.append((collectives.start_all_reduce(self.group, flat), slots))
-        for work, slots in started:
+                gradients = {slot: _dense_gradient(slot) for slot in bucket.slots if slot.bit & mask}
+                flat = self._pack(gradients, bucket.sent_as)
+                started.append((collectives.start_all_reduce(self.group, flat), flat, gradients))
+        for work, flat, gradients in started:
             work.wait()
-            for slot in slots:
-                gradient = slot.param.grad
-                assert gradient is not None
+            if flat.dtype != (dtype := next(iter(gradients)).param.dtype):
+                self._unpack(gradients, flat, dtype)
+            for slot, gradient in gradients.items():
                 self._averaged[slot] = weakref.ref(gradient), version_of(gradient)
 
-    def _pack(self, slots: list[Slot]) -> Tensor:
-        """Move these gradients, divided by the number of ranks, into one buffer. Each keeps its identity."""
-        sizes = [slot.shape.numel() for slot in slots]
-        flat = torch.empty(sum(sizes), dtype=slots[0].param.dtype, device=self.device)
-        gradients, views = [], []
-        for slot, span in zip(slots, flat.split(sizes), strict=True):
-            gradient = slot.param.grad
-            if gradient is None or type(gradient) is Consumed:
-                gradient = slot.param.grad = torch.zeros_like(slot.param)
-            require_dense(slot, gradient)
-            gradients.append(gradient)
-            if gradient.is_contiguous():
-                views.append(span.view(slot.shape))
-            else:  # Fused optimizers need a gradient in its parameter's memory format, which autograd gave it.
-                views.append(span.as_strided(slot.shape, torch.empty_like(gradient, device="meta").stride()))
-        with torch.no_grad():
-            torch_private.foreach_copy_(views, gradients)
-        for gradient, view in zip(gradients, views, strict=True):
-            gradient.data = view
+    @torch.no_grad()
+    def _pack(self, gradients: dict[Slot, Tensor], dtype: torch.dtype) -> Tensor:
+        """One buffer of them, divided by the number of ranks. If it is of their dtype, they move into it."""
+        flat = torch.empty(sum(slot.shape.numel() for slot in gradients), dtype=dtype, device=self.device)
+        views = _views(flat, gradients)
+        values = [fp32_sums.precise(each) if slot in self._summed else each for slot, each in gradients.items()]
+        torch_private.foreach_copy_(views, values)
+        for gradient, view in zip(gradients.values(), views, strict=True):
+            if gradient.dtype == dtype:
+                gradient.data = view
         return flat.div_(self.group.size)
+
+    def _unpack(self, gradients: dict[Slot, Tensor], flat: Tensor, dtype: torch.dtype) -> None:
+        converted = _views(flat.to(dtype), gradients)
+        for (slot, gradient), view, total in zip(gradients.items(), converted, _views(flat, gradients), strict=True):
+            gradient.data = view
+            if slot in self._summed:
+                fp32_sums.sums[gradient] = total.float()
+
+
+def _dense_gradient(slot: Slot) -> Tensor:
+    gradient = slot.param.grad
+    if gradient is None or type(gradient) is Consumed:
+        gradient = slot.param.grad = torch.zeros_like(slot.param)
+    require_dense(slot, gradient)
+    return gradient
+
+
+def _views(flat: Tensor, gradients: dict[Slot, Tensor]) -> list[Tensor]:
+    """Fused optimizers need a gradient in its parameter's memory format, which autograd gave it."""
+    spans = flat.split([slot.shape.numel() for slot in gradients])
+    return [
+        span.view(slot.shape)
+        if gradient.is_contiguous()
+        else span.as_strided(slot.shape, torch.empty_like(gradient, device="meta").stride())
+        for (slot, gradient), span in zip(gradients.items(), spans, strict=True)
+    ]
 
 
 def require_dense(slot: Slot, gradient: Tensor) -> None:

@@ -55,7 +55,8 @@ class Clipper:
             return torch.zeros((), device=self._device)
         total = torch.linalg.vector_norm(self.each_norm(order), order)
         if self._held:
-            torch_private.foreach_mul_(self._held, (max_norm / (total + 1e-6)).clamp(max=1.0).to(self._held[0].device))
+            factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+            torch_private.foreach_mul_(self._held, factor if factor.device == self._held[0].device else factor.item())
         return total
 
     def clip_value(self, limit: float) -> None:

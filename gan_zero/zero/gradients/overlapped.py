@@ -17,6 +17,7 @@ from gan_zero.zero.gradients.bare_backward import hook_gradients
 from gan_zero.zero.gradients.placeholders import Consumed
 from gan_zero.zero.gradients.reduce_scatter import ShardedGradients
 from gan_zero.zero.layout import Bucket, Slot, mask_of
+from gan_zero.zero.settings import Settings
 
 
 class OverlappedGradients(ShardedGradients):
@@ -27,9 +28,9 @@ class OverlappedGradients(ShardedGradients):
         group: Group,
         device: torch.device,
         buckets: list[Bucket],
-        host: bool,
+        settings: Settings,
     ) -> None:
-        super().__init__(slots, whole_buckets, group, device, buckets, host)
+        super().__init__(slots, whole_buckets, group, device, buckets, settings)
         self._places = {slot.bit: (slot, index) for index, bucket in enumerate(buckets) for slot in bucket.slots}
         self._scale: float | None = None  # None outside our backward.
         self._unreduced = 0

@@ -16,7 +16,7 @@ from torch import Tensor
 from gan_zero import torch_private
 from gan_zero.torch_private import tree_map_only
 from gan_zero.uncompiled import uncompiled
-from gan_zero.zero.layout import Slot
+from gan_zero.zero.layout import Slot, widened
 
 aten = torch.ops.aten
 _SCALINGS = (aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar)
@@ -38,6 +38,8 @@ class ShardedOwner(Protocol):
     def norm_of(self, slot: Slot, order: float) -> Tensor: ...
 
     def forget_norms(self) -> None: ...
+
+    def wait_for_copies(self) -> None: ...
 
 
 def _is_converted(param: Tensor, gradient: Tensor, options: dict[str, Any]) -> bool:
@@ -205,10 +207,11 @@ class Pending(Placeholder):
         parts = first.parts
         if func is aten.add_.Tensor and torch_private.in_backward() and not kwargs:
             # Autograd may hand the same tensor to several parameters.
-            parts.local = args[1].clone() if parts.local is None else parts.local.add_(args[1])
+            parts.local = args[1].clone() if parts.local is None else parts.local.to(widened(first.dtype)).add_(args[1])
         elif func is aten.zero_.default:
             parts.local, parts.reduced, parts.replicas_differ = None, None, False
         elif func in _SCALINGS and not getattr(args[1], "ndim", 0) and not isinstance(args[1], Placeholder):
+            owner.wait_for_copies()
             for part in (parts.local, parts.reduced):
                 if part is not None:
                     func(part, args[1].to(part.device) if isinstance(args[1], Tensor) else args[1])

@@ -1,6 +1,7 @@
 """Stage 1: backward runs untouched, and a step reduces each of its player's buckets onto the ranks that own them."""
 
 import collections
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,9 @@ from gan_zero.comm.group import Group
 from gan_zero.zero.gradients.all_reduce import Gradients, Pieces, require_dense, unscale
 from gan_zero.zero.gradients.bare_backward import BareBackwards, has_users_hook
 from gan_zero.zero.gradients.placeholders import Consumed, Parts, Pending, Placeholder
-from gan_zero.zero.layout import HALF, Bucket, Slot, mask_of
+from gan_zero.zero.layout import HALF, Bucket, Slot, mask_of, widened
+from gan_zero.zero.offload import copy_stream, spans_of
+from gan_zero.zero.settings import Settings
 
 _BUCKETS_IN_FLIGHT = 2
 
@@ -28,12 +31,14 @@ class ShardedGradients(Gradients):
         group: Group,
         device: torch.device,
         buckets: list[Bucket],
-        host: bool,
+        settings: Settings,
     ) -> None:
         super().__init__(slots, whole_buckets, group, device)
         self._buckets = buckets
         self._sharded = [slot for bucket in buckets for slot in bucket.slots]
-        self._home = torch.device("cpu") if host else device
+        self._halves = [slot for slot in self._sharded if slot.param.dtype in HALF]
+        self._copies = copy_stream(device) if settings.offload_optimizer and device.type == "cuda" else None
+        self._pins = settings.pin_memory
         self._in_flight: collections.deque[Callable[[], None]] = collections.deque()
         self._norms: dict[tuple[Slot, float], Tensor] = {}
 
@@ -42,23 +47,31 @@ class ShardedGradients(Gradients):
         gradients = self._fresh(slots, what)
         present = mask_of(slot for slot, gradient in gradients.items() if gradient is not None)
         unreduced = mask_of(slot for slot in slots if self._local(slot) is not None)
-        apart = mask_of(slot for slot in slots if type(g := slot.param.grad) is Pending and g.parts.replicas_differ)
+        apart = 0
+        if self.group.replicas.size > 1:
+            pending = ((slot, slot.param.grad) for slot in slots)
+            apart = unreduced | mask_of(slot for slot, g in pending if type(g) is Pending and g.parts.replicas_differ)
         width = len(self._slots)
-        union = self.group.agree(what, present | unreduced << width | (unreduced | apart) << 2 * width)
+        union = self.group.agree(what, present | unreduced << width | apart << 2 * width)
         del gradients  # So that each bucket's local gradients are freed as it leaves.
         for bucket in self._buckets:
             if bucket.mask & union >> width:
                 self._reduce(bucket, self._parts_in(bucket, union >> width))
         self._finish(0)
-        if self.group.replicas.size > 1:
-            self._average_replicas(union >> 2 * width)
+        if apart := union >> 2 * width:
+            for bucket in self._buckets:
+                self._average_replicas(bucket, self._parts_in(bucket, apart))
+            self._finish(0)
+        self.wait_for_copies()
         return {slot: self._piece(slot) for slot in slots if slot.bit & union}
 
     def _combine(self, values: Tensor, operation: Any) -> Tensor:
         """Over all ranks: each node might add in another order, and the replicas must get the same bits."""
         if operation is collectives.SUM and self.group.replicas.rank:
             values = torch.zeros_like(values)
-        return collectives.all_reduce(self.group, values.to(self.device), operation)
+        if values.device != self.device:
+            values = (values.pin_memory() if self._pins else values).to(self.device, non_blocking=True)
+        return collectives.all_reduce(self.group, values, operation)
 
     def set_to_zero(self, slot: Slot) -> None:
         if slot.sliced:
@@ -93,6 +106,10 @@ class ShardedGradients(Gradients):
     def forget_norms(self) -> None:
         self._norms.clear()
 
+    def wait_for_copies(self) -> None:
+        if self._copies is not None:
+            self._copies.wait()
+
     def _pending_beside(self, slot: Slot) -> list[Slot]:
         return [other for other in self._sharded if other.player == slot.player and type(other.param.grad) is Pending]
 
@@ -103,6 +120,9 @@ class ShardedGradients(Gradients):
         run()
 
     def backward(self, run: Callable[[], None], scale: float = 1.0, *, settle: bool = True) -> None:
+        for slot in self._halves:
+            if slot.param.requires_grad and not has_users_hook(slot) and self._local(slot) is not None:
+                self._parts(slot)  # A placeholder adds in fp32, and autograd would not.
         # Such a hook must find what it does under DDP: the mean so far, plus this rank's new gradient.
         for slot in self._sharded:
             if type(gradient := slot.param.grad) is Pending and slot.param.requires_grad and has_users_hook(slot):
@@ -160,55 +180,106 @@ class ShardedGradients(Gradients):
                 require_dense(slot, local)
                 parts[slot].local = None
         shards = self.group.shards
-        world_size, dtype = shards.size, bucket.slots[0].param.dtype
         with torch.no_grad():
-            rows = _pack(bucket, gradients, world_size, self.device)
-            wait = collectives.start_reduce_scatter(shards, rows, torch.float32 if dtype in HALF else dtype)
+            rows = _pack(bucket, gradients, shards.size, self.device)
+            if shards.size > 1:
+                rows = rows.to(bucket.sent_as)
+            wait = collectives.start_reduce_scatter(shards, rows, widened(bucket.slots[0].param.dtype))
         self.observer.sample()  # The bucket is packed, and its gradients are still alive.
 
         @torch.no_grad()
         def finish() -> None:
-            row = wait().div_(world_size)
+            row = wait().div_(shards.size)
             if scale != 1:
                 unscale([row], scale)
-            row = row.to(self._home)
-            for slot, part in parts.items():
-                part.replicas_differ = self.group.replicas.size > 1
-                if slot.size:
-                    piece = row[slot.row_offset : slot.row_offset + slot.size]
-                    part.reduced = piece if part.reduced is None else part.reduced.add_(piece)
+            self._add_row(row, parts)
 
         self._in_flight.append(finish)
 
+    def _add_row(self, row: Tensor, parts: dict[Slot, Parts]) -> None:
+        """Offloaded gradients are added on the device too, so that the host need not wait for any micro-batch."""
+        for part in parts.values():
+            part.replicas_differ = self.group.replicas.size > 1
+        owned = {slot: slice(slot.row_offset, slot.row_offset + slot.size) for slot in parts if slot.size}
+        if self._copies is not None and owned:
+            earlier = {slot: piece for slot in owned if (piece := parts[slot].reduced) is not None}
+            for slot, piece in zip(earlier, self._on_device(list(earlier.values())), strict=True):
+                row[owned[slot]].add_(piece)
+                parts[slot].reduced = None
+            row = self._at_home(row)
+        for slot, place in owned.items():
+            part = parts[slot]
+            part.reduced = row[place] if part.reduced is None else part.reduced.add_(row[place])
+
     @torch.no_grad()
-    def _average_replicas(self, mask: int) -> None:
-        """The only traffic between replicas, put off until the gradients are needed."""
-        replicas = self.group.replicas
-        for bucket in self._buckets:
-            parts = self._parts_in(bucket, mask)
-            if owned := [slot for slot in parts if slot.size]:
-                flat = torch.cat([self._piece(slot) for slot in owned]).to(self.device)
-                flat = collectives.all_reduce(replicas, flat).div_(replicas.size).to(self._home)
-                for slot, piece in zip(owned, flat.split([slot.size for slot in owned]), strict=True):
-                    parts[slot].reduced = piece
-            for part in parts.values():
-                part.replicas_differ = False
+    def _average_replicas(self, bucket: Bucket, parts: dict[Slot, Parts]) -> None:
+        """Begin the only traffic between replicas, which is put off until the gradients are needed."""
+        for part in parts.values():
+            part.replicas_differ = False
+        if not (pieces := {slot: piece for slot in parts if (piece := self._piece(slot)) is not None}):
+            return
+        self._finish(_BUCKETS_IN_FLIGHT - 1)
+        replicas, dtype = self.group.replicas, widened(bucket.slots[0].param.dtype)
+        flat = torch.cat(self._on_device(list(pieces.values()))).to(bucket.sent_as)
+        work, sizes = collectives.start_all_reduce(replicas, flat), {slot: slot.size for slot in pieces}
+
+        @torch.no_grad()
+        def finish() -> None:
+            work.wait()
+            mean = self._at_home(flat.to(dtype).div_(replicas.size))
+            for slot, piece in zip(sizes, mean.split(list(sizes.values())), strict=True):
+                parts[slot].reduced = piece
+
+        self._in_flight.append(finish)
+
+    def _on_device(self, pieces: list[Tensor]) -> list[Tensor]:
+        if self._copies is None:
+            return pieces
+        found: dict[int, Tensor] = {}
+        for span, copy in self._copies.to_device(spans_of(pieces)):
+            found.update(zip(span.places, span.views(copy), strict=True))
+        return [found[place] for place in range(len(pieces))]
+
+    def _at_home(self, row: Tensor) -> Tensor:
+        return row if self._copies is None else self._copies.to_host(row, pinned=self._pins)
 
     def _finish(self, left_in_flight: int) -> None:
         while len(self._in_flight) > left_in_flight:
             self._in_flight.popleft()()
+        if self._copies is not None and not left_in_flight:
+            self._copies.release()
 
 
-def _pack(bucket: Bucket, gradients: list[Tensor | None], world_size: int, device: torch.device) -> Tensor:
+def _pack(bucket: Bucket, gradients: list[Tensor | None], ranks: int, device: torch.device) -> Tensor:
     """One row for each rank, laid out like its partition of the bucket. Missing gradients count as zeros."""
-    zero = torch.zeros((), dtype=bucket.slots[0].param.dtype, device=device)
-    pairs = zip(bucket.slots, gradients, strict=True)
-    flat = [zero.new_zeros(slot.shape.numel()) if g is None else g.reshape(-1) for slot, g in pairs]
+    flat = [None if gradient is None else gradient.reshape(-1) for gradient in gradients]
+    dtype = bucket.slots[0].param.dtype
+    if any(gradient is not None and gradient.dtype != dtype for gradient in flat):  # Some are fp32 sums.
+        dtype = widened(dtype)
     if bucket.flat is None:
-        return torch_private.chunk_cat(flat, 0, world_size)
-    spans = []
-    for gradient, offset, end in zip(flat, bucket.offsets, [*bucket.offsets[1:], len(bucket.flat)], strict=True):
-        spans.append(gradient)
-        if padding := end - offset - len(gradient):
-            spans.append(zero.new_zeros(padding))
-    return torch.cat(spans).view(world_size, -1)
+        return _pack_partitions(bucket, flat, ranks, torch.empty(0, dtype=dtype, device=device))
+    lengths = [end - offset for offset, end in itertools.pairwise([*bucket.offsets, len(bucket.flat)])]
+    gaps = [length - (0 if each is None else len(each)) for each, length in zip(flat, lengths, strict=True)]
+    zeros, spans = torch.zeros(max(gaps), dtype=dtype, device=device), []
+    for gradient, gap in zip(flat, gaps, strict=True):
+        if gradient is not None:
+            spans.append(gradient)
+        if gap:
+            spans.append(zeros[:gap])
+    return torch.cat(spans).view(ranks, -1)
+
+
+def _pack_partitions(bucket: Bucket, gradients: list[Tensor | None], ranks: int, like: Tensor) -> Tensor:
+    """Stage 3. Torch cuts each tensor into equal chunks, so one whose partitions are longer is padded first."""
+    shares = [len(slot.managed.ds_tensor) for slot in bucket.slots]
+    lengths = {
+        place: share * ranks
+        for place, (gradient, share) in enumerate(zip(gradients, shares, strict=True))
+        if gradient is None or gradient.dtype != like.dtype or -(-len(gradient) // ranks) != share
+    }
+    padded = dict(zip(lengths, like.new_zeros(sum(lengths.values())).split(list(lengths.values())), strict=True))
+    if present := {place: gradient for place in padded if (gradient := gradients[place]) is not None}:
+        torch_private.foreach_copy_(
+            [padded[place][: len(each)] for place, each in present.items()], [*present.values()]
+        )
+    return torch_private.chunk_cat([padded.get(place, each) for place, each in enumerate(gradients)], 0, ranks)

@@ -3,7 +3,7 @@
 Under DDP such ranks drift apart. Sharding would silently stitch their values together, each element from its owner.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,9 +19,21 @@ def differing(group: Group, tensors: Sequence[Tensor], what: str) -> list[bool]:
     """Collective: for each tensor, whether its bits differ between ranks. It reads the device once."""
     if group.size == 1 or not tensors:
         return [False] * len(tensors)
-    sums = [_checksum(tensor) for tensor in tensors]
-    found = group.collect(what, torch.stack([total.to(sums[0].device, torch.int64) for total in sums]).tolist())
+    found = group.collect(what, _checksums(tensors))
     return [len(set(column)) > 1 for column in zip(*found, strict=True)]
+
+
+def require_same_replicas(group: Group, shards: Mapping[str, Tensor | None]) -> None:
+    """Collective. `shards` has this rank's elements of each weight, if it owns any."""
+    owned = {name: shard for name, shard in shards.items() if shard is not None}
+    found = group.collect("comparing the replicas", dict(zip(owned, _checksums(list(owned.values())), strict=True)))
+    for rank, sums in enumerate(found):
+        first = rank % group.shards.size
+        if name := next((name for name in sums if sums[name] != found[first][name]), None):
+            raise RuntimeError(
+                f"Ranks {first} and {rank} are replicas of one shard, but have updated {name} differently. Give every "
+                "rank the same learning rate, and any optimizer that draws random numbers the same seed."
+            )
 
 
 def drifted(name: str) -> RuntimeError:
@@ -36,6 +48,11 @@ def checksums_in(tree: Any) -> list[int]:
     """Of each plain, dense tensor."""
     tensors = (leaf for leaf in tree_leaves(tree) if type(leaf) is Tensor and leaf.layout == torch.strided)
     return [int(_checksum(tensor)) for tensor in tensors if not (tensor.is_meta or tensor.is_quantized)]
+
+
+def _checksums(tensors: Sequence[Tensor]) -> list[int]:
+    sums = [_checksum(tensor) for tensor in tensors]
+    return torch.stack([total.to(sums[0].device, torch.int64) for total in sums]).tolist() if sums else []
 
 
 def _checksum(tensor: Tensor) -> Tensor:

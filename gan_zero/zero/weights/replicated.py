@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from gan_zero.zero.layout import HALF, Bucket, Slot
+from gan_zero.zero.offload import copy_stream
+from gan_zero.zero.weights.masters import find_edits, give_updates, is_offloaded, take_edits, with_edits
 
 # Fills its second argument, a flat tensor, with a saved parameter's elements from the given one on.
 Source = Callable[[int, Tensor], None]
@@ -35,17 +37,11 @@ class Weights:
 
     def before_update(self, slots: Sequence[Slot]) -> None:
         """Carry the user's edits of these weights over to their masters."""
-        for slot in slots:
-            if slot.master is not slot.weight:
-                assert slot.master is not None and slot.weight is not None
-                slot.master.copy_(_with_edits(slot.master, slot.weight.detach()))
+        take_edits(slots)
 
     def after_update(self, slots: Sequence[Slot]) -> None:
         """Give every rank the new values of these weights."""
-        for slot in slots:
-            if slot.master is not slot.weight:
-                assert slot.master is not None and slot.weight is not None
-                slot.weight.copy_(slot.master, non_blocking=not slot.weight.is_cpu)
+        give_updates(slots)
 
     def read(self, slot: Slot, *, copy_freely: bool = False) -> Tensor:
         """This rank's flat elements of a parameter, in the best precision held. Nothing is changed or sent.
@@ -58,8 +54,22 @@ class Weights:
         master = slot.master if slot.sliced else slot.own(slot.master)
         pairs = zip(master.split(_COMPARED_ELEMENTS), weight.split(_COMPARED_ELEMENTS), strict=True)
         if copy_freely or not all(torch.equal(a.to(b), b) for a, b in pairs):
-            return _with_edits(master, weight)
+            return with_edits(master, weight)
         return master
+
+    def read_many(self, slots: Sequence[Slot]) -> list[Tensor]:
+        """`read` with `copy_freely`, which would fetch each weight whose fp32 master is offloaded."""
+        pairs = {
+            slot: (slot.master, weight)
+            for slot in slots
+            if slot.param.dtype in HALF and slot.master is not None and slot.master.is_cpu and slot.param.is_cuda
+            if is_offloaded(slot.master, weight := self._owned(slot))
+        }
+        compared, masters = list(pairs), {slot: master for slot, (master, _) in pairs.items()}
+        for span in find_edits(list(masters.values()), [weight for _, weight in pairs.values()]):
+            for place in span.places:
+                del masters[compared[place]]
+        return [masters[slot] if slot in masters else self.read(slot, copy_freely=True) for slot in slots]
 
     def copy_on_rank(self, slot: Slot) -> Tensor | None:
         """The whole values, if each rank holds a copy of them that could differ from the others'."""
@@ -75,6 +85,8 @@ class Weights:
         """Replace a parameter's values, and its master's, between `before_writes` and `after_writes`."""
         self._write_weight(slot, source)
         if slot.master is not None and slot.master is not slot.weight:
+            if slot.weight is not None and is_offloaded(slot.master, slot.weight):
+                copy_stream(slot.weight.device).wait()
             fill(slot.master, source, slot.start if slot.sliced else 0)
 
     def after_writes(self) -> None:
@@ -99,9 +111,3 @@ def fill(target: Tensor, source: Source, start: int) -> None:
         source(start, buffer := rows.new_empty(rows.numel()))
         rows.copy_(buffer.view(rows.shape))
         start += rows.numel()
-
-
-def _with_edits(master: Tensor, weight: Tensor) -> Tensor:
-    """An element was edited if the master no longer rounds to it; version counters miss edits through `.data`."""
-    weight = weight.to(master.device)
-    return weight if weight.dtype == master.dtype else torch.where(master.to(weight.dtype) == weight, master, weight)
