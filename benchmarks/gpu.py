@@ -21,7 +21,8 @@ import torch
 ROOT = Path(__file__).parents[1]
 SECONDS = 450
 _LAST_WORDS_SECONDS = 20
-_PEERS = "ganzero-0 ganzero-1 ganzero-2 ganzero-3 strategy-2 lightning-ddp two-engines-2 two-engines-3 fsdp2"
+_PEERS = "ganzero-0 ganzero-1 ganzero-2 ganzero-3 strategy-2 lightning-ddp two-engines-2 two-engines-3"
+_PEERS += " fsdp2 fsdp2-by-4 fsdp2-whole"
 _COMPARE = "benchmarks/compare.py --device cuda --rounds 1 --blocks 5 --timeout 90 --budget 360 --out {folder}"
 _TESTS = f"-m pytest -v -rfEs -m gpu -n {min((os.cpu_count() or 1) // 3 + 1, 6)}"
 _TINY_STYLEGAN = "--cfg benchmarks/rehearsal.yaml --resolution 8 --batch 4 --warm-up 0 --cycles 1 --workers 0"
@@ -40,8 +41,8 @@ PARTS = {
     "stylegan-256": Part("benchmarks/stylegan.py", _TINY_STYLEGAN),
     "stylegan-32": Part("benchmarks/stylegan.py --cfg stylegan2 --resolution 32 --batch 64", _TINY_STYLEGAN),
     "stylegan-ada": Part("benchmarks/stylegan.py --ada", _TINY_STYLEGAN),
-    "compare-small": Part(f"{_COMPARE} --models small --contenders {_PEERS}", "--models tiny --blocks 1", 30),
-    "compare-large": Part(f"{_COMPARE} --models large --contenders {_PEERS}", "--models tiny --blocks 1", 30),
+    "compare-small": Part(f"{_COMPARE} --models small --contenders {_PEERS}", "--models tiny --blocks 1", 40),
+    "compare-large": Part(f"{_COMPARE} --models large --contenders {_PEERS}", "--models tiny --blocks 1", 40),
     "checkpoint": Part("benchmarks/checkpoint.py --cuda --ranks 1 --millions 50 --rounds 1", "--millions 1"),
 }
 

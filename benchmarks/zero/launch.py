@@ -1,7 +1,6 @@
 """Fresh ranks for each measurement. They fork from a server that has imported the libraries and done nothing else."""
 
 import contextlib
-import dataclasses
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -13,20 +12,12 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from zero import link
+from zero.job import Job
+
 
 class Failure(Exception):
     """A contender crashed or hung. The first line of the message says how, and the rest is its output."""
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Job:
-    contender: str
-    model: str
-    device: str
-    ranks: int
-    threads: int
-    blocks: int
-    counting: bool
 
 
 def run(job: Job, timeout: float) -> list[dict[str, Any]]:
@@ -86,11 +77,16 @@ def _rank(job: Job, rank: int, folder: Path) -> None:
 
 
 def _measure(job: Job, rank: int, folder: Path) -> dict[str, Any]:
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": job.ranks, "LOCAL_WORLD_SIZE": job.ranks, "GROUP_RANK": 0}
+    interface, per_node = "lo0" if sys.platform == "darwin" else "lo", job.shard_size if job.nodes else job.ranks
+    node, local = divmod(rank, per_node)
+    if job.nodes:
+        link.enter(job.nodes[node])
+        interface = link.NAME
+    ranks = {"RANK": rank, "WORLD_SIZE": job.ranks, "GROUP_RANK": node}
+    ranks |= {"LOCAL_RANK": local, "LOCAL_WORLD_SIZE": per_node}
     os.environ.update({name: str(value) for name, value in ranks.items()})
-    # The last three make Lightning take this for a process of torchrun's. No port is used: the ranks meet in a file.
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
+    # These make Lightning take this for a process of torchrun's. No port is used: the ranks meet in a file.
     os.environ.update(TORCHELASTIC_RUN_ID=folder.name, MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
 
     import torch
@@ -105,7 +101,7 @@ def _measure(job: Job, rank: int, folder: Path) -> dict[str, Any]:
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")
     dist.init_process_group(backend, store=dist.FileStore(str(folder / "store")), rank=rank, world_size=job.ranks)
-    found = measure(job.contender, job.model, device, job.blocks, job.counting)
+    found = measure(job, device)
     dist.all_reduce(done := torch.zeros(1, device=device))  # No rank leaves while another still needs it.
     done.item()
     return found

@@ -1,5 +1,6 @@
 """One rank's measurements of one contender. Timing and counting never overlap."""
 
+import functools
 import gc
 import statistics
 import time
@@ -10,8 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from zero import contenders, workloads
+from zero import contenders, link, workloads
 from zero.contenders.loop import Run, Weights
+from zero.job import Job
 from zero.memory import Peak
 from zero.traffic import Traffic
 
@@ -19,11 +21,11 @@ _SAMPLED_ELEMENTS = 4096  # Of each parameter.
 _WARM_UP = 3  # Iterations at least: lazy state, DDP's new buckets, prefetch traces.
 
 
-def measure(contender: str, model: str, device: torch.device, blocks: int, counting: bool) -> dict[str, Any]:
-    train = contenders.load(contender)
-    found = short_run(train, lambda: workloads.build(model, device), device) if counting else {}
+def measure(job: Job, device: torch.device) -> dict[str, Any]:
+    train, build = contenders.load(job.contender), functools.partial(workloads.build, job.model, device)
+    found = short_run(train, build, device, job.shard_size) if job.counting else {}
     gc.collect()
-    block = workloads.RECIPES[model][device.type].block
+    block = workloads.RECIPES[job.model][device.type].block
     seconds: list[float] = []
 
     def now() -> float:
@@ -31,25 +33,37 @@ def measure(contender: str, model: str, device: torch.device, blocks: int, count
             torch.cuda.synchronize(device)
         return time.perf_counter()
 
+    def crossed() -> int:
+        if not job.nodes:
+            return 0
+        dist.barrier()  # All that was sent has arrived,
+        count = link.crossed_bytes()
+        dist.barrier()  # and nothing more has left.
+        return count
+
     def iterations() -> Iterator[int]:
         done = -(-_WARM_UP // block) * block
         yield from range(done)
         gc.collect()
-        for _ in range(blocks):
+        before = crossed()
+        for _ in range(job.blocks):
             start = now()
             yield from range(done, done := done + block)
             seconds.append((now() - start) / block)
-        if counting:
+        if job.counting:
+            found.update(link_bytes=(crossed() - before) / (job.blocks * block))
             with Traffic() as traffic:
                 yield from range(done, done + block)
             found.update(traffic_bytes=traffic.bytes / block, collectives=traffic.calls / block)
+            found.update(agreements=traffic.agreements / block)
+            found.update(each_collective={tuple(each): count / block for each, count in traffic.collectives.items()})
 
-    train(Run(workloads.build(model, device), device, iterations()))
+    train(Run(build(), device, iterations(), job.shard_size))
     return found | {"seconds": statistics.median(seconds)}
 
 
 def short_run(
-    train: Callable[[Run], Weights], build: Callable[[], workloads.Workload], device: torch.device
+    train: Callable[[Run], Weights], build: Callable[[], workloads.Workload], device: torch.device, shard_size: int = 1
 ) -> dict[str, Any]:
     """The peak of memory, and on rank 0 how far a sample of the weights has moved.
 
@@ -69,7 +83,7 @@ def short_run(
     del first
     with Peak(device) as peak:
         workload = build()
-        weights = train(Run(workload, device, iterations()))()
+        weights = train(Run(workload, device, iterations(), shard_size))()
     moved = (_sample(weights, sizes) - before).numpy() if dist.get_rank() == 0 else None
     return {"peak_bytes": peak.bytes, "moved": moved, "parameters": sum(sizes.values())}
 

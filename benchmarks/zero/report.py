@@ -11,7 +11,7 @@ _MIB = 2**20
 
 def table(rows: Mapping[str, Row]) -> str:
     plain = rows["plain"]
-    lines = [["Contender", "ms/iteration", "Range", "x plain", "Peak MiB/rank", "Traffic MiB", "Calls", "Distance"]]
+    lines = [["Contender", "ms", "Range", "x plain", "Peak MiB", "Traffic MiB", "Calls", "Agreements", "Distance"]]
     for row in (row for row in rows.values() if row.failure is None):
         lines.append(
             [
@@ -22,13 +22,15 @@ def table(rows: Mapping[str, Row]) -> str:
                 f"{row.peak_bytes / _MIB:.1f}",
                 f"{row.traffic_bytes / _MIB:.2f}",
                 f"{row.collectives:.0f}",
+                f"{row.agreements:.0f}",
                 "" if row.distance is None else f"{row.distance:.1e}",
             ]
         )
-    failures = [
-        f"\n{row.contender} failed: {row.failure.splitlines()[0][:160]}" for row in rows.values() if row.failure
-    ]
-    return "\n".join([_markdown(lines), *failures])
+    return "\n".join([markdown(lines), *failures(rows)])
+
+
+def failures(rows: Mapping[str, Row]) -> list[str]:
+    return [f"\n{row.contender} failed: {row.failure.splitlines()[0][:160]}" for row in rows.values() if row.failure]
 
 
 def targets(ratios: Iterable[Ratio]) -> str:
@@ -38,10 +40,10 @@ def targets(ratios: Iterable[Ratio]) -> str:
         lines.append(
             [label, f"{ratio.value:.3f}", f"{ratio.target:g}", "met" if ratio.value <= ratio.target else "MISSED"]
         )
-    return _markdown(lines) if lines[1:] else ""
+    return markdown(lines) if lines[1:] else ""
 
 
-def _markdown(lines: list[list[str]]) -> str:
+def markdown(lines: list[list[str]]) -> str:
     first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
     rule = ["-" * first, *("-" * (width - 1) + ":" for width in widths)]
     padded = ([line[0].ljust(first), *map(str.rjust, line[1:], widths)] for line in [lines[0], rule, *lines[1:]])

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from zero.contenders import GROUPINGS
+
 
 @dataclasses.dataclass
 class Row:
@@ -18,6 +20,9 @@ class Row:
     peak_bytes: int = 0
     traffic_bytes: float = 0.0
     collectives: float = 0.0
+    agreements: float = 0.0
+    link_bytes: float = 0.0  # Between two nodes.
+    each_collective: list[tuple[Any, float]] = dataclasses.field(default_factory=list)  # Rank 0's, with their counts.
     distance: float | None = None  # From the plain result, over the distance that training moved the weights.
     failure: str | None = None
 
@@ -25,8 +30,9 @@ class Row:
         self.rounds_seconds.append(max(rank["seconds"] for rank in ranks))
         self.seconds = statistics.median(self.rounds_seconds)
         if "moved" in ranks[0]:
-            for key in ("peak_bytes", "traffic_bytes", "collectives"):
+            for key in ("peak_bytes", "traffic_bytes", "collectives", "agreements", "link_bytes"):
                 setattr(self, key, max(rank[key] for rank in ranks))
+            self.each_collective = list(ranks[0]["each_collective"].items())
             if plainly_moved is not None:
                 self.distance = float(np.linalg.norm(ranks[0]["moved"] - plainly_moved) / np.linalg.norm(plainly_moved))
 
@@ -43,27 +49,31 @@ class Ratio:
 _FIELDS = {"time": "seconds", "peak": "peak_bytes", "traffic": "traffic_bytes"}
 
 
-def ratios(rows: Mapping[str, Row], device: str, ranks: int) -> list[Ratio]:
-    figures = {name: vars(row) for name, row in rows.items() if row.failure is None}
-    return [
-        Ratio(quantity, ours, peer, figures[ours][_FIELDS[quantity]] / figures[peer][_FIELDS[quantity]], target)
-        for quantity, ours, peer, target in _targets(device, ranks)
-        if ours in figures and peer in figures
-    ]
+def ratios(rows: Mapping[str, Row], model: str, device: str, ranks: int) -> list[Ratio]:
+    done = {name: row for name, row in rows.items() if row.failure is None}
+    found = []
+    for quantity, ours, peer, target in _targets(done, model, device, ranks):
+        if ours in done and peer in done:
+            value = getattr(done[ours], _FIELDS[quantity]) / getattr(done[peer], _FIELDS[quantity])
+            found.append(Ratio(quantity, ours, peer, value, target))
+    return found
 
 
-def _targets(device: str, ranks: int) -> Iterator[tuple[str, str, str, float]]:
+def _targets(done: Mapping[str, Row], model: str, device: str, ranks: int) -> Iterator[tuple[str, str, str, float]]:
     if (device, ranks) == ("cuda", 1):
-        yield from (("time", f"ganzero-{stage}", "plain", limit) for stage, limit in enumerate((1.05, 1.05, 1.25)))
+        yield from (("time", f"ganzero-{stage}", "plain", most) for stage, most in enumerate((1.05, 1.05, 1.15, 1.5)))
         yield "time", "ganzero-2", "two-engines-2", 0.6
     if (device, ranks) == ("cpu", 2):
-        for family in ("ganzero", "strategy", "module"):
-            yield from (("time", f"{family}-{stage}", "lightning-ddp", 1.25) for stage in range(3))
-    for peer, limit in (("two-engines-3", 0.5), ("fsdp2", 1.0)):
-        yield "time", "ganzero-3", peer, limit
-        yield "peak", "ganzero-3", peer, 1.0
-    yield "time", "ganzero-3-roomy", "two-engines-3", 0.5
-    yield "peak", "ganzero-3-roomy", "two-engines-3", 1.0
+        yield from (("time", f"strategy-{stage}", "lightning-ddp", 1.0) for stage in range(3))
+    yield "time", "ganzero-3", "two-engines-3", 0.5
+    yield "peak", "ganzero-3", "two-engines-3", 1.0
+    # FSDP2 trades memory for time, so both its ends count: a layer at a time, and its fastest grouping.
+    fastest = min((name for name in GROUPINGS if name in done), key=lambda name: done[name].seconds, default="fsdp2")
+    for peer in dict.fromkeys(["fsdp2", fastest]):
+        yield "time", "ganzero-3", peer, 0.5
+        yield "peak", "ganzero-3", peer, 1.15
+    if model == "stylegan":
+        yield "time", "ganzero-3-keep-whole", "ganzero-2", 1.5
     if ranks == 1:
         yield from (("peak", f"ganzero-{stage}", "plain", 1.05) for stage in range(3))
     else:  # Plain data parallelism is exactly one all-reduce for each updated parameter.

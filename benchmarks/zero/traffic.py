@@ -1,11 +1,17 @@
 """Counting what passes through collectives, at the c10d operators that every library ends up calling."""
 
-from typing import Any
+import collections
+import contextlib
+from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from gan_zero.comm.agreement import Agreement
 
 # Which argument holds the whole, unsharded data, and how many times it counts. An all-reduce is a reduce-scatter
 # and an all-gather.
@@ -27,21 +33,54 @@ _PAYLOADS = {
 }
 
 
+class Collective(NamedTuple):
+    ranks: tuple[int, ...]
+    bytes: int  # Of the whole, unsharded data.
+    passes: int  # Of that data around the ranks.
+
+
 class Traffic(TorchDispatchMode):
-    """A context that sums this rank's bytes in collectives, control messages included."""
+    """A context that counts this rank's collectives, and apart from them gan_zero's agreements between hosts."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.bytes = self.calls = 0
+        self.collectives: collections.Counter[Collective] = collections.Counter()
+        self.agreements = 0
+        self._agreeing = False
+        self._patches = contextlib.ExitStack()
+
+    @property
+    def bytes(self) -> int:
+        return sum(each.bytes * each.passes * count for each, count in self.collectives.items())
+
+    @property
+    def calls(self) -> int:
+        return self.collectives.total()
+
+    def __enter__(self) -> "Traffic":
+        reach = Agreement.reach
+
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            self.agreements += 1
+            with mock.patch.object(self, "_agreeing", True):
+                return reach(*args, **kwargs)
+
+        self._patches.enter_context(mock.patch.object(Agreement, "reach", counted))
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._patches.close()
+        super().__exit__(*error)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind is not Tensor and kind is not torch.nn.Parameter for kind in types):
             return NotImplemented  # A subclass unwraps itself first, and what it then calls is seen here.
-        if "c10d" in func.namespace:
+        if "c10d" in func.namespace and not self._agreeing:
             name = func.overloadpacket.__name__
             if name not in _PAYLOADS:
                 raise NotImplementedError(f"There is no rule for counting the collective {func}. Add one.")
-            index, times = _PAYLOADS[name]
-            self.bytes += times * sum(tensor.nbytes for tensor in tree_leaves(args[index]))
-            self.calls += 1
+            index, passes = _PAYLOADS[name]
+            group = dist.ProcessGroup.unbox(next(each for each in args if isinstance(each, torch.ScriptObject)))
+            size = sum(tensor.nbytes for tensor in tree_leaves(args[index]))
+            self.collectives[Collective(tuple(dist.get_process_group_ranks(group)), size, passes)] += 1
         return func(*args, **(kwargs or {}))

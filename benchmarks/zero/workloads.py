@@ -1,7 +1,7 @@
 """The models, with their losses and data. Every contender trains exactly these."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ class Workload(nn.Module):
     generator: nn.Module
     discriminator: nn.Module
     steps: tuple[Step, ...]
+    penalties: tuple[str, ...] = ()  # The steps whose loss runs a backward of its own.
     adam: dict[str, Any]
     batch_shape: tuple[int, ...]
 
@@ -34,8 +35,8 @@ class Workload(nn.Module):
     def loss(self, step: Step, real: Tensor) -> Tensor:
         return getattr(self, f"{step.name}_loss")(real)
 
-    def units(self, player: str) -> Iterator[nn.Module]:
-        """What FSDP should gather at a time."""
+    def group_layers(self, player: str, layers: int) -> list[Any]:
+        """Units for FSDP to gather, each of this many layers: modules, or lists of modules."""
         raise NotImplementedError
 
     def optimizer(self, player: str) -> torch.optim.Optimizer:
@@ -74,8 +75,15 @@ class Stack(Workload):
     def generator_loss(self, real: Tensor) -> Tensor:
         return F.softplus(-self.discriminator(self.generator(torch.randn_like(real)))).mean()
 
-    def units(self, player: str) -> Iterator[nn.Module]:
-        return (layer for layer in getattr(self, player).modules() if isinstance(layer, nn.Linear))
+    def group_layers(self, player: str, layers: int) -> list[Any]:
+        """As real blocks, since FSDP hooks every module of a list."""
+        blocks = [nn.Sequential(*block) for block in _runs(list(getattr(self, player)), 2 * layers)]
+        setattr(self, player, nn.Sequential(*blocks))
+        return blocks
+
+
+def _runs(modules: list[nn.Module], length: int) -> list[list[nn.Module]]:
+    return [modules[start : start + length] for start in range(0, len(modules), length)]
 
 
 def _stack(widths: list[int]) -> nn.Sequential:
@@ -96,6 +104,7 @@ class StyleGAN(Workload):
         Step("discriminator", "discriminator"),
         Step("r1", "discriminator", 16),
     )
+    penalties = ("path_length", "r1")
     path_length_mean: Tensor
 
     def __init__(self, preset: str, resolution: int, batch: int, precision: str) -> None:
@@ -124,11 +133,13 @@ class StyleGAN(Workload):
         real = real.detach().requires_grad_()
         return 16 * self._r1(self.discriminator(real), real)
 
-    def units(self, player: str) -> Iterator[nn.Module]:
-        if player == "discriminator":
-            return self.discriminator.children()
+    def group_layers(self, player: str, layers: int) -> list[Any]:
+        """Here a layer is the mapping network, or the block of one resolution."""
         network: Any = self.generator.network
-        return iter([network.mapping, *network.synthesis.children()])
+        blocks = [network.mapping, *network.synthesis.children()]
+        if player == "discriminator":
+            blocks = list(self.discriminator.children())
+        return [unit if unit[1:] else unit[0] for unit in _runs(blocks, layers)]
 
 
 class _Sampler(nn.Module):

@@ -1,17 +1,21 @@
-"""Work grows in proportion to the number of tensors. It is counted in function calls, Python's and C's."""
+"""Work grows in proportion to the number of tensors. It is counted in the calls that we and DeepSpeed make."""
 
 import contextlib
 import cProfile
+import importlib.util
+from pathlib import Path
 
 import pytest
 import torch
 from memory_models import FEATURES, Manual, fit
 from torch import nn
 
-from gan_zero import GANZero
+from gan_zero import GANZero, comm
 
 FEW, MANY = 4, 8  # Blocks in a network, and layers in a block: 64 and 256 tensors in all.
 MOST_GROWTH = 1.05 * (MANY / FEW) ** 2
+CALLERS = tuple(str(Path(importlib.util.find_spec(name).origin).parent) for name in ("gan_zero", "deepspeed"))
+WAITING = str(Path(comm.__file__).parent)  # A wait makes more calls the longer it lasts.
 
 
 def network(side):
@@ -23,7 +27,9 @@ def network(side):
 def counting(calls, part):
     with cProfile.Profile() as profile:
         yield
-    calls[part] = sum(entry.callcount for entry in profile.getstats())
+    files = ((entry, getattr(entry.code, "co_filename", "")) for entry in profile.getstats())
+    callers = (entry for entry, file in files if file.startswith(CALLERS) and not file.startswith(WAITING))
+    calls[part] = sum(callee.callcount for caller in callers for callee in caller.calls or ())
 
 
 def own_loop(side, stage, folder):

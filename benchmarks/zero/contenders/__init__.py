@@ -5,21 +5,28 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-# The module, the function in it, and its stage if it takes one.
-_HOMES: dict[str, tuple[str, str, tuple[int, ...]]] = {
-    "plain": ("pytorch", "plain", ()),
-    "lightning-ddp": ("trainers", "lightning_ddp", ()),
-    "zero-redundancy": ("pytorch", "zero_redundancy", ()),
-    "fsdp2": ("pytorch", "fsdp2", ()),
-    **{f"two-engines-{stage}": ("stock", "two_engines", (stage,)) for stage in (1, 2, 3)},
-    "merged-adam": ("stock", "merged_adam", ()),
-    **{f"ganzero-{stage}": ("ours", "direct", (stage,)) for stage in range(4)},
-    "ganzero-3-roomy": ("ours", "roomy", ()),
-    **{f"strategy-{stage}": ("trainers", "strategy", (stage,)) for stage in range(4)},
-    **{f"module-{stage}": ("trainers", "scheduled", (stage,)) for stage in range(4)},
+# FSDP2's groupings: how many layers it gathers at a time. With None, a whole network stays gathered until its backward.
+GROUPINGS = {"fsdp2": 1, **{f"fsdp2-by-{layers}": layers for layers in (2, 4, 8)}, "fsdp2-whole": None}
+
+# The module, the function in it, and its options.
+_HOMES: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "plain": ("pytorch", "plain", {}),
+    "lightning-ddp": ("trainers", "lightning_ddp", {}),
+    "zero-redundancy": ("pytorch", "zero_redundancy", {}),
+    **{name: ("fsdp2", "train", {"layers": layers}) for name, layers in GROUPINGS.items()},
+    **{f"{name}-hybrid": ("fsdp2", "train", {"layers": layers, "hybrid": True}) for name, layers in GROUPINGS.items()},
+    **{f"two-engines-{stage}": ("stock", "two_engines", {"stage": stage}) for stage in (1, 2, 3)},
+    "merged-adam": ("stock", "merged_adam", {}),
+    **{f"ganzero-{stage}": ("ours", "direct", {"stage": stage}) for stage in range(4)},
+    "ganzero-3-keep-whole": ("ours", "direct", {"stage": 3, "keep_whole": ["discriminator"]}),
+    "ganzero-3-roomy": ("ours", "roomy", {}),
+    **{f"ganzero-{stage}-hybrid": ("ours", "hybrid", {"stage": stage}) for stage in (1, 2, 3)},
+    **{f"strategy-{stage}": ("trainers", "strategy", {"stage": stage}) for stage in range(4)},
+    **{f"module-{stage}": ("trainers", "scheduled", {"stage": stage}) for stage in range(4)},
 }
 NAMES = list(_HOMES)
-DEFAULT = [name for name in NAMES if name not in ("strategy-3", "module-0", "module-1", "module-3")]
+_ON_REQUEST = ("-hybrid", "-roomy", "strategy-3", "module-0", "module-1", "module-3")
+DEFAULT = [name for name in NAMES if not name.endswith(_ON_REQUEST)]
 
 
 def is_ours(name: str) -> bool:
@@ -27,6 +34,5 @@ def is_ours(name: str) -> bool:
 
 
 def load(name: str) -> Callable[[Any], Any]:
-    module, function, stage = _HOMES[name]
-    train = getattr(importlib.import_module(f"zero.contenders.{module}"), function)
-    return functools.partial(train, stage=stage[0]) if stage else train
+    module, function, options = _HOMES[name]
+    return functools.partial(getattr(importlib.import_module(f"zero.contenders.{module}"), function), **options)

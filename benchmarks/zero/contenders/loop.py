@@ -19,6 +19,7 @@ class Run:
     device: torch.device
     # The numbers of the iterations. The meters live in this iterator, so it must be advanced just in time.
     iterations: Iterator[int]
+    shard_size: int = 1  # For the hybrid contenders.
 
     def real(self) -> Tensor:
         return self.workload.real(self.device, dist.get_rank())

@@ -13,13 +13,17 @@ def roomy(run: Run) -> Weights:
     """Stage 3 with larger windows and buckets, which spend some of the memory that two stock engines take."""
     elements = sum(param.numel() for param in run.workload.parameters())
     sizes = {"stage3_prefetch_bucket_size": elements // 4, "reduce_bucket_size": elements // 12}
-    return direct(run, 3, {"zero_optimization": sizes})
+    return direct(run, 3, deepspeed_config={"zero_optimization": sizes})
 
 
-def direct(run: Run, stage: int, config: dict[str, Any] | None = None) -> Weights:
+def hybrid(run: Run, stage: int) -> Weights:
+    return direct(run, stage, shard_size=run.shard_size)
+
+
+def direct(run: Run, stage: int, **options: Any) -> Weights:
     workload = run.workload
     optimizers = {player: workload.optimizer(player) for player in PLAYERS}
-    zero = gan_zero.GANZero(workload, optimizers, stage=stage, deepspeed_config=config)
+    zero = gan_zero.GANZero(workload, optimizers, stage=stage, **options)
 
     def update(step: Step, real: Tensor) -> None:
         with zero.phase(step.player) as optimizer:
