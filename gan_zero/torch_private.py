@@ -193,13 +193,27 @@ default_store, broadcast_coalesced = (
 )
 backend_of, device_types_of = find("ProcessGroup._get_backend", dist), _getter("_device_types", dist.ProcessGroup)
 backend_name = find("ProcessGroup._get_backend_name", dist)
-find("ProcessGroup._get_sequence_number_for_group", dist)
+for _name in ("_get_sequence_number_for_group", "_register_backend", "_set_default_backend"):
+    find(_name, dist.ProcessGroup)
 find("distributed_c10d._world.pg_names", dist)
 
 
 def process_groups() -> dict[dist.ProcessGroup, str]:
     """Those that this rank is in, each with the name that all its members know it by."""
     return dict(dist.distributed_c10d._world.pg_names)
+
+
+def is_alive(group: dist.ProcessGroup | None) -> bool:
+    """Whether it has not been destroyed."""
+    return group in dist.distributed_c10d._world.pg_names
+
+
+def new_gloo_group(store: dist.Store, rank: int, size: int, timeout: Any) -> dist.ProcessGroup:
+    """One that torch does not list."""
+    group, kind = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.GLOO
+    group._set_default_backend(kind)
+    group._register_backend(torch.device("cpu"), kind, dist.ProcessGroupGloo(store, rank, size, timeout))
+    return group
 
 
 def count_collectives(group_or_backend: Any) -> int:

@@ -5,7 +5,7 @@ import dis
 import sys
 import threading
 import traceback
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
@@ -52,7 +52,7 @@ class Activity:
         is_blocked = self._waits_in_a_collective()
         return [
             backend
-            for name, backend in _backends().items()
+            for name, backend in backends().items()
             if name in counts
             and torch_private.count_collectives(backend) > counts[name]
             and (is_blocked or backend.name() == "nccl")
@@ -74,9 +74,9 @@ class Activity:
         return [] if frame is None else [each for each, _ in traceback.walk_stack(frame)]
 
 
-def count_collectives(but_for: Collection[Any]) -> dict[str, int]:
+def count_collectives() -> dict[str, int]:
     """How many this rank has entered in each of its process groups, under names that all members share."""
-    return {name: torch_private.count_collectives(backend) for name, backend in _backends(but_for).items()}
+    return {name: torch_private.count_collectives(backend) for name, backend in backends().items()}
 
 
 def has_other_threads() -> bool:
@@ -84,11 +84,11 @@ def has_other_threads() -> bool:
     return any(not thread.daemon and thread is not threading.main_thread() for thread in threading.enumerate())
 
 
-def _backends(but_for: Collection[Any] = ()) -> dict[str, Any]:
-    backends = {}
+def backends() -> dict[str, Any]:
+    found = {}
     for group, name in torch_private.process_groups().items():
-        for device in () if group in but_for else torch_private.device_types_of(group):
+        for device in torch_private.device_types_of(group):
             with contextlib.suppress(RuntimeError):
                 if (backend := torch_private.backend_of(group, device)).name() in ("gloo", "nccl"):
-                    backends[f"{name}/{backend.name()}"] = backend
-    return backends
+                    found[f"{name}/{backend.name()}"] = backend
+    return found

@@ -3,175 +3,181 @@
 Collectives that don't match hang, abort the process, or mix up two tensors of equal size. An agreement can't mismatch,
 because every rank first sends a message of fixed size. It runs over gloo, so it never waits for the device.
 
-A round has up to three exchanges, and the first tells every rank which of the others follow:
+A round has up to three parts, and the first tells every rank which of the others follow:
 
-1. The head: a tag for what the rank is doing, and the start of its payload.
+1. The head: a tag for what the rank is doing, a digest of its value, and its mask if that is short.
 2. A vote, if any rank may leave. A rank whose time is up, or that gets Ctrl-C, queues "I have left" behind its head
    and raises. Those who come later read that, and begin a new round.
-3. The rest of the payloads, if any is long.
+3. The calls, values or long masks themselves, only if the ranks' differ.
 """
 
-import ctypes
+import contextlib
 import dataclasses
 import datetime
+import functools
+import hashlib
 import math
+import operator
 import pickle
-import struct
 import threading
 import time
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
-from gan_zero.comm.errors import CollectiveError, by_text, did_not_reach, name_ranks
+from gan_zero.comm.calls import ADVICE, IN_A_PASS, STUCK, Call, disagreement, has_stray_collective
+from gan_zero.comm.errors import CollectiveError, did_not_reach, is_timeout, name_ranks
 from gan_zero.comm.liveness import Liveness
+from gan_zero.comm.trace import Step, Trace
+from gan_zero.comm.tree import Tree, Wait
 from gan_zero.comm.waits import MAIN, Series
 
-_INLINE_BYTES = 112
-_HEAD = struct.Struct(f"<Q?xxxI{_INLINE_BYTES}s")  # Tag, may leave, length of the payload, and its start.
-_STAYED, _LEFT = b"\1", b"\0"
+# The bits of a head. A tag or digest is followed by its complement, so that their union shows any difference.
+_MAY_LEAVE, _HAS_LEFT, _IS_LONG = 1, 2, 4
+_WIDTH, _TAG, _DIGEST, _MASK = 64, 8, 136, 264
+_HEAD_BYTES, _VOTE_BYTES = 128, 1
 _GLANCE = datetime.timedelta(milliseconds=50)
-_ADVICE = (
-    "Every rank must make the same calls to backward, step and clipping, and at stage 3 run the same modules in the "
-    "same order. To use weights on one rank alone, to sample pictures for instance, enter `with "
-    "gan_zero.gathered(module):` on every rank, or call `gan_zero.full_state_dict(module)` on every rank. Read "
-    "`p.grad`, and log with `sync_dist=True`, on every rank or on none."
-)
-
-
-@dataclasses.dataclass(frozen=True)
-class Call:
-    """What one rank is doing."""
-
-    what: str
-    level: int = 0  # Twice the number of enclosing `together` blocks. The end of one lies between inside and outside.
-    key: int = 0  # Stands for any detail that must match too, but is not worth spelling out.
-    collectives: int | None = None  # How many it has queued, where a stray one would not block.
-    timeout: float | None = None  # For the others to arrive at a call of the user's. It may be infinite.
-    silence: float | None = None  # With no timeout: for a rank that has stopped giving signs of life.
-    failure: str | None = None
-    recent_error: str | None = None  # One that the rank is handling, or that has ended its `fit`.
-
-    @property
-    def tag(self) -> int:
-        return hash((zlib.crc32(self.what.encode()), self.level, self.key, self.collectives or 0)) % 2**64
-
-    @property
-    def urgency(self) -> tuple[int, bool]:
-        """When ranks are at different calls, the least urgent go on waiting for the others, which raise."""
-        return self.level, self.timeout is not None and self.recent_error is None
+_AGAIN = object()
 
 
 class Agreement:
-    """A series of rounds on one gloo group. One thread at a time may use it."""
+    """A series of rounds on one tree. One thread at a time may use it, beside the watcher's `answer`."""
 
-    def __init__(self, name: str, host_group: Callable[[], Any], liveness: Liveness) -> None:
-        self.name, self.host_group, self._liveness = name, host_group, liveness
-        self.lock = threading.Lock()
+    def __init__(self, name: str, tree: Tree, liveness: Liveness) -> None:
+        self.name, self.tree, self._liveness = name, tree, liveness
+        self.trace = liveness.trace if name == MAIN else Trace({}, int, is_queued=False)
         self.open_blocks = 0
-        self._rank, self._size = liveness.rank, liveness.size
-        # The unfinished exchanges of rounds that this rank has left, and their group.
-        self._left_behind: list[Any] = []
-        liveness.heartbeats.rounds[name] = 0
-        self._series = liveness.waits.series[name] = Series(name, host_group)
+        self._lock = threading.Lock()
+        self._mismatch: str | None = None  # The error for collectives that were started, and don't match.
+        self._rank, self._size, self._rounds = liveness.rank, liveness.size, liveness.heartbeats.rounds
+        self._rounds[name] = self._first_round = 0
+        self._series = liveness.waits.series[name] = Series(name, tree.hang_up)
 
-    def reach(self, call: Call, payload: bytes = b"") -> list[bytes]:
-        """Wait until all ranks are at this call, and return their payloads."""
+    def reach(self, call: Call, payload: int | bytes = 0, *, in_pass: bool = False) -> Any:
+        """Wait until all ranks are at this call. Returns the union of their masks, or the values that they pickled."""
         deadline = None if call.timeout is None else time.monotonic() + call.timeout
         if self.name == MAIN:
             self._liveness.deadlocks.enter()
-        with self.lock:
-            self._series.what = call.what
+        with self._lock:
+            self._series.what, self._first_round = call.what, self._rounds[self.name] + 1
             try:
-                while (payloads := self.attempt(call, payload, deadline)) is None:
-                    pass
+                self.trace.settle()
+                while (result := self._attempt(call, payload, deadline)) is _AGAIN:
+                    self.trace.settle()
             finally:
                 self._series.what = None
+            self.trace.agreed(ends_pass=not in_pass)
         if self.name == MAIN:
             self._liveness.deadlocks.recover()
-        return payloads
+        return result
 
-    def attempt(self, call: Call, payload: bytes = b"", deadline: float | None = None) -> list[bytes] | None:
-        """One round, under `lock`. `None` if this rank should wait on, as the others have left or will raise."""
-        if (found := self._round(call, call.tag, payload, deadline)) is None:
-            return None
-        tags, payloads = found
-        if all(tag == call.tag for tag in tags):
-            return payloads
-        if self.name == MAIN:
-            call = dataclasses.replace(call, recent_error=self._liveness.deadlocks.recent_error())
-        described = self._round(call, 0, pickle.dumps(call), None)
-        assert described is not None
-        calls: list[Call] = [pickle.loads(each) for each in described[1]]
-        urgencies = {other.urgency for other in calls}
-        if len(urgencies) > 1 and call.urgency == min(urgencies):
-            return None
-        raise self._disagreement(call, calls)
+    def follow(self, accepts: Callable[[Step], bool]) -> Step | None:
+        """The step that all ranks expect, if this one accepts it. It must then start it."""
+        self._liveness.deadlocks.enter()
+        with self._lock:
+            return self.trace.follow(accepts)
 
-    def close(self) -> None:
-        """Gloo's destructor would wait for the rounds that this rank has left, so such a group is never freed."""
-        if any(not work.is_completed() for work, _ in self._left_behind):
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._left_behind))
+    def answer(self, rounds: int, is_ahead: bool) -> None:
+        """On a watcher's thread: the one that trains is stuck, ahead in the trace or in a barrier, say."""
+        with self._lock:
+            if self._rounds[self.name] != rounds:
+                return
+            call = Call(IN_A_PASS, 2 * self.open_blocks) if is_ahead else Call(STUCK)
+            self._series.what = call.what
+            try:
+                self._attempt(dataclasses.replace(call, collectives=self.trace.count_foreign()), 0, None)
+            except CollectiveError as error:
+                self._liveness.interrupt(str(error))
+                if self._mismatch is not None and self.trace.count_foreign() is None:
+                    self._liveness.deadlocks.give_up_all(str(error))
+            finally:
+                self._series.what = None
 
-    def _round(
-        self, call: Call, tag: int, payload: bytes, deadline: float | None
-    ) -> tuple[tuple[int, ...], list[bytes]] | None:
-        self._liveness.heartbeats.rounds[self.name] += 1
-        head = _HEAD.pack(tag, deadline is not None, len(payload), payload[:_INLINE_BYTES])
-        tags, timed, lengths, starts = zip(*map(_HEAD.unpack, self._exchange(call, head, deadline)), strict=True)
-        if any(timed) and _LEFT in self._exchange(call, _STAYED):
-            return None
-        rests = [b""] * self._size
-        if (longest := max(lengths) - _INLINE_BYTES) > 0:
-            rests = self._exchange(call, payload[_INLINE_BYTES:].ljust(longest))
-        return tags, [(start + rest)[:length] for start, rest, length in zip(starts, rests, lengths, strict=True)]
+    def lost(self, error: RuntimeError, call: Call, series: str) -> CollectiveError:
+        """A connection has closed, in a round or a step. Ranks that have none to the lost one learn of it from ours."""
+        if is_timeout(error):
+            self._liveness.blame_the_late(series)
+        self.tree.hang_up()
+        if self._mismatch is not None:
+            return CollectiveError(self._mismatch)
+        alone = f"If no rank failed, call {call.what} on every rank: it is collective."
+        found = self._liveness.diagnose(advice=ADVICE if call.timeout is None else alone)
+        during = "while" if call.timeout is call.silence is None else "during"
+        return CollectiveError(f"Rank {self._rank} lost another rank {during} {call.what}. {found.text}", found.ranks)
 
-    def _exchange(self, call: Call, message: bytes, deadline: float | None = None) -> list[bytes]:
-        """Every rank's message. All have one length."""
+    def _attempt(self, call: Call, payload: int | bytes, deadline: float | None) -> Any:
+        """One round. `_AGAIN` if this rank should wait on, as the others have left or will raise."""
         try:
-            work, received = self._start(message)
-            if deadline is not None:
-                self._wait_or_leave(work, call, deadline)
-            elif call.silence is not None:
-                self._wait_while_alive(work, call, call.silence)
-            work.wait()
-            self._left_behind.clear()  # Every rank has passed those rounds.
+            return self._round(call, payload, deadline)
         except CollectiveError:
             raise
         except RuntimeError as error:
-            if "Timed out waiting" in str(error):
-                self._liveness.blame_the_late(self.name)
-            alone = f"If no rank failed, call {call.what} on every rank: it is collective."
-            lost = self._liveness.diagnose(advice=_ADVICE if call.timeout is None else alone)
-            during = "while" if call.timeout is call.silence is None else "during"
-            raise CollectiveError(
-                f"Rank {self._rank} lost another rank {during} {call.what}. {lost.text}", lost.ranks
-            ) from error
-        return [bytes(received[start : start + len(message)]) for start in range(0, len(received), len(message))]
+            raise self.lost(error, call, self.name) from error
 
-    def _start(self, message: bytes) -> tuple[Any, bytearray]:
-        """All-to-all takes one hop, where a ring would take one for each rank."""
-        sent, received = bytearray(message * self._size), bytearray(len(message) * self._size)
-        output, input_ = (torch.frombuffer(each, dtype=torch.uint8) for each in (received, sent))
-        return dist.all_to_all_single(output, input_, group=self.host_group(), async_op=True), received
+    def _round(self, call: Call, payload: int | bytes, deadline: float | None) -> Any:
+        self._rounds[self.name] += 1
+        wait = _wait if call.silence is None else functools.partial(self._wait_while_alive, call, call.silence)
+        head = _pack(call.tag(self.trace.steps), payload)
+        if deadline is None:
+            head = self.tree.union(head, _HEAD_BYTES, wait)
+        else:
+            head = self.tree.union(head | _MAY_LEAVE, _HEAD_BYTES, functools.partial(self._wait_until, call, deadline))
+        if head & _MAY_LEAVE and self.tree.union(0, _VOTE_BYTES, wait) & _HAS_LEFT:
+            return _AGAIN
+        if _differs(head >> _TAG):
+            return self._part(call, wait)
+        if isinstance(payload, bytes):
+            return self._values(payload, wait) if _differs(head >> _DIGEST) else [pickle.loads(payload)] * self._size
+        if not head & _IS_LONG:
+            return head >> _MASK
+        return self.tree.merge(payload, _union, wait) if _differs(head >> _DIGEST) else payload
 
-    def _wait_or_leave(self, work: Any, call: Call, deadline: float) -> None:
+    def _values(self, pickled: bytes, wait: Wait) -> list[Any]:
+        """Each distinct value travels once, with the ranks that have it."""
+        values: list[Any] = [None] * self._size
+        for each, ranks in self.tree.merge({pickled: 1 << self._rank}, _holders, wait).items():
+            value = pickle.loads(each)
+            while ranks:
+                values[rank := ranks.bit_length() - 1] = value
+                ranks ^= 1 << rank
+        return values
+
+    def _part(self, call: Call, wait: Wait) -> object:
+        """The ranks are at different calls."""
+        expected = None if (step := self.trace.expected()) is None else step.what
+        recent = self._liveness.deadlocks.recent_error() if self.name == MAIN else None
+        call = dataclasses.replace(call, recent_error=recent, steps=self.trace.steps, expected=expected)
+        calls: list[Call] = self._values(pickle.dumps(call), wait)
+        urgencies = {other.urgency for other in calls}
+        raising = [other for other in calls if len(urgencies) == 1 or other.urgency > min(urgencies)]
+        error = disagreement(call, calls) if call in raising else None
+        if has_stray_collective(calls):
+            if error is not None:
+                self._liveness.breakdown = self._mismatch = str(error)
+        # If only the ranks that are furthest behind raise, they may yet come back to the trace.
+        elif max(other.steps for other in raising) > min(other.steps for other in calls):
+            self.trace.call_off(max(other.steps for other in calls), error)
+            return _AGAIN
+        elif raising == calls:
+            self.trace.agreed(ends_pass=True)
+        if error is not None:
+            raise error
+        return _AGAIN
+
+    def _wait_until(self, call: Call, deadline: float, work: Any) -> None:
         try:
             if math.isfinite(deadline) and not _ends_soon(work):
                 self._liveness.heartbeats.publish()  # Or a rank with less time left may name this one.
             while not _ends_soon(work):
-                if time.monotonic() > deadline and (missing := self._liveness.behind(self.name)):
+                if time.monotonic() > deadline and (missing := self._liveness.behind(self.name, self._first_round)):
                     arrived = name_ranks(set(range(self._size)) - set(missing))
                     raise did_not_reach(missing, call.what, f" within {call.timeout:g} s ({arrived} reached it)")
         except BaseException:  # Ctrl-C too, or this head would stand for this rank in the others' next round.
-            self._left_behind += [(each, self.host_group()) for each in (work, self._start(_LEFT)[0])]
+            with contextlib.suppress(RuntimeError):
+                self.tree.leave(_MAY_LEAVE | _HAS_LEFT, _VOTE_BYTES)
             raise
+        work.wait()
 
-    def _wait_while_alive(self, work: Any, call: Call, seconds: float) -> None:
-        self._left_behind.append((work, self.host_group()))  # Unless it ends.
+    def _wait_while_alive(self, call: Call, seconds: float, work: Any) -> None:
         with self._liveness.watching(seconds):
             while not _ends_soon(work):
                 if silent := self._liveness.silent(seconds):
@@ -180,33 +186,41 @@ class Agreement:
                         "Look in its log for a crash or a kill.",
                         silent,
                     )
-
-    def _disagreement(self, mine: Call, calls: list[Call]) -> CollectiveError:
-        if failures := describe_failures([call.failure for call in calls]):
-            return CollectiveError(f"Stopped by a failure on {failures}")
-        errors = [call.recent_error for call in calls]
-        # An error that every rank has had does not explain why they differ.
-        cause = "" if all(errors) else describe_failures(errors)
-        if mine.timeout is not None and not cause:
-            reached = "; ".join(f"{ranks} reached {what}" for ranks, what in by_text(call.what for call in calls))
-            absent = [rank for rank, call in enumerate(calls) if call.timeout is None]
-            if absent and not mine.level:
-                return did_not_reach(absent, mine.what, f" ({reached})", may_be_slow=False)
-            return CollectiveError(
-                f"The ranks are out of step: {reached}. Make the same collective calls, in the same order, on every "
-                "rank."
-            )
-        texts = (call.what + (f", after {call.collectives} collectives" if call.collectives else "") for call in calls)
-        summary = "; ".join(f"{ranks}: {text}" for ranks, text in by_text(texts))
-        ending = f" after an error on {cause}" if cause else f". {_ADVICE}"
-        error = CollectiveError(f"The ranks are out of step ({summary}){ending}")
-        if len({call.collectives for call in calls} - {None}) > 1:
-            self._liveness.breakdown = str(error)
-        return error
+        work.wait()
 
 
-def describe_failures(failures: list[str | None]) -> str:
-    return "\nand on ".join(f"{ranks}: {failure}" for ranks, failure in by_text(failures)[:4])
+def _pack(tag: int, payload: int | bytes) -> int:
+    head = _with_complement(tag) << _TAG
+    if isinstance(payload, int):
+        if payload.bit_length() <= 8 * _HEAD_BYTES - _MASK:
+            return head | payload << _MASK | _with_complement(0) << _DIGEST
+        payload = payload.to_bytes(payload.bit_length() // 8 + 1, "little")
+    digest = int.from_bytes(hashlib.blake2b(payload, digest_size=_WIDTH // 8).digest(), "little")
+    return head | _IS_LONG | _with_complement(digest) << _DIGEST
+
+
+def _with_complement(bits: int) -> int:
+    return bits | (~bits % 2**_WIDTH) << _WIDTH
+
+
+def _differs(union: int) -> bool:
+    return bool((union & union >> _WIDTH) % 2**_WIDTH)
+
+
+def _union(masks: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, masks)
+
+
+def _holders(found: Iterable[dict[bytes, int]]) -> dict[bytes, int]:
+    merged: dict[bytes, int] = {}
+    for each in found:
+        for value, ranks in each.items():
+            merged[value] = merged.get(value, 0) | ranks
+    return merged
+
+
+def _wait(work: Any) -> None:
+    work.wait()
 
 
 def _ends_soon(work: Any) -> bool:

@@ -1,11 +1,12 @@
 """Evidence that a wait can never end, though every process is still there.
 
-A rank that has stood still for a few seconds puts one of two notices on the store, and reads both:
+A rank that has stood still for a few seconds puts one of these notices on the store, and reads the others':
 
-| Notice    | Who puts it                             | Who acts on it                                               |
-|-----------|-----------------------------------------|--------------------------------------------------------------|
-| "waiting" | A rank that waits in an agreement.      | One in a collective that it has not entered answers instead. |
-| "stopped" | A rank that has failed or has finished. | One that waits for it gives up, with its words.              |
+| Notice    | Who puts it                             | Who acts on it                                                 |
+|-----------|-----------------------------------------|----------------------------------------------------------------|
+| "waiting" | A rank that waits in an agreement.      | One in a step or collective that it has not entered answers.   |
+| "in pass" | A rank that has followed the trace.     | One that has entered another collective instead calls a round. |
+| "stopped" | A rank that has failed or has finished. | One that waits for it gives up, with its words.                |
 """
 
 import contextlib
@@ -18,6 +19,7 @@ from gan_zero.comm import activity
 from gan_zero.comm.errors import CollectiveError, is_lost_connection, quote
 from gan_zero.comm.heartbeats import LEFT, Heartbeats, Verdict
 from gan_zero.comm.interruption import hang_up
+from gan_zero.comm.trace import STEPS, Trace
 from gan_zero.comm.waits import MAIN, Series, Waits
 
 _log = logging.getLogger(__name__)
@@ -27,13 +29,17 @@ class Notice(NamedTuple):
     rounds: dict[str, int]  # Of the series in which the rank will get no further by itself.
     collectives: dict[str, int]
     cause: Verdict | None = None
+    own: int = 0  # How many of those on the process group were steps.
 
 
 class Deadlocks:
-    def __init__(self, heartbeats: Heartbeats, waits: Waits, interrupt: Callable[[str], None]) -> None:
-        """`interrupt` ends a wait on the GPU, for the reason that it is given."""
+    def __init__(
+        self, heartbeats: Heartbeats, waits: Waits, trace: Trace, name: str, interrupt: Callable[[str], None]
+    ) -> None:
+        """`name` is the process group's. `interrupt` ends a wait on the GPU, for the reason that it is given."""
         self.activity = activity.Activity()
-        self.answer: Callable[[int], object] = lambda rounds: None
+        self.answer: Callable[[int, bool], object] = lambda rounds, is_ahead: None
+        self._trace, self._name = trace, name
         self._heartbeats, self._store, self._waits, self._interrupt = heartbeats, heartbeats.store, waits, interrupt
         self._stopped_at: dict[str, int] | None = None  # The counts of collectives, until this rank goes on.
         self._is_posted = self._stopped_by_itself = False
@@ -44,13 +50,13 @@ class Deadlocks:
     def stop(self, error: BaseException | None) -> None:
         with self._lock:
             self._heartbeats.words = LEFT if error is None else quote(error)
-            self._stopped_at = self._waits.count_collectives()
+            self._stopped_at = activity.count_collectives()
             lost_another = error.missing if isinstance(error, CollectiveError) else is_lost_connection(error)
             self._stopped_by_itself = not lost_another
         self._heartbeats.publish()
 
     def enter(self) -> None:
-        """This thread is about to take part in an agreement of the main series."""
+        """This thread is about to take part in an agreement of the main series, or in a step."""
         self.activity.thread = threading.get_ident()
         if self._heartbeats.words:
             self._go_on()
@@ -80,6 +86,13 @@ class Deadlocks:
                 self._is_posted = True
                 self._store.set("stopped", Notice(rounds, self._stopped_at, self._heartbeats.describe_self()))
 
+    def give_up_all(self, cause: str) -> None:
+        """Collectives that don't match have been started. Those of gloo will raise errors of its own."""
+        if backends := [backend for backend in activity.backends().values() if backend.name() == "gloo"]:
+            _log.error("gan_zero: rank %d is giving up a collective. %s", self._heartbeats.rank, cause)
+        for backend in backends:
+            hang_up(backend)
+
     def recent_error(self) -> str | None:
         """What may have put this rank out of step."""
         if (error := self.activity.error_in_flight()) is not None:
@@ -90,13 +103,12 @@ class Deadlocks:
 
     def look(self) -> None:
         with self._lock:
-            if self._stopped_at != self._waits.count_collectives():
+            if self._stopped_at != activity.count_collectives():
                 self._go_on()
         series, is_standing = dict(self._waits.series), self._waits.standstill.is_long
         if is_standing and MAIN in series:
             if series[MAIN].what:
-                rounds = {MAIN: self._heartbeats.rounds[MAIN]}
-                self._store.set("waiting", Notice(rounds, self._waits.count_collectives()))
+                self._post_wait()
             else:
                 self._answer_if_awaited()
             if self._stopped_at is None and self.activity.has_ended():
@@ -106,31 +118,53 @@ class Deadlocks:
         if is_standing or waiting:
             self._give_up_on_a_stopped_rank(waiting)
 
+    def _post_wait(self) -> None:
+        """The notice of the rank with the fewest steps stands, as it concerns the most others."""
+        mine, other = self._own_notice(), self._read("waiting")
+        if other is None or (other.rounds[MAIN], -other.rounds[STEPS]) <= (mine.rounds[MAIN], -mine.rounds[STEPS]):
+            self._store.set("waiting", mine)
+
     def _answer_if_awaited(self) -> None:
         """A slow rank is not mistaken for stuck, however slow."""
-        rounds = self._heartbeats.rounds[MAIN]
-        if (found := self._store.get("waiting")) is not None:
-            notice = Notice(*found)
-            if notice.rounds[MAIN] > rounds and self.activity.ahead_of(notice.collectives):
-                self.answer(rounds)
+        mine = self._own_notice()
+        rounds, steps = mine.rounds[MAIN], mine.rounds[STEPS]
+        if (other := self._read("waiting")) is not None and other.rounds[MAIN] > rounds:
+            if (is_ahead := steps > other.rounds[STEPS]) or self._is_in_a_stray_collective(other):
+                self.answer(rounds, is_ahead)
+        elif self._trace.is_open:
+            other = self._read("in pass")
+            if other is None or other.rounds[MAIN] != rounds or other.rounds[STEPS] < steps:
+                self._store.set("in pass", mine)
+            elif other.rounds[STEPS] > steps and self._is_in_a_stray_collective(other):
+                self.answer(rounds, False)
+
+    def _is_in_a_stray_collective(self, other: Notice) -> bool:
+        skew = self._trace.own - other.own
+        counts = {name: count + skew * name.startswith(f"{self._name}/") for name, count in other.collectives.items()}
+        return bool(self.activity.ahead_of(counts))
+
+    def _own_notice(self) -> Notice:
+        return Notice(dict(self._heartbeats.rounds), activity.count_collectives(), own=self._trace.own)
+
+    def _read(self, key: str) -> Notice | None:
+        return None if (found := self._store.get(key)) is None else Notice(*found)
 
     def _give_up_on_a_stopped_rank(self, waiting: list[Series]) -> None:
         # Read before the notice, which a rank takes down before it lets this one get any further.
-        rounds, before = dict(self._heartbeats.rounds), self._waits.count_collectives()
+        rounds, before = dict(self._heartbeats.rounds), activity.count_collectives()
         # If an error has stopped this rank too, then the script catches it, and the other may be merely slow.
-        if self._stopped_by_itself or (found := self._store.get("stopped")) is None:
+        if self._stopped_by_itself or (notice := self._read("stopped")) is None:
             return
-        notice = Notice(*found)
         assert notice.cause is not None
         if (cause := Verdict(*notice.cause)).ranks == [self._heartbeats.rank]:
             return
         awaited = [each for each in waiting if rounds[each.name] > notice.rounds.get(each.name, rounds[each.name])]
-        backends = self.activity.ahead_of(notice.collectives) if before == self._waits.count_collectives() else []
+        backends = self.activity.ahead_of(notice.collectives) if before == activity.count_collectives() else []
         if not awaited and not backends:
             return
         text = self._heartbeats.propose(cause).text
         for series in awaited:
-            hang_up(series.host_group())
+            series.hang_up()
         for backend in backends:
             if backend.name() == "nccl":
                 self._interrupt(text)

@@ -25,6 +25,11 @@ def is_lost_connection(error: BaseException | None) -> bool:
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _CONNECTION_SIGNS)
 
 
+def is_timeout(error: BaseException) -> bool:
+    """Whether this is how gloo says that the process group's timeout has run out."""
+    return "Timed out waiting" in str(error)
+
+
 def quote(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"[:_QUOTE_CHARACTERS]
 

@@ -13,27 +13,28 @@ import torch
 import torch.distributed as dist
 
 from gan_zero import torch_private
-from gan_zero.comm.agreement import Agreement, Call, describe_failures
+from gan_zero.comm.agreement import Agreement
+from gan_zero.comm.calls import Call, describe_failures
 from gan_zero.comm.connection import Connection
 from gan_zero.comm.errors import CollectiveError
 from gan_zero.comm.subgroups import Alone, Ranks
 
-_FAILURE_CHARACTERS = 4000  # Every rank receives every rank's.
+_FAILURE_CHARACTERS = 4000  # Every rank receives each distinct one.
 
 
 class Group:
-    """The ranks of the default process group, or this process alone if there is none.
+    """The ranks of a process group, by default torch's default one, or this process alone if there is none.
 
-    Making one is not collective, and any two take part in the same agreements. `timeout` is the number of seconds that
-    `meet` and `together` wait for the other ranks to arrive. Without one they wait as long as the process group, as
-    `agree` and `collect` always do.
+    Making one is not collective, and any two on one process group take part in the same agreements. `timeout` is the
+    number of seconds that `meet` and `together` wait for the other ranks to arrive. Without one they wait as long as
+    the process group, as `agree` and `collect` always do.
     """
 
-    def __init__(self, timeout: float | None = None) -> None:
+    def __init__(self, timeout: float | None = None, process_group: dist.ProcessGroup | None = None) -> None:
         if timeout is not None and not timeout > 0:
             raise ValueError(f"The collective timeout must be a positive number of seconds, not {timeout!r}.")
         self.timeout = math.inf if timeout is None else timeout
-        world = dist.group.WORLD if dist.is_initialized() else None
+        world = dist.group.WORLD if process_group is None and dist.is_initialized() else process_group
         self.rank, self.size = (0, 1) if world is None else (world.rank(), world.size())
         self._world = None if world is None else weakref.ref(world)
         self.background: Agreement | None = None
@@ -58,7 +59,7 @@ class Group:
     @property
     def process_group(self) -> dist.ProcessGroup:
         """The one that carries weights and gradients."""
-        if self._world is None or (world := self._world()) is None or world is not dist.group.WORLD:
+        if self._world is None or (world := self._world()) is None or not torch_private.is_alive(world):
             raise CollectiveError(
                 "The process group that shares these weights has been destroyed. Call `gan_zero.full_state_dict` or "
                 "save a checkpoint before destroying it."
@@ -72,19 +73,20 @@ class Group:
     def process_group_for(self, device: torch.device) -> dist.ProcessGroup:
         """NCCL can't carry a model that has been moved back to the CPU."""
         carried = {kind.type for kind in torch_private.device_types_of(self.process_group)}
-        return self.process_group if device.type in carried else self.connect().main.host_group()
+        return self.process_group if device.type in carried else self.connect().host_group
 
     # Agreements. All are collective.
 
-    def agree(self, what: str, mask: int = 0, *, key: int = 0) -> int:
-        """Check that all ranks are about to do `what`, with the same `key`. Returns the union of their bit masks."""
+    def agree(self, what: str, mask: int = 0, *, key: int = 0, in_pass: bool = False) -> int:
+        """Check that all ranks are about to do `what`, with the same `key`. Returns the union of their bit masks.
+
+        It confirms the pass so far, and ends it unless it is `in_pass`; see `trace`.
+        """
         if self.size == 1:
             return mask
-        connection = self.connect()
-        call = Call(what, 2 * connection.main.open_blocks, key, connection.count_queued())
-        for payload in connection.main.reach(call, mask.to_bytes(-(-mask.bit_length() // 8), "little")):
-            mask |= int.from_bytes(payload, "little")
-        return mask
+        agreement = self.connect().main
+        call = Call(what, 2 * agreement.open_blocks, key, agreement.trace.count_foreign())
+        return agreement.reach(call, int(mask), in_pass=in_pass)
 
     def collect(self, what: str, value: Any) -> list[Any]:
         """Check that all ranks are about to do `what`. Returns each one's picklable `value`."""
@@ -110,7 +112,7 @@ class Group:
 
         def finish(failure: str | None) -> list[str | None]:
             call = Call(f"the end of {what}", level, silence=self.timeout, failure=failure)
-            return [pickle.loads(each) for each in agreement.reach(call, pickle.dumps(failure))]
+            return agreement.reach(call, pickle.dumps(failure))
 
         agreement.open_blocks += 1
         try:
@@ -188,4 +190,4 @@ class Group:
             return [value]
         agreement = self._agreement(what, timeout)
         call = Call(what, 2 * agreement.open_blocks, timeout=timeout)
-        return [pickle.loads(each) for each in agreement.reach(call, pickle.dumps(value))]
+        return agreement.reach(call, pickle.dumps(value))

@@ -4,6 +4,7 @@ import contextlib
 import socket
 import threading
 import time
+from collections.abc import Collection
 from typing import NamedTuple
 
 from gan_zero.comm.errors import name_ranks
@@ -45,7 +46,7 @@ class Heartbeats:
         self.words = ""
         self.latest = [Beat("", 0, "", {})] * size
         self.verdict: Verdict | None = None
-        self._number, self._lock = 0, threading.RLock()
+        self._number, self._diagnoses, self._lock = 0, 0, threading.RLock()
         self.publish()
 
     def beat(self) -> None:
@@ -61,14 +62,24 @@ class Heartbeats:
         return describe([self.rank], {self.rank: self._own_beat()})
 
     def read(self) -> list[Beat]:
-        if (beats := self.store.get_all([f"beat/{rank}" for rank in range(self.size)])) is not None:
-            self.latest = [Beat(*each) for each in beats]
-        return self.latest
+        """Every rank's beat. That is only for naming a rank that is late or lost."""
+        self.read_of(range(self.size))
+        return list(self.latest)
 
-    def behind(self, series: str) -> list[int]:
-        """The ranks that have not begun this rank's current round."""
+    def read_of(self, ranks: Collection[int]) -> dict[int, Beat]:
+        """Nothing, until all of these have begun to beat."""
+        found = self.store.get_all([f"beat/{rank}" for rank in ranks]) or ()
+        beats = {rank: Beat(*each) for rank, each in zip(ranks, found, strict=False)}
+        for rank, beat in beats.items():
+            self.latest[rank] = beat
+        return beats
+
+    def behind(self, series: str, first: int | None = None) -> list[int]:
+        """The ranks that have not begun round `first` of a call, or if there are none, this rank's current round."""
         self.publish()
-        return [rank for rank, beat in enumerate(self.read()) if beat.rounds.get(series, 0) < self.rounds[series]]
+        rounds = [beat.rounds.get(series, 0) for beat in self.read()]
+        bar = first if first is not None and min(rounds) < first else self.rounds[series]
+        return [rank for rank, number in enumerate(rounds) if number < bar]
 
     def find_silent(self) -> list[int]:
         """Listen for a few beats. Those who have said why they stopped don't count."""
@@ -78,28 +89,40 @@ class Heartbeats:
         return [rank for rank in same if rank != self.rank]
 
     def find_verdict(self) -> Verdict:
-        """A connection has closed. Unless a rank has said why, listen, and blame those whose beats have stopped."""
-        others = [rank for rank in range(self.size) if rank != self.rank]
+        """A connection has closed. Unless a rank has said why, the first to ask finds out for all."""
+        self._diagnoses += 1
+        finder, finding = f"finder/{self._diagnoses}", f"finding/{self._diagnoses}"
         try:
-            before = None
-            for _ in range(int(_DIAGNOSIS_SECONDS / _GLANCE_SECONDS)):
-                if (verdict := self._fetch_verdict()) is not None:
-                    return verdict
-                now = self.read()
-                before = before or now
-                time.sleep(_GLANCE_SECONDS)
-            assert before is not None
-            if not (silent := [rank for rank in others if now[rank] == before[rank] or now[rank].words]):
-                return Verdict([], "All ranks are alive, so one has left the process group, or the network has failed.")
-            # If one has left, that explains the connection, and the rest may be merely paused.
-            verdict = self.propose(describe(silent, now, SILENT if any(now[rank].words for rank in silent) else _DIED))
-            wait_until_fetched()
+            if self.store.set_default(finder, self.rank) != self.rank:
+                for _ in range(int(2 * _DIAGNOSIS_SECONDS / _GLANCE_SECONDS)):
+                    if found := self._fetch_verdict() or self.store.get(finding):
+                        return Verdict(*found)
+                    time.sleep(_GLANCE_SECONDS)
+            self.store.set(finding, verdict := self._listen_for_the_lost())
             return verdict
         except RuntimeError as error:
-            if failed := [rank for rank in others if self.latest[rank].words]:
+            if failed := [rank for rank in range(self.size) if rank != self.rank and self.latest[rank].words]:
                 return self.verdict or describe(failed, self.latest)
             ended = "Rank 0, or the launcher on its node, has ended. Look in its log for the cause."
             return self.verdict or Verdict([0], str(error) if isinstance(error, SilentStoreError) else ended)
+
+    def _listen_for_the_lost(self) -> Verdict:
+        """Blame those whose beats have stopped."""
+        before = None
+        for _ in range(int(_DIAGNOSIS_SECONDS / _GLANCE_SECONDS)):
+            if (verdict := self._fetch_verdict()) is not None:
+                return verdict
+            now = self.read()
+            before = before or now
+            time.sleep(_GLANCE_SECONDS)
+        assert before is not None
+        others = (rank for rank in range(self.size) if rank != self.rank)
+        if not (silent := [rank for rank in others if now[rank] == before[rank] or now[rank].words]):
+            return Verdict([], "All ranks are alive, so one has left the process group, or the network has failed.")
+        # If one has left, that explains the connection, and the rest may be merely paused.
+        verdict = self.propose(describe(silent, now, SILENT if any(now[rank].words for rank in silent) else _DIED))
+        wait_until_fetched()
+        return verdict
 
     def propose(self, verdict: Verdict) -> Verdict:
         """The first verdict stands. Later ones would also blame the ranks that stopped because of it."""

@@ -15,17 +15,20 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from gan_zero import torch_private
+from gan_zero.comm import threads
 from gan_zero.comm.errors import CollectiveError
 
 _UNUSED_TAG = 2**31 - 7
 
 
 class Interruption:
+    _requested: "Interruption | None" = None  # Each process group has one, and all share the signal.
+
     def __init__(self, explain: Callable[[], str]) -> None:
         """`explain` gives the error's message. It runs on the main thread, and may take its time."""
         self._explain = explain
         self._signal = signal.SIGRTMAX - 7  # No launcher or scheduler sends this one.
-        self._is_requested = False
         self.is_noticed = threading.Event()  # Set once the training code has been given an error, by anyone.
         if threading.current_thread() is threading.main_thread():
             signal.signal(self._signal, self._raise)
@@ -36,24 +39,32 @@ class Interruption:
             if signal.getsignal(self._signal) != self._raise:
                 return False
             assert main.ident is not None
-            self._is_requested = True
+            if (other := Interruption._requested) is not None and not other.is_noticed.is_set():
+                self.is_noticed = other.is_noticed
+            Interruption._requested = self
             signal.pthread_kill(main.ident, self._signal)
         else:
             self.is_noticed.set()
-        # An abort may itself block, as on a communicator that is still connecting.
-        threading.Thread(target=abort_communicator, name="gan_zero abort", daemon=True).start()
+        abort_communicators()
         return True
 
-    def _raise(self, number: int, frame: FrameType | None) -> None:
-        if self._is_requested and not self.is_noticed.is_set():
-            self.is_noticed.set()
-            raise CollectiveError(self._explain())
+    @classmethod
+    def _raise(cls, number: int, frame: FrameType | None) -> None:
+        if (requested := cls._requested) is not None and not requested.is_noticed.is_set():
+            requested.is_noticed.set()
+            raise CollectiveError(requested._explain())  # noqa: SLF001
 
 
-def abort_communicator() -> None:
-    if (world := dist.group.WORLD) is not None:
-        with contextlib.suppress(RuntimeError):
-            world.abort()
+def abort_communicators() -> None:
+    """All of this process's, as the GPU may wait in any. An abort may block, so each has a thread."""
+    for group in torch_private.process_groups():
+        if torch_private.backend_name(group) == "nccl":
+            threads.start(_abort, group)
+
+
+def _abort(group: dist.ProcessGroup) -> None:
+    with contextlib.suppress(RuntimeError):
+        group.abort()
 
 
 def hang_up(gloo: Any) -> None:
@@ -61,8 +72,6 @@ def hang_up(gloo: Any) -> None:
 
     A receive from a rank that has already hung up fails at once and closes nothing, so each rank is tried.
     """
-    if gloo is None:
-        return
     for peer in set(range(gloo.size())) - {gloo.rank()}:
         with contextlib.suppress(RuntimeError):
             gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(datetime.timedelta(milliseconds=1))

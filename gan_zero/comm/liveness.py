@@ -5,7 +5,8 @@
 | Its process ended      | Gloo's sockets close. Under NCCL, so do the lifelines. | Raises, with its last words.     |
 | It failed, but stays   | Its notice on the store; see `deadlocks`.              | Raises, with its last words.     |
 | It is in a barrier     | It has entered more collectives, and fewer agreements. | That rank's watcher answers.     |
-| It is slow             | It has begun fewer agreements.                         | Warns, and waits.                |
+| It has left the trace  | It waits in an agreement, and has taken fewer steps.   | This rank's watcher answers.     |
+| It is slow             | It has begun fewer agreements or steps.                | Warns, and waits.                |
 | It is silent           | Its heartbeat on the store stops.                      | Warns. With a time limit, exits. |
 """
 
@@ -25,16 +26,18 @@ from gan_zero.comm import threads
 from gan_zero.comm.deadlocks import Deadlocks
 from gan_zero.comm.errors import is_lost_connection
 from gan_zero.comm.heartbeats import BEAT_SECONDS, LEFT, Heartbeats, Verdict, describe, wait_until_fetched
-from gan_zero.comm.interruption import Interruption, abort_communicator
+from gan_zero.comm.interruption import Interruption, abort_communicators
 from gan_zero.comm.lifelines import Lifelines
+from gan_zero.comm.silence import Silences
 from gan_zero.comm.store import SilentStoreError, Store
+from gan_zero.comm.trace import Trace
 from gan_zero.comm.waits import Waits
 
 _log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.1
 _GRACE_SECONDS = 15.0  # Beyond `collective_timeout`, so that an agreement, which can raise, gives up first.
 _DRAIN_SECONDS = 5.0
-_READINGS = 8  # Of all ranks' beats, within the silence that is allowed.
+_LEAST_SILENCE = 8 * BEAT_SECONDS
 _STUCK = "Its GPU is stuck in a collective."
 
 
@@ -45,13 +48,14 @@ class Liveness:
         self.rank, self.size = world.rank(), world.size()
         self.heartbeats = Heartbeats(Store(store), self.rank, self.size)
         self.waits = Waits(self.heartbeats, torch_private.timeout_of(world).total_seconds())
-        self.deadlocks = Deadlocks(self.heartbeats, self.waits, self.interrupt)
+        self.trace = Trace(self.heartbeats.rounds, self._count_collectives, is_queued=lifelines is not None)
+        self.deadlocks = Deadlocks(self.heartbeats, self.waits, self.trace, world.group_name, self.interrupt)
+        self.at_end: Callable[[], None] = lambda: None
         self.breakdown: str | None = None  # Why collectives that are queued may never end.
         self._world, self._lifelines, self._process = weakref.ref(world), lifelines, os.getpid()
-        self._beats_heard = self.heartbeats.latest
-        self._clock = self._read_at = 0.0  # It stops when the whole job is suspended, as real time would not.
-        self._heard = [0.0] * self.size
-        self._allowed_silences: list[float] = []  # Of those who are watching. The beats are read only for them.
+        self._silences = Silences(self.heartbeats)
+        self._clock = self._watched_since = 0.0  # It stops when the whole job is suspended, as real time would not.
+        self._allowed_silences: list[float] = []  # Of those who are watching.
         self._guard: tuple[Callable[[], bool], float] | None = None
         self._is_interrupted = False
         self._parting_words, self._parting = "", threading.RLock()
@@ -71,12 +75,12 @@ class Liveness:
 
     def guard(self, is_training: Callable[[], bool], timeout: float) -> None:
         self._guard = (is_training, timeout + _GRACE_SECONDS) if math.isfinite(timeout) else None
-        self._heard = [self._clock] * self.size
+        self._watched_since = self._clock
 
-    def behind(self, series: str) -> list[int]:
-        """The ranks that have not begun this rank's current round. None can be named once this has closed."""
+    def behind(self, series: str, first: int | None = None) -> list[int]:
+        """See `Heartbeats.behind`. None can be named once this has closed."""
         try:
-            return self.heartbeats.behind(series) if self._is_running() else []
+            return self.heartbeats.behind(series, first) if self._is_running() else []
         except SilentStoreError:
             return [0]
         except RuntimeError:
@@ -92,7 +96,7 @@ class Liveness:
     def watching(self, seconds: float) -> Iterator[None]:
         """In here, `silent(seconds)` can tell."""
         if self._allowed_silence() is None:
-            self._heard = [self._clock] * self.size
+            self._watched_since = self._clock
         self._allowed_silences.append(seconds)
         try:
             yield
@@ -100,8 +104,8 @@ class Liveness:
             self._allowed_silences.remove(seconds)
 
     def silent(self, seconds: float) -> list[int]:
-        allowed = max(seconds, _READINGS * BEAT_SECONDS)
-        return [rank for rank, heard in enumerate(self._heard) if self._clock - heard > allowed and rank != self.rank]
+        allowed = max(seconds, _LEAST_SILENCE)
+        return self._silences.find(self._clock, allowed) if self._clock - self._watched_since > allowed else []
 
     def diagnose(self, advice: str = "") -> Verdict:
         """A collective has just lost its connection: say which ranks are gone, and why.
@@ -120,7 +124,7 @@ class Liveness:
             yield
             return
         timers = [
-            threading.Timer(_DRAIN_SECONDS, abort_communicator),
+            threading.Timer(_DRAIN_SECONDS, abort_communicators),
             threading.Timer(2 * _DRAIN_SECONDS, self._exit, [f"{_STUCK} {self.breakdown}"]),
         ]
         for timer in timers if self.breakdown is not None else ():
@@ -157,8 +161,7 @@ class Liveness:
                 self.waits.tick(BEAT_SECONDS)
                 with contextlib.suppress(SilentStoreError):
                     self.heartbeats.beat()
-                    if (allowed := self._allowed_silence()) and self._clock - self._read_at >= allowed / _READINGS:
-                        self._listen_to_the_beats()
+                    self._silences.listen(self._clock, is_asked=self._allowed_silence() is not None)
                     self.deadlocks.look()
             if not self._parting_words:
                 self._part()
@@ -166,13 +169,6 @@ class Liveness:
             pass
         finally:
             self._guard = None
-
-    def _listen_to_the_beats(self) -> None:
-        before, self._beats_heard = self._beats_heard, self.heartbeats.read()
-        for rank, beat in enumerate(self._beats_heard):
-            if beat != before[rank] or beat.words == LEFT:
-                self._heard[rank] = self._clock
-        self._read_at = self._clock
 
     # The thread that keeps time.
 
@@ -192,21 +188,26 @@ class Liveness:
             # A process that ends with a traceback takes the collectives that it has only queued with it.
             failed = self.deadlocks.activity.fatal_error() is not None
             self._lifelines.leave(self._drained if failed else torch_private.count_collectives(self._nccl))
+        self._store_thread.join(timeout=2)  # Its last words come first.
+        self.at_end()
 
     def _exit_if_a_node_is_silent(self) -> None:
         if (guard := self._guard) is None or not guard[0]() or not (silent := self.silent(seconds := guard[1])):
             return
-        if self._clock - self._read_at > seconds / 2:
+        if self._clock - self._silences.read_at > seconds / 2:
             cause = str(SilentStoreError())
         else:
-            cause = (self.heartbeats.verdict or describe(silent, self._beats_heard)).text
+            cause = (self.heartbeats.verdict or describe(silent, self.heartbeats.latest)).text
         advice = "Resume from the last checkpoint. If a rank was merely paused, raise `collective_timeout`."
         self._exit(f"No sign of life for {seconds:g} s. {cause} {advice}")
 
     # On any thread.
 
     def _is_running(self) -> bool:
-        return not self._closing.is_set() and self._world() is dist.group.WORLD is not None
+        return not self._closing.is_set() and torch_private.is_alive(self._world())
+
+    def _count_collectives(self) -> int:
+        return 0 if (world := self._world()) is None else torch_private.count_collectives(self._nccl or world)
 
     def _part(self) -> None:
         """Say why this rank leaves the process group. A later error replaces a normal end, and nothing replaces it."""

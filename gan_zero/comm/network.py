@@ -8,7 +8,6 @@ import contextlib
 import ipaddress
 import os
 import socket
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import psutil
@@ -33,14 +32,17 @@ def route_to_master() -> str | None:
     return _route_to(store.host if isinstance(store, dist.TCPStore) else os.environ.get("MASTER_ADDR"))
 
 
-def find_interface(route: str | None, routes: Sequence[str | None]) -> Interface:
+def if_routable(address: str | None) -> str | None:
+    return None if address is None or _is_loopback(address) else address
+
+
+def find_interface(route: str | None, other: str | None) -> Interface:
     """The one named for gloo, else the one that NCCL was given, else the one that reaches the master.
 
-    `route` is this rank's `route_to_master()`, and `routes` are all ranks'.
+    `route` is this rank's `route_to_master()`, and `other` is that of any rank that has one `if_routable`.
     """
-    if route is None or _is_loopback(route):  # On the master's own node, only the other nodes show the way.
-        route = _route_to(next((other for other in routes if other and not _is_loopback(other)), route))
-    return choose(_interfaces(), route)
+    # On the master's own node, only the other nodes show the way.
+    return choose(_interfaces(), if_routable(route) or _route_to(other or route))
 
 
 def listening_on(interface: Interface | None) -> contextlib.AbstractContextManager[None]:

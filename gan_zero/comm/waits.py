@@ -8,6 +8,7 @@ from typing import Any
 from gan_zero.comm import activity, threads
 from gan_zero.comm.heartbeats import Heartbeats, describe
 from gan_zero.comm.store import SilentStoreError
+from gan_zero.comm.trace import STEPS
 
 MAIN = "main"  # The series of the thread that trains.
 WARNING_SECONDS = 30.0  # Each further warning comes after four times as long.
@@ -45,7 +46,7 @@ class Series:
     """What the watcher knows of a series of agreements."""
 
     name: str
-    host_group: Callable[[], Any]
+    hang_up: Callable[[], None]
     what: str | None = None  # The call that this rank is waiting in.
     standstill: Standstill = dataclasses.field(default_factory=Standstill)
 
@@ -57,13 +58,9 @@ class Waits:
         self.standstill = Standstill()  # Of the rank as a whole, which may wait in a collective of the user's.
         self.limit, self._heartbeats = limit, heartbeats
 
-    def count_collectives(self) -> dict[str, int]:
-        """Other than agreements."""
-        return activity.count_collectives(but_for=[each.host_group() for each in list(self.series.values())])
-
     def tick(self, seconds: float) -> None:
         rounds, all_series = self._heartbeats.rounds, list(self.series.values())
-        self.standstill.tick((rounds.get(MAIN), self.count_collectives(), self._heartbeats.words), seconds)
+        self.standstill.tick((rounds.get(MAIN), activity.count_collectives(), self._heartbeats.words), seconds)
         for series in all_series:
             series.standstill.tick(rounds[series.name] if series.what else None, seconds)
             if series.standstill.take_warning():
@@ -75,7 +72,9 @@ class Waits:
         """The first rank to ask speaks for all, so that only one reads every rank's beats."""
         heartbeats, position, seconds = self._heartbeats, standstill.position, standstill.seconds
         doing = f"has waited {seconds:.0f} s in {series.what}" if series else f"has stood still for {seconds:.0f} s"
-        occasion = f"{series.name}/{position}" if series else heartbeats.rounds.get(MAIN)
+        occasion = (
+            f"{series.name}/{position}" if series else f"{heartbeats.rounds.get(MAIN)}/{heartbeats.rounds[STEPS]}"
+        )
         try:
             speaker = heartbeats.store.set_default(f"speaker/{occasion}/{standstill.warnings}", heartbeats.rank)
             cause = self._name_the_late(series) if speaker == heartbeats.rank else ""
@@ -87,9 +86,9 @@ class Waits:
             log_long_wait(heartbeats.rank, doing, cause, self.limit)
 
     def _name_the_late(self, series: Series | None) -> str:
-        """The ranks that are silent, or have not begun this rank's round of the series. It takes a few beats."""
+        """The ranks that are silent, or have not begun this rank's round or step. It takes a few beats."""
         silent = self._heartbeats.find_silent()
-        behind = [] if series is None else sorted(set(self._heartbeats.behind(series.name)) - set(silent))
+        behind = sorted(set(self._heartbeats.behind(series.name if series else STEPS)) - set(silent))
         beats = self._heartbeats.latest
         slow = describe(behind, beats, "did not arrive yet, but gave signs of life")
         return slow.followed_by(describe(silent, beats).text).text

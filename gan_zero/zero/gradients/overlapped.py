@@ -3,6 +3,9 @@
 Before each reduction the ranks exchange which buckets they want reduced, and all reduce the union. A rank that has
 finished goes on answering until all have. So ranks may reach different parameters, in any order, and a parameter may
 receive its gradient several times, as it does under reentrant checkpointing.
+
+A backward that repeats an earlier one makes that one's reductions instead, with no exchange. Each rank sends what it
+has. The closing exchange then says which parameters any rank has reached, and which buckets are still to be reduced.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,11 +16,16 @@ from torch.autograd.graph import get_gradient_edge
 
 from gan_zero import torch_private
 from gan_zero.comm.group import Group
+from gan_zero.comm.repeated import Repeated
+from gan_zero.zero.gradients.all_reduce import Pieces
 from gan_zero.zero.gradients.bare_backward import hook_gradients
-from gan_zero.zero.gradients.placeholders import Consumed
+from gan_zero.zero.gradients.placeholders import Consumed, Parts
 from gan_zero.zero.gradients.reduce_scatter import ShardedGradients
 from gan_zero.zero.layout import Bucket, Slot, mask_of
 from gan_zero.zero.settings import Settings
+
+_WHAT = "reducing gradients in backward"
+_RUNNING, _STRAYED, _FLAGS = 1, 2, 2  # Two bits of a message, and their count.
 
 
 class OverlappedGradients(ShardedGradients):
@@ -40,6 +48,11 @@ class OverlappedGradients(ShardedGradients):
         # Buckets that were the last to fill in a backward. They leave with the closing message, which saves one.
         self._closers: set[int] = set()
         self._latest: int | None = None
+        self._reductions = Repeated(group, self._stand_in)
+        # Of reductions that were not agreed: the slots that this rank gave to, and what it got for those without a
+        # gradient here, which may have none anywhere.
+        self._given, self._unclaimed = 0, dict[Slot, Parts]()
+        self._has_strayed = False
         self._accumulators: dict[Slot, Any] = {}
         self._hooks = dict(zip(self._sharded, hook_gradients(self._sharded, self.arrive), strict=True))
 
@@ -60,6 +73,7 @@ class OverlappedGradients(ShardedGradients):
     def _run(self, run: Callable[[], None], scale: float) -> None:
         self._keep_hooks_last()
         self._scale, self._unreduced, self._awaited, self._sent = scale, 0, {}, set()
+        self._given, self._has_strayed = 0, False
         try:
             super()._run(run, scale)
             if self._latest is not None:
@@ -71,6 +85,7 @@ class OverlappedGradients(ShardedGradients):
                 running = self._negotiate(sum(1 << index for index in left), running=False)
         finally:
             self._scale = None
+            self._unclaimed.clear()
         self._finish(0)
 
     def _keep_hooks_last(self) -> None:
@@ -112,14 +127,66 @@ class OverlappedGradients(ShardedGradients):
         return torch_private.will_engine_execute_node(self._accumulators[slot])
 
     def _negotiate(self, buckets: int, *, running: bool) -> bool:
-        """Reduce the buckets that any rank asks for. Returns whether any rank's backward is still running."""
+        """Reduce the buckets that any rank asks for. Returns whether any rank's backward may still be running."""
         assert self._scale is not None
+        count, width = len(self._buckets), len(self._slots)
+        message = (buckets | self._unreduced << count | self._given << (count + width)) << _FLAGS
+        message |= running * _RUNNING | self._has_strayed * _STRAYED
+        with self._reductions.negotiating(_WHAT, message) as (union, is_agreed):
+            chosen, mask = self._read(union)
+            if is_agreed:
+                self._claim(union >> (_FLAGS + count + width))
+            for bucket in chosen:
+                parts = self._parts_in(bucket, mask) if is_agreed else self._parts_at_hand(bucket, mask)
+                self._reduce(bucket, parts, self._scale)
+                self._unreduced &= ~(bucket.mask & mask)
+        if not is_agreed:
+            self._has_strayed |= chosen != self._chosen(buckets) or any(b.mask & self._unreduced for b in chosen)
+        if not union & _RUNNING:
+            self._reductions.end_backward(has_strayed=bool(union & _STRAYED))
+        return bool(union & _RUNNING)
+
+    def _chosen(self, buckets: int) -> list[Bucket]:
+        return [self._buckets[index] for index in reversed(range(buckets.bit_length())) if buckets >> index & 1]
+
+    def _read(self, union: int) -> tuple[list[Bucket], int]:
+        """The buckets to reduce, and a mask whose bits for their slots say which of those."""
         count = len(self._buckets)
-        message = running | buckets << 1 | self._unreduced << (count + 1)
-        union = self.group.agree("reducing gradients in backward", message)
-        for index in reversed(range(count)):
-            if union >> (index + 1) & 1:
-                bucket = self._buckets[index]
-                self._reduce(bucket, self._parts_in(bucket, union >> (count + 1)), self._scale)
-                self._unreduced &= ~self._buckets[index].mask
-        return bool(union & 1)
+        return self._chosen((union >> _FLAGS) % (1 << count)), union >> (_FLAGS + count)
+
+    def _parts_at_hand(self, bucket: Bucket, mask: int) -> dict[Slot, Parts]:
+        parts = {}
+        for slot in (slot for slot in bucket.slots if slot.bit & mask):
+            if slot.bit & self._unreduced:
+                parts[slot] = self._parts(slot)
+                self._given |= slot.bit
+            else:
+                parts[slot] = self._unclaimed.setdefault(slot, Parts())
+        return parts
+
+    def _claim(self, given: int) -> None:
+        """Keep what other ranks have given for these slots."""
+        if claimed := [slot for slot in self._unclaimed if slot.bit & given]:
+            self._finish(0)
+            self.wait_for_copies()
+        for slot in claimed:
+            parts, found = self._parts(slot), self._unclaimed.pop(slot)
+            parts.replicas_differ |= found.replicas_differ
+            if found.reduced is not None:
+                parts.reduced = found.reduced if parts.reduced is None else parts.reduced.add_(found.reduced)
+        self._given = 0
+
+    def collect(self, slots: Sequence[Slot], what: str) -> Pieces:
+        if self._scale is not None:  # A hook reads gradients during backward.
+            self._claim(self.group.agree(what, self._given))
+        return super().collect(slots, what)
+
+    def _stand_in(self, union: int) -> None:
+        """Send zeros to reductions of the other ranks'."""
+        for bucket in self._read(union)[0]:
+            self._reduce(bucket, {})
+        self._finish(0)
+
+    def _finish(self, left_in_flight: int) -> None:
+        with self._reductions.waiting(_WHAT):
+            super()._finish(left_in_flight)

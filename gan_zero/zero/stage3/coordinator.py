@@ -33,7 +33,7 @@ class Coordinator:
     def __init__(self, settings: Settings, group: Group, device: torch.device) -> None:
         self.settings, self.group, self.device = settings, group, device
         self.shards: list[Shard] = []
-        self.gathered = GatheredWeights(group, device)
+        self.gathered = GatheredWeights(self.shards, group, device)
         self.building = False
         self._partitioner = Partitioner(settings, group.shards, device)
         self.persistent: list[Shard] = []

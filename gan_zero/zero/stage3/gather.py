@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gan_zero import torch_private
 from gan_zero.comm.group import Group
+from gan_zero.comm.repeated import Repeated
 from gan_zero.zero.deepspeed.stage3 import start_gather
 from gan_zero.zero.stage3.shard import Shard
 
@@ -22,8 +23,9 @@ def outside_autograd() -> Iterator[None]:
 
 
 class GatheredWeights:
-    def __init__(self, group: Group, device: torch.device) -> None:
-        self._group, self._device = group, device
+    def __init__(self, shards: Sequence[Shard], group: Group, device: torch.device) -> None:
+        self._shards, self._group, self._device = shards, group, device
+        self._gathers = Repeated(group, self._stand_in)
         self.held: set[Shard] = set()  # Whole or arriving.
         self._by_address: dict[int, Shard] = {}  # Gathered values, each at the start of a storage of its own.
 
@@ -80,9 +82,15 @@ class GatheredWeights:
         self.held.discard(shard)
 
     def _start(self, shards: Sequence[Shard], what: str) -> Callable[[], list[Tensor]]:
-        self._group.agree(what, key=hash(tuple(shard.index for shard in shards)))
+        with self._gathers.announcing(what, tuple(shard.index for shard in shards)), outside_autograd():
+            finish = start_gather(self._group.shards, [shard.partition for shard in shards], self._device)
+        return self._gathers.waiting(what)(finish)
+
+    def _stand_in(self, indices: tuple[int, ...]) -> None:
+        """Serve a gather of the other ranks'."""
+        self.wait(shards := [self._shards[index] for index in indices])
         with outside_autograd():
-            return start_gather(self._group.shards, [shard.partition for shard in shards], self._device)
+            start_gather(self._group.shards, [shard.partition for shard in shards], self._device)()
 
 
 def _batches(shards: Sequence[Shard]) -> Iterator[list[Shard]]:

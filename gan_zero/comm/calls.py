@@ -1,0 +1,76 @@
+"""What a rank says in an agreement, and the error for ranks that say different things."""
+
+import dataclasses
+import zlib
+
+from gan_zero.comm.errors import CollectiveError, by_text, did_not_reach
+
+ADVICE = (
+    "Every rank must make the same calls to backward, step and clipping, and at stage 3 run the same modules in the "
+    "same order. To use weights on one rank alone, to sample pictures for instance, enter `with "
+    "gan_zero.gathered(module):` on every rank, or call `gan_zero.full_state_dict(module)` on every rank. Read "
+    "`p.grad`, and log with `sync_dist=True`, on every rank or on none."
+)
+STUCK = "waiting in a collective of its own, such as a barrier"
+IN_A_PASS = "gathering weights or reducing gradients"
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """What one rank is doing."""
+
+    what: str
+    level: int = 0  # Twice the number of enclosing `together` blocks. The end of one lies between inside and outside.
+    key: int = 0  # Stands for any detail that must match too, but is not worth spelling out.
+    collectives: int | None = None  # How many it has queued beside the steps, where a stray one would not block.
+    timeout: float | None = None  # For the others to arrive at a call of the user's. It may be infinite.
+    silence: float | None = None  # With no timeout: for a rank that has stopped giving signs of life.
+    failure: str | None = None
+    # Filled in only once the ranks are known to differ:
+    recent_error: str | None = None  # One that the rank is handling, or that has ended its `fit`.
+    steps: int = 0  # See `trace`.
+    expected: str | None = None  # What the next step of the trace is.
+
+    def tag(self, steps: int) -> int:
+        return hash((zlib.crc32(self.what.encode()), self.level, self.key, self.collectives or 0, steps)) % 2**64
+
+    @property
+    def urgency(self) -> tuple[int, bool]:
+        """When ranks are at different calls, the least urgent go on waiting for the others, which raise."""
+        return self.level, self.timeout is not None and self.recent_error is None
+
+
+def disagreement(mine: Call, calls: list[Call]) -> CollectiveError:
+    if failures := describe_failures([call.failure for call in calls]):
+        return CollectiveError(f"Stopped by a failure on {failures}")
+    errors = [call.recent_error for call in calls]
+    # An error that every rank has had does not explain why they differ.
+    cause = "" if all(errors) else describe_failures(errors)
+    # Say what each did where they parted, however far some have followed the trace since.
+    last = min(calls, key=lambda call: call.steps)
+    doings = [call.what if call.steps == last.steps else last.expected or call.what for call in calls]
+    if mine.timeout is not None and not cause:
+        reached = "; ".join(f"{ranks} reached {what}" for ranks, what in by_text(doings))
+        absent = [rank for rank, call in enumerate(calls) if call.timeout is None]
+        if absent and not mine.level:
+            return did_not_reach(absent, mine.what, f" ({reached})", may_be_slow=False)
+        return CollectiveError(
+            f"The ranks are out of step: {reached}. Make the same collective calls, in the same order, on every rank."
+        )
+    if has_stray_collective(calls):
+        counts = (f", after {call.collectives} collectives" if call.collectives else "" for call in calls)
+        doings = [doing + count for doing, count in zip(doings, counts, strict=True)]
+    summary = "; ".join(f"{ranks}: {text}" for ranks, text in by_text(doings))
+    ending = f" after an error on {cause}" if cause else f". {ADVICE}"
+    return CollectiveError(f"The ranks are out of step ({summary}){ending}")
+
+
+def has_stray_collective(calls: list[Call]) -> bool:
+    """Whether the ranks have started collectives that don't match, so that those may never end."""
+    furthest = max(call.steps for call in calls)
+    is_stuck_behind = any(call.what == STUCK and call.steps < furthest for call in calls)
+    return is_stuck_behind or len({call.collectives for call in calls} - {None}) > 1
+
+
+def describe_failures(failures: list[str | None]) -> str:
+    return "\nand on ".join(f"{ranks}: {failure}" for ranks, failure in by_text(failures)[:4])
