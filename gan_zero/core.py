@@ -55,6 +55,7 @@ class GANZero:
             and the like. By default, the process group's timeout is the only limit.
         precision: One of "32-true", "bf16-mixed", "16-mixed", "bf16-true" and "64-true".
         device: Where this rank trains. By default, where the model is.
+        process_group: The ranks that train this model together. By default, all.
     """
 
     def __init__(
@@ -72,6 +73,7 @@ class GANZero:
         collective_timeout: float | None = None,
         precision: str = "32-true",
         device: torch.device | str | None = None,
+        process_group: launch.ProcessGroup | None = None,
     ) -> None:
         settings = Settings.parse(
             deepspeed_config,
@@ -87,7 +89,7 @@ class GANZero:
         model = assembly.as_module(model)
         torch_private.make_compiler_notice_freezing()
         with explaining_start(settings, device, model):
-            self._state = state = assembly.assemble(model, optimizers, settings, device)
+            self._state = state = assembly.assemble(model, optimizers, settings, device, process_group)
         self._loop = OwnLoop(state)
         state.observe(Peaks(state))
         if settings.precision == "16-mixed":
@@ -104,6 +106,7 @@ class GANZero:
         offload_parameters: bool | Sequence[str] = False,
         keep_whole: Sequence[str] = (),
         shard_size: int | Literal["node"] | None = None,
+        process_group: launch.ProcessGroup | None = None,
     ) -> Iterator[None]:
         """Collective: a context in which modules are built straight into stage 3's shards, on `device`.
 
@@ -113,7 +116,7 @@ class GANZero:
             stage=3, offload_parameters=offload_parameters, keep_whole=keep_whole, shard_size=shard_size
         )
         device = launch.resolve_device(device)
-        group = hybrid.divide(launch.join(device), shard_size)
+        group = hybrid.divide(launch.join(device, process_group=process_group), shard_size)
         with explaining_start(settings, device), device, sharding_new_parameters(settings, group, device):
             yield
 

@@ -11,6 +11,8 @@ import torch.distributed as dist
 from gan_zero import torch_private
 from gan_zero.comm.group import Group
 
+ProcessGroup = dist.ProcessGroup  # For annotations in the packages that may not import `torch.distributed`.
+
 
 def resolve_device(device: torch.device | str) -> torch.device:
     device = torch.device(device)
@@ -29,11 +31,19 @@ def _own_gpu() -> int:
     return current if chosen or local_rank >= torch.cuda.device_count() else local_rank
 
 
-def join(device: torch.device, timeout: float | None = None, *, patience: float | None = None) -> Group:
-    """Use the default process group, or start one: from torchrun's or srun's variables, else for this process alone.
+def join(
+    device: torch.device,
+    timeout: float | None = None,
+    process_group: ProcessGroup | None = None,
+    *,
+    patience: float | None = None,
+) -> Group:
+    """Use this process group, or the default one, or start that: from torchrun's or srun's variables, else alone.
 
     `timeout` is the `Group`'s. `patience` replaces torch's own timeout for a process group that is started here.
     """
+    if process_group is not None:
+        _require_member(process_group)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not dist.is_initialized():
@@ -47,9 +57,24 @@ def join(device: torch.device, timeout: float | None = None, *, patience: float 
             start(_slurm_address(), rank=rank, world_size=tasks)
         else:
             start(store=dist.HashStore(), rank=0, world_size=1)
-    if (group := Group(timeout)).size > 1:
+    if (group := Group(timeout, process_group)).size > 1:
         group.connect()
     return group
+
+
+def _require_member(process_group: object) -> None:
+    if isinstance(process_group, int) and process_group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError(
+            "This rank is not in the `process_group` that it passed. Give each rank the group that it belongs to, and "
+            "build no `GANZero` on a rank that belongs to none."
+        )
+    if not isinstance(process_group, ProcessGroup):
+        raise TypeError(
+            f"`process_group` must be a torch process group, not {process_group!r}. Pass the result of "
+            '`dist.new_group(ranks)`, or of a device mesh\'s `get_group("dp")`.'
+        )
+    if process_group not in torch_private.process_groups():
+        raise ValueError("`process_group` has been destroyed. Make a new one with `dist.new_group(ranks)`.")
 
 
 def leave() -> None:

@@ -55,11 +55,15 @@ def as_module(model: nn.Module | Mapping[str, nn.Module]) -> nn.Module:
 
 
 def assemble(
-    model: nn.Module, optimizers: Mapping[str, Optimizer], settings: Settings, device: torch.device | str | None
+    model: nn.Module,
+    optimizers: Mapping[str, Optimizer],
+    settings: Settings,
+    device: torch.device | str | None,
+    process_group: launch.ProcessGroup | None = None,
 ) -> ShardedState:
     slots = checks.checked_slots(model, optimizers, settings)
     device = launch.resolve_device(device or next((p.device for p in model.parameters()), "cpu"))
-    group = launch.join(device, settings.collective_timeout)
+    group = launch.join(device, settings.collective_timeout, process_group)
     group.require_same("model and optimizers", checks.facts(model, slots, optimizers, settings))
     if settings.stage:
         group = hybrid.divide(group, settings.shard_size)

@@ -10,10 +10,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from gan_zero.comm.errors import CollectiveError
 from gan_zero.comm.group import Group
 from gan_zero.zero.layout import Slot
 from gan_zero.zero.optimizer import PlayerOptimizer
 from gan_zero.zero.settings import Settings
+from gan_zero.zero.stage3.coordinator import holder_of
+from gan_zero.zero.stage3.weights import shards_of
 from gan_zero.zero.state import ShardedState
 
 _states: list[weakref.ref[ShardedState]] = []
@@ -83,6 +86,13 @@ def _check_stranger(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 
 def group_of(module: nn.Module) -> Group:
-    """The ranks that train a module. For one that nothing trains any longer, all that there are."""
+    """The ranks that train a module. If none do, or their process group is gone, all that there are."""
     state = find(module)
-    return Group() if state is None else Group(state.group.timeout) if state.closed else state.group
+    if state is not None and not state.closed:
+        return state.group
+    shard = next(iter(shards_of(module.parameters())), None)  # Shards outlast a state, and may come before it.
+    group = state.group if state is not None else Group() if shard is None else holder_of(shard).group
+    try:
+        return Group(group.timeout, group.process_group)
+    except CollectiveError:
+        return Group(group.timeout)

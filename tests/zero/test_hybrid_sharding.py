@@ -1,7 +1,6 @@
 """`shard_size`: the state is sharded within each run of ranks, and replicated across them."""
 
 import collections
-import json
 import math
 import os
 
@@ -38,6 +37,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import gan_zero
+from gan_zero.checkpoint.manifest import Manifest
 
 sharded_stages = pytest.mark.parametrize("stage", [1, 2, 3])
 
@@ -190,12 +190,10 @@ def test_a_checkpoint_is_written_once_and_resumes_in_any_layout(ranks, tmp_path)
     for number, (size, stage, shard_size) in enumerate(legs):
         ranks(size).run(leg, number, stage, shard_size)
 
-    from gan_zero.checkpoint import Reader
-
-    manifest, written = Reader(tmp_path / "3").manifest, collections.Counter()
+    manifest, written = Manifest.read(tmp_path / "3" / "manifest.json"), collections.Counter()
     for fragment in (each for fragments in manifest.fragments.values() for each in fragments):
         written[int(fragment.file.split("-")[1])] += fragment.numel
-    assert json.loads((tmp_path / "3" / "manifest.json").read_text())["version"] == 1
+    assert manifest.version == 1
     assert written.total() == sum(math.prod(info.shape) for info in manifest.tensors.values())
     assert all(abs(written[rank] - written[rank + 2]) <= len(manifest.tensors) for rank in (0, 1))
 
