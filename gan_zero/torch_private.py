@@ -196,6 +196,8 @@ backend_name = find("ProcessGroup._get_backend_name", dist)
 for _name in ("_get_sequence_number_for_group", "_register_backend", "_set_default_backend"):
     find(_name, dist.ProcessGroup)
 find("distributed_c10d._world.pg_names", dist)
+find("distributed_c10d._process_group_name", dist)
+find("distributed_c10d._get_split_source", dist)
 
 
 def process_groups() -> dict[dist.ProcessGroup, str]:
@@ -214,6 +216,16 @@ def new_gloo_group(store: dist.Store, rank: int, size: int, timeout: Any) -> dis
     group._set_default_backend(kind)
     group._register_backend(torch.device("cpu"), kind, dist.ProcessGroupGloo(store, rank, size, timeout))
     return group
+
+
+def new_group_among(ranks: list[int], name: str, backend: str, timeout: Any) -> Any:
+    """Collective among these global ranks alone, which must agree on a `name` that was never used before.
+
+    Torch names a group after the count of groups made so far, and splits NCCL's communicator off the default one. Both
+    need every rank of the job, or else the user's next `new_group` would hang.
+    """
+    with patched(dist.distributed_c10d, _process_group_name=lambda *_, **__: name, _get_split_source=lambda _: None):
+        return dist.new_group(ranks, timeout, backend, use_local_synchronization=True)
 
 
 def count_collectives(group_or_backend: Any) -> int:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from gan_zero import torch_private
 from gan_zero.comm.group import Group
-from gan_zero.comm.subgroups import Subgroup, new_group_among
+from gan_zero.comm.subgroups import Subgroup
 
 _NODE_VARIABLES = ("GROUP_RANK", "NODE_RANK", "SLURM_NODEID")  # Containers on several nodes may share a host name.
 _Pair = list[weakref.ref[dist.ProcessGroup]]
@@ -36,7 +36,8 @@ def divide(group: Group, shard_size: int | Literal["node"] | None) -> Group:
         def make(name: str, ranks: list[int]) -> dist.ProcessGroup:
             if ranks == members:
                 return parent
-            return new_group_among(ranks, f"gan_zero-{token}-{name}", group.backend, torch_private.timeout_of(parent))
+            timeout = torch_private.timeout_of(parent)
+            return torch_private.new_group_among(ranks, f"gan_zero-{token}-{name}", group.backend, timeout)
 
         shards = make(f"shards-{run}", members[run * size : (run + 1) * size])
         known[size] = [weakref.ref(shards), weakref.ref(make(f"replicas-{place}", members[place::size]))]

@@ -1,14 +1,11 @@
 """Sharding within a node and replicating across nodes: the two smaller groups that a rank is then part of."""
 
-import datetime
 import weakref
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch.distributed as dist
 
-from gan_zero import torch_private
 from gan_zero.comm.errors import CollectiveError
-from gan_zero.patching import patched
 
 
 class Ranks(Protocol):
@@ -56,17 +53,3 @@ class Subgroup:
     @property
     def backend(self) -> str:
         return self._parent.backend
-
-
-def new_group_among(ranks: list[int], name: str, backend: str, timeout: datetime.timedelta) -> Any:
-    """Collective among these global ranks alone, which must agree on a `name` that was never used before.
-
-    Torch names a group after the count of groups made so far, and splits NCCL's communicator off the default one. Both
-    need every rank of the job, or else the next `new_group` of the user's would hang.
-    """
-    c10d = dist.distributed_c10d
-    private = {"_process_group_name": lambda *_, **__: name, "_get_split_source": lambda _: None}
-    for each in private:
-        torch_private.find(each, c10d)
-    with patched(c10d, **private):
-        return dist.new_group(ranks, timeout, backend, use_local_synchronization=True)
