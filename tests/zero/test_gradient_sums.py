@@ -56,3 +56,20 @@ def test_communication_data_type_chooses_bf16(ranks, stage, shard_size, device):
         return gradient_applied(stage, device, terms, shard_size=shard_size, deepspeed_config=config)
 
     assert ranks.on(device, 2).run(job) == [128, 128]
+
+
+@pytest.mark.parametrize("graphed", [False, True])
+@every_device
+def test_a_schedules_micro_batches_are_summed_in_fp32(ranks, graphed, device):
+    def job():
+        model = nn.Linear(1, 1, bias=False).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.5, dampening=0.5)  # A constant's average.
+        zero = gan_zero.GANZero({"only": model}, {"only": optimizer}, stage=1, precision="bf16-true")
+        schedule = {"phases": [{"name": "only", "micro_batches": 8, "cuda_graph": graphed}]}
+        losses = {"only": lambda batch: model(batch).mean()}
+        batch = torch.tensor([[256.0], [1], [1], [1], [1], [1], [1], [0]], dtype=torch.bfloat16, device=device)
+        for _ in range(5):
+            zero.run(schedule, losses, batch)
+        return optimizer.state_dict()["state"][0]["momentum_buffer"].item()
+
+    assert ranks.on(device, 1).run(job) == [262 / 8]

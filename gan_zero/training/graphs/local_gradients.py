@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from gan_zero import torch_private
 from gan_zero.torch_private import own_parameters, rnn_weights
 from gan_zero.zero.gradients.bare_backward import BareBackwards
+from gan_zero.zero.layout import HALF
 
 
 @contextlib.contextmanager
@@ -27,6 +28,15 @@ def diverted(module: nn.Module) -> Iterator[dict[Tensor, Tensor]]:
         if isinstance(param, Tensor) and param in twins
     ]
     gradients: dict[Tensor, Tensor] = {}
+    sums: dict[int, Tensor] = {}
+
+    def add_in_fp32(twin: Tensor) -> None:
+        if (new := twin.grad) is not None:
+            sums[id(twin)], twin.grad = sums[id(twin)].float() + new if id(twin) in sums else new, None
+
+    for twin in twins.values():
+        if twin.dtype in HALF:
+            twin.register_post_accumulate_grad_hook(add_in_fp32)
     for home, name, param in places:
         home[name] = twins[param]
     try:
@@ -34,9 +44,10 @@ def diverted(module: nn.Module) -> Iterator[dict[Tensor, Tensor]]:
             yield gradients
         for param, twin in twins.items():
             # A loss can still reach the real parameter, through a closure for instance.
-            if found := [leaf.grad for leaf in (twin, param) if leaf.grad is not None]:
-                gradients[param] = sum(found[1:], found[0])
+            if found := [each for each in (sums.get(id(twin)), twin.grad, param.grad) if each is not None]:
+                gradients[param] = sum(found[1:], found[0]).to(param.dtype)
     finally:
+        sums.clear()
         for home, name, param in places:
             home[name] = param
         for param, twin in twins.items():
