@@ -58,6 +58,8 @@ no_torch_function, without_subclasses = (
 )
 has_compatible_shallow_copy_type = find("_has_compatible_shallow_copy_type")
 in_func_transform, outside_func_transforms = find("_C._are_functorch_transforms_active"), find("_C._DisableFuncTorch")
+without_func_levels = find("_functorch.pyfunctorch.temporarily_clear_interpreter_stack")
+_is_func_wrapper, _is_zeros = find("_C._functorch.is_functorch_wrapped_tensor"), find("Tensor._is_zerotensor")
 PROPERTIES_WITHOUT_VALUES = ("_version", "_base", "_backward_hooks", "_post_accumulate_grad_hooks")
 _storage_use_count, _storage_handle = find("_C._storage_Use_Count"), _getter("_cdata", torch.UntypedStorage)
 count_references = find("_C.TensorBase._use_count")  # Those that C++ holds.
@@ -67,6 +69,11 @@ forbid_raw_access = find("_C._set_throw_on_mutable_data_ptr")  # C++ then raises
 def pass_for_parameter(tensor: Tensor) -> None:
     """Have `isinstance` take a tensor of a subclass for an `nn.Parameter`."""
     tensor._is_param = True
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """Whether a plain tensor has one block of memory. The wrappers of `torch.func` and its zero tangents have none."""
+    return tensor.layout == torch.strided and not (tensor.is_nested or _is_func_wrapper(tensor) or _is_zeros(tensor))
 
 
 def count_sharers(tensor: Tensor) -> int:
@@ -81,6 +88,7 @@ accumulation_hooks = _getter("_post_accumulate_grad_hooks", Tensor)  # By their 
 push_saved_tensors_hooks = find("_C._autograd._push_saved_tensors_default_hooks")
 pop_saved_tensors_hooks = find("_C._autograd._pop_saved_tensors_default_hooks")
 top_saved_tensors_hooks = functools.partial(find("_C._autograd._top_saved_tensors_default_hooks"), False)
+allows_saved_tensors_hooks = find("_C._autograd._saved_tensors_hooks_is_enabled")  # `torch.func.grad` does not.
 
 
 def in_backward() -> bool:
@@ -92,7 +100,9 @@ _MODULE = nn.Module()
 own_parameters, own_buffers = _getter("_parameters", _MODULE), _getter("_buffers", _MODULE)
 forward_pre_hooks, forward_hooks = _getter("_forward_pre_hooks", _MODULE), _getter("_forward_hooks", _MODULE)
 always_called_hooks = _getter("_forward_hooks_always_called", _MODULE)
-_compiled_call = _getter("_compiled_call_impl", _MODULE)
+COMPILED_CALL = "_compiled_call_impl"  # If a module has this attribute, calling the module calls it.
+_compiled_call, eager_call = _getter(COMPILED_CALL, _MODULE), _getter("_call_impl", _MODULE)
+_CALL_CODE = eager_call(nn.Module).__code__
 _unsaved_buffers = _getter("_non_persistent_buffers_set", _MODULE)
 _is_tracing = getattr(torch.jit, "is_tracing", bool)
 _dispatch_mode, _PROXY_MODE = find("_C._get_dispatch_mode"), find("_C._TorchDispatchModeKey.PROXY")
@@ -110,8 +120,16 @@ def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    """By `torch.compile`, either way, or by TorchScript."""
-    return is_scripted(module) or "_orig_mod" in module._modules or _compiled_call(module) is not None
+    """By `torch.compile(module)` or `module.compile()`."""
+    return not is_scripted(module) and ("_orig_mod" in module._modules or _compiled_call(module) is not None)
+
+
+def in_forward() -> bool:
+    """Whether this thread is inside the call of any module."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code is not _CALL_CODE:
+        frame = frame.f_back
+    return frame is not None
 
 
 def is_scripted(module: object) -> bool:
@@ -257,6 +275,14 @@ def compiler_backend(name: Any) -> Callable[..., Any]:
 
 def compiler_error() -> type[Exception]:
     return _compiler("_dynamo.exc", "TorchDynamoException")
+
+
+def is_called_by_compiler() -> bool:
+    """Whether gan_zero was entered from the compiler's own code, which inspects tensors when a graph is new."""
+    frame: Any = sys._getframe(1)
+    while (name := frame.f_globals.get("__name__", "")).startswith(("gan_zero.", "torch._dynamo.eval_frame")):
+        frame = frame.f_back
+    return name.startswith(("torch._dynamo.", "torch._functorch.", "torch._inductor.", "torch._subclasses."))
 
 
 def tracing_for_phases() -> Any:

@@ -14,6 +14,7 @@ from gan_zero import torch_private
 from gan_zero.schedule import Phase, ScheduleError
 from gan_zero.schedule.errors import fault
 from gan_zero.training.loop import Loop
+from gan_zero.zero.stage3.compiled import Region
 
 BACKEND = "inductor"
 
@@ -23,6 +24,7 @@ class CompiledLoss:
 
     def __init__(self, loop: Loop, phase: Phase, *, retains_graphs: bool) -> None:
         self._loop, self._phase, self._retains_graphs = loop, phase, retains_graphs
+        self._region = Region(loop.model)
         self._compiled = {
             yields: torch.compile(_own_copy(_call_all if yields else _call, phase), backend=_first_order)
             for yields in (False, True)
@@ -33,8 +35,9 @@ class CompiledLoss:
         return inspect.isgeneratorfunction(inspect.unwrap(self._loop.loss_function(self._phase)))
 
     def __call__(self, batch: Any) -> Any:
-        with self._loop.deferring_logs() as entries, torch_private.tracing_for_phases():
-            result = self._compiled[self.yields](self._loop.loss_function(self._phase), batch)
+        call = (_call_all if self.yields else _call) if self._region.is_unknown else self._compiled[self.yields]
+        with self._loop.deferring_logs() as entries, torch_private.tracing_for_phases(), self._region.running():
+            result = call(self._loop.loss_function(self._phase), batch)
         self._loop.emit(entries)
         return result
 

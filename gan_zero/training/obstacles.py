@@ -1,4 +1,4 @@
-"""Which runs `compile` and `cuda_graph` can serve. The answer is the same on a CPU, so a dry run there tells."""
+"""Which runs `cuda_graph` can serve. The answer is the same on a CPU, so a dry run there tells."""
 
 from torch import nn
 
@@ -20,9 +20,7 @@ def check_fast_paths(
     """`to_graphs` is any obstacle to `cuda_graph` that only the framework knows of."""
     if ranks > 1 and any(type(module) is nn.SyncBatchNorm for module in model.modules()):
         to_graphs = to_graphs or SYNCHRONISED
-    obstacles = {"compile": None, "cuda_graph": to_graphs}
     for phase in schedule.phases:
-        for key, other in obstacles.items():
-            if getattr(phase, key) and (obstacle := _STAGE_3 if stage == 3 else other):
-                problem = f'phase "{phase.name}" can\'t use `{key}` {obstacle[0]}.'
-                raise fault(phase.where, problem, f"{obstacle[1]}, or remove `{key}`.")
+        if phase.cuda_graph and (obstacle := _STAGE_3 if stage == 3 else to_graphs):
+            problem = f'phase "{phase.name}" can\'t use `cuda_graph` {obstacle[0]}.'
+            raise fault(phase.where, problem, f"{obstacle[1]}, or remove `cuda_graph`.")

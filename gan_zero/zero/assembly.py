@@ -28,6 +28,7 @@ from gan_zero.zero.player import Player
 from gan_zero.zero.saving.optimizer_state import slice_existing
 from gan_zero.zero.saving.state_dict import Networks
 from gan_zero.zero.settings import Settings
+from gan_zero.zero.stage3 import placement
 from gan_zero.zero.stage3.parameter import shard_of
 from gan_zero.zero.stage3.weights import PartitionedWeights, converting, unshard
 from gan_zero.zero.state import ShardedState
@@ -62,6 +63,7 @@ def assemble(
     process_group: launch.ProcessGroup | None = None,
 ) -> ShardedState:
     slots = checks.checked_slots(model, optimizers, settings)
+    placement.check_names(model, settings)
     device = launch.resolve_device(device or next((p.device for p in model.parameters()), "cpu"))
     group = launch.join(device, settings.collective_timeout, process_group)
     group.require_same("model and optimizers", checks.facts(model, slots, optimizers, settings))
@@ -130,8 +132,10 @@ def _extend(state: ShardedState, found: Mapping[Tensor, Slot]) -> list[Slot]:
     for name, optimizer in state.optimizers.items():
         groups = [[state.slots[param] for param in each["params"]] for each in optimizer.param_groups]
         buckets += fill_buckets(name, [[slot for slot in each if slot not in placed] for each in groups], settings)
-    if buckets:
-        state.engines.append(start_engine(model, buckets, settings, group.shards, state.device))
+    for offloaded in (False, True):  # An engine keeps all of its partitions in one place.
+        if alike := [bucket for bucket in buckets if bucket.slots[0].offloaded == offloaded]:
+            placed_settings = dataclasses.replace(settings, offload_parameters=offloaded)
+            state.engines.append(start_engine(model, alike, placed_settings, group.shards, state.device))
     state.buckets += buckets
     state.weights.adopt(buckets)
     if not is_start:

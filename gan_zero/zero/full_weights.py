@@ -15,10 +15,11 @@ from gan_zero.zero.gradients.bare_backward import BareBackwards
 from gan_zero.zero.registry import group_of
 from gan_zero.zero.saving.on_demand import OnDemand, weight_behind, with_values
 from gan_zero.zero.saving.state_dict import identity, state_dict_of
-from gan_zero.zero.stage3 import hooks
+from gan_zero.zero.stage3 import compiled
 from gan_zero.zero.stage3.coordinator import holder_of
 from gan_zero.zero.stage3.exporting import noticing_torchscript
 from gan_zero.zero.stage3.parameter import shard_of
+from gan_zero.zero.stage3.saved_tensors import SavingByReference
 from gan_zero.zero.stage3.weights import shards_of
 
 
@@ -81,8 +82,8 @@ def _pinned(module: nn.Module, group: Group, what: str) -> Iterator[None]:
     released_later = any(not shard.pins for shard in shards)
     coordinator.pin(shards)
     try:
-        saving = hooks.saving_by_reference(coordinator) if released_later else contextlib.nullcontext()
-        with hooks.removed(module), saving:
+        saving = SavingByReference(coordinator) if released_later else contextlib.nullcontext()
+        with compiled.as_plain_model(module), saving:
             yield
     finally:
         coordinator.unpin(shards)

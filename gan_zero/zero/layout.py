@@ -136,11 +136,11 @@ def fill_buckets(player: str | None, groups: list[list[Slot]], settings: Setting
     capacity = settings.bucket_elements or default_bucket_elements(elements, settings.stage)
     buckets: list[Bucket] = []
     for group in groups:
-        filling: dict[tuple[torch.dtype, bool], tuple[Bucket, int]] = {}
+        filling: dict[tuple[torch.dtype, bool, bool], tuple[Bucket, int]] = {}
         for slot in group:
             if not (count := slot.shape.numel()):
                 continue
-            kind = slot.param.dtype, slot.param.requires_grad
+            kind = slot.param.dtype, slot.param.requires_grad, slot.offloaded
             bucket, held = filling.get(kind, (None, 0))
             # A bias is not worth a collective of its own, even after a weight that overfills the bucket.
             if bucket is None or (held + count > capacity and min(held, count) > capacity // 16):

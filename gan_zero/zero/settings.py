@@ -96,9 +96,9 @@ class Settings:
     collective_timeout: float | None = None
     bucket_elements: int | None = None
     prefetch_elements: int | None = None
-    reuse_elements: int = 0
-    live_elements: int = 10**9
-    persistent_elements: int = 0
+    reuse_elements: int | None = None
+    live_elements: int | None = None
+    persistent_elements: int | None = None
     total_persistent_elements: int = 2**62
 
     def __post_init__(self) -> None:

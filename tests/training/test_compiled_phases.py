@@ -31,7 +31,7 @@ def counted_backend(name="aot_eager"):
         yield graphs
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2, "ddp_find_unused_parameters_true"])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3, "ddp_find_unused_parameters_true"])
 def test_compiled_phases_train_like_plain_torch_with_one_graph_each(ranks, stage):
     def check():
         data, phases = batches([8] * 5), [D | {"compile": True}, R1, G | {"compile": True}]
@@ -172,11 +172,10 @@ def test_second_order_phase_is_exact_or_refused_by_name(ranks, name, backend):
     ranks(1).run(check, timeout=280)
 
 
-@pytest.mark.parametrize("key", ["compile", "cuda_graph"])
-def test_stage_3_is_refused_before_training(ranks, key):
+def test_cuda_graph_at_stage_3_is_refused_before_training(ranks):
     def check():
-        module = Toy([D, G | {key: True, "start": 100}])
-        with pytest.raises(ScheduleError, match=f'(?s)"generator" can.t use `{key}` at stage 3.*Use stage'):
+        module = Toy([D, G | {"cuda_graph": True, "start": 100}])
+        with pytest.raises(ScheduleError, match=r'(?s)"generator" can.t use `cuda_graph` at stage 3.*Use stage'):
             fit(module, batches([8]), stage=3)
         assert module.global_step == 0
 

@@ -23,6 +23,7 @@ from plain_torch import (
     two_optimizers,
     update,
 )
+from stage3_meters import sizes
 from torch import nn
 
 import gan_zero
@@ -44,7 +45,7 @@ def both_adam(model):
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_each_rank_holds_its_share(ranks, size, stage):
     def job():
-        zero, model = shard(stage, deep, both_adam, deepspeed_config=None)
+        zero, model = shard(stage, deep, both_adam, deepspeed_config=sizes(tiny=0))
         whole = 4 * sum(p.numel() for p in model.parameters())
         weights = live_bytes()
         train(zero, model, count=2)
@@ -217,11 +218,11 @@ def test_building_into_shards_never_holds_the_model(ranks):
 
 
 def test_the_plan_keeps_two_windows_and_what_is_reused_soon():
-    trace, sizes = [(0,), (1,), (2,), (3,), (0,)], [10] * 4
-    assert plan(trace, sizes, Budget(0, 0, 100)) == [{0}, {1}, {2}, {3}, {0}]
-    assert plan(trace, sizes, Budget(20, 0, 100)) == [{0, 1, 2, 3}] * 2 + [{0, 2, 3}] * 2 + [{0}]
-    assert plan(trace, sizes, Budget(0, 30, 100)) == [{0}, {0, 1}, {0, 2}, {0, 3}, {0}]
-    assert plan(trace, sizes, Budget(0, 30, 10)) == [{0}, {1}, {2}, {3}, {0}]
+    trace, counts = [(0,), (1,), (2,), (3,), (0,)], [10] * 4
+    assert plan(trace, counts, Budget(0, 0, 100)) == [{0}, {1}, {2}, {3}, {0}]
+    assert plan(trace, counts, Budget(20, 0, 100)) == [{0, 1, 2, 3}] * 2 + [{0, 2, 3}] * 2 + [{0}]
+    assert plan(trace, counts, Budget(0, 30, 100)) == [{0}, {0, 1}, {0, 2}, {0, 3}, {0}]
+    assert plan(trace, counts, Budget(0, 30, 10)) == [{0}, {1}, {2}, {3}, {0}]
 
 
 def test_each_kind_of_pass_is_prefetched_from_its_own_trace():

@@ -1,8 +1,10 @@
 """Stage 3: DeepSpeed cuts every parameter into one padded partition per rank, offloads them and gathers them."""
 
+import contextlib
+import functools
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,7 +12,10 @@ from deepspeed.runtime.zero.partition_parameters import Init, ZeroParamStatus
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from torch import Tensor, nn
 
+from gan_zero.comm import collectives
+from gan_zero.comm.group import Group
 from gan_zero.comm.subgroups import Ranks
+from gan_zero.patching import patched
 from gan_zero.zero.deepspeed.environment import accelerator_for, deepspeed_config, deepspeed_on, on_host_by_default
 from gan_zero.zero.deepspeed.version import require_methods
 from gan_zero.zero.layout import HALF, Bucket
@@ -18,6 +23,8 @@ from gan_zero.zero.settings import Settings
 
 # DeepSpeed calls torch by a name that newer versions deprecate, which users can do nothing about.
 warnings.filterwarnings("ignore", message=".*all_gather_into_tensor` is deprecated", category=FutureWarning)
+
+_Arrival = Callable[[], Iterable[tuple["Partition", Tensor]]]  # Waits, and gives each one's whole, padded values.
 
 
 class PartitionedOptimizer(DeepSpeedZeroOptimizer_Stage3):
@@ -59,57 +66,135 @@ require_methods(
     "create_reduce_and_remove_grad_hooks",
     "_link_all_hp_params",
 )
-require_methods(Init, "_convert_to_zero_parameters")
+require_methods(Init, "_convert_to_zero_parameters", "_zero_init_param", "_convert_to_deepspeed_param")
+
+
+def partition_elements(count: int, dtype: torch.dtype, ranks: int) -> int:
+    """The length of each rank's partition of a tensor, with its padding.
+
+    NCCL and the matrix kernels are fastest on multiples of 16 bytes, and gradients may travel in half precision.
+    """
+    unit = 16 // min(dtype.itemsize, 2)
+    return -(-count // (ranks * unit)) * unit
 
 
 class Partition:
-    """One parameter as DeepSpeed holds it. That is a twin of the user's, which so stays free of DeepSpeed's state."""
+    """One parameter as DeepSpeed holds it: as a flat, padded twin, so the user's stays free of DeepSpeed's state."""
 
-    def __init__(self, twin: Any) -> None:
-        self.twin = twin
+    def __init__(self, twin: Any, shape: torch.Size) -> None:
+        self.twin, self.shape = twin, shape
 
     @property
     def tensor(self) -> Tensor:
         """This rank's elements and padding. They move when an engine starts, so don't keep a view."""
         return self.twin.ds_tensor
 
-    def move(self, device: torch.device) -> None:
-        self.tensor.data = self.tensor.data.to(device)
+    def move(self, device: torch.device, *, pinned: bool = False) -> None:
+        with on_host_by_default():
+            moved = self.tensor.data.to(device)
+            self.tensor.data = moved.pin_memory() if pinned else moved
+
+
+class _Init(Init):
+    def _zero_init_param(self, param: Any) -> None:
+        """Without DeepSpeed's broadcast, which takes a round trip for each tensor and would reach no other replica."""
+        self._convert_to_deepspeed_param(param)
+        param.partition()
 
 
 class Partitioner:
     """`zero.Init` as an object. As a context it would patch every module class and torch's tensor constructors."""
 
-    def __init__(self, settings: Settings, group: Ranks, device: torch.device) -> None:
-        with deepspeed_on(group, device):
-            self._init = Init(config_dict_or_path=deepspeed_config(settings, device), dtype=torch.float32)
+    def __init__(self, group: Group, device: torch.device) -> None:
+        self._group, self._device = group, device
+        shards, config = group.shards, deepspeed_config(Settings(stage=3), device)
+        with deepspeed_on(shards, device):
+            self._init = _Init(
+                data_parallel_group=shards.process_group, config_dict_or_path=config, dtype=torch.float32
+            )
 
-    def partition(self, values: Tensor) -> Partition:
-        """Collective: this rank's partition of rank 0's values."""
-        # `contiguous` leaves any stride to a dimension of size 1, and DeepSpeed views the last one as bytes.
-        twin = nn.Parameter(
-            values.contiguous().as_strided(values.shape, torch.empty(values.shape, device="meta").stride())
-        )
-        with accelerator_for(self._init.local_device), on_host_by_default():
-            self._init._convert_to_zero_parameters([twin])
-        return Partition(twin)
+    def partition(self, tensors: list[Tensor]) -> list[Partition]:
+        """Collective: this rank's partitions, on the device, of rank 0's values."""
+        flat = [self._padded(tensor) for tensor in tensors]
+        collectives.broadcast(self._group, [each.view(torch.uint8) for each in flat])
+        twins = [nn.Parameter(each) for each in flat]
+        with accelerator_for(self._device), on_host_by_default():
+            self._init._convert_to_zero_parameters(twins)
+        return [Partition(twin, tensor.shape) for twin, tensor in zip(twins, tensors, strict=True)]
+
+    def _padded(self, tensor: Tensor) -> Tensor:
+        count, ranks = tensor.numel(), self._group.shards.size
+        length = ranks * partition_elements(count, tensor.dtype, ranks)
+        if length == count:
+            return tensor.to(self._device).contiguous().view(-1)
+        flat = torch.zeros(length, dtype=tensor.dtype, device=self._device)
+        flat[:count].view(tensor.shape).copy_(tensor)
+        return flat
 
 
 def start_gather(group: Ranks, partitions: list[Partition], device: torch.device) -> Callable[[], list[Tensor]]:
-    """Begin one all-gather of several parameters. The returned function waits, and gives their whole values."""
-    twins = [partition.twin for partition in partitions]
-    if group.size == 1:  # DeepSpeed would synchronize the device here.
-        wholes = [t.ds_tensor.to(device, copy=True, non_blocking=True).view(t.ds_shape).data for t in twins]
-        return lambda: wholes
-    with accelerator_for(device):
-        handle = twins[0].all_gather_coalesced(twins)
+    """Begin one all-gather for each dtype of these parameters. The returned function waits, and gives their values."""
+    by_dtype: dict[torch.dtype, list[Partition]] = {}
+    for partition in partitions:
+        by_dtype.setdefault(partition.tensor.dtype, []).append(partition)
+    with _copying_aside(partitions, device) as join:
+        if group.size == 1:  # DeepSpeed would synchronize the device here.
+            waits = [_start_copies(alike, device) for alike in by_dtype.values()]
+        else:
+            waits = [_start_all_gather(alike, group.size, device) for alike in by_dtype.values()]
 
     def finish() -> list[Tensor]:
-        with accelerator_for(device):
-            handle.wait()
-        wholes = [twin.data for twin in twins]
-        for twin in twins:
-            twin.data, twin.ds_status = twin.new_empty(0), ZeroParamStatus.NOT_AVAILABLE
-        return wholes
+        join()
+        padded = {partition: whole for wait in waits for partition, whole in wait()}
+        return [padded[partition].resize_(partition.shape) for partition in partitions]
 
     return finish
+
+
+@contextlib.contextmanager
+def _copying_aside(partitions: list[Partition], device: torch.device) -> Iterator[Callable[[], None]]:
+    """Offloaded partitions travel on a stream of their own. Call the result before using what was made inside.
+
+    That stream begins by waiting for the computing one, so it can't reuse memory that the other still reads.
+    """
+    if device.type != "cuda" or not any(partition.tensor.is_cpu for partition in partitions):
+        yield lambda: None
+        return
+    stream, copied = _copy_stream(device), torch.cuda.Event()
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        yield lambda: torch.cuda.current_stream(device).wait_event(copied)
+        copied.record(stream)
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _start_copies(partitions: list[Partition], device: torch.device) -> _Arrival:
+    wholes = [partition.tensor.to(device, copy=True, non_blocking=True) for partition in partitions]
+    return lambda: zip(partitions, wholes, strict=True)
+
+
+def _start_all_gather(partitions: list[Partition], ranks: int, device: torch.device) -> _Arrival:
+    """DeepSpeed gathers them as one parameter. Given several, it would unpack each rank's part of each in Python."""
+    pieces = [partition.tensor.to(device, non_blocking=True) for partition in partitions]
+    lengths = [len(piece) for piece in pieces]
+    row, twin = torch.cat(pieces) if len(pieces) > 1 else pieces[0], partitions[0].twin
+    vars(row)["status"], twin.ds_status = twin.ds_tensor.status, ZeroParamStatus.NOT_AVAILABLE
+    with accelerator_for(device), patched(twin, ds_tensor=row, ds_numel=ranks * len(row), ds_shape=(ranks, len(row))):
+        handle = twin.all_gather_coalesced([twin])
+    rows, twin.data = twin.data, twin.new_empty(0)
+    in_flight = [row]
+
+    def wait() -> Iterable[tuple[Partition, Tensor]]:
+        handle.wait()
+        in_flight.clear()
+        wholes = [rows]
+        if len(lengths) > 1:  # Each gets a storage of its own, so that it can be released alone.
+            wholes = [rows.new_empty(ranks, length) for length in lengths]
+            torch.split_with_sizes_copy(rows, lengths, dim=1, out=wholes)
+        return zip(partitions, wholes, strict=True)
+
+    return wait

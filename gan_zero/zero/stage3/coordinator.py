@@ -5,7 +5,8 @@ A weight is whole while it is *bound* (in its module's forward, in `gathered`, o
 only drops a reference, so a tensor that someone still holds stays valid.
 """
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import cast
 
 import torch
@@ -13,18 +14,20 @@ from torch import Tensor, nn
 
 from gan_zero.comm import collectives
 from gan_zero.comm.group import Group
-from gan_zero.torch_private import version_of
+from gan_zero.torch_private import foreach_copy_, version_of
 from gan_zero.zero.deepspeed.stage3 import Partitioner
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3.exporting import require_not_exporting
 from gan_zero.zero.stage3.gather import GatheredWeights, outside_autograd
-from gan_zero.zero.stage3.parameter import SHARD, BoundParameter, ShardedParameter, raw_data, set_data
+from gan_zero.zero.stage3.parameter import BoundParameter, ShardedParameter, raw_data, set_data, set_values
 from gan_zero.zero.stage3.prefetch import Budget, Prefetcher
-from gan_zero.zero.stage3.shard import Shard
+from gan_zero.zero.stage3.shard import SHARD, Shard
 from gan_zero.zero.weights.drift import differing, drifted
 
 _WINDOWS_PER_MODEL = 16
 _LARGEST_WINDOW = 5 * 10**7
+_MOST_LIVE = 10**9
+_LOANS_WORTH_RECALLING = 2**22  # Elements. Fewer take little memory, and no longer to gather than a message takes.
 
 
 class Coordinator:
@@ -35,27 +38,42 @@ class Coordinator:
         self.shards: list[Shard] = []
         self.gathered = GatheredWeights(self.shards, group, device)
         self.building = False
-        self._partitioner = Partitioner(settings, group.shards, device)
-        self.persistent: list[Shard] = []
+        self.names_to_keep_whole: tuple[str, ...] = ()  # From `init_sharded`, which can't tell what they name.
+        self._partitioner = Partitioner(group, device)
         self._lent: set[Shard] = set()
+        self._busy_loans = 0  # How many the last recall had to leave.
+        self._newly_lent = 0  # Elements, since then.
+        self._in_use: set[Shard] = set()  # What the latest use and its prefetch asked for.
         self._prefetched: frozenset[int] = frozenset()
         self.forget_traces()
 
-    def add(self, param: nn.Parameter, name: str) -> Shard:
+    def add(self, param: nn.Parameter, name: str, *, offloaded: bool) -> Shard:
         """Collective: shard a plain parameter, with rank 0's values."""
-        shape = param.shape
-        self.group.agree(f"sharding a parameter of shape {tuple(shape)}")
+        self.group.agree(f"sharding a parameter of shape {tuple(param.shape)}")
+        return self.add_alike({param: name}, {param} if offloaded else set())[0]
+
+    def add_alike(self, names: Mapping[nn.Parameter, str], offloaded: Container[Tensor]) -> list[Shard]:
+        """`add`, for parameters that the ranks have found to be alike. They are all on the device at once."""
+        first = len(self.shards)
         with outside_autograd():
-            param.grad = None
-            partition = self._partitioner.partition(raw_data(param))
-            stub = torch.full((), torch.nan, dtype=param.dtype, device=self.device).expand(shape)
-        share = len(partition.tensor)
-        start = min(self.group.shards.rank * share, shape.numel())
-        shard = Shard(self, param, name, len(self.shards), partition, stub, start, min(share, shape.numel() - start))
-        self.shards.append(shard)
-        param.__dict__[SHARD] = shard
-        self._unbind(shard)
-        return shard
+            partitions = self._partitioner.partition([raw_data(param) for param in names])
+            for (param, name), partition in zip(names.items(), partitions, strict=True):
+                stub = torch.full((), torch.nan, dtype=param.dtype, device=self.device).expand(param.shape)
+                share, count = len(partition.tensor), param.numel()
+                start = min(self.group.shards.rank * share, count)
+                shard = Shard(self, param, name, len(self.shards), partition, stub, start, min(share, count - start))
+                self.shards.append(shard)
+                param.grad, param.__dict__[SHARD] = None, shard
+                set_values(param, ShardedParameter, stub)
+                self.place(shard, offloaded=param in offloaded)
+        return self.shards[first:]
+
+    def place(self, shard: Shard, *, offloaded: bool) -> None:
+        """Put its partition in host memory or on the device."""
+        shard.offloaded = offloaded
+        pinned = offloaded and self.settings.pin_memory and self.device.type == "cuda"
+        with outside_autograd():
+            shard.partition.move(torch.device("cpu") if offloaded else self.device, pinned=pinned)
 
     def remove(self, shard: Shard, values: Tensor) -> None:
         """Make a parameter plain again."""
@@ -68,23 +86,25 @@ class Coordinator:
         shard.param = nn.Parameter()  # The shard keeps its place in the list, but must not keep these values alive.
 
     def configure(self, settings: Settings, device: torch.device, shards: Sequence[Shard]) -> None:
-        """Collective: release these, and put their partitions where a new engine expects them."""
+        """Collective: release these, for a new engine."""
         self.end_persistence(shards)
         self.end_pass()
-        for shard in sorted(self._lent, key=lambda shard: shard.index):
-            self._return_loan(shard)
+        self._return_loans(self._lent)
         if device != self.device:
             raise ValueError(f"These weights are sharded on {self.device}, so they can't be trained on {device}.")
-        self.settings, self._partitioner = settings, Partitioner(settings, self.group.shards, device)
-        for shard in shards:
-            shard.partition.move(torch.device("cpu") if settings.offload_parameters else device)
+        self.settings = settings
 
-    def forget_traces(self) -> None:
+    def forget_traces(self, held: int = 0) -> None:
+        """`held` elements of the budget are spent on frozen networks."""
+        settings = self.settings
         sizes = [shard.stub.numel() if SHARD in vars(shard.param) else 0 for shard in self.shards]
-        window = self.settings.prefetch_elements
+        window, reuse, live = settings.prefetch_elements, settings.reuse_elements or 0, settings.live_elements
         if window is None:
             window = min(sum(sizes) // _WINDOWS_PER_MODEL, _LARGEST_WINDOW)
-        self.prefetcher = Prefetcher(sizes, Budget(window, self.settings.reuse_elements, self.settings.live_elements))
+        if live is None:  # Two compiled networks are not to be whole at once, merely to gather one of them ahead.
+            live = _MOST_LIVE if reuse else min(max(sum(sizes) // 2, 4 * window) + held, _MOST_LIVE)
+        self.budget = Budget(window, reuse, live - held)
+        self.prefetcher = Prefetcher(sizes, self.budget)
 
     # Use by a forward or a backward.
 
@@ -93,22 +113,26 @@ class Coordinator:
         if not (shards := [shard for shard in shards if not shard.pins]):
             return
         require_not_exporting()
-        wanted = self.prefetcher.request(tuple(shard.index for shard in shards))
-        moved, self._prefetched = wanted is not self._prefetched or not wanted, wanted
-        if moved:
-            self._release_unused(keep=shards)
-        self.gathered.request(shards)
-        if moved:
-            self.gathered.request(self.shards[index] for index in sorted(wanted))
-        self.gathered.wait(shards)
+        for shard in shards:
+            shard.uses += 1
+        wanted = self.prefetcher.request(tuple([shard.index for shard in shards]))
+        if wanted and wanted is self._prefetched:
+            self.gathered.wait(shards)
+            return
+        self._prefetched, ahead = wanted, [self.shards[index] for index in sorted(wanted)]
+        self._move_on({*shards, *ahead})
+        self.gathered.obtain(shards)
+        self.gathered.request(ahead)
+
+    def find(self, tensor: Tensor) -> Shard | None:
+        return self.gathered.find(tensor)
 
     def bind(self, shards: Sequence[Shard]) -> None:
         """Put whole values into the parameters themselves. They must be held already."""
         for shard in shards:
             if not shard.binds:
                 assert shard.whole is not None
-                shard.param.__class__ = BoundParameter
-                set_data(shard.param, shard.whole)
+                set_values(shard.param, BoundParameter, shard.whole)
                 shard.version_at_bind = version_of(shard.param)
             shard.binds += 1
 
@@ -119,9 +143,8 @@ class Coordinator:
                 shard.edited |= version_of(shard.param) != shard.version_at_bind
                 if shard.edited and shard not in self._lent:  # It stays until the ranks have compared their edits.
                     self._begin_loan(shard)
-                self._unbind(shard)
-                if not self._is_needed(shard):
-                    self.gathered.release(shard)
+                set_values(shard.param, ShardedParameter, shard.stub)
+                self._release_if_unused(shard)
 
     def end_pass(self) -> None:
         """Collective: release all that is not in use."""
@@ -129,38 +152,38 @@ class Coordinator:
         self._prefetched = frozenset()
         if self._lent:
             self._recall("releasing weights that were read outside their module's forward")
-        self._release_unused()
+        self._move_on(set())
 
     # Use by anything else.
 
     def pin(self, shards: Sequence[Shard]) -> None:
         """Collective: keep these whole, and their parameters usable on any one rank, until `unpin`."""
         for shard in shards:
-            if shard.whole is None and shard.arriving is None and self.is_local:
-                self.gathered.hold(shard, shard.partition.tensor.view(shard.stub.shape).data)
+            if shard.whole is None and shard.arriving is None and self.group.shards.size == 1 and not shard.offloaded:
+                self.gathered.hold(shard, shard.owned.view(shard.stub.shape).data)
         self.gathered.obtain(shards)
         self.bind(shards)
         for shard in shards:
             shard.pins += 1
 
     def unpin(self, shards: Sequence[Shard]) -> None:
+        self._write_back([shard for shard in shards if shard.binds == 1])
         for shard in shards:
             shard.pins -= 1
             if shard.binds == 1:
-                self._write_back(shard)
                 shard.edited, shard.version_at_bind = False, version_of(shard.param)
         self.unbind(shards)
 
     def make_persistent(self, shards: Sequence[Shard]) -> None:
         """Collective: keep these whole for as long as this engine runs."""
-        known = set(self.persistent)
-        self.pin(added := [shard for shard in shards if shard not in known])
-        self.persistent += added
+        self.pin(added := [shard for shard in shards if not shard.kept_whole])
+        for shard in added:
+            shard.kept_whole = True
 
     def end_persistence(self, shards: Sequence[Shard]) -> None:
-        ending = set(shards)
-        self.unpin([shard for shard in self.persistent if shard in ending])
-        self.persistent = [shard for shard in self.persistent if shard not in ending]
+        self.unpin(ending := [shard for shard in shards if shard.kept_whole])
+        for shard in ending:
+            shard.kept_whole = False
 
     def make_private(self, shard: Shard) -> None:
         """Collective: keep it whole for good, and never again fill it from the partitions."""
@@ -173,11 +196,40 @@ class Coordinator:
         """Collective, unless it is lent already: a new tensor on the whole values. Edits through it are kept."""
         require_not_exporting()
         if shard not in self._lent:
-            self._recall(f"reading {shard.name} outside its module's forward")
+            what = f"reading {shard.name} outside its module's forward"
+            # A state dict holds on to every loan, so looking through them all each time would be quadratic.
+            if len(self._lent) >= self._busy_loans + self._busy_loans // 8:
+                self._recall(what)
+            else:
+                self.group.agree(what)
             self.gathered.obtain([shard])
             self._begin_loan(shard)
+            shard.uses += 1
         assert shard.whole is not None
         return shard.whole.detach()
+
+    def lend_to_forward(self, shard: Shard) -> Tensor:
+        """`lend` for the forward of another module: a use like any other, so it is prefetched and needs no message.
+
+        Earlier loans are recalled only once they are worth one.
+        """
+        if self.building or shard in self._lent:
+            return self.lend(shard)
+        require_not_exporting()
+        if self._newly_lent > max(self.budget.window, _LOANS_WORTH_RECALLING):
+            self._recall(f"reading {shard.name} outside its module's forward")
+        self.use([shard])
+        self._begin_loan(shard)
+        self._newly_lent += shard.stub.numel()
+        assert shard.whole is not None
+        return shard.whole.detach()
+
+    def cancel_loan(self, shard: Shard) -> None:
+        """After `lend_to_forward`: the operation is over, and has handed out no view of the values."""
+        if shard in self._lent and not self.building and not shard.may_be_edited:
+            self._lent.remove(shard)
+            self._newly_lent -= shard.stub.numel()
+            self._release_if_unused(shard)
 
     def is_lent(self, shard: Shard) -> bool:
         return shard in self._lent
@@ -189,13 +241,13 @@ class Coordinator:
         self.gathered.obtain([shard])
         whole = shard.whole
         assert whole is not None
-        self._release_unused()
+        self._release_if_unused(shard)
         return whole
 
     def copy(self, param: nn.Parameter) -> nn.Parameter:
         clone = nn.Parameter(self.lend(param.__dict__[SHARD]).clone(), param.requires_grad)
         if self.building:
-            self.add(clone, param.__dict__[SHARD].name)
+            self.add(clone, param.__dict__[SHARD].name, offloaded=param.__dict__[SHARD].offloaded)
         return clone
 
     def replace(self, shard: Shard, values: Tensor) -> None:
@@ -208,7 +260,7 @@ class Coordinator:
                 )
             param = shard.param
             self.remove(shard, values)
-            self.add(param, shard.name)
+            self.add(param, shard.name, offloaded=shard.offloaded)
             return
         if not shard.binds:
             self.lend(shard)
@@ -231,9 +283,7 @@ class Coordinator:
 
     def write_back(self, shards: Iterable[Shard]) -> None:
         """Copy this rank's elements of whatever may have been edited into its partitions."""
-        for shard in shards:
-            if shard.binds or shard in self._lent:
-                self._write_back(shard)
+        self._write_back([shard for shard in shards if shard.binds or shard in self._lent])
 
     def refresh(self, shards: Iterable[Shard]) -> None:
         """Collective, after `end_pass`: the partitions have changed, so bring what is still whole up to date."""
@@ -246,28 +296,28 @@ class Coordinator:
                     stale.append(shard)
         self.gathered.refill(stale)
 
-    @property
-    def is_local(self) -> bool:
-        """Whether a partition is the whole weight, on the device."""
-        return self.group.size == 1 and not self.settings.offload_parameters
+    def finish_copies(self) -> None:
+        """Wait until the device neither reads nor writes offloaded partitions. No gather may be on its way."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
 
-    def _write_back(self, shard: Shard) -> None:
-        assert shard.whole is not None
-        if shard.is_copy:
-            with outside_autograd():
-                shard.owned.copy_(shard.whole.view(-1)[shard.start : shard.start + shard.size])
+    def _write_back(self, shards: Sequence[Shard]) -> None:
+        if not (shards := [shard for shard in shards if shard.size and shard.is_copy]):
+            return
+        with outside_autograd():
+            values = [cast(Tensor, each.whole).view(-1)[each.start : each.start + each.size] for each in shards]
+            foreach_copy_([shard.owned for shard in shards], values, non_blocking=True)
+        if any(shard.offloaded for shard in shards):
+            self.finish_copies()
 
     def _recall(self, what: str) -> None:
         """Take back the lent weights that no rank refers to any more."""
-        busy = sum(1 << shard.index for shard in self._lent if shard.binds or shard.is_referenced)
-        edited = sum(1 << shard.index for shard in self._lent if shard.may_be_edited and not shard.pins)
-        width = len(self.shards)
-        busy = self.group.agree(what, busy | edited << width)
-        if busy >> width and not self.building:
-            self._compare([shard for shard in self.shards if busy >> (width + shard.index) & 1])
-        for shard in sorted(self._lent, key=lambda shard: shard.index):
-            if not busy >> shard.index & 1:
-                self._return_loan(shard)
+        flags = [2 * shard.index for shard in self._lent if shard.binds or shard.is_referenced]
+        flags += [2 * shard.index + 1 for shard in self._lent if shard.may_be_edited and not shard.pins]
+        flags = _bits_in(self.group.agree(what, sum(1 << flag for flag in flags)))
+        if not self.building and (edited := [self.shards[flag // 2] for flag in flags if flag % 2]):
+            self._compare(edited)
+        self._return_loans(self._lent.difference(self.shards[flag // 2] for flag in flags if not flag % 2))
 
     def _begin_loan(self, shard: Shard) -> None:
         assert shard.whole is not None
@@ -286,27 +336,29 @@ class Coordinator:
             if differs:
                 self.make_private(shard)
 
-    def _return_loan(self, shard: Shard) -> None:
-        if self.building:
-            # Ranks may have been seeded apart. As under DDP, the model is rank 0's.
-            assert shard.whole is not None
-            collectives.broadcast(self.group, [shard.whole])
-        self._write_back(shard)
-        shard.edited = False
-        self._lent.remove(shard)
-        if not self._is_needed(shard):
+    def _return_loans(self, loans: Iterable[Shard]) -> None:
+        shards = sorted(loans, key=lambda shard: shard.index)
+        if self.building:  # Ranks may have been seeded apart. As under DDP, the model is rank 0's.
+            collectives.broadcast(self.group, [cast(Tensor, shard.whole) for shard in shards])
+        self._write_back(shards)
+        for shard in shards:
+            shard.edited = False
+            self._lent.remove(shard)
+            self._release_if_unused(shard)
+        self._busy_loans, self._newly_lent = len(self._lent), 0
+
+    def _move_on(self, in_use: set[Shard]) -> None:
+        left, self._in_use = self._in_use - in_use, in_use
+        for shard in left:
+            self._release_if_unused(shard)
+
+    def _release_if_unused(self, shard: Shard) -> None:
+        if not shard.binds and shard.index not in self._prefetched and shard not in self._lent:
             self.gathered.release(shard)
 
-    def _release_unused(self, keep: Sequence[Shard] = ()) -> None:
-        for shard in [shard for shard in self.gathered.held if not self._is_needed(shard) and shard not in keep]:
-            self.gathered.release(shard)
 
-    def _is_needed(self, shard: Shard) -> bool:
-        return shard.binds > 0 or shard.index in self._prefetched or shard in self._lent
-
-    def _unbind(self, shard: Shard) -> None:
-        set_data(shard.param, shard.stub)
-        shard.param.__class__ = ShardedParameter
+def _bits_in(mask: int) -> list[int]:
+    return [match.start() for match in re.finditer("1", f"{mask:b}"[::-1])]
 
 
 def holder_of(shard: Shard) -> Coordinator:

@@ -1,37 +1,33 @@
-"""Stage 3: a module's own weights are whole during its forward, and backward gathers again those that it saved.
-
-Autograd is handed a reference in place of each saved weight. That one rule serves ordinary backward, `autograd.grad`,
-`retain_graph` and checkpointing. It serves double backward too: the graph that the first backward builds holds the
-tensors that it unpacked, for as long as it needs them.
+"""Stage 3: a module's own weights are whole during its forward.
 
 The hooks keep no state of their own, so they are inert on a deep copy of the module.
 """
 
 import contextlib
-import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gan_zero import torch_private
-from gan_zero.torch_private import always_called_hooks, forward_hooks, forward_pre_hooks, own_parameters, version_of
+from gan_zero.torch_private import always_called_hooks, forward_hooks, forward_pre_hooks, own_parameters
 from gan_zero.uncompiled import uncompiled
-from gan_zero.zero.stage3.coordinator import Coordinator, holder_of
+from gan_zero.zero.stage3.coordinator import holder_of
 from gan_zero.zero.stage3.exporting import HOW_TO_EXPORT, refuse_export
-from gan_zero.zero.stage3.parameter import SHARD, BoundParameter
-from gan_zero.zero.stage3.shard import Shard
+from gan_zero.zero.stage3.saved_tensors import SavingByReference
+from gan_zero.zero.stage3.shard import SHARD, Shard
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _BEFORE_SCRIPTING = "__prepare_scriptable__"  # `torch.jit.script` calls it, before it fails to compile our hooks.
-_MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
+# Torch counts its own keys up from 0. Compiled code may check the keys, so ours are the same each time.
+_KEY = -3
 
 
 class _OpenForwards(threading.local):
     def __init__(self) -> None:
-        self.stack: list[tuple[nn.Module, list[Shard]]] = []
+        self.stack: list[tuple[nn.Module, list[Shard], SavingByReference]] = []
 
 
 _open = _OpenForwards()
@@ -39,9 +35,10 @@ _open = _OpenForwards()
 
 def install(module: nn.Module) -> None:
     if _enter not in forward_pre_hooks(module).values():
+        forward_pre_hooks(module)[_KEY], forward_hooks(module)[_KEY] = _enter, _leave
         # First, since the older weight norm and spectral norm compute their weight in a hook.
-        module.register_forward_pre_hook(_enter, prepend=True)
-        module.register_forward_hook(_leave, always_call=True)
+        forward_pre_hooks(module).move_to_end(_KEY, last=False)
+        always_called_hooks(module)[_KEY] = True
         vars(module)[_BEFORE_SCRIPTING] = refuse_export
 
 
@@ -54,9 +51,9 @@ def remove(module: nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def removed(model: nn.Module) -> Iterator[None]:
-    """For while all of its weights are pinned. It is then a plain model, to export or to copy."""
-    hooked = [module for module in model.modules() if _enter in forward_pre_hooks(module).values()]
+def removed(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """For while their weights are whole for another reason."""
+    hooked = [module for module in modules if _enter in forward_pre_hooks(module).values()]
     for module in hooked:
         remove(module)
     try:
@@ -68,33 +65,29 @@ def removed(model: nn.Module) -> Iterator[None]:
 
 @torch.compiler.disable(reason=HOW_TO_EXPORT)  # The compiler quotes this if it may not break its graph.
 def _enter(module: nn.Module, args: Any) -> None:
-    found = (param.__dict__.get(SHARD) for param in own_parameters(module).values() if param is not None)
-    if not (shards := list(dict.fromkeys(shard for shard in found if shard is not None))):
+    # `torch.func.grad` and `vjp` would keep a bound parameter itself for their backward, so there each operation
+    # borrows the values.
+    if not (shards := own_shards([module])) or not torch_private.allows_saved_tensors_hooks():
         return
     coordinator = holder_of(shards[0])
-    if torch_private.in_func_transform():  # `torch.func` forbids the hooks below.
-        coordinator.make_persistent(shards)
-        return
     coordinator.use(shards)
-    outer = torch_private.top_saved_tensors_hooks()
-    pack = functools.partial(_pack, coordinator, outer, _autocast_weight(module, args))
-    torch_private.push_saved_tensors_hooks(pack, _unpack)
+    saving = SavingByReference(coordinator, _autocast_weight(module, args))
+    saving.__enter__()
     coordinator.bind(shards)
-    _open.stack.append((module, shards))
+    _open.stack.append((module, shards, saving))
 
 
 @uncompiled
 def _leave(module: nn.Module, args: Any, output: Any) -> None:
     if _open.stack and _open.stack[-1][0] is module:
-        _, shards = _open.stack.pop()
-        torch_private.pop_saved_tensors_hooks()
+        _, shards, saving = _open.stack.pop()
+        saving.__exit__()
         holder_of(shards[0]).unbind(shards)
 
 
-def saving_by_reference(coordinator: Coordinator) -> torch.autograd.graph.saved_tensors_hooks:
-    """For other code than a forward that uses whole weights, and whose backward may come after they are released."""
-    outer = torch_private.top_saved_tensors_hooks()
-    return torch.autograd.graph.saved_tensors_hooks(functools.partial(_pack, coordinator, outer, None), _unpack)
+def own_shards(modules: Iterable[nn.Module]) -> list[Shard]:
+    params = [param for module in modules for param in own_parameters(module).values() if param is not None]
+    return list({param.__dict__[SHARD]: None for param in params if SHARD in param.__dict__})
 
 
 def _autocast_weight(module: Any, args: Any) -> Shard | None:
@@ -111,52 +104,3 @@ def _autocast_weight(module: Any, args: Any) -> Shard | None:
     )
     plain = stock and len(args) == 1 and len(forward_pre_hooks(module)) == len(forward_hooks(module)) == 1
     return weight.__dict__[SHARD] if plain and args[0].numel() != weight.numel() else None
-
-
-@uncompiled
-def _pack(
-    coordinator: Coordinator, outer: tuple[Any, Any] | None, cast: Shard | None, tensor: Tensor
-) -> Callable[[], Tensor]:
-    """Only the innermost hooks apply, so what is not a weight is passed on to `outer`: checkpointing's, say."""
-    if type(tensor) in (Tensor, BoundParameter) and tensor.layout == torch.strided and not tensor.is_nested:
-        shard = coordinator.gathered.find(tensor)
-        if shard is not None and tensor.dtype == shard.stub.dtype and not shard.private:
-            return _by_reference(shard, tensor)
-        if cast is not None and tensor.dtype != cast.stub.dtype and tensor.numel() == cast.stub.numel():
-            return _by_reference(cast, tensor)
-    if outer is None:
-        return _by_value(tensor)
-    packed = outer[0](tensor)
-    return lambda: outer[1](packed)
-
-
-@uncompiled
-def _unpack(restore: Callable[[], Tensor]) -> Tensor:
-    return restore()
-
-
-def _by_reference(shard: Shard, tensor: Tensor) -> Callable[[], Tensor]:
-    geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
-    dtype, updates = tensor.dtype, shard.updates
-
-    def restore() -> Tensor:
-        if shard.updates != updates:
-            raise RuntimeError(f"{_MODIFIED}: {shard.name} was updated after this forward. Run backward before step.")
-        holder_of(shard).use([shard])
-        assert shard.whole is not None
-        whole = shard.whole.to(dtype)
-        return whole.as_strided(geometry[0], geometry[1], whole.storage_offset() + geometry[2])
-
-    return restore
-
-
-def _by_value(tensor: Tensor) -> Callable[[], Tensor]:
-    """Autograd skips its check of versions on what goes through hooks, so it is made here."""
-    saved, version = tensor.detach(), version_of(tensor)
-
-    def restore() -> Tensor:
-        if version_of(saved) != version:
-            raise RuntimeError(f"{_MODIFIED}: a tensor of shape {tuple(saved.shape)}, saved at version {version}.")
-        return saved
-
-    return restore

@@ -29,6 +29,7 @@ def sharding_new_parameters(
     state dict, gathers one tensor at a time, so it works as written.
     """
     coordinator = coordinator or Coordinator(settings, group, device)
+    coordinator.names_to_keep_whole, offloads = settings.keep_whole, bool(settings.offload_parameters)
     waiting: collections.deque[tuple[nn.Module, str, nn.Parameter]] = collections.deque()
     registered: list[tuple[nn.Module, Shard | None]] = []
 
@@ -36,7 +37,9 @@ def sharding_new_parameters(
         while waiting and waiting[0][0] is not current:
             module, name, param = waiting.popleft()
             if own_parameters(module).get(name) is param and type(param) is nn.Parameter and is_shardable(param):
-                registered.append((module, coordinator.add(param, f"{type(module).__name__}.{name}")))
+                # No name can be resolved yet, so with names to offload, all wait in host memory for the engine.
+                shard = coordinator.add(param, f"{type(module).__name__}.{name}", offloaded=offloads)
+                registered.append((module, shard))
                 hooks.install(module)
 
     def on_registration(module: nn.Module, name: str, param: nn.Parameter | None) -> None:

@@ -5,6 +5,7 @@ NaN, repeated. Its class is `ShardedParameter`, which gathers the values for any
 outside the module's forward can see that NaN, and no edit is lost.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -13,11 +14,11 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from gan_zero import torch_private
-from gan_zero.torch_private import tree_map_only
+from gan_zero.torch_private import tree_leaves, tree_map_only
 from gan_zero.uncompiled import uncompiled
-from gan_zero.zero.stage3.shard import Shard
+from gan_zero.zero.stage3.saved_tensors import SavingByReference
+from gan_zero.zero.stage3.shard import SHARD, Shard
 
-SHARD = "_gan_zero_shard"
 _DATA: Any = torch_private.data_property
 
 _PROPERTIES = (
@@ -48,6 +49,16 @@ def shard_of(param: Tensor) -> Shard | None:
 def set_data(param: Tensor, data: Tensor) -> None:
     with torch_private.without_subclasses(), torch_private.outside_func_transforms():
         _DATA.__set__(param, data)
+
+
+def set_values(param: Tensor, cls: type[nn.Parameter], data: Tensor) -> None:
+    """Change its class and its data together. This runs around every forward."""
+    param.__class__ = BoundParameter
+    if torch_private.in_func_transform():
+        set_data(param, data)
+    else:
+        _DATA.__set__(param, data)
+    param.__class__ = cls
 
 
 def raw_data(param: Tensor) -> Tensor:
@@ -99,20 +110,30 @@ class ShardedParameter(_Partitioned):
                 if "memory_format" not in kwargs and func(sample, *args[1:], **kwargs) is sample:
                     return args[0]
             lent: list[tuple[Tensor, Tensor]] = []
+            passing: list[Shard] = []  # Lent for this operation of a forward, and for no longer unless it must be.
+            in_forward = _in_pass()
 
             def lend(param: Tensor) -> Tensor:
-                if torch_private.in_func_transform():  # See `hooks`.
-                    param.__dict__[SHARD].owner.make_persistent([param.__dict__[SHARD]])
-                    lent.append((param, param))
-                    return param
-                whole = _borrow(param)
-                lent.append((_Lend.apply(param, whole) if param.requires_grad else whole, param))
+                shard = param.__dict__[SHARD]
+                if in_forward and not shard.owner.is_lent(shard):
+                    passing.append(shard)
+                # To `torch.func` the stand-in is then a captured tensor, as the parameter would be.
+                with _without_func_levels():
+                    whole = shard.owner.lend_to_forward(shard) if in_forward else shard.owner.lend(shard)
+                    lent.append((_Lend.apply(param, whole) if param.requires_grad else whole, param))
                 return lent[-1][0]
 
             args, kwargs = tree_map_only(cls, lend, (args, kwargs))
             if not lent:  # Hidden in a container that pytrees don't open.
                 raise RuntimeError(f"Call {func} on a sharded weight inside `with gan_zero.gathered(module):`.")
-        result = func(*args, **kwargs)
+        # Hooks that are open already are ours, or else checkpointing's, which must see the same tensors both times.
+        saves = passing and torch_private.top_saved_tensors_hooks() is None
+        with SavingByReference(passing[0].owner) if saves else contextlib.nullcontext():
+            result = func(*args, **kwargs)
+        if passing and (storages := _storages_in(result)) is not None:
+            for shard in passing:
+                if shard.whole is not None and shard.whole.untyped_storage().data_ptr() not in storages:
+                    shard.owner.cancel_loan(shard)
         name = getattr(func, "__name__", "")
         in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
         return next((param for alias, param in lent if alias is result), result) if in_place else result
@@ -148,7 +169,8 @@ class BoundParameter(_Partitioned):
     @property
     @uncompiled
     def data(self) -> Tensor:
-        self.__dict__[SHARD].edited = True
+        # One rank may compile again while the others do not, and they must not differ in what they think edited.
+        self.__dict__[SHARD].edited |= not torch_private.is_called_by_compiler()
         return raw_data(self)
 
     @data.setter
@@ -169,7 +191,26 @@ class BoundParameter(_Partitioned):
 @uncompiled
 def _borrow(param: Tensor) -> Tensor:
     shard = param.__dict__[SHARD]
-    return shard.owner.lend(shard)
+    with _without_func_levels():
+        return shard.owner.lend_to_forward(shard) if _in_pass() else shard.owner.lend(shard)
+
+
+def _in_pass() -> bool:
+    """All ranks run the same forwards and backwards, so they need not announce what they read there."""
+    return torch_private.in_backward() or torch_private.in_forward()
+
+
+def _without_func_levels() -> contextlib.AbstractContextManager[Any]:
+    return torch_private.without_func_levels() if torch_private.in_func_transform() else contextlib.nullcontext()
+
+
+def _storages_in(result: Any) -> set[int] | None:
+    """Their addresses, or `None` if the result holds something that may point anywhere, such as an array."""
+    leaves = [result] if type(result) is Tensor else [leaf for leaf in tree_leaves(result) if leaf is not None]
+    leaves = [torch.func.debug_unwrap(leaf) if type(leaf) is Tensor else leaf for leaf in leaves]
+    if all(type(leaf) is Tensor and torch_private.has_storage(leaf) for leaf in leaves):
+        return {leaf.untyped_storage().data_ptr() for leaf in leaves}
+    return None
 
 
 def _differentiate(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

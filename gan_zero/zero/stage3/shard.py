@@ -10,17 +10,27 @@ from gan_zero import torch_private
 from gan_zero.torch_private import version_of
 from gan_zero.zero.deepspeed.stage3 import Partition
 
+SHARD = "_gan_zero_shard"  # The attribute under which a parameter holds its record.
+
 
 class Owner(Protocol):
     """What a parameter asks of the coordinator that holds its shard."""
 
+    def use(self, shards: Sequence["Shard"]) -> None: ...
+
+    def find(self, tensor: Tensor) -> "Shard | None": ...
+
     def lend(self, shard: "Shard") -> Tensor: ...
+
+    def lend_to_forward(self, shard: "Shard") -> Tensor: ...
+
+    def cancel_loan(self, shard: "Shard") -> None: ...
+
+    def is_lent(self, shard: "Shard") -> bool: ...
 
     def replace(self, shard: "Shard", values: Tensor) -> None: ...
 
     def copy(self, param: nn.Parameter) -> nn.Parameter: ...
-
-    def make_persistent(self, shards: Sequence["Shard"]) -> None: ...
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -33,6 +43,8 @@ class Shard:
     stub: Tensor
     start: int
     size: int
+    offloaded: bool = False  # Its partition is in host memory.
+    kept_whole: bool = False  # It is persistent: pinned for as long as this engine runs.
     whole: Tensor | None = None
     arriving: Callable[[], None] | None = None
     binds: int = 0
@@ -42,6 +54,7 @@ class Shard:
     version_at_bind: int = 0
     version_at_loan: int = 0
     updates: int = 0
+    uses: int = 0  # How often it was needed while it was not pinned.
     stepped: Tensor | None = None  # The view of the partition that its player updates.
 
     @property

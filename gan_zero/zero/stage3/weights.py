@@ -1,6 +1,8 @@
 """Stage 3: each rank holds and updates a partition of every weight."""
 
 import contextlib
+import dataclasses
+import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -12,16 +14,19 @@ from gan_zero.comm.group import Group
 from gan_zero.patching import patched
 from gan_zero.zero.layout import Bucket, Slot
 from gan_zero.zero.settings import Settings
-from gan_zero.zero.stage3 import hooks
+from gan_zero.zero.stage3 import compiled, hooks, placement
 from gan_zero.zero.stage3.coordinator import Coordinator, holder_of
+from gan_zero.zero.stage3.frozen import FrozenNetworks
 from gan_zero.zero.stage3.parameter import shard_of
 from gan_zero.zero.stage3.shard import Shard
 from gan_zero.zero.weights.drift import drifted
 from gan_zero.zero.weights.replicated import Source, Weights
 
+_SHARDED_AT_ONCE = 2**22  # Elements.
+
 
 def is_shardable(param: nn.Parameter) -> bool:
-    return param.is_floating_point() and param.numel() > 0 and not param.is_meta
+    return placement.is_shardable(param) and not param.is_meta
 
 
 def shards_of(params: Iterable[Tensor]) -> list[Shard]:
@@ -54,6 +59,15 @@ def unshard(model: nn.Module) -> None:
             coordinator.remove(shard, coordinator.fetch(shard))
         for module in model.modules():
             hooks.remove(module)
+            compiled.unwrap(module)
+
+
+def _batches(slots: Iterable[Slot]) -> Iterator[list[Slot]]:
+    """Small parameters are sharded together. A batch is whole on the device meanwhile."""
+    slots = list(slots)
+    ends = itertools.accumulate(slot.shape.numel() for slot in slots)
+    for _, batch in itertools.groupby(zip(ends, slots, strict=True), lambda pair: pair[0] // _SHARDED_AT_ONCE):
+        yield [slot for _, slot in batch]
 
 
 def _is_swapped(shard: Shard) -> bool:
@@ -65,22 +79,31 @@ class PartitionedWeights(Weights):
     """Frozen networks and parameters in no optimizer are partitioned like the players'."""
 
     def __init__(self, model: nn.Module, settings: Settings, group: Group, device: torch.device) -> None:
-        self._model, self._settings = model, settings
-        self._coordinator = coordinator_of(model) or Coordinator(settings, group, device)
-        self._coordinator.configure(settings, device, shards_of(model.parameters()))
+        self._coordinator = coordinator = coordinator_of(model) or Coordinator(settings, group, device)
+        settings = dataclasses.replace(settings, keep_whole=settings.keep_whole or coordinator.names_to_keep_whole)
+        placement.check_names(model, settings)
+        coordinator.names_to_keep_whole = ()
+        coordinator.configure(settings, device, shards_of(model.parameters()))
+        self._model, self._settings, self._frozen = model, settings, FrozenNetworks(coordinator)
         self._shards: dict[Slot, Shard] = {}
+        self._whole: set[Tensor] = set()
         self._newcomers: set[Slot] = set()
 
     def add(self, slots: Sequence[Slot]) -> None:
         coordinator_of(self._model)  # It refuses a network that was sharded apart from the rest.
-        is_training = bool(self._shards)
-        for slot in slots:
-            if is_shardable(slot.param):
-                gradient = slot.param.grad if is_training else None
-                shard = self._shards[slot] = shard_of(slot.param) or self._coordinator.add(slot.param, slot.name)
-                shard.name, slot.param.grad = slot.name, gradient
-                slot.managed, slot.start, slot.size = shard.partition.twin, shard.start, shard.size
-        self._coordinator.forget_traces()
+        coordinator, is_training = self._coordinator, bool(self._shards)
+        places = placement.place(self._model, self._settings, coordinator.group.shards.size)
+        slots = [slot for slot in slots if is_shardable(slot.param)]
+        gradients = [slot.param.grad if is_training else None for slot in slots]
+        for batch in _batches(slot for slot in slots if shard_of(slot.param) is None):
+            coordinator.group.agree("sharding parameters")
+            coordinator.add_alike({slot.param: slot.name for slot in batch}, places.offloaded)
+        for slot, shard, gradient in zip(slots, shards_of(slot.param for slot in slots), gradients, strict=True):
+            self._shards[slot], shard.name, slot.param.grad = shard, slot.name, gradient
+            slot.managed, slot.start, slot.size = shard.partition.twin, shard.start, shard.size
+            slot.offloaded = slot.param in places.offloaded
+            coordinator.place(shard, offloaded=slot.offloaded)
+        self._whole.update(slot.param for slot in slots if slot.param in places.whole)
 
     def keep_whole_until_updated(self, slots: Sequence[Slot]) -> None:
         passing = [slot for slot in slots if slot in self._shards and not self._shards[slot].pins]
@@ -88,37 +111,42 @@ class PartitionedWeights(Weights):
         self._newcomers.update(passing)
 
     def adopt(self, buckets: Sequence[Bucket]) -> None:
-        coordinator, settings = self._coordinator, self._settings
         for slot in (slot for bucket in buckets for slot in bucket.slots):
             self._shards[slot].stepped = slot.weight
-        compiled = [(name, module) for name, module in self._model.named_modules() if torch_private.is_compiled(module)]
-        persistent = set(shards_of(param for _, module in compiled for param in module.parameters()))
-        if persistent and not coordinator.is_local:
-            warnings.warn(
-                f"Stage 3 keeps the weights of {compiled[0][0] or 'the model'} whole, because it is compiled or "
-                "scripted and so reads them without going through Python. Leave it eager to shard them.",
-                stacklevel=2,
-            )
-        room = settings.total_persistent_elements
-        for shard in shards_of(slot.param for slot in self._shards):
-            if coordinator.is_local or shard.stub.numel() <= min(settings.persistent_elements, room):
-                room -= shard.stub.numel()
-                persistent.add(shard)
-        coordinator.make_persistent(sorted(persistent, key=lambda shard: shard.index))
+        whole = self._whole | self._scripted()
+        self._coordinator.make_persistent(shards_of(slot.param for slot in self._shards if slot.param in whole))
+        trained = {shard: slot for slot, shard in self._shards.items() if slot.player is not None}
+        thawed = self._frozen.find(self._model, {shard.param for shard in trained})
+        self._newcomers.update(trained[shard] for shard in thawed)
         for module in self._model.modules():
-            if not persistent.issuperset(shards_of(module.parameters(recurse=False))):
+            if any(shard.param not in whole for shard in shards_of(module.parameters(recurse=False))):
                 hooks.install(module)
             elif not torch_private.is_scripted(module):
                 hooks.remove(module)
+            if torch_private.is_compiled(module) and not whole.issuperset(module.parameters()):
+                compiled.wrap(module)
+
+    def _scripted(self) -> set[Tensor]:
+        """TorchScript reads its weights without going through Python, so they stay whole."""
+        scripted = {name: module for name, module in self._model.named_modules() if torch_private.is_scripted(module)}
+        params: set[Tensor] = {param for module in scripted.values() for param in module.parameters()}
+        if shards_of(params - self._whole):
+            warnings.warn(
+                f"Stage 3 keeps the weights of {next(iter(scripted)) or 'the model'} whole, because it is scripted. "
+                "Leave it eager or use `torch.compile` to shard them, or name it in `keep_whole`.",
+                stacklevel=2,
+            )
+        return params
 
     def announce(self, label: str) -> None:
         self._coordinator.prefetcher.announce(label)
 
     def end_pass(self) -> None:
         self._coordinator.end_pass()
+        self._frozen.keep_reused()
 
     def before_update(self, slots: Sequence[Slot]) -> None:
-        self._quiesce()
+        self._quiesce(slots)
         if private := next((slot for slot in slots if self._shards[slot].private), None):
             raise drifted(private.name)
         if swapped := next((slot for slot in slots if _is_swapped(self._shards[slot])), None):
@@ -145,21 +173,21 @@ class PartitionedWeights(Weights):
             self._coordinator.make_private(shard)
 
     def before_writes(self) -> None:
-        self._quiesce()
+        self._quiesce(self._shards)
         self._coordinator.write_back(self._shards.values())
 
-    def _quiesce(self) -> None:
+    def _quiesce(self, slots: Iterable[Slot]) -> None:
         """The host is about to write partitions, from which the device may still be copying if they are offloaded."""
         self._coordinator.end_pass()
-        if self._coordinator.settings.offload_parameters and self._coordinator.device.type == "cuda":
-            torch.cuda.current_stream(self._coordinator.device).synchronize()
+        if any(slot.offloaded for slot in slots):
+            self._coordinator.finish_copies()
 
     def after_writes(self) -> None:
         self._coordinator.refresh(self._shards.values())
 
     def release(self) -> None:
         """One rank has nothing to gain from a sharded model, so it gets a plain one back."""
-        if self._coordinator.is_local:
+        if self._coordinator.group.size == 1 and not any(slot.offloaded for slot in self._shards):
             unshard(self._model)
             for slot in self._shards:
                 slot.master = None if slot.master is slot.weight else slot.master

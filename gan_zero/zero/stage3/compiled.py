@@ -1,0 +1,116 @@
+"""Stage 3: a hook would break a compiled graph, so all the weights of compiled code are gathered around it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import nn
+
+from gan_zero import torch_private
+from gan_zero.torch_private import COMPILED_CALL
+from gan_zero.uncompiled import uncompiled
+from gan_zero.zero.stage3 import hooks
+from gan_zero.zero.stage3.coordinator import holder_of
+from gan_zero.zero.stage3.saved_tensors import SavingByReference
+from gan_zero.zero.stage3.shard import Shard
+
+
+def wrap(module: nn.Module) -> None:
+    """Have each call of a compiled module gather all of its weights, outside the compiler's sight."""
+    unwrap(module)
+    vars(module)[COMPILED_CALL] = functools.partial(_call_compiled, module, vars(module).get(COMPILED_CALL))
+
+
+def unwrap(module: nn.Module) -> bool:
+    """Returns whether it was wrapped."""
+    wrapper = vars(module).get(COMPILED_CALL)
+    if not isinstance(wrapper, functools.partial) or wrapper.func is not _call_compiled:
+        return False
+    vars(module)[COMPILED_CALL] = wrapper.args[1]
+    return True
+
+
+@contextlib.contextmanager
+def as_plain_model(model: nn.Module) -> Iterator[None]:
+    """For while all of its weights are pinned, to export it or to copy it."""
+    wrapped = [module for module in model.modules() if unwrap(module)]
+    try:
+        with hooks.removed(model.modules()):
+            yield
+    finally:
+        for module in wrapped:
+            wrap(module)
+
+
+class Region:
+    """The modules that a compiled function of the model runs, as its earlier calls have shown."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._has_run = model, False
+        self._is_sharded = bool(hooks.own_shards(model.modules()))
+        self._modules: dict[nn.Module, None] = {}
+        self._known: set[Shard] = set()
+
+    @property
+    def is_unknown(self) -> bool:
+        """If so, run the function eagerly, which gathers layer by layer."""
+        return not self._has_run and any(not shard.pins for shard in hooks.own_shards(self._model.modules()))
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Collective. A module that is new to the function breaks its graph once, and then joins the others."""
+        uses = {shard: shard.uses for shard in hooks.own_shards(self._model.modules())} if self._is_sharded else {}
+        with _gathered_at_once(list(self._modules)):
+            yield
+        self._has_run = True
+        # The modules of weights that are kept whole may have hooks too.
+        if needed := {shard for shard, count in uses.items() if shard.uses != count or shard.kept_whole} - self._known:
+            self._known |= needed
+            modules = self._model.modules()
+            self._modules |= {each: None for each in modules if not needed.isdisjoint(hooks.own_shards([each]))}
+
+
+@uncompiled
+def _call_compiled(module: nn.Module, call: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+    with _gathered_at_once(list(module.modules())):
+        return (call or torch_private.eager_call(module))(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _gathered_at_once(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Collective: a forward in which these modules' own weights are all whole, and the modules have no hooks."""
+    if not (shards := hooks.own_shards(modules)) or not torch_private.allows_saved_tensors_hooks():
+        yield
+        return
+    coordinator = holder_of(shards[0])
+    coordinator.use([shard for shard in shards if not shard.binds])
+    coordinator.bind(shards)
+    try:
+        with hooks.removed(modules), _SavingTogether(shards):
+            yield
+    finally:
+        coordinator.unbind(shards)
+
+
+class _SavingTogether(SavingByReference):
+    """Backward gathers each network of which anything was saved, whole.
+
+    Which weights a compiled graph saves, and in what order, may depend on the shapes that this rank has seen.
+    """
+
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        super().__init__(holder_of(shards[0]))
+        self._networks = {shard: shard.name.partition(".")[0] for shard in shards}
+        self._saved: set[str | None] = set()
+        self._backward: int | None = None
+
+    def note_saved(self, shard: Shard) -> None:
+        self._saved.add(self._networks.get(shard))
+
+    def gather(self, shard: Shard) -> None:
+        if shard not in self._networks:
+            super().gather(shard)
+        elif self._backward != torch_private.current_backward() or shard.whole is None:
+            self._backward = torch_private.current_backward()
+            holder_of(shard).use([each for each, network in self._networks.items() if network in self._saved])

@@ -1,0 +1,100 @@
+"""Stage 3: autograd is handed a reference in place of each weight that it saves, and backward gathers it again.
+
+That one rule serves ordinary backward, `autograd.grad`, `retain_graph`, checkpointing and compiled graphs. It serves
+double backward too: the graph that the first backward builds holds the tensors that it unpacked, while it needs them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from gan_zero import torch_private
+from gan_zero.torch_private import version_of
+from gan_zero.uncompiled import uncompiled
+from gan_zero.zero.stage3.shard import SHARD, Owner, Shard
+
+Restore = Callable[[], Tensor]
+_MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
+
+
+class SavingByReference:
+    """A context. `cast` is a weight whose copy in another dtype can be told by its size."""
+
+    def __init__(self, owner: Owner, cast: Shard | None = None) -> None:
+        self._owner, self._cast = owner, cast
+        self._outer: tuple[Any, Any] | None = None
+        self._is_open = False
+
+    def __enter__(self) -> None:
+        self._is_open = torch_private.allows_saved_tensors_hooks()
+        if self._is_open:
+            self._outer = torch_private.top_saved_tensors_hooks()
+            torch_private.push_saved_tensors_hooks(self._pack, _unpack)
+
+    def __exit__(self, *error: object) -> None:
+        if self._is_open:
+            torch_private.pop_saved_tensors_hooks()
+
+    def note_saved(self, shard: Shard) -> None:
+        """The forward has saved this weight."""
+
+    def gather(self, shard: Shard) -> None:
+        """Collective: a backward needs it."""
+        self._owner.use([shard])
+
+    @uncompiled
+    def _pack(self, tensor: Tensor) -> Restore:
+        """Only the innermost hooks apply, so what is not a weight is passed on to the outer ones: checkpointing's."""
+        if type(tensor) is not Tensor:
+            shard = tensor.__dict__.get(SHARD)
+            # An average may have been swapped in for the whole values.
+            if shard and not shard.private and (not shard.binds or tensor.data_ptr() == shard.whole.data_ptr()):
+                return self._by_reference(shard, None)
+        elif torch_private.has_storage(tensor):
+            shard, cast = self._owner.find(tensor), self._cast
+            if shard is not None and tensor.dtype == shard.stub.dtype and not shard.private:
+                return self._by_reference(shard, tensor)
+            if cast is not None and tensor.dtype != cast.stub.dtype and tensor.numel() == cast.stub.numel():
+                return self._by_reference(cast, tensor)
+        if (outer := self._outer) is None:
+            return _by_value(tensor)
+        packed = outer[0](tensor)
+        return lambda: outer[1](packed)
+
+    def _by_reference(self, shard: Shard, view: Tensor | None) -> Restore:
+        """Of a view or a cast of the weight, or else of the parameter itself."""
+        form = None if view is None else (view.dtype, view.shape, view.stride(), view.storage_offset())
+        updates = shard.updates
+        self.note_saved(shard)
+
+        def restore() -> Tensor:
+            if shard.updates != updates:
+                raise RuntimeError(
+                    f"{_MODIFIED}: {shard.name} was updated after this forward. Run backward before step."
+                )
+            self.gather(shard)
+            assert shard.whole is not None
+            if form is None:
+                return shard.whole.detach()
+            whole = shard.whole.to(form[0])
+            return whole.as_strided(form[1], form[2], whole.storage_offset() + form[3])
+
+        return restore
+
+
+@uncompiled
+def _unpack(restore: Restore) -> Tensor:
+    return restore()
+
+
+def _by_value(tensor: Tensor) -> Restore:
+    """Autograd skips its check of versions on what goes through hooks, so it is made here."""
+    version = version_of(saved := tensor.detach())
+
+    def restore() -> Tensor:
+        if version_of(saved) != version:
+            raise RuntimeError(f"{_MODIFIED}: a tensor of shape {tuple(saved.shape)}, saved at version {version}.")
+        return saved
+
+    return restore
