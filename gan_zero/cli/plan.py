@@ -25,19 +25,31 @@ def add_parsers(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]
     parser.add_argument("--gpus", default="1,8", metavar="N[,N...]", help="numbers of GPUs, over all nodes (1,8)")
     parser.add_argument("--memory", metavar="SIZE", help="one card's memory, such as 24GB or 80GiB")
     parser.add_argument("--precision", choices=_PRECISIONS, help="only this one")
-    parser.add_argument("--ema-of", action="append", default=[], metavar="SUBMODULE", help="count an EMA of it")
+    parser.add_argument("--shard-size", metavar="N", help="shard within each run of N GPUs, such as a node's (all)")
+    submodules: dict[str, Any] = {"action": "append", "default": [], "metavar": "SUBMODULE"}
+    parser.add_argument("--keep-whole", **submodules, help="at stage 3, keep its weights whole")
+    parser.add_argument("--offload-parameters", **submodules, help="at stage 3, keep its weights in host memory")
+    parser.add_argument("--ema-of", **submodules, help="count an EMA of it")
     parser.set_defaults(run=_plan)
 
 
 def _plan(arguments: argparse.Namespace) -> None:
     gpus, keywords = _counts(arguments.gpus), dict(map(_keyword, arguments.arguments))
     card_bytes = None if arguments.memory is None else _bytes(arguments.memory)
+    options: dict[str, Any] = {
+        "shard_size": None if arguments.shard_size is None else _shard_size(arguments.shard_size, gpus),
+        "keep_whole": arguments.keep_whole,
+        "offload_parameters": arguments.offload_parameters or False,
+    }
 
     from gan_zero.memory.estimate import Estimator
     from gan_zero.memory.meta_model import build
     from gan_zero.memory.plan import format_table
+    from gan_zero.zero.settings import Settings
+    from gan_zero.zero.stage3.placement import check_names
 
     module, optimizers = build(arguments.module, keywords)
+    check_names(module, Settings(stage=3, **options))
     estimator = Estimator(module, optimizers, arguments.ema_of)
     assumed = "" if hasattr(module, "configure_optimizers") else " (assumed)"
     players = [[name, type(o).__name__ + assumed, estimator.elements(name)] for name, o in optimizers.items()]
@@ -46,7 +58,9 @@ def _plan(arguments: argparse.Namespace) -> None:
     print(*align([[f"  {name}", str(kind), f"{count:,} parameters"] for name, kind, count in players], 2), sep="\n")
     headings = {"32-true": "32-true, bf16-mixed or 16-mixed", "bf16-true": "bf16-true"}
     for precision, heading in ({arguments.precision: arguments.precision} if arguments.precision else headings).items():
-        print(f"\nModel state per GPU: {heading}\n", *format_table(estimator, precision, gpus, card_bytes), sep="\n")
+        table = format_table(estimator, Settings(stage=3, precision=precision, **options), gpus, card_bytes)
+        given = (f"{name}={value}" for name, value in options.items() if value)
+        print(f"\nModel state per GPU: {printable('; '.join([heading, *given]))}\n", *table, sep="\n")
     print(
         "\nModel state is weights, optimizer state, buffers, any EMA, and one player's gradients.\n"
         "Activations come on top, as do CUDA's context and the layers and buckets in flight."
@@ -64,6 +78,14 @@ def _counts(text: str) -> list[int]:
     if not re.fullmatch(r"[1-9]\d{0,8}(,[1-9]\d{0,8})*", text.replace(" ", "")):
         raise ValueError(f'--gpus must be numbers from 1 up, such as 8 or 1,8,64, not "{text}".')
     return list(dict.fromkeys(map(int, text.replace(" ", "").split(","))))
+
+
+def _shard_size(text: str, gpus: list[int]) -> int:
+    if not re.fullmatch(r"[1-9]\d{0,8}", text):
+        raise ValueError(f'--shard-size must be a number from 1 up, such as the 8 GPUs of a node, not "{text}".')
+    if uneven := [count for count in gpus if count > int(text) and count % int(text)]:
+        raise ValueError(f"--shard-size {text} does not divide {uneven[0]} GPUs. Give --gpus multiples of {text}.")
+    return int(text)
 
 
 def _bytes(text: str) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from gan_zero import torch_private
 from gan_zero.torch_private import tree_leaves
+from gan_zero.zero.gradients import fp32_sums
 from gan_zero.zero.gradients.placeholders import Pending, Placeholder
 from gan_zero.zero.layout import Slot
 from gan_zero.zero.stage3.parameter import shard_of
@@ -76,7 +77,7 @@ def _weights(state: ShardedState) -> Iterator[_Holding]:
         if (shard := shard_of(slot.param)) is None:
             yield _Holding(slot.param, slot.player, "weights")
             continue
-        yield _Holding(shard.partition.tensor, slot.player, "weights", bool(state.settings.offload_parameters))
+        yield _Holding(shard.partition.tensor, slot.player, "weights", slot.offloaded)
         if shard.whole is not None:
             yield _Holding(shard.whole, slot.player, "weights")
 
@@ -91,6 +92,8 @@ def _gradients(state: ShardedState) -> Iterator[_Holding]:
                     yield _Holding(part, slot.player, "gradients", offloaded and state.settings.offload_optimizer)
         elif gradient is not None and not isinstance(gradient, Placeholder):
             yield _Holding(gradient, slot.player, "gradients")
+            if (total := fp32_sums.sums.get(gradient)) is not None:
+                yield _Holding(total, slot.player, "gradients")
 
 
 def _optimizers(state: ShardedState) -> Iterator[_Holding]:
@@ -109,9 +112,9 @@ def _averages(state: ShardedState) -> Iterator[_Holding]:
                 yield _Holding(tensor, owners.of_buffer(name), "ema")
                 continue
             # An average lies with the most precise copy of its weight.
-            of_master = tensor.dtype != params[name].dtype
-            offloaded = settings.offload_optimizer if of_master else bool(settings.offload_parameters)
-            yield _Holding(tensor, state.slots[params[name]].player, "ema", offloaded)
+            slot, of_master = state.slots[params[name]], tensor.dtype != params[name].dtype
+            offloaded = settings.offload_optimizer if of_master and slot.player else slot.offloaded
+            yield _Holding(tensor, slot.player, "ema", offloaded)
 
 
 def _buffers(state: ShardedState) -> Iterator[_Holding]:

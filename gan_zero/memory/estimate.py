@@ -3,15 +3,17 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gan_zero.torch_private import persistent_buffers
-from gan_zero.zero.layout import HALF, Slot, fill_buckets
+from gan_zero.zero.deepspeed.stage3 import partition_elements
+from gan_zero.zero.layout import HALF, Slot, fill_buckets, widened
 from gan_zero.zero.settings import Settings
+from gan_zero.zero.stage3 import placement
 from gan_zero.zero.stepping import trial
 
 _PROBE_SHAPE = (2, 64, 96)  # One step on a matrix.
@@ -50,68 +52,74 @@ class Estimator:
                 self.frozen[player] += param.numel()
         parts = [_submodule(module, name) for name in averaged]
         averages = collections.Counter(p for part in parts for p in part.parameters() if p.is_floating_point())
-        self._parameters = []
+        self._module = module
+        self._parameters: dict[Tensor, _Parameter] = {}
         for param in module.parameters():
             owner, moments = owners.get(param, (None, 0.0))
             trainable = param.requires_grad and owner is not None
-            self._parameters.append(_Parameter(param.numel(), param.dtype, owner, trainable, moments, averages[param]))
+            self._parameters[param] = _Parameter(param.numel(), param.dtype, owner, trainable, moments, averages[param])
         self._buffers = [("buffers", buffer.numel(), buffer.dtype) for buffer in module.buffers()]
         for part in parts:
             self._buffers += [("ema", b.numel(), b.dtype) for b in set(persistent_buffers(part).values())]
 
     def elements(self, player: str | None) -> int:
-        return sum(param.elements for param in self._parameters if param.player == player)
+        return sum(param.elements for param in self._parameters.values() if param.player == player)
 
     def in_flight(self, settings: Settings, ranks: int) -> int:
         """What comes and goes on top of the model state: buckets being reduced, and at stage 3 a whole weight."""
-        weight = max(param.elements * _converted(param.dtype, settings).itemsize for param in self._parameters)
-        reducing = 0
+        shards, whole = shard_ranks(settings, ranks), self._place(settings, ranks).whole
+        gathered = [each for param, each in self._parameters.items() if settings.stage == 3 and param not in whole]
+        weight = max((each.elements * _converted(each.dtype, settings).itemsize for each in gathered), default=0)
+        reducing, is_half = 0, settings.weight_dtype in HALF
         for player, groups in self._groups.items() if ranks > 1 or settings.offload_optimizer else ():
             sizes = [
-                sum(slot.shape.numel() * _converted(slot.param.dtype, settings).itemsize for slot in bucket.slots)
-                for bucket in fill_buckets(player, groups, settings)
-                if bucket.slots[0].param.requires_grad
+                sum(slot.shape.numel() * widened(_converted(slot.param.dtype, settings)).itemsize for slot in b.slots)
+                for b in fill_buckets(player, groups, settings)
+                if b.slots[0].param.requires_grad
             ]
             largest, second = [*sorted(sizes, reverse=True), 0, 0][:2]
             # A bucket is packed into a copy while the one before it is under way. Below stage 2, whole gradients are
-            # model state, and those of the earlier bucket have made room for it.
-            reducing = max(reducing, largest + largest // ranks if settings.stage < 2 else 2 * largest + second)
+            # model state, and those of the earlier bucket have made room for it. Half ones are packed, then widened.
+            packed = largest + largest // shards + is_half * largest // 2
+            reducing = max(reducing, packed if settings.stage < 2 else 2 * largest + second)
         # An optimizer that needs whole tensors gets its gradients, and any masters that are apart from the weights.
-        copies = 1 + (settings.stage == 3 or settings.weight_dtype in HALF)
+        copies = 1 + (settings.stage == 3 or is_half)
         stepping = max((4 * copies * self.elements(player) for player in self.unsharded), default=0)
         gathers = settings.stage and not settings.offload_optimizer
-        return max(reducing + weight * (settings.stage == 3), stepping if gathers else 0)
+        return max(reducing + weight, stepping if gathers else 0)
 
     def estimate(self, settings: Settings, ranks: int) -> dict[str, dict[str, int]]:
         """Bytes by place, "device" or "host", and by kind. Of gradients, those of the largest player."""
-        stage = settings.stage
-        weights_at = "host" if settings.offload_parameters else "device"
+        stage, shards, places = settings.stage, shard_ranks(settings, ranks), self._place(settings, ranks)
         optimizer_at = "host" if settings.offload_optimizer else "device"
+        reduces = stage > 0 and (ranks > 1 or settings.offload_optimizer or settings.offload_parameters)
         counts: dict[str, dict[str, float]] = {place: collections.defaultdict(float) for place in ("device", "host")}
         gradients: dict[str, dict[str | None, float]] = {place: collections.defaultdict(float) for place in counts}
-        for param in self._parameters:
-            dtype = _converted(param.dtype, settings)
-            size, exact_size = dtype.itemsize, 4 if dtype in HALF else dtype.itemsize
-            # Stage 3 pads each parameter. Below it, whole buckets are cut.
-            share = math.ceil(param.elements / ranks) if stage == 3 else param.elements / ranks
-            if stage == 3 and dtype.is_floating_point:
-                counts[weights_at]["weights"] += share * size
+        for tensor, param in self._parameters.items():
+            dtype, weights_at = _converted(param.dtype, settings), "host" if tensor in places.offloaded else "device"
+            size, exact_size = dtype.itemsize, widened(dtype).itemsize
+            share = stored = param.elements / shards  # Below stage 3, whole buckets are cut.
+            if stage == 3 and placement.is_shardable(tensor):
+                stored = partition_elements(param.elements, dtype, shards)
+                share = min(stored, param.elements)
+                counts[weights_at]["weights"] += stored * size
+                counts["device"]["weights"] += (tensor in places.whole and shards > 1) * shards * stored * size
             else:
                 counts["device"]["weights"] += param.elements * size
             has_master = param.player is not None and dtype in HALF
             counts[optimizer_at if has_master else weights_at]["ema"] += param.averages * share * exact_size
             if param.player is None:
                 continue
-            updated = share if stage else param.elements
-            copied = bool(has_master or settings.offload_optimizer or settings.offload_parameters)
+            updated, masters = (share, stored) if stage else (param.elements, param.elements)
+            copied = has_master or settings.offload_optimizer or weights_at == "host"
             moments = (param.elements if param.player in self.unsharded else updated) * param.moments * param.trainable
-            counts[optimizer_at]["optimizer"] += (updated * copied + moments) * exact_size
+            counts[optimizer_at]["optimizer"] += (masters * copied + moments) * exact_size
             if not param.trainable:
                 continue
-            reduces = stage > 0 and (ranks > 1 or settings.offload_optimizer or settings.offload_parameters)
-            held: dict[str, float] = {optimizer_at: share * exact_size} if reduces else {}
-            if stage < 2 or not reduces:  # The whole gradient waits for the step.
-                held["device"] = max(held.get("device", 0), param.elements * size)
+            held: dict[str, float] = {optimizer_at: stored * exact_size} if reduces else {}
+            if stage < 2 or not reduces:  # The whole gradient waits for the step, and at stage 0 its fp32 sum.
+                summed = exact_size if has_master and stage == 0 and ranks > 1 else 0
+                held["device"] = max(held.get("device", 0), param.elements * (size + summed))
             for place, count in held.items():
                 gradients[place][param.player] += count
         for place in counts:
@@ -119,6 +127,29 @@ class Estimator:
         for kind, elements, dtype in self._buffers:
             counts["device"][kind] += elements * _converted(dtype, settings).itemsize
         return {place: {kind: math.ceil(count) for kind, count in kinds.items()} for place, kinds in counts.items()}
+
+    def _place(self, settings: Settings, ranks: int) -> placement.Placement:
+        """As in training, where a frozen network that has room stays whole once it has run twice."""
+        if settings.stage < 3:
+            return placement.Placement(set(), set())
+        places = placement.place(self._module, settings, shard_ranks(settings, ranks))
+        trained = {tensor for tensor, param in self._parameters.items() if param.player is not None}
+        sharded = set(filter(placement.is_shardable, self._parameters)) - places.whole - places.offloaded
+        frozen = [sharded.intersection(each.parameters()) for each in placement.frozen_networks(self._module, trained)]
+        room = placement.room_for_frozen(settings, _elements(self._parameters), window=0)
+        for params in sorted(frozen, key=_elements):
+            if (room := room - _elements(params)) >= 0:
+                places.whole.update(params)
+        return places
+
+
+def shard_ranks(settings: Settings, ranks: int) -> int:
+    """How many of the ranks share one copy of the state. "node" can't be known here, and counts as all."""
+    return min(settings.shard_size, ranks) if isinstance(settings.shard_size, int) else ranks
+
+
+def _elements(params: Iterable[Tensor]) -> int:
+    return sum(param.numel() for param in params)
 
 
 def _converted(dtype: torch.dtype, settings: Settings) -> torch.dtype:

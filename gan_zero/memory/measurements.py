@@ -24,6 +24,7 @@ class Measurements:
     _settings: Settings
     _on_gpu: bool
     _waiting: tuple[str, ...]  # Players that have not stepped yet.
+    _shard_size: int | None = None  # If the state is replicated across runs of this many ranks.
 
     @property
     def world_size(self) -> int:

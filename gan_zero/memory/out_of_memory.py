@@ -79,7 +79,9 @@ def _exhaustion(
         place = "host" if on_host and device.type != "cpu" else "device"
         held = sum(count for account, count in count_state(state).items() if account.place == place)
         lines[0] += f" Model state took {readable_size(held)} of it."
-    lines.append(f"Next, try {next_setting(settings, ranks, on_host=on_host, has_gpu=device.type != 'cpu')}.")
+    shards = group.shards.size if state is not None or not isinstance(settings.shard_size, int) else settings.shard_size
+    advice = next_setting(settings, ranks, shards=shards, on_host=on_host, has_gpu=device.type != "cpu")
+    lines.append(f"Next, try {advice}.")
     if state is None and settings.stage == 3:
         lines.append("Build large networks in `configure_model` or `GANZero.init_sharded`, so that none is ever whole.")
     if activations:
@@ -91,24 +93,31 @@ def _exhaustion(
     return "\n".join(lines)
 
 
-def next_setting(settings: Settings, ranks: int, *, on_host: bool, has_gpu: bool) -> str:
-    """The cheapest change that takes model state out of the memory that ran out."""
+def next_setting(settings: Settings, ranks: int, *, shards: int, on_host: bool, has_gpu: bool) -> str:
+    """The cheapest change that takes model state out of the memory that ran out. `shards` ranks share one copy."""
+    wider = f"a `shard_size` above {shards}" if shards < ranks else None  # More replicas would save nothing.
     if on_host and has_gpu:
         if settings.offload_parameters:
-            return "`offload_parameters=False`, or more nodes"
+            return f"`offload_parameters=False`, or {wider or 'more nodes'}"
         if settings.offload_optimizer:
-            return "`offload_optimizer=False`, or more nodes"
+            return f"`offload_optimizer=False`, or {wider or 'more nodes'}"
         return "fewer loader workers, or `stage=3` with the networks built in `configure_model`"
-    if ranks > 1 and settings.stage < 3:
+    if shards > 1 and settings.stage < 3:
         part = ("the optimizer state", "the gradients", "the weights")[settings.stage]
         return f"`stage={settings.stage + 1}`, which {'also ' if settings.stage else ''}shards {part}"
+    if shards > 1 and settings.keep_whole:
+        return f"leaving out `keep_whole`, which holds {', '.join(settings.keep_whole)} whole on every rank"
+    if wider:
+        return f"{'' if settings.stage else '`stage=1` with '}{wider}, which shards the state among more ranks"
     if not on_host and not settings.offload_optimizer:
         stage = "`stage=2` with " if settings.stage < 2 else ""
         return f"{stage}`offload_optimizer=True`, which moves the optimizer state to host memory"
-    if not on_host and not settings.offload_parameters:
+    if not on_host and settings.offload_parameters is not True:
         stage = "`stage=3` with " if settings.stage < 3 else ""
-        return f"{stage}`offload_parameters=True`, which moves the weights to host memory"
+        return f"{stage}`offload_parameters=True`, which moves all weights to host memory"
     more = "more nodes" if on_host else "more GPUs"
+    if settings.shard_size is not None:
+        more += " with a larger `shard_size`"
     return (
         more if settings.precision == "bf16-true" else f'{more}, or `precision="bf16-true"`, which halves the weights'
     )

@@ -1,8 +1,9 @@
 """The text of `gan-zero plan`."""
 
+import dataclasses
 from collections.abc import Sequence
 
-from gan_zero.memory.estimate import Estimator
+from gan_zero.memory.estimate import Estimator, shard_ranks
 from gan_zero.text import align, readable_size
 from gan_zero.zero.settings import Settings
 
@@ -15,13 +16,15 @@ CHOICES = {
 }
 
 
-def format_table(estimator: Estimator, precision: str, gpus: Sequence[int], card_bytes: int | None) -> list[str]:
+def format_table(estimator: Estimator, shared: Settings, gpus: Sequence[int], card_bytes: int | None) -> list[str]:
+    """`shared` is for stage 3, with what all rows have in common. Only rows of that stage offload its named weights."""
     rows = [["", *(cell for count in gpus for cell in (_gpus(count), "+ host"))]]
     fitting: dict[int, str] = {}
     for label, (stage, optimizer, weights) in CHOICES.items():
-        if optimizer and precision == "64-true":  # Training refuses this.
+        if optimizer and shared.precision == "64-true":  # Training refuses this.
             break
-        settings = Settings(stage=stage, offload_optimizer=optimizer, offload_parameters=weights, precision=precision)
+        offloaded = weights or (stage == 3 and shared.offload_parameters)
+        settings = dataclasses.replace(shared, stage=stage, offload_optimizer=optimizer, offload_parameters=offloaded)
         rows.append([f"  {label}"])
         for count in gpus:
             estimate = estimator.estimate(settings, count)
@@ -34,7 +37,8 @@ def format_table(estimator: Estimator, precision: str, gpus: Sequence[int], card
     if card_bytes is not None:
         lines.append("")
         for count in gpus:
-            choice = fitting.get(count, "none; use more GPUs or a smaller model")
+            more = "a larger --shard-size" if shard_ranks(shared, count) < count else "more GPUs"
+            choice = fitting.get(count, f"none; use {more} or a smaller model")
             lines.append(f"  Lowest that fits {_gpus(count)} of {readable_size(card_bytes)}: {choice}.")
     return lines
 

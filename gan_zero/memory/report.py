@@ -66,7 +66,10 @@ def collect_report(state: ShardedState, exchange: Callable[[Any], list[Any]]) ->
     }
     for account, count in peaks.gradients.items():
         counts[account] = max(count, counts.get(account, 0))
-    ranks = tuple(exchange(RankMeasurements(counts, at_once, dict(peaks.bytes))))
+    # Equal values travel once. Most ranks hold the same, so the peaks, which differ, go apart.
+    held, highest = exchange((counts, at_once)), exchange(dict(peaks.bytes))
+    ranks = tuple(RankMeasurements(each[0], each[1], peak) for each, peak in zip(held, highest, strict=True))
     unowned = [NO_PLAYER] if any(account.player == NO_PLAYER for rank in ranks for account in rank.counts) else []
     waiting = tuple(name for name in state.players if name not in peaks.stepped)
-    return MemoryReport((*state.players, *unowned), ranks, state.settings, state.device.type == "cuda", waiting)
+    on_gpu, shard_size = state.device.type == "cuda", state.group.shards.size if state.group.replicas.size > 1 else None
+    return MemoryReport((*state.players, *unowned), ranks, state.settings, on_gpu, waiting, shard_size)

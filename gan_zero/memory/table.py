@@ -9,9 +9,12 @@ _MOST_COLUMNS = 8
 
 def title_of(report: Measurements) -> str:
     settings = report._settings
-    offloads = [name for name in ("offload_optimizer", "offload_parameters") if getattr(settings, name)]
+    options = [f"shard_size={report._shard_size}"] if report._shard_size and settings.stage else []
+    for name in ("offload_optimizer", "offload_parameters", *["keep_whole"] * (settings.stage == 3)):
+        if value := getattr(settings, name):
+            options.append(name if value is True else printable(f"{name}={list(value)}"))
     ranks = f"{report.world_size} rank{'s' * (report.world_size > 1)}"
-    return f"Memory on {ranks}: {', '.join([f'stage {settings.stage}', settings.precision, *offloads])}"
+    return f"Memory on {ranks}: {', '.join([f'stage {settings.stage}', settings.precision, *options])}"
 
 
 def places_of(report: Measurements) -> dict[str, str]:

@@ -10,7 +10,7 @@ import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 from live_memory import frozen_heap, live_bytes
-from memory_models import FEATURES, Scheduled, fit
+from memory_models import FEATURES, Scheduled, Taught, fit
 from processes import SUPPORT
 
 from gan_zero import EMA, GANZero, memory_report
@@ -30,26 +30,26 @@ def own_import_path(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 
-def measured_without_lightning(precision, **options):
+def measured_without_lightning(precision, device="cpu", **options):
     module = Scheduled()
     module.configure_model()
-    module._trainer = types.SimpleNamespace(max_steps=1)
+    module.to(device)._trainer = types.SimpleNamespace(max_steps=1)
     optimizers = [entry["optimizer"] for entry in module.configure_optimizers()]
     zero = GANZero(module, dict(zip(module.players, optimizers, strict=True)), precision=precision, **options)
     for player in module.players:
         with zero.phase(player) as optimizer:
-            zero.backward(getattr(module, f"{player}_loss")(torch.randn(4, FEATURES)))
+            zero.backward(getattr(module, f"{player}_loss")(torch.randn(4, FEATURES, device=device)))
             optimizer.step()
     return memory_report(module)
 
 
-def measured(precision, **strategy):
+def measured(precision, kind=Scheduled, steps=1, **strategy):
     class Measure(pl.Callback):
         def on_train_end(self, trainer, module):
             self.report = memory_report(module)
 
     callbacks = [EMA("generator", decay=0.9), measure := Measure()]
-    fit(Scheduled(), steps=1, precision=precision, callbacks=callbacks, **strategy)
+    fit(kind(), steps=steps, precision=precision, callbacks=callbacks, **strategy)
     return measure.report
 
 
@@ -65,7 +65,37 @@ def test_plan_is_within_five_percent_of_the_report(ranks, count, label, precisio
     lightning = precision != "16-mixed"  # On the CPU, Lightning would make it bf16.
     report = ranks(count).run(measured if lightning else measured_without_lightning, precision, **options)[0]
     estimator = Estimator(*build("memory_models:Scheduled", {}), ["generator"] if lightning else [])
-    for place, kinds in estimator.estimate(Settings(precision=precision, **options), count).items():
+    assert_close(estimator.estimate(Settings(precision=precision, **options), count), report)
+
+
+@pytest.mark.parametrize(
+    ("count", "precision", "options", "title"),
+    [
+        (4, "bf16-true", {"stage": 1, "shard_size": 2}, "shard_size=2"),
+        (2, "32-true", {"stage": 2, "shard_size": 1}, "shard_size=1"),
+        (2, "32-true", {"stage": 3, "shard_size": 1}, "shard_size=1"),
+        (4, "32-true", {"stage": 3, "shard_size": 2, "keep_whole": ["discriminator"]}, "keep_whole=['discriminator']"),
+        (2, "32-true", {"stage": 3, "offload_parameters": ["critic", "teacher"]}, "=['critic', 'teacher']"),
+        (2, "bf16-true", {"stage": 3, "offload_parameters": True, "keep_whole": ["generator"]}, "offload_parameters, "),
+    ],
+    ids=str,
+)
+def test_plan_and_report_know_where_each_network_is(ranks, count, precision, options, title):
+    report = ranks(count).run(measured, precision, Taught, steps=4, **options)[0]
+    estimator = Estimator(*build("memory_models:Taught", {}), ["generator"])
+    assert_close(estimator.estimate(Settings(precision=precision, **options), count), report)
+    assert title in str(report).splitlines()[0]
+
+
+@pytest.mark.gpu
+def test_an_offloaded_player_leaves_its_masters_on_the_gpu(ranks):
+    options = {"stage": 3, "offload_parameters": ["generator"]}  # On the CPU, its masters would be its weights.
+    report = ranks(2, backend="nccl").run(measured_without_lightning, "32-true", "cuda", timeout=120, **options)[0]
+    assert_close(Estimator(*build("memory_models:Scheduled", {})).estimate(Settings(**options), 2), report)
+
+
+def assert_close(estimate, report):
+    for place, kinds in estimate.items():
         assert sum(kinds.values()) == pytest.approx(max(report.bytes(place=place)), rel=0.05), (place, kinds, report)
         for kind in ("weights", "gradients", "buffers"):
             assert kinds.get(kind, 0) == pytest.approx(max(report.bytes(place=place, kind=kind)), rel=0.05), kind
@@ -98,6 +128,15 @@ def test_a_model_larger_than_any_machine_is_tabulated(capsys):
     assert "Activations come on top" in text and "Adam (assumed)" in text
     # The shards would fit, but not one whole layer and its gradient.
     assert "1000 GPUs of 25.8 GB: none" in plan(capsys, *arguments, "--memory", "24GiB")
+
+
+def test_placing_options_reach_the_table(capsys):
+    Path("huge.py").write_text(PLAIN)
+    arguments = ["huge.py:pair", "width=100_000", "bias=false", "--gpus", "1,10,1000", "--precision", "32-true"]
+    text = plan(capsys, *arguments, "--shard-size", 10, "--keep-whole", "a", "--offload-parameters", "b")
+    assert re.search(r"stage 1 +1.2 TB +520.0 GB +520.0 GB\n", text)
+    # A tenth of 1240 GB, and 40 GB whole. The 4 GB that move to the host leave a master behind.
+    assert re.search(r"stage 3 +1.2 TB +40.0 GB +164.0 GB +4.0 GB +164.0 GB +4.0 GB\n", text)
 
 
 @pytest.mark.parametrize("widths", [[1500, 1500, 1], [1100] * 4], ids=["one large layer", "several"])
@@ -205,6 +244,9 @@ def test_an_optimizer_that_needs_whole_tensors_is_named(capsys):
         (["exits.py:GAN"], "__main__"),
         (["memory_models:Scheduled", "--ema-of", "G"], "generator, discriminator, critic"),
         (["memory_models:Scheduled", "--gpus", "0"], "from 1 up"),
+        (["memory_models:Scheduled", "--shard-size", "node"], "the 8 GPUs of a node"),
+        (["memory_models:Scheduled", "--shard-size", "3"], "does not divide 8 GPUs"),
+        (["memory_models:Scheduled", "--keep-whole", "critik"], 'Did you mean "critic"'),
         (["memory_models:Scheduled", "--memory", "80"], "with its unit"),
     ],
 )

@@ -52,7 +52,7 @@ def test_bytes_are_those_of_the_zero_paper(ranks, stage, precision, size, master
     for player in PLAYERS:
         per_element = {
             "weights": size / 2 if stage == 3 else size,
-            "gradients": 4 / 2 if stage >= 2 else size,
+            "gradients": 4 / 2 if stage >= 2 else size + master * (stage == 0),  # With its fp32 sum.
             "optimizer": (8 + master) / (2 if stage else 1),
         }
         for kind, count in per_element.items():

@@ -98,13 +98,21 @@ def test_start_up_without_lightning(ranks):
 
 def test_following_the_advice_climbs_the_whole_ladder():
     def advice(ranks, on_host=False, **settings):
-        return next_setting(Settings(**settings), ranks, on_host=on_host, has_gpu=True)
+        shards = settings.get("shard_size", ranks)
+        return next_setting(Settings(**settings), ranks, shards=shards, on_host=on_host, has_gpu=True)
 
     for stage in range(3):
         assert advice(8, stage=stage).startswith(f"`stage={stage + 1}`")
     assert advice(8, stage=3).startswith("`offload_optimizer=True`")
     assert advice(8, stage=3, offload_optimizer=True).startswith("`offload_parameters=True`")
     assert advice(8, stage=3, offload_optimizer=True, offload_parameters=True).startswith("more GPUs")
+    # What was spent on speed is taken back before anything is offloaded.
+    assert advice(16, stage=2, shard_size=8).startswith("`stage=3`")
+    assert advice(16, stage=3, shard_size=8, keep_whole=["critic"]).startswith("leaving out `keep_whole`")
+    assert advice(16, stage=3, shard_size=8).startswith("a `shard_size` above 8")
+    assert advice(16, stage=2, shard_size=1).startswith("a `shard_size` above 1")
+    assert "or a `shard_size` above 8" in advice(16, on_host=True, shard_size=8, offload_optimizer=True)
+    assert advice(8, stage=3, offload_optimizer=True, offload_parameters=["critic"]).startswith("`offload_parameters=T")
     # One rank has nobody to shard with.
     assert advice(1, stage=0).startswith("`stage=2` with `offload_optimizer=True`")
     assert advice(1, stage=2, offload_optimizer=True).startswith("`stage=3` with `offload_parameters=True`")

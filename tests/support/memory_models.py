@@ -45,6 +45,20 @@ class Scheduled(GANZeroModule):
         return self.discriminator(batch).float().mean() / 100
 
 
+class Taught(Scheduled):
+    """With a small frozen network that runs in every phase."""
+
+    def configure_model(self):
+        super().configure_model()
+        self.teacher = nn.Sequential(*(nn.Linear(FEATURES, FEATURES) for _ in range(5))).requires_grad_(False)
+
+    def generator_loss(self, batch):
+        return super().generator_loss(self.teacher(batch))
+
+    def discriminator_loss(self, batch):
+        return super().discriminator_loss(self.teacher(batch))
+
+
 class Manual(pl.LightningModule):
     players = ("generator", "discriminator")
 
