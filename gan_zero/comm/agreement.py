@@ -44,7 +44,7 @@ class Agreement:
 
     def __init__(self, name: str, tree: Tree, liveness: Liveness) -> None:
         self.name, self.tree, self._liveness = name, tree, liveness
-        self.trace = liveness.trace if name == MAIN else Trace({}, int, is_queued=False)
+        self.trace = liveness.trace if name == MAIN else Trace({}, lambda: None)
         self.open_blocks = 0
         self._lock = threading.Lock()
         self._mismatch: str | None = None  # The error for collectives that were started, and don't match.
@@ -154,11 +154,11 @@ class Agreement:
             if error is not None:
                 self._liveness.breakdown = self._mismatch = str(error)
         # If only the ranks that are furthest behind raise, they may yet come back to the trace.
-        elif max(other.steps for other in raising) > min(other.steps for other in calls):
+        elif max(other.steps for other in raising) > min(other.steps for other in calls) or (
+            raising == calls and all(other.what != STUCK for other in calls)
+        ):
             self.trace.call_off(max(other.steps for other in calls), error)
             return _AGAIN
-        elif raising == calls:
-            self.trace.agreed(ends_pass=True)
         if error is not None:
             raise error
         return _AGAIN

@@ -60,6 +60,9 @@ def disagreement(mine: Call, calls: list[Call]) -> CollectiveError:
     if has_stray_collective(calls):
         counts = (f", after {call.collectives} collectives" if call.collectives else "" for call in calls)
         doings = [doing + count for doing, count in zip(doings, counts, strict=True)]
+    elif len(set(doings)) == 1:
+        ways = [call.key if call.steps == last.steps else None for call in calls]
+        doings = [doings[0] + ("" if way == ways[0] else ", along with other weights") for way in ways]
     summary = "; ".join(f"{ranks}: {text}" for ranks, text in by_text(doings))
     ending = f" after an error on {cause}" if cause else f". {ADVICE}"
     return CollectiveError(f"The ranks are out of step ({summary}){ending}")

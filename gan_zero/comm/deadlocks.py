@@ -29,17 +29,14 @@ class Notice(NamedTuple):
     rounds: dict[str, int]  # Of the series in which the rank will get no further by itself.
     collectives: dict[str, int]
     cause: Verdict | None = None
-    own: int = 0  # How many of those on the process group were steps.
 
 
 class Deadlocks:
-    def __init__(
-        self, heartbeats: Heartbeats, waits: Waits, trace: Trace, name: str, interrupt: Callable[[str], None]
-    ) -> None:
-        """`name` is the process group's. `interrupt` ends a wait on the GPU, for the reason that it is given."""
+    def __init__(self, heartbeats: Heartbeats, waits: Waits, trace: Trace, interrupt: Callable[[str], None]) -> None:
+        """`interrupt` ends a wait on the GPU, for the reason that it is given."""
         self.activity = activity.Activity()
         self.answer: Callable[[int, bool], object] = lambda rounds, is_ahead: None
-        self._trace, self._name = trace, name
+        self._trace = trace
         self._heartbeats, self._store, self._waits, self._interrupt = heartbeats, heartbeats.store, waits, interrupt
         self._stopped_at: dict[str, int] | None = None  # The counts of collectives, until this rank goes on.
         self._is_posted = self._stopped_by_itself = False
@@ -129,22 +126,17 @@ class Deadlocks:
         mine = self._own_notice()
         rounds, steps = mine.rounds[MAIN], mine.rounds[STEPS]
         if (other := self._read("waiting")) is not None and other.rounds[MAIN] > rounds:
-            if (is_ahead := steps > other.rounds[STEPS]) or self._is_in_a_stray_collective(other):
+            if (is_ahead := steps > other.rounds[STEPS]) or self.activity.ahead_of(other.collectives):
                 self.answer(rounds, is_ahead)
         elif self._trace.is_open:
             other = self._read("in pass")
             if other is None or other.rounds[MAIN] != rounds or other.rounds[STEPS] < steps:
                 self._store.set("in pass", mine)
-            elif other.rounds[STEPS] > steps and self._is_in_a_stray_collective(other):
+            elif other.rounds[STEPS] > steps and self.activity.ahead_of(other.collectives):
                 self.answer(rounds, False)
 
-    def _is_in_a_stray_collective(self, other: Notice) -> bool:
-        skew = self._trace.own - other.own
-        counts = {name: count + skew * name.startswith(f"{self._name}/") for name, count in other.collectives.items()}
-        return bool(self.activity.ahead_of(counts))
-
     def _own_notice(self) -> Notice:
-        return Notice(dict(self._heartbeats.rounds), activity.count_collectives(), own=self._trace.own)
+        return Notice(dict(self._heartbeats.rounds), activity.count_collectives())
 
     def _read(self, key: str) -> Notice | None:
         return None if (found := self._store.get(key)) is None else Notice(*found)

@@ -148,6 +148,12 @@ class Group:
             twin.background = self.connect().background()
         return twin
 
+    def on_parting(self, method: Callable[[], None]) -> None:
+        """Have a method, held weakly, called before the error that says that the ranks are out of step."""
+        if self.size > 1:
+            trace = self.connect().main.trace
+            trace.listeners = [each for each in (*trace.listeners, weakref.WeakMethod(method)) if each() is not None]
+
     # Lost ranks.
 
     def connect(self, what: str = "the start of training", timeout: float | None = None) -> Connection:

@@ -12,36 +12,39 @@ import torch.distributed as dist
 
 from gan_zero import torch_private
 from gan_zero.comm.group import Group
-from gan_zero.comm.subgroups import Subgroup
+from gan_zero.comm.subgroups import Alone, Subgroup
 
 _NODE_VARIABLES = ("GROUP_RANK", "NODE_RANK", "SLURM_NODEID")  # Containers on several nodes may share a host name.
-_Pair = list[weakref.ref[dist.ProcessGroup]]
+_Groups = list[weakref.ref[dist.ProcessGroup]]
 # For each process group and shard size. Torch holds the groups, until `destroy_process_group`.
-_made: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[int, _Pair]] = weakref.WeakKeyDictionary()
+_made: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[int, _Groups]] = weakref.WeakKeyDictionary()
 
 
 def divide(group: Group, shard_size: int | Literal["node"] | None) -> Group:
-    """Collective: the group, with its shard and replica groups."""
-    if (size := resolve_shard_size(group, shard_size)) == group.size:
+    """Collective: the group, with its shard and replica groups.
+
+    The shards get a communicator of their own even if they span all ranks. Their collectives may come without an
+    agreement, and must then not pair with one that the user has made on some ranks alone.
+    """
+    size = resolve_shard_size(group, shard_size)
+    if group.size == 1:
         return group
     parent = group.process_group
     known = _made.setdefault(parent, {})
     if size not in known:
-        members = dist.get_process_group_ranks(parent)
-        if members != sorted(members):
-            raise ValueError("`shard_size` needs a `process_group` whose ranks are in ascending order. Sort them.")
-        run, place = divmod(group.rank, size)
-        token = group.collect("making the shard groups", uuid.uuid4().hex)[0]  # A store may outlive a process group.
-
-        def make(name: str, ranks: list[int]) -> dist.ProcessGroup:
-            if ranks == members:
-                return parent
-            timeout = torch_private.timeout_of(parent)
-            return torch_private.new_group_among(ranks, f"gan_zero-{token}-{name}", group.backend, timeout)
-
-        shards = make(f"shards-{run}", members[run * size : (run + 1) * size])
-        known[size] = [weakref.ref(shards), weakref.ref(make(f"replicas-{place}", members[place::size]))]
-    return group.divided(*(Subgroup(group, reference) for reference in known[size]))
+        members, (run, place) = dist.get_process_group_ranks(parent), divmod(group.rank, size)
+        token = group.collect("making the shard groups", uuid.uuid4().hex if group.rank == 0 else None)[0]
+        runs = {f"shards-{run}": members[run * size : (run + 1) * size]}
+        if size < group.size:
+            runs[f"replicas-{place}"] = members[place::size]
+        timeout = torch_private.timeout_of(parent)
+        known[size] = [
+            # A store may outlive a process group, so the names are new.
+            weakref.ref(torch_private.new_group_among(ranks, f"gan_zero-{token}-{name}", group.backend, timeout))
+            for name, ranks in runs.items()
+        ]
+    shards, *replicas = (Subgroup(group, reference) for reference in known[size])
+    return group.divided(shards, replicas[0] if replicas else Alone())
 
 
 def resolve_shard_size(group: Group, shard_size: int | Literal["node"] | None) -> int:

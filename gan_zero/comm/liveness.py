@@ -48,8 +48,8 @@ class Liveness:
         self.rank, self.size = world.rank(), world.size()
         self.heartbeats = Heartbeats(Store(store), self.rank, self.size)
         self.waits = Waits(self.heartbeats, torch_private.timeout_of(world).total_seconds())
-        self.trace = Trace(self.heartbeats.rounds, self._count_collectives, is_queued=lifelines is not None)
-        self.deadlocks = Deadlocks(self.heartbeats, self.waits, self.trace, world.group_name, self.interrupt)
+        self.trace = Trace(self.heartbeats.rounds, self._count_queued)
+        self.deadlocks = Deadlocks(self.heartbeats, self.waits, self.trace, self.interrupt)
         self.at_end: Callable[[], None] = lambda: None
         self.breakdown: str | None = None  # Why collectives that are queued may never end.
         self._world, self._lifelines, self._process = weakref.ref(world), lifelines, os.getpid()
@@ -66,7 +66,7 @@ class Liveness:
         self._interruption = None if lifelines is None else Interruption(self._explain_interruption)
         # NCCL's backend still knows its count of collectives once the process group has been destroyed.
         self._nccl = None if lifelines is None else torch_private.backend_of(world, torch.device("cuda"))
-        self._drained = 0  # That count when the device was last known to be idle.
+        self._drained = 0  # `_count_all` when the device was last known to be idle.
         # Two threads, because a silent store holds up its caller.
         self._store_thread = threads.start(self._use_the_store)
         self._clock_thread = threads.start(self._keep_time)
@@ -134,7 +134,7 @@ class Liveness:
         finally:
             for timer in timers:
                 timer.cancel()
-        self._drained = torch_private.count_collectives(self._nccl)
+        self._drained = self._count_all()
 
     def interrupt(self, cause: str | None = None) -> None:
         """From a thread of ours, under NCCL: raise in the main thread and abort, or failing that end the process."""
@@ -179,7 +179,7 @@ class Liveness:
             else:
                 self._lifelines.listen(_TICK_SECONDS)
                 completable = max(self._lifelines.limit, self._drained)
-                if torch_private.count_collectives(self._nccl) > completable:
+                if self._count_all() > completable:
                     self.interrupt()
             if self._store_thread.is_alive():  # Once rank 0 has closed the store, silence says nothing of the others.
                 self._clock += _TICK_SECONDS
@@ -187,7 +187,7 @@ class Liveness:
         if self._lifelines is not None:
             # A process that ends with a traceback takes the collectives that it has only queued with it.
             failed = self.deadlocks.activity.fatal_error() is not None
-            self._lifelines.leave(self._drained if failed else torch_private.count_collectives(self._nccl))
+            self._lifelines.leave(self._drained if failed else self._count_all())
         self._store_thread.join(timeout=2)  # Its last words come first.
         self.at_end()
 
@@ -206,8 +206,12 @@ class Liveness:
     def _is_running(self) -> bool:
         return not self._closing.is_set() and torch_private.is_alive(self._world())
 
-    def _count_collectives(self) -> int:
-        return 0 if (world := self._world()) is None else torch_private.count_collectives(self._nccl or world)
+    def _count_queued(self) -> int | None:
+        """A stray collective blocks under gloo. NCCL returns at once, and would pair it with the others' next."""
+        return None if self._nccl is None else torch_private.count_collectives(self._nccl)
+
+    def _count_all(self) -> int:
+        return (self._count_queued() or 0) + self.trace.steps
 
     def _part(self) -> None:
         """Say why this rank leaves the process group. A later error replaces a normal end, and nothing replaces it."""

@@ -8,6 +8,7 @@ agreement, where the others meet it at the end of the pass, or their watchers do
 
 import contextlib
 import dataclasses
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -29,17 +30,17 @@ class Step:
 class Trace:
     """Only `follow` and `call_off` may race, and the agreement's lock keeps those apart."""
 
-    def __init__(self, counts: dict[str, int], count_collectives: Callable[[], int], is_queued: bool) -> None:
-        """`count_collectives` counts all on the process group. `is_queued` if they return at once, as NCCL's do."""
-        self._counts, self._count_collectives, self._is_queued = counts, count_collectives, is_queued
+    def __init__(self, counts: dict[str, int], count_foreign: Callable[[], int | None]) -> None:
+        """`count_foreign` counts the collectives that are not steps, where a stray one would not block."""
+        self._counts, self.count_foreign = counts, count_foreign
         counts[STEPS] = 0
-        self.own = 0  # How many of those collectives were steps.
         self._next: dict[Hashable, Step] = {}
         self._path = self._earlier_path = 0  # Hashes of the steps of this pass, and of the pass before.
         self._last: Step | None = None
         self._learnt: list[Hashable] = []
         self._foreign_at_last = 0
-        self._is_starting = self._has_failed = False
+        self._has_failed = False
+        self.listeners: list[weakref.WeakMethod[Callable[[], None]]] = []  # Told when the ranks have parted.
         self._called_off: tuple[int, CollectiveError | None] | None = None
 
     @property
@@ -49,12 +50,6 @@ class Trace:
     @property
     def is_open(self) -> bool:
         return self._last is not None
-
-    def count_foreign(self) -> int | None:
-        """A stray collective blocks under gloo. NCCL returns at once, and would pair it with the others' next."""
-        if not self._is_queued:
-            return None
-        return self._foreign_at_last if self._is_starting else self._count_collectives() - self.own
 
     def foreign_since_last(self) -> int:
         return 0 if self._last is None else (self.count_foreign() or 0) - self._foreign_at_last
@@ -80,24 +75,19 @@ class Trace:
             self._next[clue] = step
         if not step.is_predictable:
             self._learnt += self._clues()[:2]
-        self._foreign_at_last, self._is_starting = self.count_foreign() or 0, True
+        self._foreign_at_last = self.count_foreign() or 0
         self._counts[STEPS] += 1
 
     @contextlib.contextmanager
     def starting(self, step: Step) -> Iterator[None]:
         """Around the start of its collectives. If that fails, for lack of memory say, the step was not taken."""
-        before = self._count_collectives()
         try:
             yield
         except BaseException:
             self._counts[STEPS] -= 1
             self._has_failed = True
             raise
-        else:
-            self._path, self._last = hash((self._path, step)), step
-        finally:
-            self.own += self._count_collectives() - before
-            self._is_starting = False
+        self._path, self._last = hash((self._path, step)), step
 
     def agreed(self, *, ends_pass: bool) -> None:
         if ends_pass or self._has_failed:
@@ -127,6 +117,9 @@ class Trace:
             with self.starting(step):
                 step.stand_in(step.key)
         self.agreed(ends_pass=True)
+        for listener in self.listeners if error is not None else ():
+            if (method := listener()) is not None:
+                method()
         if error is not None:
             raise error
 
