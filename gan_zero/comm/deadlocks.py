@@ -126,14 +126,17 @@ class Deadlocks:
         mine = self._own_notice()
         rounds, steps = mine.rounds[MAIN], mine.rounds[STEPS]
         if (other := self._read("waiting")) is not None and other.rounds[MAIN] > rounds:
-            if (is_ahead := steps > other.rounds[STEPS]) or self.activity.ahead_of(other.collectives):
+            if (is_ahead := steps > other.rounds[STEPS]) or self._is_in_a_stray_collective(other):
                 self.answer(rounds, is_ahead)
         elif self._trace.is_open:
             other = self._read("in pass")
             if other is None or other.rounds[MAIN] != rounds or other.rounds[STEPS] < steps:
                 self._store.set("in pass", mine)
-            elif other.rounds[STEPS] > steps and self.activity.ahead_of(other.collectives):
+            elif other.rounds[STEPS] > steps and self._is_in_a_stray_collective(other):
                 self.answer(rounds, False)
+
+    def _is_in_a_stray_collective(self, other: Notice) -> bool:
+        return not self._trace.is_waiting and bool(self.activity.ahead_of(other.collectives))
 
     def _own_notice(self) -> Notice:
         return Notice(dict(self._heartbeats.rounds), activity.count_collectives())

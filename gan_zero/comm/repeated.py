@@ -63,9 +63,16 @@ class Repeated:
     @contextlib.contextmanager
     def waiting(self, what: str) -> Iterator[None]:
         """Around the wait for one, which is where a lost rank shows under gloo."""
+        if self._group.size == 1:
+            yield
+            return
+        agreement = self._group.connect().main
+        agreement.trace.is_waiting = True
         try:
             yield
         except RuntimeError as error:
             if isinstance(error, CollectiveError) or not (is_lost_connection(error) or is_timeout(error)):
                 raise
-            raise self._group.connect().main.lost(error, Call(what), STEPS) from error
+            raise agreement.lost(error, Call(what), STEPS) from error
+        finally:
+            agreement.trace.is_waiting = False

@@ -40,6 +40,7 @@ class Trace:
         self._learnt: list[Hashable] = []
         self._foreign_at_last = 0
         self._has_failed = False
+        self.is_waiting = False  # For a step's collective.
         self.listeners: list[weakref.WeakMethod[Callable[[], None]]] = []  # Told when the ranks have parted.
         self._called_off: tuple[int, CollectiveError | None] | None = None
 
