@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from deepspeed.runtime.zero.partition_parameters import Init, ZeroParamStatus
+from deepspeed.comm import allgather_fn
+from deepspeed.runtime.zero.partition_parameters import Init
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from torch import Tensor, nn
 
 from gan_zero.comm import collectives
 from gan_zero.comm.group import Group
 from gan_zero.comm.subgroups import Ranks
-from gan_zero.patching import patched
+from gan_zero.torch_private import foreach_copy_
 from gan_zero.zero.deepspeed.environment import accelerator_for, deepspeed_config, deepspeed_on, on_host_by_default
 from gan_zero.zero.deepspeed.version import require_methods
 from gan_zero.zero.layout import HALF, Bucket
@@ -82,7 +83,7 @@ class Partition:
     """One parameter as DeepSpeed holds it: as a flat, padded twin, so the user's stays free of DeepSpeed's state."""
 
     def __init__(self, twin: Any, shape: torch.Size) -> None:
-        self.twin, self.shape = twin, shape
+        self.twin, self.shape, self.length = twin, shape, len(twin.ds_tensor)
 
     @property
     def tensor(self) -> Tensor:
@@ -141,7 +142,7 @@ def start_gather(group: Ranks, partitions: list[Partition], device: torch.device
         if group.size == 1:  # DeepSpeed would synchronize the device here.
             waits = [_start_copies(alike, device) for alike in by_dtype.values()]
         else:
-            waits = [_start_all_gather(alike, group.size, device) for alike in by_dtype.values()]
+            waits = [_start_all_gather(alike, group, device) for alike in by_dtype.values()]
 
     def finish() -> list[Tensor]:
         join()
@@ -177,23 +178,22 @@ def _start_copies(partitions: list[Partition], device: torch.device) -> _Arrival
     return lambda: zip(partitions, wholes, strict=True)
 
 
-def _start_all_gather(partitions: list[Partition], ranks: int, device: torch.device) -> _Arrival:
-    """DeepSpeed gathers them as one parameter. Given several, it would unpack each rank's part of each in Python."""
-    pieces = [partition.tensor.to(device, non_blocking=True) for partition in partitions]
-    lengths = [len(piece) for piece in pieces]
-    row, twin = torch.cat(pieces) if len(pieces) > 1 else pieces[0], partitions[0].twin
-    vars(row)["status"], twin.ds_status = twin.ds_tensor.status, ZeroParamStatus.NOT_AVAILABLE
-    with accelerator_for(device), patched(twin, ds_tensor=row, ds_numel=ranks * len(row), ds_shape=(ranks, len(row))):
-        handle = twin.all_gather_coalesced([twin])
-    rows, twin.data = twin.data, twin.new_empty(0)
-    in_flight = [row]
+def _start_all_gather(partitions: list[Partition], group: Ranks, device: torch.device) -> _Arrival:
+    """As one row from each rank. `all_gather_coalesced` would unpack each rank's part of each tensor in Python."""
+    pieces, lengths = [each.tensor for each in partitions], [each.length for each in partitions]
+    rows = torch.empty(group.size, sum(lengths), dtype=pieces[0].dtype, device=device)
+    row = rows[group.rank]
+    if device.type == "cpu" or not any(piece.is_cpu for piece in pieces):
+        torch.cat(pieces, out=row)
+    else:
+        foreach_copy_(row.split(lengths), pieces, non_blocking=True)
+    work = allgather_fn(rows.view(-1), row, group=group.process_group, async_op=True)
 
     def wait() -> Iterable[tuple[Partition, Tensor]]:
-        handle.wait()
-        in_flight.clear()
+        work.wait()
         wholes = [rows]
         if len(lengths) > 1:  # Each gets a storage of its own, so that it can be released alone.
-            wholes = [rows.new_empty(ranks, length) for length in lengths]
+            wholes = [rows.new_empty(group.size, length) for length in lengths]
             torch.split_with_sizes_copy(rows, lengths, dim=1, out=wholes)
         return zip(partitions, wholes, strict=True)
 

@@ -59,7 +59,7 @@ class Coordinator:
             partitions = self._partitioner.partition([raw_data(param) for param in names])
             for (param, name), partition in zip(names.items(), partitions, strict=True):
                 stub = torch.full((), torch.nan, dtype=param.dtype, device=self.device).expand(param.shape)
-                share, count = len(partition.tensor), param.numel()
+                share, count = partition.length, param.numel()
                 start = min(self.group.shards.rank * share, count)
                 shard = Shard(self, param, name, len(self.shards), partition, stub, start, min(share, count - start))
                 self.shards.append(shard)
