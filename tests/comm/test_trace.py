@@ -116,7 +116,6 @@ def fail_and_go_on(zero, model, real, z):
     alternate(zero, model, 0, real, z)
 
 
-@pytest.mark.xfail
 @every_device
 @pytest.mark.parametrize("departure", [skip_a_layer, stop_early, fail_and_go_on])
 def test_ranks_that_part_in_a_pass_all_raise_and_nothing_is_lost(ranks, departure, device):

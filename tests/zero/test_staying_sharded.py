@@ -143,6 +143,15 @@ def test_a_compiled_network_is_compiled_again_on_one_rank_gathered_copied_and_ca
     ranks(2).run(check, 3, loop, lambda: Pair(torch.compile(Blocks(), backend="aot_eager")), count=2, timeout=120)
 
 
+def test_a_network_may_be_compiled_after_it_is_sharded(ranks):
+    def loop(run, model, index, real, z):
+        if index == 0:
+            model.generator.compile(backend="aot_eager", fullgraph=True)
+        alternate(run, model, index, real, z)
+
+    ranks(2).run(check, 3, loop, count=2, timeout=120)
+
+
 def test_a_compiled_phase_gathers_the_networks_that_it_runs(ranks):
     def job():
         def model():

@@ -42,10 +42,12 @@ class Coordinator:
         self._partitioner = Partitioner(group, device)
         self._lent: set[Shard] = set()
         self._busy_loans = 0  # How many the last recall had to leave.
-        self._newly_lent = 0  # Elements, since then.
+        self._unannounced: set[Shard] = set()  # The loans that a pass has begun since then, without a message.
+        self._unannounced_elements = 0
         self._in_use: set[Shard] = set()  # What the latest use and its prefetch asked for.
         self._prefetched: frozenset[int] = frozenset()
         self.forget_traces()
+        group.on_parting(self._forget_pass)
 
     def add(self, param: nn.Parameter, name: str, *, offloaded: bool) -> Shard:
         """Collective: shard a plain parameter, with rank 0's values."""
@@ -117,7 +119,7 @@ class Coordinator:
             shard.uses += 1
         wanted = self.prefetcher.request(tuple([shard.index for shard in shards]))
         if wanted and wanted is self._prefetched:
-            self.gathered.wait(shards)
+            self.gathered.obtain(shards)
             return
         self._prefetched, ahead = wanted, [self.shards[index] for index in sorted(wanted)]
         self._move_on({*shards, *ahead})
@@ -143,6 +145,7 @@ class Coordinator:
                 shard.edited |= version_of(shard.param) != shard.version_at_bind
                 if shard.edited and shard not in self._lent:  # It stays until the ranks have compared their edits.
                     self._begin_loan(shard)
+                    self._unannounced.add(shard)
                 set_values(shard.param, ShardedParameter, shard.stub)
                 self._release_if_unused(shard)
 
@@ -153,6 +156,16 @@ class Coordinator:
         if self._lent:
             self._recall("releasing weights that were read outside their module's forward")
         self._move_on(set())
+
+    def _forget_pass(self) -> None:
+        """The ranks have parted. Drop whatever this one holds or has counted that the others may not."""
+        self.prefetcher.forget()
+        self._prefetched = frozenset()
+        if not self.building:
+            self._return_loans(self._unannounced & self._lent)
+        self._move_on(set())
+        for shard in self.shards:
+            shard.uses = 0
 
     # Use by anything else.
 
@@ -216,11 +229,12 @@ class Coordinator:
         if self.building or shard in self._lent:
             return self.lend(shard)
         require_not_exporting()
-        if self._newly_lent > max(self.budget.window, _LOANS_WORTH_RECALLING):
+        if self._unannounced_elements > max(self.budget.window, _LOANS_WORTH_RECALLING):
             self._recall(f"reading {shard.name} outside its module's forward")
         self.use([shard])
         self._begin_loan(shard)
-        self._newly_lent += shard.stub.numel()
+        self._unannounced.add(shard)
+        self._unannounced_elements += shard.stub.numel()
         assert shard.whole is not None
         return shard.whole.detach()
 
@@ -228,7 +242,8 @@ class Coordinator:
         """After `lend_to_forward`: the operation is over, and has handed out no view of the values."""
         if shard in self._lent and not self.building and not shard.may_be_edited:
             self._lent.remove(shard)
-            self._newly_lent -= shard.stub.numel()
+            self._unannounced.discard(shard)
+            self._unannounced_elements -= shard.stub.numel()
             self._release_if_unused(shard)
 
     def is_lent(self, shard: Shard) -> bool:
@@ -345,7 +360,7 @@ class Coordinator:
             shard.edited = False
             self._lent.remove(shard)
             self._release_if_unused(shard)
-        self._busy_loans, self._newly_lent = len(self._lent), 0
+        self._busy_loans, self._unannounced, self._unannounced_elements = len(self._lent), set(), 0
 
     def _move_on(self, in_use: set[Shard]) -> None:
         left, self._in_use = self._in_use - in_use, in_use

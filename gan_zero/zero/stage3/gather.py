@@ -15,8 +15,13 @@ from gan_zero.zero.stage3.shard import Shard
 _LARGEST_BATCH = 2**24  # Elements. A gather needs its size again as a buffer.
 
 
+def outside_autograd() -> contextlib.AbstractContextManager[object]:
+    is_plain = not torch.is_inference_mode_enabled() and not torch_private.in_func_transform()
+    return torch.no_grad() if is_plain else _outside_all_modes()
+
+
 @contextlib.contextmanager
-def outside_autograd() -> Iterator[None]:
+def _outside_all_modes() -> Iterator[None]:
     # Tensors gathered in inference mode could not be used for training afterwards.
     with torch.inference_mode(False), torch.no_grad(), torch_private.outside_func_transforms():
         yield
@@ -53,9 +58,10 @@ class GatheredWeights:
 
     def obtain(self, shards: Sequence[Shard]) -> None:
         """Collective: make any number of them whole now."""
-        for batch in _batches([shard for shard in shards if shard not in self.held]):
-            self.request(batch)
-            self.wait(batch)
+        if not self.held.issuperset(shards):
+            for batch in _batches([shard for shard in shards if shard not in self.held]):
+                self.request(batch)
+                self.wait(batch)
         self.wait(shards)
 
     def refill(self, shards: Sequence[Shard]) -> None:
@@ -75,7 +81,8 @@ class GatheredWeights:
         self.held.add(shard)
 
     def release(self, shard: Shard) -> None:
-        self.wait([shard])
+        if shard.arriving:
+            shard.arriving()
         if shard.whole is not None and self._by_address.get(shard.whole.data_ptr()) is shard:
             del self._by_address[shard.whole.data_ptr()]
         shard.whole = None
@@ -84,13 +91,17 @@ class GatheredWeights:
     def _start(self, shards: Sequence[Shard], what: str) -> Callable[[], list[Tensor]]:
         with self._gathers.announcing(what, tuple(shard.index for shard in shards)), outside_autograd():
             finish = start_gather(self._group.shards, [shard.partition for shard in shards], self._device)
-        return self._gathers.waiting(what)(finish)
+
+        def wait() -> list[Tensor]:
+            with self._gathers.waiting(what):
+                return finish()
+
+        return wait
 
     def _stand_in(self, indices: tuple[int, ...]) -> None:
         """Serve a gather of the other ranks'."""
-        self.wait(shards := [self._shards[index] for index in indices])
         with outside_autograd():
-            start_gather(self._group.shards, [shard.partition for shard in shards], self._device)()
+            start_gather(self._group.shards, [self._shards[index].partition for index in indices], self._device)()
 
 
 def _batches(shards: Sequence[Shard]) -> Iterator[list[Shard]]:

@@ -71,7 +71,8 @@ def _enter(module: nn.Module, args: Any) -> None:
         return
     coordinator = holder_of(shards[0])
     coordinator.use(shards)
-    saving = SavingByReference(coordinator, _autocast_weight(module, args))
+    is_casting = torch.is_autocast_enabled(coordinator.device.type)
+    saving = SavingByReference(coordinator, _autocast_weight(module, args) if is_casting else None)
     saving.__enter__()
     coordinator.bind(shards)
     _open.stack.append((module, shards, saving))
@@ -97,7 +98,7 @@ def _autocast_weight(module: Any, args: Any) -> Shard | None:
     there it can be told by its size.
     """
     weight = own_parameters(module).get("weight")
-    if weight is None or SHARD not in weight.__dict__ or not torch.is_autocast_enabled(weight.device.type):
+    if weight is None or SHARD not in weight.__dict__:
         return None
     stock = type(module) is nn.Linear or (
         type(module) in _CONVOLUTIONS and module.padding_mode == "zeros" and not isinstance(module.padding, str)

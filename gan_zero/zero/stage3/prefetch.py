@@ -68,6 +68,9 @@ class _Trace:
 class Prefetcher:
     def __init__(self, sizes: Sequence[int], budget: Budget) -> None:
         self._sizes, self._budget = sizes, budget
+        self.forget()
+
+    def forget(self) -> None:
         self._traces: list[_Trace] = []  # The most recently used comes last.
         self._followers: dict[Hashable, _Trace] = {}
         self._history: tuple[_Trace | None, _Trace | None] = (None, None)

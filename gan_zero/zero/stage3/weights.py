@@ -88,6 +88,7 @@ class PartitionedWeights(Weights):
         self._shards: dict[Slot, Shard] = {}
         self._whole: set[Tensor] = set()
         self._newcomers: set[Slot] = set()
+        self._is_starting = True
 
     def add(self, slots: Sequence[Slot]) -> None:
         coordinator_of(self._model)  # It refuses a network that was sharded apart from the rest.
@@ -123,7 +124,13 @@ class PartitionedWeights(Weights):
                 hooks.install(module)
             elif not torch_private.is_scripted(module):
                 hooks.remove(module)
-            if torch_private.is_compiled(module) and not whole.issuperset(module.parameters()):
+        self._is_starting = True
+        self._notice_compiled()
+
+    def _notice_compiled(self) -> None:
+        """Until the first update, since a network may be compiled between the start and its first run."""
+        for module in filter(torch_private.is_compiled, self._model.modules() if self._is_starting else ()):
+            if not self._whole.issuperset(module.parameters()):
                 compiled.wrap(module)
 
     def _scripted(self) -> set[Tensor]:
@@ -140,10 +147,12 @@ class PartitionedWeights(Weights):
 
     def announce(self, label: str) -> None:
         self._coordinator.prefetcher.announce(label)
+        self._notice_compiled()
 
     def end_pass(self) -> None:
         self._coordinator.end_pass()
         self._frozen.keep_reused()
+        self._notice_compiled()
 
     def before_update(self, slots: Sequence[Slot]) -> None:
         self._quiesce(slots)
@@ -159,6 +168,7 @@ class PartitionedWeights(Weights):
 
     def after_update(self, slots: Sequence[Slot]) -> None:
         super().after_update(slots)
+        self._is_starting = False
         self._coordinator.refresh(self._shards[slot] for slot in slots)
         if self._newcomers:
             self._coordinator.end_persistence([self._shards[slot] for slot in slots if slot in self._newcomers])
