@@ -242,10 +242,8 @@ def new_group_among(ranks: list[int], name: str, backend: str, timeout: Any) -> 
     Torch names a group after the count of groups made so far, and splits NCCL's communicator off the default one. Both
     need every rank of the job, or else the user's next `new_group` would hang.
     """
+    order: Any = {} if ranks == sorted(ranks) else {"sort_ranks": False}  # A torch that lacks it makes no such group.
     with patched(dist.distributed_c10d, _process_group_name=lambda *_, **__: name, _get_split_source=lambda _: None):
-        order: Any = (
-            {} if ranks == sorted(ranks) else {"sort_ranks": False}
-        )  # A torch that lacks it makes no such group.
         return dist.new_group(ranks, timeout, backend, use_local_synchronization=True, **order)
 
 

@@ -67,10 +67,10 @@ def assemble(
     device = launch.resolve_device(device or next((p.device for p in model.parameters()), "cpu"))
     group = launch.join(device, settings.collective_timeout, process_group)
     group.require_same("model and optimizers", checks.facts(model, slots, optimizers, settings))
-    if settings.stage:
+    if settings.stage > 1 or (settings.stage and settings.shard_size):
         group = hybrid.divide(group, settings.shard_size)
     else:
-        hybrid.resolve_shard_size(group, settings.shard_size)  # Nothing is sharded, but a fault is still one.
+        hybrid.resolve_shard_size(group, settings.shard_size)  # Stage 0 shards nothing, but a fault is still one.
     if settings.stage == 3:
         checks.require_same_shards(model, group)
     for optimizer in optimizers.values():

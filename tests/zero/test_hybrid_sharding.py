@@ -206,12 +206,12 @@ def test_a_model_built_into_shards_starts_from_rank_0_and_reuses_the_groups(rank
         with gan_zero.GANZero.init_sharded("cpu", shard_size=2):
             model = Pair()
         groups = set(gan_zero.torch_private.process_groups())
-        with pytest.raises(ValueError, match="same `shard_size`"):
-            gan_zero.GANZero(model, two_optimizers(model), stage=3)
         zero = gan_zero.GANZero(model, two_optimizers(model), stage=3, shard_size=2, deepspeed_config=SMALL)
         train(zero, model, count=2)
         assert_same_weights(model, plain_model)
         assert set(gan_zero.torch_private.process_groups()) == groups
+        with pytest.raises(ValueError, match="same `shard_size`"):
+            gan_zero.GANZero(model, two_optimizers(model), stage=3)
 
     ranks(4).run(job)
 

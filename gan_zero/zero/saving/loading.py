@@ -211,6 +211,8 @@ def write(target: Tensor, values: Tensor) -> None:
         fill(target.detach(), source, 0)
         return
     holder_of(shard).gathered.wait([shard])
+    if shard.offloaded:
+        holder_of(shard).finish_copies()
     source(shard.start, shard.owned)
     if shard.whole is not None and shard.is_copy:
         fill(shard.whole, source, 0)
