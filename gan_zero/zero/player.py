@@ -202,7 +202,7 @@ class Player:
             copies, differing(self.group, list(copies.values()), "comparing weights"), strict=True
         ):
             if differs:
-                raise drifted(slot.name)
+                raise drifted(slot.name, has_replicas=self.group.replicas.size > 1)
         if self.group.replicas.size > 1:
             require_same_replicas(self.group, {slot.name: slot.master for slot in slots})
 

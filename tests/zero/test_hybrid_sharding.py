@@ -150,14 +150,15 @@ def test_one_all_reduce_of_a_shard_crosses_nodes_and_the_replicas_stay_identical
     ranks(4).run(job)
 
 
-def test_replicas_that_update_differently_are_an_error(ranks):
+@pytest.mark.parametrize("stage", [2, 3])
+def test_replicas_that_update_differently_are_an_error(ranks, stage):
     def job():
-        zero, model = shard(3, shard_size=2)
+        zero, model = shard(stage, shard_size=2)
         zero.optimizers["generator"].param_groups[0]["lr"] *= 1 + dist.get_rank() // 2
-        with pytest.raises(RuntimeError, match=r"differently"):
+        with pytest.raises(RuntimeError, match="same learning rate"):
             train(zero, model, count=2)
 
-    ranks(4).run(job, disposable=True)
+    ranks(4).run(job)
 
 
 def test_a_checkpoint_is_written_once_and_resumes_in_any_layout(ranks, tmp_path):

@@ -13,6 +13,7 @@ from gan_zero.comm.group import Group
 from gan_zero.torch_private import tree_leaves
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_UPDATE_ALIKE = "Give every rank the same learning rate, and any optimizer that draws random numbers the same seed."
 
 
 def differing(group: Group, tensors: Sequence[Tensor], what: str) -> list[bool]:
@@ -31,16 +32,17 @@ def require_same_replicas(group: Group, shards: Mapping[str, Tensor | None]) -> 
         first = rank % group.shards.size
         if name := next((name for name in sums if sums[name] != found[first][name]), None):
             raise RuntimeError(
-                f"Ranks {first} and {rank} are replicas of one shard, but have updated {name} differently. Give every "
-                "rank the same learning rate, and any optimizer that draws random numbers the same seed."
+                f"Ranks {first} and {rank} are replicas of one shard, but have updated {name} differently. "
+                + _UPDATE_ALIKE
             )
 
 
-def drifted(name: str) -> RuntimeError:
+def drifted(name: str, *, has_replicas: bool = False) -> RuntimeError:
     return RuntimeError(
         f"The ranks have edited {name} differently, and a sharded optimizer can train only one version of it. Make the "
         "same edit on every rank; or make it inside `with gan_zero.gathered(module):`, which keeps rank 0's; or use "
         "stage 0, where ranks may drift apart as under DDP."
+        + (f" If you made no edit, replicas have updated it differently. {_UPDATE_ALIKE}" if has_replicas else "")
     )
 
 
