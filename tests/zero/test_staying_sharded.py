@@ -143,6 +143,24 @@ def test_a_compiled_network_is_compiled_again_on_one_rank_gathered_copied_and_ca
     ranks(2).run(check, 3, loop, lambda: Pair(torch.compile(Blocks(), backend="aot_eager")), count=2, timeout=120)
 
 
+class Broken(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(LATENT, 7), nn.Linear(7, WIDTH)
+
+    def segment(self, x):
+        x = self.first(x).tanh()
+        torch._dynamo.graph_break()
+        return self.second(x)
+
+    def forward(self, z):
+        return checkpoint(self.segment, z, use_reentrant=False)
+
+
+def test_checkpointing_that_the_compiler_leaves_eager(ranks):
+    ranks(2).run(check, 3, model=lambda: Pair(torch.compile(Broken(), backend="aot_eager")), count=2, timeout=120)
+
+
 def test_a_network_may_be_compiled_after_it_is_sharded(ranks):
     def loop(run, model, index, real, z):
         if index == 0:

@@ -86,6 +86,8 @@ def _gathered_at_once(modules: Sequence[nn.Module]) -> Iterator[None]:
     coordinator = holder_of(shards[0])
     coordinator.use([shard for shard in shards if not shard.binds])
     coordinator.bind(shards)
+    for shard in shards:
+        shard.is_compiled = True
     try:
         with hooks.removed(modules), _SavingTogether(shards):
             yield
@@ -107,6 +109,9 @@ class _SavingTogether(SavingByReference):
 
     def note_saved(self, shard: Shard) -> None:
         self._saved.add(self._networks.get(shard))
+
+    def leaves_to_outer_hooks(self, shard: Shard) -> bool:
+        return False
 
     def gather(self, shard: Shard) -> None:
         if shard not in self._networks:

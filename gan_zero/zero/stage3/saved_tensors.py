@@ -43,24 +43,35 @@ class SavingByReference:
         """Collective: a backward needs it."""
         self._owner.use([shard])
 
+    def leaves_to_outer_hooks(self, shard: Shard) -> bool:
+        """Compiled code runs without the modules' hooks, and checkpointing may then repeat a part of it with them.
+
+        It must be handed the same tensors both times.
+        """
+        return shard.is_compiled
+
     @uncompiled
     def _pack(self, tensor: Tensor) -> Restore:
         """Only the innermost hooks apply, so what is not a weight is passed on to the outer ones: checkpointing's."""
-        if type(tensor) is not Tensor:
-            shard = tensor.__dict__.get(SHARD)
-            # An average may have been swapped in for the whole values.
-            if shard and not shard.private and (not shard.binds or tensor.data_ptr() == shard.whole.data_ptr()):
-                return self._by_reference(shard, None)
-        elif torch_private.has_storage(tensor):
-            shard, cast = self._owner.find(tensor), self._cast
-            if shard is not None and tensor.dtype == shard.stub.dtype and not shard.private:
-                return self._by_reference(shard, tensor)
-            if cast is not None and tensor.dtype != cast.stub.dtype and tensor.numel() == cast.stub.numel():
-                return self._by_reference(cast, tensor)
-        if (outer := self._outer) is None:
+        shard, outer = self._weight_behind(tensor), self._outer
+        if shard is not None and not shard.private and (outer is None or not self.leaves_to_outer_hooks(shard)):
+            return self._by_reference(shard, None if tensor is shard.param else tensor)
+        if outer is None:
             return _by_value(tensor)
         packed = outer[0](tensor)
         return lambda: outer[1](packed)
+
+    def _weight_behind(self, tensor: Tensor) -> Shard | None:
+        if type(tensor) is not Tensor:
+            shard = tensor.__dict__.get(SHARD)
+            # An average may have been swapped in for the whole values.
+            return None if shard and shard.binds and tensor.data_ptr() != shard.whole.data_ptr() else shard
+        if not torch_private.has_storage(tensor):
+            return None
+        if (shard := self._owner.find(tensor)) is not None and tensor.dtype == shard.stub.dtype:
+            return shard
+        cast = self._cast
+        return cast if cast and tensor.dtype != cast.stub.dtype and tensor.numel() == cast.stub.numel() else None
 
     def _by_reference(self, shard: Shard, view: Tensor | None) -> Restore:
         """Of a view or a cast of the weight, or else of the parameter itself."""

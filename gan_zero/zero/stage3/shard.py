@@ -45,6 +45,7 @@ class Shard:
     size: int
     offloaded: bool = False  # Its partition is in host memory.
     kept_whole: bool = False  # It is persistent: pinned for as long as this engine runs.
+    is_compiled: bool = False  # Compiled code has used it.
     whole: Tensor | None = None
     arriving: Callable[[], None] | None = None
     binds: int = 0
