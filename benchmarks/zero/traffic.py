@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from gan_zero.comm import collectives as ours
 from gan_zero.comm.agreement import Agreement
 
 # Which argument holds the whole, unsharded data, and how many times it counts. An all-reduce is a reduce-scatter
@@ -46,7 +47,7 @@ class Traffic(TorchDispatchMode):
         super().__init__()
         self.collectives: collections.Counter[Collective] = collections.Counter()
         self.agreements = 0
-        self._agreeing = False
+        self._is_counted = False
         self._patches = contextlib.ExitStack()
 
     @property
@@ -58,14 +59,21 @@ class Traffic(TorchDispatchMode):
         return self.collectives.total()
 
     def __enter__(self) -> "Traffic":
-        reach = Agreement.reach
+        reach, gather = Agreement.reach, ours.start_all_gather
 
         def counted(*args: Any, **kwargs: Any) -> Any:
             self.agreements += 1
-            with mock.patch.object(self, "_agreeing", True):
+            with mock.patch.object(self, "_is_counted", True):
                 return reach(*args, **kwargs)
 
+        def counted_once(group: Any, flat: Tensor) -> Any:
+            """On the CPU, it is made of one broadcast from each rank."""
+            self.collectives[Collective(tuple(dist.get_process_group_ranks(group.process_group)), flat.nbytes, 1)] += 1
+            with mock.patch.object(self, "_is_counted", True):
+                return gather(group, flat)
+
         self._patches.enter_context(mock.patch.object(Agreement, "reach", counted))
+        self._patches.enter_context(mock.patch.object(ours, "start_all_gather", counted_once))
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
@@ -75,7 +83,7 @@ class Traffic(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind is not Tensor and kind is not torch.nn.Parameter for kind in types):
             return NotImplemented  # A subclass unwraps itself first, and what it then calls is seen here.
-        if "c10d" in func.namespace and not self._agreeing:
+        if "c10d" in func.namespace and not self._is_counted:
             name = func.overloadpacket.__name__
             if name not in _PAYLOADS:
                 raise NotImplementedError(f"There is no rule for counting the collective {func}. Add one.")

@@ -58,10 +58,12 @@ def start_reduce_scatter(group: Ranks, rows: Tensor, dtype: torch.dtype) -> Call
     return wait
 
 
-def start_all_gather(group: Ranks, flat: Tensor) -> Any:
-    """Begin to fill `flat` in place, each rank supplying its own equal share. Call `wait()` on the result."""
-    all_gather = _function("all_gather_single", "all_gather_into_tensor")
-    return all_gather(flat, flat.view(group.size, -1)[group.rank], group=group.process_group, async_op=True)
+def start_all_gather(group: Ranks, flat: Tensor) -> list[Any]:
+    """Begin to fill `flat` in place, each rank supplying its own equal share. Call `wait()` on each result."""
+    rows, ranks = flat.view(group.size, -1), group.process_group
+    if flat.is_cpu:  # Gloo's all-gather goes through a buffer of its own, and takes two to four times as long.
+        return [dist.broadcast(row, group=ranks, async_op=True, group_src=rank) for rank, row in enumerate(rows)]
+    return [_function("all_gather_single", "all_gather_into_tensor")(flat, rows[group.rank], ranks, async_op=True)]
 
 
 def gather_uneven(group: Ranks, piece: Tensor, start: int, shape: torch.Size, device: torch.device) -> Tensor:

@@ -124,9 +124,9 @@ def assign_slots(model: nn.Module, optimizers: Mapping[str, Optimizer]) -> dict[
 def default_bucket_elements(player_elements: int, stage: int) -> int:
     """Enough buckets to overlap with backward, each large enough to use the link's bandwidth.
 
-    Stage 3 is chosen for memory, and beside its gathers a few more reductions hardly count.
+    Stage 3 is chosen for memory, so its buckets may be smaller.
     """
-    count, least = (16, 2**14) if stage == 3 else (8, 2**20)
+    count, least = (7, 2**16) if stage == 3 else (8, 2**20)
     return min(max(player_elements // count, least), _LARGEST_BUCKET)
 
 
@@ -136,17 +136,18 @@ def fill_buckets(player: str | None, groups: list[list[Slot]], settings: Setting
     capacity = settings.bucket_elements or default_bucket_elements(elements, settings.stage)
     buckets: list[Bucket] = []
     for group in groups:
-        filling: dict[tuple[torch.dtype, bool, bool], tuple[Bucket, int]] = {}
+        filling: dict[tuple[torch.dtype, bool, bool], tuple[Bucket, int, int]] = {}
         for slot in group:
             if not (count := slot.shape.numel()):
                 continue
             kind = slot.param.dtype, slot.param.requires_grad, slot.offloaded
-            bucket, held = filling.get(kind, (None, 0))
+            bucket, held, spilt = filling.get(kind, (None, 0, 0))
+            spilt += count if held + count > capacity else 0
             # A bias is not worth a collective of its own, even after a weight that overfills the bucket.
-            if bucket is None or (held + count > capacity and min(held, count) > capacity // 16):
-                bucket, held = Bucket(player, [], 0, _sent_as(slot.param.dtype, settings)), 0
+            if bucket is None or min(held, spilt) > capacity // 16:
+                bucket, held, spilt = Bucket(player, [], 0, _sent_as(slot.param.dtype, settings)), 0, 0
                 buckets.append(bucket)
             bucket.slots.append(slot)
             bucket.mask |= slot.bit
-            filling[kind] = bucket, held + count
+            filling[kind] = bucket, held + count, spilt
     return buckets

@@ -182,3 +182,18 @@ def test_benchmark_command_writes_its_table_record_and_plot(tmp_path):
     assert 0 < plain["traffic_bytes"] < merged["traffic_bytes"]
     assert "| strategy-1 " in (tmp_path / "compare.md").read_text()
     assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_many_small_tensors_do_not_overfill_a_bucket():
+    from gan_zero.zero.layout import Slot, fill_buckets
+    from gan_zero.zero.settings import Settings
+
+    def sizes(*counts):
+        params = [torch.nn.Parameter(torch.empty(count)) for count in counts]
+        slots = [Slot("", param, 1 << index, param.shape, param) for index, param in enumerate(params)]
+        buckets = fill_buckets("player", [slots], Settings(bucket_elements=160))
+        return [sum(slot.shape.numel() for slot in bucket.slots) for bucket in buckets]
+
+    assert sizes(*[5] * 100) == [170, 170, 160]
+    assert sizes(500, 5, 500, 5) == [505, 505]
+    assert sizes(5, 500, 5, 100, 100) == [510, 100, 100]

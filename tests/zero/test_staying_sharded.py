@@ -1,12 +1,13 @@
 """Stage 3 under function transforms, under the compiler, and when a forward reads another module's weights."""
 
 import copy
+import operator
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from parity import assert_same_weights, build, check, shard, train
+from parity import assert_same, assert_same_weights, build, check, shard, train
 from plain_torch import LATENT, WIDTH, Pair, Plain, alternate, batches, g_loss, mlp, sgd, update
 from stage3_meters import sizes, watching_agreements, watching_memory, whole_names
 from torch import func, nn
@@ -249,3 +250,26 @@ class Editor(nn.Module):
 
 def test_edits_and_views_of_another_modules_weights_outlast_the_forward(ranks):
     ranks(2).run(check, 3, model=lambda: Pair(Editor()))
+
+
+@pytest.mark.parametrize("transform", ["grad", "vjp"])
+def test_a_sharded_parameter_as_an_input_of_a_transform_is_refused(ranks, transform):
+    def work():
+        plain_model, (zero, model) = build()[0], shard(3)
+
+        def differentiate(network, convert):
+            def loss(params):
+                return torch.func.functional_call(network, params, torch.ones(LATENT)).sum()
+
+            params = {name: convert(param) for name, param in network.named_parameters()}
+            if transform == "grad":
+                return torch.func.grad(loss)(params)
+            return torch.func.vjp(loss, params)[1](torch.ones(()))[0]
+
+        with pytest.raises(RuntimeError, match=r"generator\.0\.weight is an input .* Pass `p\.detach\(\)`"):
+            differentiate(model.generator, lambda param: param)
+        detach = operator.methodcaller("detach")
+        assert_same(differentiate(model.generator, detach), differentiate(plain_model.generator, detach))
+        zero.close()
+
+    ranks(2).run(work)

@@ -187,10 +187,14 @@ def _start_all_gather(partitions: list[Partition], group: Ranks, device: torch.d
         torch.cat(pieces, out=row)
     else:
         foreach_copy_(row.split(lengths), pieces, non_blocking=True)
-    work = allgather_fn(rows.view(-1), row, group=group.process_group, async_op=True)
+    if rows.is_cpu:
+        works = collectives.start_all_gather(group, rows)
+    else:
+        works = [allgather_fn(rows.view(-1), row, group=group.process_group, async_op=True)]
 
     def wait() -> Iterable[tuple[Partition, Tensor]]:
-        work.wait()
+        for work in works:
+            work.wait()
         wholes = [rows]
         if len(lengths) > 1:  # Each gets a storage of its own, so that it can be released alone.
             wholes = [rows.new_empty(group.size, length) for length in lengths]

@@ -20,12 +20,10 @@ from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3.exporting import require_not_exporting
 from gan_zero.zero.stage3.gather import GatheredWeights, outside_autograd
 from gan_zero.zero.stage3.parameter import BoundParameter, ShardedParameter, raw_data, set_data, set_values
-from gan_zero.zero.stage3.prefetch import Budget, Prefetcher
+from gan_zero.zero.stage3.prefetch import Budget, Prefetcher, default_window
 from gan_zero.zero.stage3.shard import SHARD, Shard
 from gan_zero.zero.weights.drift import differing, drifted
 
-_WINDOWS_PER_MODEL = 16
-_LARGEST_WINDOW = 5 * 10**7
 _MOST_LIVE = 10**9
 _LOANS_WORTH_RECALLING = 2**22  # Elements. Fewer take little memory, and no longer to gather than a message takes.
 
@@ -102,7 +100,7 @@ class Coordinator:
         sizes = [shard.stub.numel() if SHARD in vars(shard.param) else 0 for shard in self.shards]
         window, reuse, live = settings.prefetch_elements, settings.reuse_elements or 0, settings.live_elements
         if window is None:
-            window = min(sum(sizes) // _WINDOWS_PER_MODEL, _LARGEST_WINDOW)
+            window = default_window(sum(sizes))
         if live is None:  # Two compiled networks are not to be whole at once, merely to gather one of them ahead.
             live = _MOST_LIVE if reuse else min(max(sum(sizes) // 2, 4 * window) + held, _MOST_LIVE)
         self.budget = Budget(window, reuse, live - held)

@@ -16,6 +16,7 @@ from gan_zero.torch_private import always_called_hooks, forward_hooks, forward_p
 from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.stage3.coordinator import holder_of
 from gan_zero.zero.stage3.exporting import HOW_TO_EXPORT, refuse_export
+from gan_zero.zero.stage3.parameter import ShardedParameter
 from gan_zero.zero.stage3.saved_tensors import SavingByReference
 from gan_zero.zero.stage3.shard import SHARD, Shard
 
@@ -65,6 +66,8 @@ def removed(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 @torch.compiler.disable(reason=HOW_TO_EXPORT)  # The compiler quotes this if it may not break its graph.
 def _enter(module: nn.Module, args: Any) -> None:
+    if torch_private.in_func_transform():
+        _refuse_wrapped(module)
     # `torch.func.grad` and `vjp` would keep a bound parameter itself for their backward, so there each operation
     # borrows the values.
     if not (shards := own_shards([module])) or not torch_private.allows_saved_tensors_hooks():
@@ -84,6 +87,17 @@ def _leave(module: nn.Module, args: Any, output: Any) -> None:
         _, shards, saving = _open.stack.pop()
         saving.__exit__()
         holder_of(shards[0]).unbind(shards)
+
+
+def _refuse_wrapped(module: nn.Module) -> None:
+    """`torch.func` wraps its inputs without telling them, and would then compute with a sharded parameter's NaN."""
+    for param in own_parameters(module).values():
+        inner = param if param is None else torch.func.debug_unwrap(param)
+        if inner is not param and type(inner) is ShardedParameter:
+            raise RuntimeError(
+                f"The sharded parameter {inner.__dict__[SHARD].name} is an input of a `torch.func` transform. Pass "
+                "`p.detach()` in its place, or `p.view_as(p)` to backpropagate to it."
+            )
 
 
 def own_shards(modules: Iterable[nn.Module]) -> list[Shard]:

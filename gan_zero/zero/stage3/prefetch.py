@@ -9,6 +9,7 @@ from collections.abc import Hashable, Sequence
 
 Request = tuple[int, ...]  # The indices of parameters that are needed together.
 
+_SMALL_WINDOW, _LARGEST_WINDOW = 2**16, 5 * 10**7
 _TRACES_KEPT = 32
 _LONGEST_TRACE = 100_000
 _NOTHING: frozenset[int] = frozenset()
@@ -21,6 +22,11 @@ class Budget:
     window: int
     reuse: int
     live: int
+
+
+def default_window(model_elements: int) -> int:
+    """A seventh of the model, but not so little that a gather's latency is all of its cost."""
+    return min(max(model_elements // 7, min(_SMALL_WINDOW, model_elements // 3)), _LARGEST_WINDOW)
 
 
 def plan(trace: Sequence[Request], sizes: Sequence[int], budget: Budget) -> list[frozenset[int]]:

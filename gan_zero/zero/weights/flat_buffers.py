@@ -51,7 +51,7 @@ class FlatWeights(Weights):
         super().after_update(slots)
         if (shards := self._group.shards).size > 1:
             flats = [bucket.flat for bucket in self._buckets_of(slots) if bucket.flat is not None]
-            gathers = [collectives.start_all_gather(shards, flat) for flat in flats]
+            gathers = [work for flat in flats for work in collectives.start_all_gather(shards, flat)]
             for gather in gathers:
                 gather.wait()
         for slot in self._away.intersection(slots):
