@@ -97,6 +97,8 @@ class Agreement:
         if is_timeout(error):
             self._liveness.blame_the_late(series)
         self.tree.hang_up()
+        if self.name == MAIN:
+            self._liveness.hang_up_subgroups()
         if self._mismatch is not None:
             return CollectiveError(self._mismatch)
         alone = f"If no rank failed, call {call.what} on every rank: it is collective."

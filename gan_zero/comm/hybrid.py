@@ -43,6 +43,7 @@ def divide(group: Group, shard_size: int | Literal["node"] | None) -> Group:
             weakref.ref(torch_private.new_group_among(ranks, f"gan_zero-{token}-{name}", group.backend, timeout))
             for name, ranks in runs.items()
         ]
+        group.connect().liveness.subgroups.update(filter(None, (reference() for reference in known[size])))
     shards, *replicas = (Subgroup(group, reference) for reference in known[size])
     return group.divided(shards, replicas[0] if replicas else Alone())
 

@@ -26,7 +26,7 @@ from gan_zero.comm import threads
 from gan_zero.comm.deadlocks import Deadlocks
 from gan_zero.comm.errors import is_lost_connection
 from gan_zero.comm.heartbeats import BEAT_SECONDS, LEFT, Heartbeats, Verdict, describe, wait_until_fetched
-from gan_zero.comm.interruption import Interruption, abort_communicators
+from gan_zero.comm.interruption import Interruption, abort_communicators, hang_up
 from gan_zero.comm.lifelines import Lifelines
 from gan_zero.comm.silence import Silences
 from gan_zero.comm.store import SilentStoreError, Store
@@ -50,6 +50,7 @@ class Liveness:
         self.waits = Waits(self.heartbeats, torch_private.timeout_of(world).total_seconds())
         self.trace = Trace(self.heartbeats.rounds, self._count_queued)
         self.deadlocks = Deadlocks(self.heartbeats, self.waits, self.trace, self.interrupt)
+        self.subgroups: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()  # Those that gan_zero has made.
         self.at_end: Callable[[], None] = lambda: None
         self.breakdown: str | None = None  # Why collectives that are queued may never end.
         self._world, self._lifelines, self._process = weakref.ref(world), lifelines, os.getpid()
@@ -144,6 +145,11 @@ class Liveness:
         if not (interruption.request() and interruption.is_noticed.wait(_DRAIN_SECONDS)):
             self._exit(f"{_STUCK} {self.breakdown or self.heartbeats.find_verdict().text}")
 
+    def hang_up_subgroups(self) -> None:
+        """Under gloo, a rank that waits for this one in a gather would not notice that it has given up."""
+        for group in list(self.subgroups) if self._nccl is None else ():
+            hang_up(group)
+
     def close(self) -> None:
         if self._closing.is_set():
             return
@@ -190,6 +196,8 @@ class Liveness:
             self._lifelines.leave(self._drained if failed else self._count_all())
         self._store_thread.join(timeout=2)  # Its last words come first.
         self.at_end()
+        if not self._closing.is_set():  # The process stays, and DeepSpeed still holds those groups.
+            self.hang_up_subgroups()
 
     def _exit_if_a_node_is_silent(self) -> None:
         if (guard := self._guard) is None or not guard[0]() or not (silent := self.silent(seconds := guard[1])):

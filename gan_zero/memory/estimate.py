@@ -74,7 +74,7 @@ class Estimator:
         for player, groups in self._groups.items() if ranks > 1 or settings.offload_optimizer else ():
             sizes = [
                 sum(slot.shape.numel() * widened(_converted(slot.param.dtype, settings)).itemsize for slot in b.slots)
-                for b in fill_buckets(player, groups, settings)
+                for b in fill_buckets(player, groups, settings, shards)
                 if b.slots[0].param.requires_grad
             ]
             largest, second = [*sorted(sizes, reverse=True), 0, 0][:2]

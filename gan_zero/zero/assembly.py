@@ -131,7 +131,8 @@ def _extend(state: ShardedState, found: Mapping[Tensor, Slot]) -> list[Slot]:
     buckets = []
     for name, optimizer in state.optimizers.items():
         groups = [[state.slots[param] for param in each["params"]] for each in optimizer.param_groups]
-        buckets += fill_buckets(name, [[slot for slot in each if slot not in placed] for each in groups], settings)
+        unplaced = [[slot for slot in each if slot not in placed] for each in groups]
+        buckets += fill_buckets(name, unplaced, settings, group.shards.size)
     for offloaded in (False, True):  # An engine keeps all of its partitions in one place.
         if alike := [bucket for bucket in buckets if bucket.slots[0].offloaded == offloaded]:
             placed_settings = dataclasses.replace(settings, offload_parameters=offloaded)
@@ -162,7 +163,8 @@ def _merge_slots(state: ShardedState, found: Mapping[Tensor, Slot]) -> list[Slot
 def _gradients(state: ShardedState) -> Gradients:
     slots, settings, buckets = list(state.slots.values()), state.settings, list(state.buckets)
     placed = {slot for bucket in buckets for slot in bucket.slots}
-    unowned = fill_buckets(None, [[slot for slot in slots if slot not in placed and slot.can_train]], settings)
+    unplaced = [slot for slot in slots if slot not in placed and slot.can_train]
+    unowned = fill_buckets(None, [unplaced], settings, state.group.shards.size)
     offloads = settings.offload_optimizer or settings.offload_parameters
     if settings.stage == 0 or (state.group.size == 1 and not offloads):
         return Gradients(slots, buckets + unowned, state.group, state.device)

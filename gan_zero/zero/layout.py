@@ -121,19 +121,25 @@ def assign_slots(model: nn.Module, optimizers: Mapping[str, Optimizer]) -> dict[
     return slots
 
 
-def default_bucket_elements(player_elements: int, stage: int) -> int:
-    """Enough buckets to overlap with backward, each large enough to use the link's bandwidth.
+def parts_at_stage_3(ranks: int) -> int:
+    """Into how many windows a model is cut, and a player into buckets.
 
-    Stage 3 is chosen for memory, so its buckets may be smaller.
+    Fewer take fewer collectives. But they are whole, so they must shrink with the shards to stay a small part of a
+    rank's memory.
     """
-    count, least = (7, 2**16) if stage == 3 else (8, 2**20)
+    return {2: 7, 3: 10, 4: 14}.get(ranks, 16)
+
+
+def default_bucket_elements(player_elements: int, stage: int, ranks: int) -> int:
+    """Enough buckets to overlap with backward, each large enough to use the link's bandwidth."""
+    count, least = (parts_at_stage_3(ranks), 2**16) if stage == 3 else (8, 2**20)
     return min(max(player_elements // count, least), _LARGEST_BUCKET)
 
 
-def fill_buckets(player: str | None, groups: list[list[Slot]], settings: Settings) -> list[Bucket]:
+def fill_buckets(player: str | None, groups: list[list[Slot]], settings: Settings, ranks: int) -> list[Bucket]:
     """Cut each group into buckets. What is frozen at the start goes apart, so that it is not sent for nothing."""
     elements = sum(slot.shape.numel() for group in groups for slot in group)
-    capacity = settings.bucket_elements or default_bucket_elements(elements, settings.stage)
+    capacity = settings.bucket_elements or default_bucket_elements(elements, settings.stage, ranks)
     buckets: list[Bucket] = []
     for group in groups:
         filling: dict[tuple[torch.dtype, bool, bool], tuple[Bucket, int, int]] = {}

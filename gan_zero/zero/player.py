@@ -126,7 +126,10 @@ class Player:
                 losses = [loss]
                 kwargs["closure"] = lambda: losses.pop() if losses else self._evaluate(closure)
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            self._gradients.flag = self.group.size > 1 and self._weights.notices_edits(self._updated)
             pieces = self._gradients.precise(self._gradients.collect(self._updated, f'stepping "{self.name}"'))
+            if self._gradients.flag:
+                self._require_alike(list(pieces))
             self.observer.note_gradients()
             self.had_gradients = bool(pieces)
             # An optimizer of the user's own may count the steps that have no gradients.

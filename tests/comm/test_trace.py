@@ -1,5 +1,6 @@
 """A pass that repeats an earlier one needs no agreement for each collective, and ranks that part are still told."""
 
+import contextlib
 import os
 import random
 import time
@@ -208,3 +209,32 @@ def test_a_rank_that_dies_in_a_pass_is_named(ranks):
 
     error = ranks(2).outcomes(work)[0].error
     assert isinstance(error, CollectiveError) and error.missing == (1,) and "died without an error" in str(error)
+
+
+def test_a_rank_that_leaves_the_process_group_in_a_pass_and_stays_is_named(ranks):
+    def work():
+        zero, model = shard(3, deep(4), deepspeed_config=CONFIG)
+        with torch.no_grad():
+            for _ in range(5 - dist.get_rank()):
+                model.generator(torch.ones(LATENT))
+        zero.close()
+        dist.destroy_process_group()
+
+    assert "Rank 1 on " in (message := str(ranks(2).outcomes(work, timeout=30)[0].error))
+    assert "has exited or left the process group" in message
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_gradients_can_be_zeroed_after_a_backward_that_raised_on_all_ranks(ranks, stage):
+    def loop(run, model, index, real, z):
+        with run.phase("discriminator") as optimizer:
+            run.backward(model.discriminator(real).mean())
+            hidden = model.discriminator[:2](real)
+            hidden.register_hook(lambda _: 1 / (index - 3) and None)
+            with contextlib.suppress(ZeroDivisionError):
+                run.backward(model.discriminator[2:](hidden).square().mean())
+            optimizer.zero_grad(set_to_none=False)
+            run.backward(model.discriminator(real).mean())
+            optimizer.step()
+
+    ranks(2).run(check, stage, loop, deep(4), count=6, deepspeed_config=CONFIG)

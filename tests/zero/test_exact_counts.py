@@ -191,9 +191,9 @@ def test_many_small_tensors_do_not_overfill_a_bucket():
     def sizes(*counts):
         params = [torch.nn.Parameter(torch.empty(count)) for count in counts]
         slots = [Slot("", param, 1 << index, param.shape, param) for index, param in enumerate(params)]
-        buckets = fill_buckets("player", [slots], Settings(bucket_elements=160))
+        buckets = fill_buckets("player", [slots], Settings(bucket_elements=160), 2)
         return [sum(slot.shape.numel() for slot in bucket.slots) for bucket in buckets]
 
     assert sizes(*[5] * 100) == [170, 170, 160]
     assert sizes(500, 5, 500, 5) == [505, 505]
-    assert sizes(5, 500, 5, 100, 100) == [510, 100, 100]
+    assert sizes(5, 500, 5, 100, 100) == [505, 105, 100]

@@ -199,3 +199,52 @@ def test_replicas_built_into_shards_start_from_rank_0(ranks, shard_size):
         assert_same_weights(model, plain_model)
 
     ranks(4).run(job, timeout=120)
+
+
+@pytest.mark.parametrize("through", ["data", "in place"])
+def test_a_late_edit_that_differs_by_rank_is_refused_in_a_weight_that_stays_whole(ranks, through):
+    def loop(run, model, index, real, z):
+        bias = model.generator[-1].bias
+        if index == 4:
+            (bias.data if through == "data" else bias.detach()).copy_(real.mean(0))
+        alternate(run, model, index, real, z)
+
+    def job():
+        zero, model = shard(3, deepspeed_config=sizes(WIDTH))
+        with pytest.raises(RuntimeError, match=r"edited generator\.4\.bias differently"):
+            train(zero, model, loop)
+
+    ranks(2).run(job)
+
+
+class Codebook(nn.Module):
+    def __init__(self, is_shared):
+        super().__init__()
+        self.codes, self.is_shared = nn.Embedding(4, WIDTH).requires_grad_(False), is_shared
+
+    def forward(self, x):
+        if self.is_shared:
+            dist.all_reduce(self.codes.weight)  # It leaves no trace in the version counter.
+        else:
+            self.codes.weight.data.lerp_(x.detach().mean(0), 0.1)
+        return x + 0.01 * self.codes.weight.mean(0)
+
+
+@pytest.mark.parametrize(("is_shared", "tiny"), [(False, 4 * WIDTH), (True, 0)])
+def test_a_codebook_keeps_its_edits_in_a_second_engine(ranks, is_shared, tiny):
+    def loop(run, model, index, real, z):
+        alternate(run, model, index, model.book(real), z)
+
+    def job():
+        def make():
+            return Pair(book=Codebook(is_shared))
+
+        config = sizes(tiny, max_reuse_distance=0)
+        (plain_model, optimizers), (zero, model) = build(make), shard(3, make, deepspeed_config=config)
+        train(Plain(plain_model, optimizers), plain_model, loop), train(zero, model, loop)
+        zero.close()
+        zero = gan_zero.GANZero(model, two_optimizers(model), stage=3, deepspeed_config=config)
+        assert_same_weights(model.book, plain_model.book)
+        zero.close()
+
+    ranks(2).run(job)

@@ -71,13 +71,14 @@ def test_a_backward_leaves_a_share_of_the_active_players_gradients(ranks, stage)
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_stage_3_holds_few_layers_at_a_time_also_of_a_frozen_network(ranks, precision):
+@pytest.mark.parametrize(("window", "most"), [(2.25 * WIDE * WIDE, 6), ("auto", 11)])  # By default, two sevenths.
+def test_stage_3_holds_few_layers_at_a_time_also_of_a_frozen_network(ranks, precision, window, most):
     def job():
         zero, model = shard(
             3,
             lambda: deep(teacher=mlp(WIDTH, *[WIDE] * 13, WIDTH).requires_grad_(False)),
             both_adam,
-            deepspeed_config=None,
+            deepspeed_config={"zero_optimization": {"stage3_prefetch_bucket_size": window}},
             precision=precision,
         )
         sharded, seen = live_bytes(), []
@@ -96,7 +97,7 @@ def test_stage_3_holds_few_layers_at_a_time_also_of_a_frozen_network(ranks, prec
 
     for share, layers in ranks(2).run(job):
         assert share == pytest.approx(0.5, rel=0.02)
-        assert layers < 6  # Of 36.
+        assert layers < most  # Of 36.
 
 
 @every_stage

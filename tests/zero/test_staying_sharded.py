@@ -22,7 +22,8 @@ LAYER_BYTES = 4 * WIDE * WIDE
 
 def measured(model, loss):
     """Train the generator on `loss` as plain torch does. Returns the most layers held between forward and backward."""
-    (plain_model, optimizers), (zero, sharded), seen = build(model), shard(3, model, deepspeed_config=sizes(0)), []
+    config = sizes(0, prefetch_bucket_size=WIDE * WIDE)
+    (plain_model, optimizers), (zero, sharded), seen = build(model), shard(3, model, deepspeed_config=config), []
     for _, z in batches(3, size=2):
         with torch.compiler.set_stance("force_eager"):
             update(Plain(plain_model, optimizers), "generator", lambda z=z: loss(plain_model, z))

@@ -29,6 +29,7 @@ class Gradients:
     def __init__(self, slots: Sequence[Slot], whole_buckets: list[Bucket], group: Group, device: torch.device) -> None:
         self._slots, self.group, self.device, self.observer = slots, group, device, Observer()
         self._whole_buckets = whole_buckets
+        self.flag = False  # A player's. A sharded `collect` sends it along, and sets it if any rank's is set.
         whole = (slot for bucket in whole_buckets for slot in bucket.slots)
         self._summed = {slot: None for slot in whole if slot.player is not None and slot.param.dtype in HALF}
         self._consumed: dict[Slot, Consumed] = {}

@@ -209,7 +209,7 @@ class Pending(Placeholder):
             # Autograd may hand the same tensor to several parameters.
             parts.local = args[1].clone() if parts.local is None else parts.local.to(widened(first.dtype)).add_(args[1])
         elif func is aten.zero_.default:
-            parts.local, parts.reduced, parts.replicas_differ = None, None, False
+            first.parts = Parts()  # A backward that raised may have left reductions on their way to the old ones.
         elif func in _SCALINGS and not getattr(args[1], "ndim", 0) and not isinstance(args[1], Placeholder):
             owner.wait_for_copies()
             for part in (parts.local, parts.reduced):

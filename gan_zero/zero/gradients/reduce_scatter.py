@@ -52,7 +52,9 @@ class ShardedGradients(Gradients):
             pending = ((slot, slot.param.grad) for slot in slots)
             apart = unreduced | mask_of(slot for slot, g in pending if type(g) is Pending and g.parts.replicas_differ)
         width = len(self._slots)
-        union = self.group.agree(what, present | unreduced << width | apart << 2 * width)
+        message = present | unreduced << width | apart << 2 * width
+        union, flag = divmod(self.group.agree(what, message << 1 | self.flag), 2)
+        self.flag = bool(flag)
         del gradients  # So that each bucket's local gradients are freed as it leaves.
         for bucket in self._buckets:
             if bucket.mask & union >> width:

@@ -5,6 +5,7 @@ A weight is whole while it is *bound* (in its module's forward, in `gathered`, o
 only drops a reference, so a tensor that someone still holds stays valid.
 """
 
+import itertools
 import re
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import cast
@@ -87,6 +88,10 @@ class Coordinator:
 
     def configure(self, settings: Settings, device: torch.device, shards: Sequence[Shard]) -> None:
         """Collective: release these, for a new engine."""
+        kept = [] if self.building else [shard for shard in shards if shard.kept_whole and not shard.private]
+        wholes = [cast(Tensor, shard.whole) for shard in kept]
+        for shard in itertools.compress(kept, differing(self.group, wholes, "comparing weights")):
+            self.make_private(shard)
         self.end_persistence(shards)
         self.end_pass()
         self._return_loans(self._lent)
@@ -100,7 +105,7 @@ class Coordinator:
         sizes = [shard.stub.numel() if SHARD in vars(shard.param) else 0 for shard in self.shards]
         window, reuse, live = settings.prefetch_elements, settings.reuse_elements or 0, settings.live_elements
         if window is None:
-            window = default_window(sum(sizes))
+            window = default_window(sum(sizes), self.group.shards.size)
         if live is None:  # Two compiled networks are not to be whole at once, merely to gather one of them ahead.
             live = _MOST_LIVE if reuse else min(max(sum(sizes) // 2, 4 * window) + held, _MOST_LIVE)
         self.budget = Budget(window, reuse, live - held)
@@ -305,6 +310,8 @@ class Coordinator:
             shard.updates += 1
             if shard.whole is not None and not shard.private:
                 torch.autograd.graph.increment_version([shard.whole, shard.param])
+                if shard.pins:
+                    shard.edited, shard.version_at_bind = False, version_of(shard.param)
                 if shard.is_copy:
                     stale.append(shard)
         self.gathered.refill(stale)

@@ -208,7 +208,8 @@ def _storages_in(result: Any) -> set[int] | None:
     """Their addresses, or `None` if the result holds something that may point anywhere, such as an array."""
     leaves = [result] if type(result) is Tensor else [leaf for leaf in tree_leaves(result) if leaf is not None]
     leaves = [torch.func.debug_unwrap(leaf) if type(leaf) is Tensor else leaf for leaf in leaves]
-    if all(type(leaf) is Tensor and torch_private.has_storage(leaf) for leaf in leaves):
+    # A function that returns nothing, as `dist.all_reduce` does, may have written with no trace.
+    if leaves and all(type(leaf) is Tensor and torch_private.has_storage(leaf) for leaf in leaves):
         return {leaf.untyped_storage().data_ptr() for leaf in leaves}
     return None
 

@@ -7,6 +7,8 @@ one to follow is guessed from the passes that came before. A wrong guess costs t
 import dataclasses
 from collections.abc import Hashable, Sequence
 
+from gan_zero.zero.layout import parts_at_stage_3
+
 Request = tuple[int, ...]  # The indices of parameters that are needed together.
 
 _SMALL_WINDOW, _LARGEST_WINDOW = 2**16, 5 * 10**7
@@ -24,9 +26,10 @@ class Budget:
     live: int
 
 
-def default_window(model_elements: int) -> int:
-    """A seventh of the model, but not so little that a gather's latency is all of its cost."""
-    return min(max(model_elements // 7, min(_SMALL_WINDOW, model_elements // 3)), _LARGEST_WINDOW)
+def default_window(model_elements: int, ranks: int) -> int:
+    """A part of the model, but not so little that a gather's latency is all of its cost."""
+    least = min(_SMALL_WINDOW, model_elements // 3)
+    return min(max(model_elements // parts_at_stage_3(ranks), least), _LARGEST_WINDOW)
 
 
 def plan(trace: Sequence[Request], sizes: Sequence[int], budget: Budget) -> list[frozenset[int]]:

@@ -178,6 +178,14 @@ class PartitionedWeights(Weights):
         shard = shard_of(slot.param)
         return super().copy_on_rank(slot) if shard is None else shard.whole if shard.pins else None
 
+    def notices_edits(self, slots: Sequence[Slot]) -> bool:
+        pinned = (shard for shard in map(self._shards.__getitem__, slots) if shard.pins)
+        return any(
+            (shard.edited or torch_private.version_of(shard.param) != shard.version_at_bind)
+            and shard.param.grad is not None
+            for shard in pinned
+        )
+
     def keep_on_rank(self, slot: Slot) -> None:
         if (shard := shard_of(slot.param)) is not None:
             self._coordinator.make_private(shard)

@@ -430,7 +430,12 @@ def test_ema(ranks, stage, options, decay):
         return sum(t.numel() for t in ema._average.tensors.values()) / sum(p.numel() for p in average.parameters())
 
     shares = ranks(2).run(job)
-    assert shares == pytest.approx([1, 1] if stage == PLAIN else [0.5, 0.5], abs=0.05)
+    if stage == 3:  # Each tensor is cut at a multiple of eight elements.
+        counts = [p.numel() for p in build()[0].generator.parameters()]
+        first = sum(math.ceil(count / 16) * 8 for count in counts) / sum(counts)
+        assert shares == pytest.approx([first, 1 - first])
+    else:
+        assert shares == pytest.approx([1, 1] if stage == PLAIN else [0.5, 0.5], abs=0.05)
 
 
 @pytest.mark.parametrize("stage", [0, 1])
