@@ -67,7 +67,7 @@ class Traffic(TorchDispatchMode):
                 return reach(*args, **kwargs)
 
         def counted_once(group: Any, flat: Tensor) -> Any:
-            """On the CPU, it is made of one broadcast from each rank."""
+            """Between two CPU ranks, it is made of a broadcast from each."""
             self.collectives[Collective(tuple(dist.get_process_group_ranks(group.process_group)), flat.nbytes, 1)] += 1
             with mock.patch.object(self, "_is_counted", True):
                 return gather(group, flat)

@@ -61,7 +61,9 @@ def start_reduce_scatter(group: Ranks, rows: Tensor, dtype: torch.dtype) -> Call
 def start_all_gather(group: Ranks, flat: Tensor) -> list[Any]:
     """Begin to fill `flat` in place, each rank supplying its own equal share. Call `wait()` on each result."""
     rows, ranks = flat.view(group.size, -1), group.process_group
-    if flat.is_cpu:  # Gloo's all-gather goes through a buffer of its own, and takes two to four times as long.
+    # Gloo's all-gather goes through a buffer, which takes up to four times as long. But among more ranks its ring
+    # crosses between nodes less often than broadcasts do.
+    if flat.is_cpu and group.size == 2:
         return [dist.broadcast(row, group=ranks, async_op=True, group_src=rank) for rank, row in enumerate(rows)]
     return [_function("all_gather_single", "all_gather_into_tensor")(flat, rows[group.rank], ranks, async_op=True)]
 

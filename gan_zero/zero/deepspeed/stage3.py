@@ -188,7 +188,7 @@ def _start_all_gather(partitions: list[Partition], group: Ranks, device: torch.d
     else:
         foreach_copy_(row.split(lengths), pieces, non_blocking=True)
     if rows.is_cpu:
-        works = collectives.start_all_gather(group, rows)
+        works = collectives.start_all_gather(group, rows.view(-1))
     else:
         works = [allgather_fn(rows.view(-1), row, group=group.process_group, async_op=True)]
 
