@@ -73,7 +73,7 @@ def _require_member(process_group: object) -> None:
             f"`process_group` must be a torch process group, not {process_group!r}. Pass the result of "
             '`dist.new_group(ranks)`, or of a device mesh\'s `get_group("dp")`.'
         )
-    if process_group not in torch_private.process_groups():
+    if not torch_private.is_alive(process_group):
         raise ValueError("`process_group` has been destroyed. Make a new one with `dist.new_group(ranks)`.")
 
 
