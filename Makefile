@@ -26,7 +26,7 @@ install: $(VENV)/installed
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install "$(TORCH)"
-	DS_BUILD_OPS=0 $(BIN)/pip install -e ".[dev]"
+	DS_BUILD_OPS=0 $(BIN)/pip install "$(TORCH)" -e ".[dev]"
 	touch $@
 
 demo: install

@@ -21,7 +21,6 @@ from gan_zero.training.own_loop import OwnLoop
 from gan_zero.uncompiled import uncompiled, uncompiled_context
 from gan_zero.zero import assembly, registry
 from gan_zero.zero.freezing import input_gradients
-from gan_zero.zero.loss_scale import LossScale
 from gan_zero.zero.optimizer import PlayerOptimizer
 from gan_zero.zero.saving import loader_position, loaders, optimizer_loading, restore, same_checkpoint
 from gan_zero.zero.saving.on_demand import OnDemand, with_values
@@ -44,7 +43,8 @@ class GANZero:
         model: A mapping of networks by name, or one module that holds them. Include frozen networks too. Training
             starts from rank 0's weights and buffers.
         optimizers: One for each player, by name.
-        stage: 0 shards nothing, 1 the optimizer state, 2 also the gradients, 3 also the weights.
+        stage: 0 shards nothing, 1 the optimizer state, 2 also the gradients, 3 also the weights. By default,
+            that of `deepspeed_config`, or else 2.
         offload_optimizer: Keep the optimizer state in host memory, and update there. Stages 1 to 3.
         offload_parameters: Keep the shards of all weights in host memory, or those of the named submodules. Stage 3.
         keep_whole: The names of submodules whose weights stay whole at stage 3.
@@ -63,7 +63,7 @@ class GANZero:
         model: nn.Module | Mapping[str, nn.Module],
         optimizers: Mapping[str, Optimizer],
         *,
-        stage: int = 2,
+        stage: int | None = None,
         offload_optimizer: bool = False,
         offload_parameters: bool | Sequence[str] = False,
         keep_whole: Sequence[str] = (),
@@ -71,7 +71,7 @@ class GANZero:
         deepspeed_config: DeepSpeedConfig | None = None,
         async_save: bool = False,
         collective_timeout: float | None = None,
-        precision: str = "32-true",
+        precision: str | None = None,
         device: torch.device | str | None = None,
         process_group: launch.ProcessGroup | None = None,
     ) -> None:
@@ -92,8 +92,7 @@ class GANZero:
             self._state = state = assembly.assemble(model, optimizers, settings, device, process_group)
         self._loop = OwnLoop(state)
         state.observe(Peaks(state))
-        if settings.precision == "16-mixed":
-            state.use_loss_scale(LossScale())
+        state.use_loss_scale(settings.new_loss_scale())
         registry.register(state)
         reference = weakref.ref(state)
         state.group.guard(lambda: (alive := reference()) is not None and not alive.closed)

@@ -10,9 +10,12 @@ from typing import Any, Literal
 
 import torch
 
+from gan_zero.zero.loss_scale import LossScale
+
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true", "64-true")
 DeepSpeedConfig = Mapping[str, Any] | str | os.PathLike[str]
 
+_IN_CONFIG = ("stage", "precision")
 _ZERO = "zero_optimization."
 _SIZES = {
     _ZERO + "reduce_bucket_size": "bucket_elements",
@@ -131,7 +134,8 @@ class Settings:
 
     @classmethod
     def parse(cls, deepspeed_config: DeepSpeedConfig | None = None, **arguments: Any) -> "Settings":
-        """Merge the constructor's arguments with a config in DeepSpeed's JSON shape."""
+        """Merge the constructor's arguments with a config in DeepSpeed's JSON shape. `None` is left out."""
+        arguments = {name: value for name, value in arguments.items() if value is not None or name not in _IN_CONFIG}
         if hasattr(timeout := arguments.get("collective_timeout"), "total_seconds"):
             arguments["collective_timeout"] = timeout.total_seconds()  # type: ignore[union-attr]
         precision = str(arguments.get("precision", cls.precision))
@@ -140,6 +144,9 @@ class Settings:
             if value != "auto":
                 arguments.update(_translate(key, value, arguments.get("stage", cls.stage)))
         return cls(**arguments)
+
+    def new_loss_scale(self) -> LossScale | None:
+        return LossScale() if self.precision == "16-mixed" else None
 
     @property
     def autocast_dtype(self) -> torch.dtype | None:
