@@ -109,6 +109,10 @@ _dispatch_mode, _PROXY_MODE = find("_C._get_dispatch_mode"), find("_C._TorchDisp
 rnn_weights = _getter("_flat_weights", nn.RNN(1, 1, device="meta"))
 
 
+def set_own_parameters(module: nn.Module, params: dict[str, Any]) -> None:
+    vars(module)["_parameters"] = params
+
+
 def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
     """By name. `state_dict` would tell too, but the user may have overridden it."""
     return {

@@ -127,7 +127,8 @@ class Partitioner:
         count, ranks = tensor.numel(), self._group.shards.size
         length = ranks * partition_elements(count, tensor.dtype, ranks)
         if length == count:
-            return tensor.to(self._device).contiguous().view(-1)
+            # The broadcast writes to it. Memory that torch can't resize is another's, such as a mapped file's.
+            return tensor.to(self._device, copy=not tensor.untyped_storage().resizable()).contiguous().view(-1)
         flat = torch.zeros(length, dtype=tensor.dtype, device=self._device)
         flat[:count].view(tensor.shape).copy_(tensor)
         return flat

@@ -81,6 +81,10 @@ class _Lend(torch.autograd.Function):
 class _Partitioned(nn.Parameter):
     """`ds_tensor` and `ds_numel` are how tools that know DeepSpeed size a stage 3 parameter."""
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Loaders replace a parameter with `type(old)(values)`, which has no shard."""
+        return nn.Parameter(*args, **kwargs)
+
     @property
     def ds_tensor(self) -> Tensor:
         return self.__dict__[SHARD].partition.tensor

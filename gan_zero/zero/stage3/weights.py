@@ -82,6 +82,8 @@ class PartitionedWeights(Weights):
         self._coordinator = coordinator = coordinator_of(model) or Coordinator(settings, group, device)
         settings = dataclasses.replace(settings, keep_whole=settings.keep_whole or coordinator.names_to_keep_whole)
         placement.check_names(model, settings)
+        built = {name: shard for name, param in model.named_parameters() if (shard := shard_of(param))}
+        group.require_same("order of building", [f"{name} as number {shard.index}" for name, shard in built.items()])
         coordinator.names_to_keep_whole = ()
         coordinator.configure(settings, device, shards_of(model.parameters()))
         self._model, self._settings, self._frozen = model, settings, FrozenNetworks(coordinator)

@@ -1,0 +1,53 @@
+"""Stage 3: what Hugging Face's loaders must leave undone, so that a model can be sharded while it is loaded.
+
+The sharding itself, in `init_sharded`, knows nothing of them.
+"""
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from gan_zero.patching import patched, patched_items
+
+
+def _skip(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+# A warm-up allocates the size of the whole model on the device. Threads would read all of it ahead.
+_OVERRIDES: dict[str, dict[str, Any]] = {
+    "transformers.modeling_utils": {"caching_allocator_warmup": _skip},
+    "diffusers.models.modeling_utils": {"_caching_allocator_warmup": _skip, "HF_ENABLE_PARALLEL_LOADING": False},
+    "diffusers.loaders.single_file_model": {"_caching_allocator_warmup": _skip},
+}
+
+
+@contextlib.contextmanager
+def loading_one_by_one() -> Iterator[Callable[[], None]]:
+    """Call the result whenever a module is built: the libraries import their loaders only when they need them."""
+    remaining = dict(_OVERRIDES)
+
+    def adapt() -> None:
+        for name in remaining.keys() & sys.modules.keys():
+            stack.enter_context(patched(sys.modules[name], **remaining.pop(name)))
+
+    with patched_items(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"), contextlib.ExitStack() as stack:
+        if "diffusers" in sys.modules:
+            stack.enter_context(_components_in_order())
+        adapt()
+        yield adapt
+
+
+def _components_in_order() -> contextlib.AbstractContextManager[None]:
+    """A pipeline loads its components in the order of a set of names, which differs between processes."""
+    mixin = importlib.import_module("diffusers.configuration_utils").ConfigMixin
+    extract = mixin.extract_init_dict.__func__
+
+    def extract_init_dict(cls: type, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        arguments, *others = extract(cls, *args, **kwargs)
+        return dict(sorted(arguments.items())), *others
+
+    return patched(mixin, extract_init_dict=classmethod(extract_init_dict))
