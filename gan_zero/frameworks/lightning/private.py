@@ -82,6 +82,7 @@ NAMES = {
     "{package}.strategies:DDPStrategy": ("_layer_sync",),
     "{package}.trainer.call": ("_interrupt",),
     "{package}.trainer.connectors.checkpoint_connector:_CheckpointConnector": (
+        "_hpc_resume_path",
         "_loaded_checkpoint",
         "_parse_ckpt_path",
         "_restore_modules_and_callbacks",
@@ -172,17 +173,21 @@ def wrap_file_readers(package: str, wrapper: Callable[..., Any]) -> None:
         vars(module.pl_load)["without_gan_zero"] = original
 
 
-def before_choosing_a_checkpoint(package: str, action: Callable[[Any, Any], None]) -> None:
-    """`action` gets the trainer, and the `ckpt_path` that Lightning is about to resolve. It replaces an earlier one."""
+def wrap_checkpoint_choice(package: str, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` gets Lightning's way to resolve a `ckpt_path`, the trainer and the path. It replaces an earlier one."""
     owner = importlib.import_module(f"{package}.trainer.connectors.checkpoint_connector")._CheckpointConnector
     original = getattr(owner._parse_ckpt_path, "without_gan_zero", owner._parse_ckpt_path)
 
     def parse(connector: Any, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
-        action(connector.trainer, ckpt_path)
-        return original(connector, state_fn, ckpt_path, *args, **kwargs)
+        return wrapper(lambda path: original(connector, state_fn, path, *args, **kwargs), connector.trainer, ckpt_path)
 
     vars(parse)["without_gan_zero"] = original
     owner._parse_ckpt_path = parse
+
+
+def with_newest_slurm_path(trainer: Any, path: str | None) -> AbstractContextManager[None]:
+    """In place of the `hpc_ckpt` that Lightning would find."""
+    return patched(type(trainer._checkpoint_connector), _hpc_resume_path=path)
 
 
 def checkpoint_folder(saver: Any, trainer: Any) -> str:

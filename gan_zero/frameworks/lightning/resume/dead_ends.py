@@ -6,7 +6,7 @@ It looks before it calls any hook of a strategy or a callback, so the method is 
 
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from gan_zero.checkpoint.directory import REPLACED_SUFFIX, refuse_dead_end
@@ -16,14 +16,15 @@ from gan_zero.frameworks.lightning.strategy.base import StrategyBase
 
 
 def refuse_dead_ends(package: str) -> None:
-    private.before_choosing_a_checkpoint(package, _check)
+    private.wrap_checkpoint_choice(package, _choose)
 
 
-def _check(trainer: Any, request: Any) -> None:
+def _choose(choose: Callable[[Any], Any], trainer: Any, request: Any) -> Any:
     if isinstance(trainer.strategy, StrategyBase):
         for path in _places_to_look(trainer, request):
             refuse_dead_end(path)
         trainer.strategy.requested_checkpoint = request
+    return choose(request)
 
 
 def _places_to_look(trainer: Any, request: Any) -> Iterator[str]:
