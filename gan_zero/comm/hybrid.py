@@ -14,7 +14,8 @@ from gan_zero import torch_private
 from gan_zero.comm.group import Group
 from gan_zero.comm.subgroups import Alone, Subgroup
 
-_NODE_VARIABLES = ("GROUP_RANK", "NODE_RANK", "SLURM_NODEID")  # Containers on several nodes may share a host name.
+# Containers on several nodes may share a host name.
+_NODE_VARIABLES = ("GROUP_RANK", "NODE_RANK", "CROSS_RANK", "SLURM_NODEID")
 _Groups = list[weakref.ref[dist.ProcessGroup]]
 # For each process group and shard size. Torch holds the groups, until `destroy_process_group`.
 _made: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[int, _Groups]] = weakref.WeakKeyDictionary()

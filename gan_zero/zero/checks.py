@@ -129,10 +129,10 @@ def _check_parameters(slots: Mapping[Tensor, Slot], settings: Settings) -> None:
         param = slot.param
         if slot.player is not None and settings.stage and not param.is_floating_point():
             raise ValueError(f"Parameter {slot.name} is {param.dtype}, which can't be sharded. Use stage 0.")
-        if slot.player is not None and param.dtype == torch.float16:
+        if slot.player is not None and param.dtype == torch.float16 and settings.precision != "16-true":
             raise ValueError(
                 f'Parameter {slot.name} is float16, whose gradients underflow. Keep it in float32 under "16-mixed", '
-                'or use "bf16-true".'
+                'or use "16-true", which scales the loss and keeps fp32 masters.'
             )
         doubled = param.dtype == torch.float64 or settings.precision == "64-true"
         if slot.player is not None and doubled and (settings.offload_optimizer or settings.offload_parameters):

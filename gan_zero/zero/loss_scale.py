@@ -1,10 +1,12 @@
-"""The dynamic loss scale of fp16 training, with the rule and defaults of `torch.amp.GradScaler`."""
+"""The loss scale of fp16 training: by torch's rule, or by the one that a DeepSpeed config gives."""
 
 import dataclasses
 
 
 @dataclasses.dataclass
 class LossScale:
+    """The rule and defaults of `torch.amp.GradScaler`."""
+
     scale: float = 2.0**16
     growth_factor: float = 2.0
     backoff_factor: float = 0.5
@@ -15,10 +17,13 @@ class LossScale:
         self.good_steps = 0 if overflowed else self.good_steps + 1
         if overflowed:
             self.scale *= self.backoff_factor
-        elif self.good_steps == self.growth_interval:
+        elif self.good_steps >= self.growth_interval:
             self.good_steps = 0
-            if self.scale * self.growth_factor < 2.0**127:
-                self.scale *= self.growth_factor
+            self._grow()
+
+    def _grow(self) -> None:
+        if self.scale * self.growth_factor < 2.0**127:
+            self.scale *= self.growth_factor
 
     def restore(self, saved: dict[str, float] | None) -> None:
         if saved:
@@ -26,3 +31,49 @@ class LossScale:
 
     def saved(self) -> dict[str, float]:
         return {"scale": self.scale, "good_steps": self.good_steps}
+
+
+@dataclasses.dataclass
+class StaticLossScale(LossScale):
+    """A config's `fp16.loss_scale`, which neither an overflow nor a checkpoint changes."""
+
+    def update(self, overflowed: bool) -> None:
+        pass
+
+    def restore(self, saved: dict[str, float] | None) -> None:
+        pass
+
+
+@dataclasses.dataclass
+class DynamicLossScale(LossScale):
+    """The rule of DeepSpeed's `DynamicLossScaler`, as plain data."""
+
+    min_scale: float = 1.0
+    hysteresis: int = 2  # The scale falls at this many overflows, and at each further one until it has grown again.
+    consecutive_hysteresis: bool = False  # Only overflows in a row count.
+    overflows: int = 0
+
+    def update(self, overflowed: bool) -> None:
+        self.good_steps = 0 if overflowed else self.good_steps + 1
+        if overflowed and self.overflows + 1 < self.hysteresis:
+            self.overflows += 1
+        elif overflowed and self.scale == self.min_scale:
+            raise FloatingPointError(
+                f"The gradients are not finite even at the `min_loss_scale` of {self.min_scale:g}. The weights are as "
+                "they were before this update. Look for a NaN in the loss, or use bf16, which has the range of fp32."
+            )
+        elif overflowed:
+            self.scale = max(self.scale * self.backoff_factor, self.min_scale)
+        elif self.good_steps > self.growth_interval:
+            self.good_steps, self.overflows = 1, 0
+            self._grow()
+        elif self.consecutive_hysteresis:
+            self.overflows = 0
+
+    def restore(self, saved: dict[str, float] | None) -> None:
+        super().restore(saved)
+        if saved:
+            self.overflows = int(saved.get("overflows", 0))
+
+    def saved(self) -> dict[str, float]:
+        return super().saved() | {"overflows": self.overflows}

@@ -1,6 +1,7 @@
 """One player's update: its reduction, its checks, the user's optimizer on this rank's slices, and its gather."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ from gan_zero.patching import patched_items
 from gan_zero.schedule import PlayerRules
 from gan_zero.zero.gradients.all_reduce import Gradients, Pieces
 from gan_zero.zero.layout import Slot
-from gan_zero.zero.loss_scale import LossScale
+from gan_zero.zero.loss_scale import LossScale, StaticLossScale
 from gan_zero.zero.observer import Observer
 from gan_zero.zero.skips import Skips
 from gan_zero.zero.stepping.presenter import Presenter
@@ -143,7 +144,7 @@ class Player:
     def _let_it_drive(self, closure: Closure | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """For an optimizer that evaluates the loss when it likes, as LBFGS does."""
         if closure is None or self.scale_in_use is not None:
-            raise ValueError(f'{self.optimizer_class.__name__} needs a closure, and a precision other than "16-mixed".')
+            raise ValueError(f"{self.optimizer_class.__name__} needs a closure, and a precision other than fp16.")
         result = self._call_step(None, None, args, kwargs | {"closure": lambda: self._evaluate(closure)})
         self.had_gradients = self._consume()
         return result
@@ -152,6 +153,8 @@ class Player:
         """The optimizer may decide by the loss, so all ranks must see the same one."""
         with self.presenter.suspended(), torch.enable_grad():
             loss = closure()
+            if (max_norm := self.presenter.settings.gradient_clipping) is not None:
+                self.clip_norm(max_norm, 2.0, None)
             if self.group.agree(f'averaging the loss of "{self.name}"', not isinstance(loss, Tensor)):
                 return loss
             return collectives.all_reduce(self.group, loss.detach().to(self.device, copy=True)) / self.group.size
@@ -161,23 +164,24 @@ class Player:
         return bool(used)
 
     def _judge(self, pieces: Pieces) -> bool | Tensor:
-        """Apply the loss scale's and the schedule's rules. Returns whether to skip, perhaps as a flag on the device."""
-        rules, scale = self.rules, self.scale_in_use
+        """Check and clip the gradients. Returns whether to skip, perhaps as a flag on the device."""
+        rules, scale, max_norm = self.rules, self.scale_in_use, self.presenter.settings.gradient_clipping
         skip: bool | Tensor = False
-        if scale is None and rules is None:
+        if scale is None and rules is None and max_norm is None:
             return skip
         clipper = self._gradients.clipper(pieces)
         if scale is not None:
             scale.update(skip := bool(clipper.find_nonfinite()))
-            self.skips.record(skip, limited=rules is not None)
+            self.skips.record(skip, limited=rules is not None or isinstance(scale, StaticLossScale))
         elif rules is not None and rules.nonfinite != "zero":
             found = clipper.find_nonfinite()
             if rules.nonfinite == "skip" and self._skips_by(found):
                 self.skips.record_later(skip := found)
             else:
                 skip = self.skips.judge(bool(found), rules)
-        if rules is not None and skip is not True:
-            clipper.apply(rules)
+        if skip is not True:
+            rules = rules or PlayerRules()
+            clipper.apply(rules if rules.clip_norm or not max_norm else dataclasses.replace(rules, clip_norm=max_norm))
         return skip
 
     def _call_step(

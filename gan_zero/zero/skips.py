@@ -38,8 +38,8 @@ class Skips:
         if limited and self._run >= LONGEST_RUN:
             raise FloatingPointError(
                 f'The gradients of "{self._player}" were not finite in {self._run} updates in a row, so it has stopped '
-                "learning. Resume from a checkpoint with a lower learning rate, or set `nonfinite: error` to find the "
-                "first one, or `nonfinite: zero` to clean them."
+                "learning. Resume from a checkpoint with a lower learning rate or static `loss_scale`, or set "
+                "`nonfinite: error` to find the first one, or `nonfinite: zero` to clean them."
             )
 
     def record_later(self, flag: Tensor) -> None:

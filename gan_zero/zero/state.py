@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol
@@ -61,6 +62,8 @@ class ShardedState:
 
     def __post_init__(self) -> None:
         self._bare = BareBackwards(weakref.WeakMethod(self._finish_bare))
+        if self.optimizers and self.group.rank == 0 and (notice := self.settings.notice(self.group.size)):
+            warnings.warn(notice, stacklevel=1)
 
     @property
     def all_players(self) -> list[Player]:
@@ -92,7 +95,7 @@ class ShardedState:
     def use_gradients(self, gradients: Gradients, added: Iterable[Slot]) -> None:
         gradients.take_over(self.gradients)
         self.gradients = gradients
-        if self.optimizers and (self.group.size > 1 or self.settings.precision == "16-mixed"):
+        if self.optimizers and (self.group.size > 1 or self.settings.scales_loss):
             self._bare.watch(slot for slot in added if slot.can_train)
 
     def observe(self, observer: Observer) -> None:
@@ -138,8 +141,9 @@ class ShardedState:
     def _finish_bare(self, reached: int) -> None:
         if self.shared_scale is not None:
             raise RuntimeError(
-                'A bare `loss.backward()` can\'t scale the loss, as "16-mixed" must. Call `zero.backward(loss)`, or '
-                "under Lightning `self.manual_backward(loss)`, and remove any `GradScaler` of your own."
+                f'A bare `loss.backward()` can\'t scale the loss, as "{self.settings.precision}" must. Call '
+                "`zero.backward(loss)`, or under Lightning `self.manual_backward(loss)`, and remove any `GradScaler` "
+                "of your own."
             )
         with BareBackwards.unwatched():
             known = len(self.slots)

@@ -32,6 +32,7 @@ class Gradients:
         self.flag = False  # A player's. A sharded `collect` sends it along, and sets it if any rank's is set.
         whole = (slot for bucket in whole_buckets for slot in bucket.slots)
         self._summed = {slot: None for slot in whole if slot.player is not None and slot.param.dtype in HALF}
+        self._has_fp16 = any(slot.player is not None and slot.param.dtype == torch.float16 for slot in slots)
         self._consumed: dict[Slot, Consumed] = {}
         self._averaged: dict[Slot, tuple[weakref.ref[Tensor], int]] = {}
 
@@ -40,12 +41,12 @@ class Gradients:
 
         Without `settle`, `p.grad` may hold this rank's gradient alone until the step, which saves a round of messages.
         """
-        if scale != 1 and (earlier := self._locals()):
-            torch_private.foreach_mul_([_stored(gradient) for gradient in earlier], scale)
         with fp32_sums.accumulating(self._summed):
+            if scale != 1:
+                self._scale_locals(scale)
             self._run(run, scale)
-        if scale != 1:
-            unscale(self._locals(), scale)
+            if scale != 1 or self._has_fp16:
+                self._unscale_locals(scale)
         if settle and self.group.size > 1:
             self._settle()
 
@@ -62,7 +63,7 @@ class Gradients:
         return {slot: gradient for slot, gradient in gradients.items() if gradient is not None}
 
     def precise(self, pieces: Pieces) -> Pieces:
-        """With fp32 sums in place of bf16 gradients. If they are changed and not consumed, call `edited`."""
+        """With fp32 sums in place of half gradients. If they are changed and not consumed, call `edited`."""
         return pieces | {slot: fp32_sums.precise(g) for slot in self._summed if (g := pieces.get(slot)) is not None}
 
     def clipper(self, pieces: Pieces) -> Clipper:
@@ -120,10 +121,34 @@ class Gradients:
     def _run(self, run: Callable[[], None], scale: float) -> None:
         run()
 
-    def _locals(self) -> list[Tensor]:
-        """The tensors that the coming backward may add to."""
-        gradients = (slot.param.grad for slot in self._slots if slot.param.requires_grad)
-        return [g.detach() for g in gradients if g is not None and not isinstance(g, Placeholder)]
+    def _local(self, slot: Slot) -> Tensor | None:
+        return None if isinstance(gradient := slot.param.grad, Placeholder) else gradient
+
+    def _locals(self) -> dict[Slot, Tensor]:
+        """The tensors that a backward may add to."""
+        found = ((slot, self._local(slot)) for slot in self._slots if slot.param.requires_grad)
+        return {slot: gradient for slot, gradient in found if gradient is not None}
+
+    @torch.no_grad()
+    def _scale_locals(self, scale: float) -> None:
+        others = []
+        for gradient in self._locals().values():
+            if gradient.dtype == torch.float16:
+                fp32_sums.fold_in(gradient, scale)
+            else:
+                others.append(_stored(gradient.detach()))
+        if others:
+            torch_private.foreach_mul_(others, scale)
+
+    @torch.no_grad()
+    def _unscale_locals(self, scale: float) -> None:
+        """An fp16 gradient is widened first, as in true units its small elements would underflow."""
+        found = self._locals()
+        totals = {slot: g.float() for slot, g in found.items() if slot in self._summed and g.dtype == torch.float16}
+        unscale([gradient.detach() for gradient in (found | totals).values()], scale)
+        for slot, total in totals.items():
+            require_dense(slot, total)
+            fp32_sums.assign(found[slot], total)
 
     def _settle(self) -> None:
         self._average([slot for bucket in self._whole_buckets for slot in bucket.slots], "ending a backward")
@@ -176,12 +201,13 @@ class Gradients:
                 gradient.data = view
         return flat.div_(self.group.size)
 
+    @torch.no_grad()
     def _unpack(self, gradients: dict[Slot, Tensor], flat: Tensor, dtype: torch.dtype) -> None:
         converted = _views(flat.to(dtype), gradients)
         for (slot, gradient), view, total in zip(gradients.items(), converted, _views(flat, gradients), strict=True):
             gradient.data = view
             if slot in self._summed:
-                fp32_sums.sums[gradient] = total.float()
+                fp32_sums.attach(gradient, total.float())
 
 
 def _dense_gradient(slot: Slot) -> Tensor:

@@ -67,7 +67,7 @@ class Clipper:
     def find_nonfinite(self) -> Tensor:
         """Collective: 1.0 if any gradient holds NaN or infinity on any rank, else 0.0. Nothing is read back."""
         if not (held := self._held):
-            return self._combine(torch.zeros((), device=self._device), MAX)
+            return self._combine(torch.zeros((), dtype=torch.float32, device=self._device), MAX)
         # One pass that writes nothing. A sum of finite values overflows only near the limit of fp32.
         totals = [tensor.sum() for tensor in held] if held[0].is_cpu else torch_private.foreach_norm(held, math.inf)
         return self._combine((~torch.stack(totals).isfinite().all()).float(), MAX)

@@ -1,4 +1,4 @@
-"""The fp32 sum behind a bf16 gradient that is whole in `p.grad`, as a master is behind a weight."""
+"""The fp32 sum behind a bf16 or fp16 gradient that is whole in `p.grad`, as a master is behind a weight."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ from gan_zero.zero.gradients.bare_backward import has_users_hook
 from gan_zero.zero.layout import Slot
 from gan_zero.zero.weights.masters import with_edits
 
-# By gradient, so that clearing `p.grad` frees its sum. One that has never been added to needs none.
+# By gradient, so that clearing `p.grad` frees its sum. One in bf16 that has never been added to needs none.
 sums = WeakIdKeyDictionary()
 
 
@@ -20,17 +20,32 @@ def precise(gradient: Tensor) -> Tensor:
     total = sums.get(gradient)
     if total is None or (total.shape, total.device) != (gradient.shape, gradient.device):
         return gradient
+    if gradient.dtype == torch.float16:
+        total.masked_fill_(gradient.detach().view(torch.int16) == 0, 0)  # See `attach`.
     return total.copy_(with_edits(total, gradient.detach()))
 
 
 def assign(gradient: Tensor, total: Tensor) -> None:
-    gradient.copy_(total)
+    attach(gradient.copy_(total), total)
+
+
+def attach(gradient: Tensor, total: Tensor) -> None:
+    """`gradient` holds `total`, rounded."""
+    if gradient.dtype == torch.float16:
+        # Small elements underflow to zero. As -0.0, they can be told from those that the user clears.
+        gradient.masked_fill_(gradient == 0, -0.0)
     sums[gradient] = total
+
+
+def fold_in(gradient: Tensor, scale: float) -> None:
+    """Give up the sum, and scale the gradient for a backward that will add to it."""
+    gradient.copy_(precise(gradient).float() * scale)
+    sums.pop(gradient, None)
 
 
 @contextlib.contextmanager
 def accumulating(slots: Iterable[Slot]) -> Iterator[None]:
-    """Around a backward: hide the gradients that there are, which autograd would add to in bf16."""
+    """Around a backward: hide the gradients that there are, which autograd would add to in half precision."""
     earlier = {
         slot: gradient
         for slot in slots
@@ -46,7 +61,7 @@ def accumulating(slots: Iterable[Slot]) -> Iterator[None]:
             new, slot.param.grad = slot.param.grad, gradient
             if new is not None and _is_plain(new):
                 with torch.no_grad():
-                    assign(gradient, precise(gradient).float().add_(new))
+                    assign(gradient, precise(gradient).float().add_(precise(new)))
             elif new is not None:
                 slot.param.grad = gradient + new
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from gan_zero import torch_private
 from gan_zero.comm import collectives
 from gan_zero.comm.group import Group
+from gan_zero.zero.gradients import fp32_sums
 from gan_zero.zero.gradients.all_reduce import Gradients, Pieces, require_dense, unscale
 from gan_zero.zero.gradients.bare_backward import BareBackwards, has_users_hook
 from gan_zero.zero.gradients.placeholders import Consumed, Parts, Pending, Placeholder
@@ -89,10 +90,13 @@ class ShardedGradients(Gradients):
         pieces = self.collect(self._pending_beside(slot), f"reading the gradient of {slot.name}")
         piece = pieces[slot] if slot.size else torch.empty(0, device=self.device)
         assert piece is not None
+        is_fp16 = slot.param.dtype == torch.float16  # It keeps its sum, or reading it would lose its small elements.
         with torch.inference_mode(False):
-            whole = collectives.gather_uneven(
-                self.group.shards, piece.to(slot.param.dtype), slot.start, slot.shape, self.device
-            )
+            piece = piece.to(torch.float32 if is_fp16 else slot.param.dtype)
+            whole = collectives.gather_uneven(self.group.shards, piece, slot.start, slot.shape, self.device)
+            if is_fp16:
+                total, whole = whole, whole.half()
+                fp32_sums.attach(whole, total)
         slot.param.grad = whole
         return whole
 
@@ -124,16 +128,22 @@ class ShardedGradients(Gradients):
     def backward(self, run: Callable[[], None], scale: float = 1.0, *, settle: bool = True) -> None:
         for slot in self._halves:
             if slot.param.requires_grad and not has_users_hook(slot) and self._local(slot) is not None:
-                self._parts(slot)  # A placeholder adds in fp32, and autograd would not.
+                self._widen(slot)  # A placeholder adds in fp32, and autograd would not.
         # Such a hook must find what it does under DDP: the mean so far, plus this rank's new gradient.
         for slot in self._sharded:
             if type(gradient := slot.param.grad) is Pending and slot.param.requires_grad and has_users_hook(slot):
                 slot.param.grad = gradient.values_or_raise()
         super().backward(run, scale, settle=settle)
 
-    def _locals(self) -> list[Tensor]:
-        found = (self._local(slot) for slot in self._slots if slot.param.requires_grad)
-        return [gradient.detach() for gradient in found if gradient is not None]
+    def _unscale_locals(self, scale: float) -> None:
+        for slot in self._halves:
+            if slot.param.dtype == torch.float16 and slot.param.requires_grad and self._local(slot) is not None:
+                self._widen(slot)
+        super()._unscale_locals(scale)
+
+    def _widen(self, slot: Slot) -> None:
+        if (local := (parts := self._parts(slot)).local) is not None and local.dtype == torch.float16:
+            parts.local = local.float()
 
     def _settle(self) -> None:
         """Hide the local gradients, which would pass for the true ones, and agree on who has one."""
@@ -157,7 +167,7 @@ class ShardedGradients(Gradients):
     def _parts(self, slot: Slot) -> Parts:
         gradient = slot.param.grad
         if type(gradient) is not Pending:
-            local = None if gradient is None or type(gradient) is Consumed else gradient.detach()
+            local = None if gradient is None or type(gradient) is Consumed else fp32_sums.precise(gradient).detach()
             gradient = slot.param.grad = Pending.of(slot, self, local)
         return gradient.parts
 
@@ -192,7 +202,7 @@ class ShardedGradients(Gradients):
         @torch.no_grad()
         def finish() -> None:
             row = wait().div_(shards.size)
-            if scale != 1:
+            if scale != 1 or self._has_fp16:
                 unscale([row], scale)
             self._add_row(row, parts)
 

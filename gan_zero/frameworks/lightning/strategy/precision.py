@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from gan_zero.frameworks.lightning.namespace import lightning
 from gan_zero.patching import patched
 from gan_zero.zero.loss_scale import LossScale
 from gan_zero.zero.optimizer import PlayerOptimizer
+from gan_zero.zero.settings import Settings
 
 _SCALING_STEPS = ("pre_backward", "optimizer_step")
 
@@ -42,6 +44,29 @@ class Scaler:
         self.loss_scale.restore({"scale": state["scale"], "good_steps": state["_growth_tracker"]})
 
 
+def is_left_out(strategy: Any) -> bool:
+    """Whether a `Trainer` is being built without `precision`. It keeps nothing that tells this from "32-true"."""
+    constructor, frame = inspect.unwrap(lightning(strategy).Trainer.__init__).__code__, inspect.currentframe()
+    while frame is not None and frame.f_code is not constructor:
+        frame = frame.f_back
+    return frame is not None and frame.f_locals["precision"] is None
+
+
+def plugin_for(strategy: Any, precision: str) -> Any:
+    """For the precisions that a DeepSpeed config can ask for."""
+    plugins = lightning(strategy, "plugins")
+    if precision.endswith("-true"):
+        return plugins.HalfPrecision(precision)
+    on_cpu = isinstance(strategy.accelerator, lightning(strategy, "accelerators").CPUAccelerator)
+    return plugins.MixedPrecision(precision, "cpu" if on_cpu else "cuda")
+
+
+def choose_loss_scale(plugin: Any, settings: Settings) -> LossScale | None:
+    """The config's, or else that of the plugin's scaler. Lightning's "16-true" has no scaler."""
+    own = read_loss_scale(plugin)
+    return settings.new_loss_scale() if settings.precision == "16-true" or (own and settings.loss_scale) else own
+
+
 def read_loss_scale(plugin: Any) -> LossScale | None:
     if (scaler := getattr(plugin, "scaler", None)) is None or not scaler.is_enabled():
         return None
@@ -55,7 +80,7 @@ def taken_over(plugin: Any, loss_scale: LossScale | None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         # The module calls the plugin to clip, and no hook of the strategy comes between.
         stack.enter_context(patched(plugin, clip_gradients=functools.partial(_clip, plugin.clip_gradients)))
-        if loss_scale is not None:
+        if loss_scale is not None and getattr(plugin, "scaler", None) is not None:
             own, stand_in = plugin.scaler, Scaler(loss_scale)
             plain = lightning(plugin, "plugins").Precision  # It runs the hooks, and leaves scaling to the players.
             steps = {name: functools.partial(getattr(plain, name), plugin) for name in _SCALING_STEPS}

@@ -16,6 +16,7 @@ from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.namespace import lightning, mixed_namespaces, package_of, usage_note
 from gan_zero.frameworks.lightning.strategy import precision
 from gan_zero.frameworks.lightning.strategy.checkpoints import Checkpointing
+from gan_zero.frameworks.lightning.strategy.launcher import environment_under_deepspeed
 from gan_zero.frameworks.lightning.strategy.reporting import Reporting
 from gan_zero.training.players import name_optimizers
 from gan_zero.uncompiled import uncompiled
@@ -28,12 +29,13 @@ class Strategy(Reporting, Checkpointing):
     """Trains any `LightningModule` under ZeRO, with one or more optimizers, and with the result of DDP.
 
     Args:
-        stage: 0 shards nothing, 1 the optimizer state, 2 also the gradients, 3 also the weights.
+        stage: 0 shards nothing, 1 the optimizer state, 2 also the gradients, 3 also the weights. By default,
+            that of `deepspeed_config`, or else 2.
         offload_optimizer: Keep the optimizer state in host memory, and update there. Stages 1 to 3.
         offload_parameters: Keep the shards of all weights in host memory, or those of the named submodules. Stage 3.
         keep_whole: The names of submodules whose weights stay whole at stage 3.
         shard_size: Shard within each run of this many ranks, or within each "node", and replicate across them.
-        deepspeed_config: Bucket and prefetch sizes, as a mapping or a file in DeepSpeed's JSON shape.
+        deepspeed_config: A DeepSpeed config, as a file or a mapping. It gives the precision if the `Trainer` has none.
         async_save: A save returns once the shard is copied to the host, and writes it in the background.
         collective_timeout: A limit in seconds on the wait for a silent rank, or for one to enter a save, `gathered`
             and the like. By default, the process group's timeout is the only limit.
@@ -43,7 +45,7 @@ class Strategy(Reporting, Checkpointing):
     def __init__(
         self,
         *,
-        stage: int = 2,
+        stage: int | None = None,
         offload_optimizer: bool = False,
         offload_parameters: bool | Sequence[str] = False,
         keep_whole: Sequence[str] = (),
@@ -95,6 +97,22 @@ class Strategy(Reporting, Checkpointing):
         for stage in range(4):
             strategy_registry.register(f"gan_zero_stage_{stage}", cls, description, override=True, stage=stage)
 
+    @property
+    def precision_plugin(self) -> Any:
+        return super().precision_plugin
+
+    @precision_plugin.setter
+    def precision_plugin(self, plugin: Any) -> None:
+        if plugin is not None and self.settings.precision != Settings.precision:  # The config asks for one.
+            if type(plugin) is lightning(self, "plugins").Precision and precision.is_left_out(self):
+                plugin = precision.plugin_for(self, self.settings.precision)
+            Settings.parse(**self._arguments, precision=plugin.precision)
+        super(Strategy, type(self)).precision_plugin.fset(self, plugin)  # type: ignore[attr-defined]
+
+    def set_world_ranks(self) -> None:
+        self.cluster_environment = environment_under_deepspeed(self.cluster_environment)
+        super().set_world_ranks()
+
     def connect(self, model: Any) -> None:
         if package_of(model) != package_of(self):
             raise mixed_namespaces(self, package_of(model))
@@ -133,7 +151,7 @@ class Strategy(Reporting, Checkpointing):
                 device=self.root_device,
                 **self._arguments,
             )
-            self.sharded.use_loss_scale(precision.read_loss_scale(self.precision_plugin))
+            self.sharded.use_loss_scale(precision.choose_loss_scale(self.precision_plugin, self.sharded.settings))
         self._changes.enter_context(precision.taken_over(self.precision_plugin, self.sharded.shared_scale))
         self.model_to_device()
         self.setup_precision_plugin()  # It also wraps the converted optimizers anew.
