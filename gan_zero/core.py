@@ -22,7 +22,7 @@ from gan_zero.uncompiled import uncompiled, uncompiled_context
 from gan_zero.zero import assembly, registry
 from gan_zero.zero.freezing import input_gradients
 from gan_zero.zero.optimizer import PlayerOptimizer
-from gan_zero.zero.saving import loader_position, loaders, optimizer_loading, restore, same_checkpoint
+from gan_zero.zero.saving import frozen, loader_position, loaders, optimizer_loading, partial, restore, same_checkpoint
 from gan_zero.zero.saving.on_demand import OnDemand, with_values
 from gan_zero.zero.saving.optimizer_entries import OptimizerEntries
 from gan_zero.zero.saving.snapshot import take_snapshot
@@ -93,6 +93,7 @@ class GANZero:
         self._loop = OwnLoop(state)
         state.observe(Peaks(state))
         state.use_loss_scale(settings.new_loss_scale())
+        frozen.note_start(state)
         registry.register(state)
         reference = weakref.ref(state)
         state.group.guard(lambda: (alive := reference()) is not None and not alive.closed)
@@ -197,11 +198,21 @@ class GANZero:
         return input_gradients(output, inputs, scale.scale if scale else 1.0)
 
     @uncompiled
-    def save(self, path: str | os.PathLike[str], extra: Any = None, *, loader: Any = None) -> None:
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        extra: Any = None,
+        *,
+        loader: Any = None,
+        exclude_frozen_parameters: bool = False,
+    ) -> None:
         """Collective: write a checkpoint directory, each rank its own shard.
 
         `extra` is rank 0's to keep, such as the schedulers' state dicts; `load` returns it. With a `loader`, such as
         torchdata's `StatefulDataLoader`, each rank's position in it is saved too.
+
+        `exclude_frozen_parameters` leaves out the weights that were not being trained at the start, and have not
+        changed since. `load` then checks that the model has the same ones.
         """
         state = self._state
         with state.group.together("zero.save(path)"):
@@ -210,17 +221,22 @@ class GANZero:
                 position = None if loader is None else loader_position.capture(loader, state.group.size, state.device)
                 state_dict, extra = state_dict_of(state.model), with_values(extra)
                 optimizers = {name: OptimizerEntries(player) for name, player in state.players.items()}
-        snapshot = take_snapshot(state, state_dict, optimizers)
+        snapshot = take_snapshot(state, state_dict, optimizers, exclude_frozen=exclude_frozen_parameters)
         snapshot.rank_state["loader"] = position
         snapshot.state["extra"] = extra
         self._loop.add_to(snapshot)
         state.writer.save(path, snapshot, background=state.settings.async_save)
 
     @uncompiled
-    def load(self, path: str | os.PathLike[str], *, loader: Any = None, weights_only: bool = True) -> Any:
+    def load(
+        self, path: str | os.PathLike[str], *, loader: Any = None, weights_only: bool = True, strict: bool = True
+    ) -> Any:
         """Collective: resume from a checkpoint of any stage and number of ranks. Returns the `extra` of `save`.
 
         With `weights_only=False`, `extra` may hold any pickled object: use it only on a checkpoint that you trust.
+
+        With `strict=False`, the weights and the optimizer state load wherever their names match, and a warning lists
+        what was missing or unexpected.
         """
         state = self._state
         state.writer.wait()
@@ -233,9 +249,17 @@ class GANZero:
         handout = Handout()
         with restore.loading_model(state.model, state.group, state) as loading:
             extra = reader.state("extra") if "extra" in reader.sections else None
-            optimizer_loading.check_players(state, reader)
-            load_into(state.model, handout.state_dict(reader, state.group))
-        restore.restore_snapshot(state, reader, handout)
+            loading.strict = strict
+            if strict:
+                optimizer_loading.check_players(state, reader)
+            missing, unexpected = load_into(state.model, handout.state_dict(reader, state.group), strict=strict)
+        is_other_model = not strict and state.group.agree("comparing the keys", bool(missing or unexpected))
+        if strict or (not is_other_model and partial.players_fit(state, reader)):
+            restore.restore_snapshot(state, reader, handout)
+        else:
+            faults = restore.restore_what_fits(state, reader, handout)
+            if state.group.rank == 0:
+                restore.warn_of_mismatch(reader, missing, unexpected, faults)
         with state.group.together("reading the rest of the checkpoint"):
             loading.fill_new_masters()
             handout.read_kept()
@@ -254,3 +278,8 @@ class GANZero:
 def state_of(zero: GANZero) -> ShardedState:
     """For the adapters in `frameworks`."""
     return zero._state  # noqa: SLF001
+
+
+def loop_of(zero: GANZero) -> OwnLoop:
+    """For the adapters that save `zero.ema` in checkpoints of their own."""
+    return zero._loop  # noqa: SLF001

@@ -41,9 +41,9 @@ def export(
     if output.is_dir() or output in reader.files:
         raise CheckpointError(f"{output} is a directory or a part of the checkpoint. Choose another name.")
     if not overwrite:
-        _require_absent(output)
+        require_absent(output)
 
-    with _atomic_file(output, overwrite) as file:
+    with atomic_file(output, overwrite) as file:
         if output.suffix == ".ckpt":
             _torch_save(to_lightning(reader, ema=ema, optimizers=optimizers, progress=progress), file, progress)
         elif output.suffix == ".safetensors":
@@ -104,7 +104,7 @@ def _torch_save(value: Any, file: ChecksummedFile, progress: bool) -> None:
 
 
 @contextlib.contextmanager
-def _atomic_file(path: Path, overwrite: bool) -> Iterator[ChecksummedFile]:
+def atomic_file(path: Path, overwrite: bool) -> Iterator[ChecksummedFile]:
     temporary = temporary_beside(path)
     with naming("write", path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -118,13 +118,13 @@ def _atomic_file(path: Path, overwrite: bool) -> Iterator[ChecksummedFile]:
                 try:
                     os.link(temporary, path)  # Unlike a rename, this fails if the name was taken meanwhile.
                 except OSError:  # It was, or the file system has no hard links.
-                    _require_absent(path)
+                    require_absent(path)
                     os.replace(temporary, path)
             sync_directory(path.parent)
         finally:
             temporary.unlink(missing_ok=True)
 
 
-def _require_absent(path: Path) -> None:
+def require_absent(path: Path) -> None:
     if os.path.lexists(path):
         raise CheckpointError(f"{path} exists. Choose another name, or pass `--force` to overwrite it.")

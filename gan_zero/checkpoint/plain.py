@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import importlib.metadata
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -28,6 +29,8 @@ def load_weights(
     With `submodule="generator"`, that part alone, with keys relative to it. With `ema=True`, averaged tensors take the
     place of live ones wherever there is an average. Where two averages overlap, name one by the path of the submodule
     that it follows: `ema="generator"`, or `ema=""` for the root.
+
+    If frozen weights were left out of the checkpoint, the dict lacks them, and a warning says so.
     """
     reader = Reader(path, weights_only=weights_only)
     selection = Selection.of(reader, submodule, ema)
@@ -111,12 +114,27 @@ class Selection:
     @classmethod
     def of(cls, reader: Reader, submodule: str | None, ema: bool | str) -> "Selection":
         model = reader.state("model")
-        aliases, extra, metadata = (model.get(entry) or {} for entry in ("aliases", "extra", "metadata"))
         prefix = f"{submodule}." if submodule else ""
         names = [name for name in model["keys"] if name.startswith(prefix)]
-        if submodule and not names and submodule not in metadata:
-            raise _no_such_submodule(reader, submodule, model["keys"])
+        if frozen := [name for name in model.get("frozen", ()) if name.startswith(prefix)]:
+            lacks = f"{reader.path} was saved with `exclude_frozen_parameters=True`, and lacks"
+            if not names:
+                raise CheckpointError(f'{lacks} all of "{submodule or ""}". Take it from where the run took it.')
+            warnings.warn(
+                f"{lacks} {listed(frozen, 3)}. Load the rest with `strict=False`, into a model that has those weights.",
+                stacklevel=4,
+            )
+        if submodule and not names and submodule not in (model.get("metadata") or {}):
+            raise _no_such_submodule(reader, submodule, [*model["keys"], *model.get("frozen", ())])
+        return cls.of_names(reader, names, ema, submodule, prefix)
 
+    @classmethod
+    def of_names(
+        cls, reader: Reader, names: list[str], ema: bool | str, submodule: str | None, prefix: str = ""
+    ) -> "Selection":
+        """`prefix` is taken off the names."""
+        model = reader.state("model")
+        aliases, extra, metadata = (model.get(entry) or {} for entry in ("aliases", "extra", "metadata"))
         first_names = {name: aliases.get(name, name) for name in names if name not in extra}
         averages = {}
         if isinstance(ema, str) or ema:
@@ -148,6 +166,10 @@ def read_tensors(reader: Reader, keys: Iterable[str], progress: bool = False) ->
             tensors[key] = reader.read(key)
             bar.update(tensors[key].nbytes)
     return tensors
+
+
+def listed(names: list[str], most: int = 20) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def byte_bar(label: str, total: int | None, shown: bool) -> tqdm:

@@ -36,6 +36,13 @@ def add_parsers(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]
     average = export.add_mutually_exclusive_group()
     average.add_argument("--ema", action="store_true", help="averaged weights in place of the live ones")
     average.add_argument("--ema-of", metavar="NAME", help="the same, from the EMA of this submodule alone")
+    export.add_argument(
+        "--adapter",
+        metavar="NAME",
+        nargs="?",
+        const="default",
+        help="only this LoRA adapter, or the default one; the output is then a folder for peft and diffusers",
+    )
     export.add_argument("--no-optimizers", action="store_true", help="leave optimizer state out of a .ckpt")
     export.add_argument("--force", action="store_true", help="overwrite the output if it exists")
     export.set_defaults(run=functools.partial(_on_one_save, _export))
@@ -69,7 +76,7 @@ def _inspect(arguments: argparse.Namespace) -> int:
             problems.append(str(error))
             return {}
 
-    trainer, players = section("trainer"), section("players")
+    trainer, players, model = section("trainer"), section("players"), section("model")
     print(printable(str(reader.path)))
     _print_table(
         [
@@ -78,6 +85,7 @@ def _inspect(arguments: argparse.Namespace) -> int:
             ("size", f"{readable_size(sum(files.values()))} in {_count(len(files), 'file')}"),
             ("sections", ", ".join(reader.sections) or "none"),
             *((name, trainer[name]) for name in ("epoch", "global_step") if name in trainer),
+            *_fine_tuning_rows(model),
         ]
     )
     print()
@@ -107,16 +115,24 @@ def _verify(arguments: argparse.Namespace) -> None:
 
 def _export(arguments: argparse.Namespace) -> None:
     from gan_zero.checkpoint import Reader
+    from gan_zero.checkpoint.adapter import export_from_checkpoint
     from gan_zero.checkpoint.export import export
     from gan_zero.checkpoint.paths import local_path
 
+    reader = Reader(arguments.checkpoint, weights_only=not arguments.trust)
+    ema = arguments.ema if arguments.ema_of is None else arguments.ema_of
+    if (name := arguments.adapter) is not None:
+        options = {"submodule": arguments.submodule, "ema": ema, "overwrite": arguments.force}
+        export_from_checkpoint(reader, arguments.output, name, **options)
+        print(f'Wrote the adapter "{printable(name)}" to {printable(arguments.output)}.')
+        return
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         export(
-            Reader(arguments.checkpoint, weights_only=not arguments.trust),
+            reader,
             arguments.output,
             submodule=arguments.submodule,
-            ema=arguments.ema if arguments.ema_of is None else arguments.ema_of,
+            ema=ema,
             optimizers=not arguments.no_optimizers,
             overwrite=arguments.force,
             progress=not arguments.quiet,
@@ -124,6 +140,15 @@ def _export(arguments: argparse.Namespace) -> None:
     for warning in caught:
         print(f"gan-zero: {printable(str(warning.message))}", file=sys.stderr)
     print(f"Wrote {printable(arguments.output)} ({readable_size(local_path(arguments.output).stat().st_size)}).")
+
+
+def _fine_tuning_rows(model: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if frozen := model.get("frozen"):
+        networks = ", ".join(dict.fromkeys(key.split(".")[0] if "." in key else "the root" for key in frozen))
+        elements = sum(math.prod(entry["shape"]) for entry in frozen.values())
+        yield "left out", f"{_count(len(frozen), 'frozen weight')} of {networks}, with {elements:,} elements"
+    for adapter in model.get("adapters", ()):
+        yield "adapter", f'"{adapter["name"]}" in {adapter["network"] or "the root"}'
 
 
 def _contents(reader: "Reader") -> list[tuple[Any, ...]]:

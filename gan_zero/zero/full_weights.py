@@ -37,14 +37,14 @@ def full_state_dict(module: nn.Module) -> dict[str, Any]:
         places = {key: identity(value) or key for key, value in entries.items()}
         for key, value in entries.items() if group.rank == 0 else ():
             if isinstance(value, Tensor) and places[key] not in copies:
-                copies[places[key]] = _copy_to_host(weight_behind(value))
+                copies[places[key]] = copy_to_host(weight_behind(value))
             state[key] = copies[places[key]] if isinstance(value, Tensor) else with_values(value)
     if group.rank == 0 and (metadata := torch_private.metadata_of(entries)) is not None:
         torch_private.set_metadata(state, metadata)
     return state
 
 
-def _copy_to_host(tensor: Tensor) -> Tensor:
+def copy_to_host(tensor: Tensor) -> Tensor:
     whole = tensor if (shard := shard_of(tensor)) is None else holder_of(shard).fetch(shard)
     return whole.detach().to("cpu", copy=True)
 

@@ -7,6 +7,7 @@ copy is made first, so that code sees what it would in plain torch.
 
 import contextlib
 import itertools
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,10 +17,12 @@ from torch.overrides import TorchFunctionMode
 
 from gan_zero import torch_private
 from gan_zero.checkpoint import CheckpointError
+from gan_zero.checkpoint.plain import listed
 from gan_zero.comm.group import Group
 from gan_zero.patching import patched
 from gan_zero.zero.gradients.placeholders import Placeholder
 from gan_zero.zero.layout import Slot
+from gan_zero.zero.saving import frozen
 from gan_zero.zero.saving.contents import fingerprint, is_dense
 from gan_zero.zero.saving.lazy import Lazy
 from gan_zero.zero.saving.on_demand import OnDemand, detaching_lazily, weight_behind
@@ -43,13 +46,18 @@ class _Copies(TorchFunctionMode):
         self.waiting: dict[int | None, dict[Tensor, Stored]] = {}  # By the target's storage.
         self.latest: dict[Tensor, Tensor] = {}  # What was last copied into each tensor of the model.
         self.into_shards: dict[str, str] = {}
+        self.left_out: dict[Tensor, frozen.LeftOut] = {}
         self._targets = {tensor for tensor in _tensors_of(model).values() if identity(tensor) is not None}
         self._by_identity = {identity(tensor): tensor for tensor in self._targets}
         self._holders = {holder_of(shard) for shard in shards_of(model.parameters())}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        target = self._target_of(*args[:2]) if func is Tensor.copy_ and len(args) > 1 else None
+        is_copy = func is Tensor.copy_ and len(args) > 1
+        if is_copy and isinstance(args[1], frozen.LeftOut) and (kept := self._of_model(args[0])) is not None:
+            self.left_out[kept] = args[1]
+            return args[0]
+        target = self._target_of(*args[:2]) if is_copy else None
         if target in self._targets and isinstance(args[1], Stored) and not args[1].is_edited:
             self.postpone(target, args[1].unread())
             return args[0]
@@ -87,10 +95,14 @@ class _Copies(TorchFunctionMode):
     def _target_of(self, target: Tensor, source: Any) -> Tensor | None:
         """The model's tensor, if this copy replaces all of its elements outside autograd, maybe through an alias."""
         is_plain = type(source) in (Tensor, nn.Parameter) and is_dense(source)
-        if not (is_plain or isinstance(source, Stored)) or (place := identity(target)) is None:
+        if not (is_plain or isinstance(source, Stored)) or identity(target) is None:
             return None
         if target.shape != source.shape or (target.requires_grad and torch.is_grad_enabled()):
             return None
+        return self._of_model(target)
+
+    def _of_model(self, target: Tensor) -> Tensor | None:
+        place = identity(target)
         if isinstance(target := weight_behind(target), nn.Parameter) or target in self._targets:
             return target
         lent = [holder.gathered.find(target) for holder in self._holders]
@@ -106,10 +118,12 @@ class Loading:
 
     def __init__(self, model: nn.Module, group: Group) -> None:
         self._model, self._group = model, group
+        self.strict = True  # Whether the model must have the values of the frozen weights that were left out.
         # All by name, as a conversion replaces the buffers.
         self._waiting: dict[str, Stored] = {}
         self._latest: dict[str, Tensor] = {}
         self._per_rank: dict[str, Stored] = {}
+        self._left_out: dict[str, frozen.LeftOut] = {}
         self._without_master: dict[Slot, Tensor] = {}
 
     def expect(self, saved: Mapping[str, Any]) -> None:
@@ -132,6 +146,7 @@ class Loading:
     def finish(self, state: ShardedState | None) -> None:
         """Collective: make the copies that still wait, each rank reading the elements that it holds."""
         tensors = _tensors_of(self._model)
+        self._check_left_out(state, tensors)
         if state is None:
             for name, stored in self._waiting.items():
                 write(tensors[name], stored)
@@ -150,6 +165,7 @@ class Loading:
                     state.weights.write(slot, source_of(source))
                 elif slot is not None:
                     _fill_master(slot, source)
+                    frozen.forget(state, slot)
                 if slot is not None and slot.player is None:
                     self._without_master[slot] = source
         state.weights.after_writes()
@@ -159,6 +175,19 @@ class Loading:
         """For parameters that have joined an optimizer since `finish`, as a callback's `on_fit_start` may have it."""
         for slot, source in self._without_master.items():
             _fill_master(slot, source)
+
+    def _check_left_out(self, state: ShardedState | None, tensors: Mapping[str, Tensor]) -> None:
+        names = [name for name in self._left_out if name in tensors and name not in self._latest]
+        if not (keys := frozen.differing(state, {tensors[name]: self._left_out[name] for name in names})):
+            return
+        fault = f"The checkpoint leaves out frozen weights, and the model has other values for {listed(keys, 3)}."
+        if self.strict:
+            raise CheckpointError(
+                f"{fault} Give the model the weights that the saved run started from before you load. To go on with "
+                "these, pass `strict=False`, or under Lightning set the module's `strict_loading = False`."
+            )
+        if self._group.rank == 0:
+            warnings.warn(f"{fault} It keeps its own.", stacklevel=2)
 
     def _read_attributes(self, copies: _Copies) -> None:
         """`assign=True`, and hooks that resize a buffer, put the state dict's own tensors into the modules."""
@@ -174,6 +203,7 @@ class Loading:
         names = {tensor: name for name, tensor in _tensors_of(self._model).items()}
         waiting = {target: stored for each in copies.waiting.values() for target, stored in each.items()}
         self._latest |= {names[target]: source for target, source in copies.latest.items() if target in names}
+        self._left_out |= {names[target]: entry for target, entry in copies.left_out.items() if target in names}
         shapes = {name: tensor.shape for tensor, name in names.items() if identity(tensor) is not None}
         self._latest = {name: source for name, source in self._latest.items() if source.shape == shapes.get(name)}
 

@@ -5,7 +5,7 @@ and where it holds a buffer, each rank writes its own copy.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from gan_zero import torch_private
 from gan_zero.checkpoint import CheckpointError, Deferred, Piece, Snapshot, buffer_key, weight_key
 from gan_zero.comm.group import Group
 from gan_zero.zero.layout import Slot
+from gan_zero.zero.saving import frozen
 from gan_zero.zero.saving.contents import digest, fingerprint, is_dense
 from gan_zero.zero.saving.on_demand import OnDemand, weight_behind, with_values
 from gan_zero.zero.saving.state_dict import identity
@@ -28,8 +29,10 @@ class _Entry(NamedTuple):
     origin: str  # The label of the weight, the name of the buffer, or a digest of the value.
 
 
-def add_model(state: ShardedState, state_dict: Mapping[str, Any], snapshot: Snapshot) -> None:
-    """Collective."""
+def add_model(
+    state: ShardedState, state_dict: Mapping[str, Any], snapshot: Snapshot, *, exclude_frozen: bool
+) -> Collection[Slot]:
+    """Collective. Returns the weights that it has left out."""
     rank, slots = state.group.rank, {_label(slot): slot for slot in state.slots.values()}
     with state.group.together("saving the state dict", error_type=CheckpointError):
         with OnDemand(state.model, state.group).block():
@@ -38,7 +41,11 @@ def add_model(state: ShardedState, state_dict: Mapping[str, Any], snapshot: Snap
         own = _describe(state, values)
         entries = of_rank_0(state.group, "comparing the state dicts", own)
         entries = entries | _unchanged_copies(state, values, own, entries)
+        omitted = frozen.find(state, private) if exclude_frozen else {}
 
+    weights = {key: slots[origin] for key, (kind, origin) in entries.items() if kind == "weight"}
+    left_out = {key: omitted[slot] for key, slot in weights.items() if slot in omitted}
+    entries = {key: entry for key, entry in entries.items() if key not in left_out}
     parameters = dict(state.model.named_parameters(remove_duplicate=False))
     buffers = dict(state.model.named_buffers())
     first_keys: dict[str, str] = {}
@@ -70,9 +77,11 @@ def add_model(state: ShardedState, state_dict: Mapping[str, Any], snapshot: Snap
         "extra": extra,
         "metadata": dict(torch_private.metadata_of(state_dict) or {}),
         "renamed": {key: name for key, name in live.items() if key != name and key not in aliases},
+        **({"frozen": left_out} if left_out else {}),
     }
     if rank and extra:
         snapshot.rank_state["extra"] = extra
+    return omitted
 
 
 def pieces_of(key: str, slot: Slot, data: Tensor | Deferred, group: Group) -> list[Piece]:

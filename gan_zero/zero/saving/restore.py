@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from gan_zero.checkpoint import HOOKED_OPTIMIZERS, CheckpointError, Reader, optimizer_states
+from gan_zero.checkpoint.plain import listed
 from gan_zero.comm.group import Group
 from gan_zero.zero.player import Player
-from gan_zero.zero.saving import loader_position, loaders, optimizer_loading, random_state
+from gan_zero.zero.saving import loader_position, loaders, optimizer_loading, partial, random_state
 from gan_zero.zero.saving.loading import Loading
 from gan_zero.zero.saving.stored import Handout, fingerprint_of_stored
 from gan_zero.zero.state import ShardedState
@@ -44,6 +45,35 @@ def restore_snapshot(
             _restore_player(player, players[name])
         if state.shared_scale is not None and "loss_scale" in reader.sections:
             state.shared_scale.restore(reader.state("loss_scale"))
+
+
+def restore_what_fits(state: ShardedState, reader: Reader, handout: Handout) -> list[str]:
+    """Collective: `restore_snapshot` for other optimizers than were saved. Returns what did not fit, as sentences."""
+    players = reader.state("players") if "players" in reader.sections else {}
+    faults = [f'Unexpected player "{name}".' for name in players if name not in state.players]
+    with state.group.together("loading the optimizers", error_type=CheckpointError):
+        states = {}
+        if players and HOOKED_OPTIMIZERS not in reader.sections:
+            saved = optimizer_states(reader, functools.partial(handout.tensor, reader))["optimizer_states"]
+            states = dict(zip(players, saved, strict=True))
+        for name, player in state.players.items():
+            if name not in states or not partial.load_by_parameter_name(player, players[name], states[name]):
+                faults.append(f'No saved optimizer fits "{name}", so it keeps its own state.')
+                continue
+            _restore_player(player, players[name])
+            before = {each for group in players[name]["param_groups"] for each in group["params"]}
+            if new := [slot.name for slot in player.slots.values() if slot.name not in before]:
+                faults.append(f'"{name}" has no optimizer state for {listed(new)}.')
+        if state.shared_scale is not None and "loss_scale" in reader.sections:
+            state.shared_scale.restore(reader.state("loss_scale"))
+    return faults
+
+
+def warn_of_mismatch(reader: Reader, missing: list[str], unexpected: list[str], others: list[str]) -> None:
+    faults = [f"Missing, and left as they were: {listed(missing)}."] if missing else []
+    faults += [f"Unexpected, and not loaded: {listed(unexpected)}."] if unexpected else []
+    if faults := faults + others:
+        warnings.warn(f"{reader.path} was loaded in part.\n  " + "\n  ".join(faults), stacklevel=4)
 
 
 def _restore_player(player: Player, saved: Mapping[str, Any]) -> None:

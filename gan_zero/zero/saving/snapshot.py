@@ -1,20 +1,28 @@
 """This rank's part of a checkpoint. The tensors are views of what it holds: nothing is gathered or copied."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from gan_zero.checkpoint import Snapshot
+import torch
+
+from gan_zero.checkpoint import Snapshot, ema_key
+from gan_zero.zero.layout import Slot
 from gan_zero.zero.player import Player
 from gan_zero.zero.saving import random_state
+from gan_zero.zero.saving.adapters import find_adapters
 from gan_zero.zero.saving.model_entries import add_model
 from gan_zero.zero.saving.optimizer_entries import OptimizerEntries, outline
-from gan_zero.zero.state import ShardedState
+from gan_zero.zero.state import AveragedWeights, ShardedState
 from gan_zero.zero.stepping.trial import class_name
 
 
 def take_snapshot(
-    state: ShardedState, state_dict: Mapping[str, Any], optimizers: Mapping[str, OptimizerEntries] | None
+    state: ShardedState,
+    state_dict: Mapping[str, Any],
+    optimizers: Mapping[str, OptimizerEntries] | None,
+    *,
+    exclude_frozen: bool = False,
 ) -> Snapshot:
     """Collective. `restore_snapshot` is its partner.
 
@@ -24,9 +32,12 @@ def take_snapshot(
     if any(average.is_applied for average in state.averages.values()):
         raise RuntimeError("The averaged weights would be saved as the live ones. Save outside `ema.applied()`.")
     snapshot = Snapshot([], rank_state={"random": random_state.capture(state.device)})
-    add_model(state, state_dict, snapshot)
-    for average in state.averages.values():
-        snapshot.pieces.extend(average.pieces())
+    omitted = add_model(state, state_dict, snapshot, exclude_frozen=exclude_frozen)
+    if adapters := find_adapters(state.model):
+        snapshot.state["model"]["adapters"] = adapters
+    for label, average in state.averages.items():
+        needless = {ema_key(label, slot.name) for slot in _equal_to_their_average(state, omitted, average)}
+        snapshot.pieces.extend(piece for piece in average.pieces() if piece.key not in needless)
     if optimizers is not None and state.players:
         snapshot.pieces.extend(piece for entries in optimizers.values() for piece in entries.pieces)
         snapshot.state["players"] = {
@@ -35,6 +46,16 @@ def take_snapshot(
         if state.shared_scale is not None:
             snapshot.state["loss_scale"] = state.shared_scale.saved()
     return snapshot
+
+
+def _equal_to_their_average(state: ShardedState, omitted: Collection[Slot], average: AveragedWeights) -> list[Slot]:
+    """Collective. A resumed average starts from the weights, so these need no saving."""
+    tensors = average.tensors
+    if not (slots := [slot for slot in omitted if slot.name in tensors]):
+        return []
+    moved = (slot for slot in slots if not torch.equal(own := tensors[slot.name], state.weights.read(slot).to(own)))
+    mask = state.group.agree("comparing the frozen weights with their average", sum(slot.bit for slot in moved))
+    return [slot for slot in slots if not slot.bit & mask]
 
 
 def _save_player(state: ShardedState, player: Player, entries: OptimizerEntries | None) -> dict[str, Any]:

@@ -46,22 +46,40 @@ def state_dict_of(model: nn.Module) -> Any:
     return entries
 
 
-def load_into(model: nn.Module, saved: Mapping[str, Any]) -> None:
-    """For a caller who has no `strict` to pass: the checkpoint may lack only what `state_dict` leaves out."""
+def load_into(model: nn.Module, saved: Mapping[str, Any], *, strict: bool = True) -> tuple[list[str], list[str]]:
+    """Returns the missing and the unexpected keys. The checkpoint may always lack what `state_dict` leaves out."""
     if not isinstance(model, Networks):
-        with explaining_mismatch(), _excusing_unsaved(model):
-            model.load_state_dict(saved)
-        return
-    if strays := [key for key in saved if key.partition(".")[0] not in model]:
-        raise _mismatch("", [f"{key} is only in the checkpoint" for key in strays])
+        return _load_network(model, "", saved, strict)
+    missing, unexpected = [], [key for key in saved if key.partition(".")[0] not in model]
+    if strict and unexpected:
+        raise _mismatch("", [f"{key} is only in the checkpoint" for key in unexpected])
     metadata = torch_private.metadata_of(saved) or {}
     for name, network in model.items():
         prefix = f"{name}."
         part = collections.OrderedDict((key[len(prefix) :], saved[key]) for key in saved if key.startswith(prefix))
         own = {path[len(prefix) :]: entry for path, entry in metadata.items() if f"{path}.".startswith(prefix)}
         torch_private.set_metadata(part, own)
-        with explaining_mismatch(name), _excusing_unsaved(network):
-            network.load_state_dict(part)
+        lacking, extra = _load_network(network, name, part, strict)
+        missing += [prefix + key for key in lacking]
+        unexpected += [prefix + key for key in extra]
+    return missing, unexpected
+
+
+def _load_network(network: nn.Module, name: str, saved: Mapping[str, Any], strict: bool) -> tuple[list[str], list[str]]:
+    seen = []  # An override of `load_state_dict` may return nothing.
+
+    def excuse_unsaved(module: nn.Module, keys: Any) -> None:
+        seen.append(keys)
+        if keys.missing_keys:
+            entries = state_dict_of(module)
+            keys.missing_keys[:] = [key for key in keys.missing_keys if key in entries]
+
+    with explaining_mismatch(name), contextlib.ExitStack() as stack:
+        if not torch_private.is_scripted(network):  # It takes no hooks.
+            stack.enter_context(network.register_load_state_dict_post_hook(excuse_unsaved))
+        result = network.load_state_dict(saved) if strict else network.load_state_dict(saved, strict=False)
+    keys = seen[-1] if seen else result
+    return getattr(keys, "missing_keys", []), getattr(keys, "unexpected_keys", [])
 
 
 def identity(value: Any) -> Hashable:
@@ -91,17 +109,6 @@ def explaining_mismatch(network: str = "") -> Iterator[None]:
         if not str(error).startswith(_TORCH_REFUSAL):
             raise
         raise _mismatch(network, _SIZE_MISMATCH.sub(reword, str(error)).split("\n\t")[1:]) from error
-
-
-def _excusing_unsaved(model: nn.Module) -> contextlib.AbstractContextManager[Any]:
-    def excuse(module: nn.Module, keys: Any) -> None:
-        if keys.missing_keys:
-            saved = state_dict_of(module)
-            keys.missing_keys[:] = [key for key in keys.missing_keys if key in saved]
-
-    if torch_private.is_scripted(model):  # It takes no hooks.
-        return contextlib.nullcontext()
-    return model.register_load_state_dict_post_hook(excuse)
 
 
 def _mismatch(network: str, faults: list[str]) -> MismatchError:

@@ -16,6 +16,7 @@ from gan_zero import torch_private
 from gan_zero.checkpoint import Reader, TensorInfo, buffer_key, weight_key
 from gan_zero.comm.group import Group
 from gan_zero.zero.saving.contents import digest, fingerprint, is_dense
+from gan_zero.zero.saving.frozen import LeftOut
 from gan_zero.zero.saving.lazy import Lazy
 from gan_zero.zero.weights.replicated import Source
 
@@ -96,6 +97,7 @@ class Handout:
             key = next(key for key in keys if key in reader.tensors)
             per_rank = key != keys[0] and any(buffer_key(other, name) in reader.tensors for other in others)
             entries[name] = tensors.setdefault(key, self.tensor(reader, key, per_rank=per_rank))
+        entries.update((name, LeftOut.of(name, saved)) for name, saved in model.get("frozen", {}).items())
         torch_private.set_metadata(entries, model["metadata"])
         return entries
 

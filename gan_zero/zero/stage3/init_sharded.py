@@ -135,7 +135,7 @@ class _Builder:
         )
 
     def release_unused(self) -> None:
-        """Collective: give up the shards of deleted modules, and of parameters that were replaced, as by weight norm."""
+        """Collective: give up the shards of deleted modules, and of replaced parameters, as under weight norm."""
         gc.collect()
         held = shards_of(param for _, module in self._alive() for param in module.parameters(recurse=False))
         in_use = self._coordinator.group.agree("the end of building", sum(1 << shard.index for shard in set(held)))

@@ -1,0 +1,123 @@
+"""Leaving frozen weights out of a checkpoint, and checking on loading that the model has them already.
+
+`requires_grad` at the time of a save says little: phases toggle it, and a hand-written average changes without it. So
+a weight counts as frozen if it was not being trained at the start, and still has the values that it had then. Those
+are values that the program provides by itself, and will provide again when it resumes.
+"""
+
+import weakref
+from collections.abc import Container, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gan_zero import torch_private
+from gan_zero.checkpoint import CheckpointError
+from gan_zero.zero.layout import Slot
+from gan_zero.zero.saving.contents import digest, is_dense
+from gan_zero.zero.saving.lazy import Lazy
+from gan_zero.zero.stage3.parameter import shard_of
+from gan_zero.zero.state import ShardedState
+
+_ELEMENTS_AT_ONCE = 2**20
+_MULTIPLIER, _MODULUS = 0x2545F4914F6CDD1D, 2**64
+
+_at_start: weakref.WeakKeyDictionary[ShardedState, dict[int, str]] = weakref.WeakKeyDictionary()  # By `Slot.bit`.
+
+
+class LeftOut(Lazy):
+    """In a loaded state dict, a weight that was not saved. Copying it into a parameter leaves that as it is."""
+
+    key: str
+    checksum: int
+
+    @classmethod
+    def of(cls, key: str, saved: Mapping[str, Any]) -> "LeftOut":
+        entry: Any = torch_private.make_wrapper_subclass(cls, saved["shape"], dtype=saved["dtype"], device="cpu")
+        entry.key, entry.checksum = key, saved["checksum"]
+        return entry
+
+    def values_or_raise(self) -> Tensor:
+        raise CheckpointError(
+            f"The loading code reads {self.key}, which is frozen and was left out of the checkpoint. Have it pass over "
+            "that entry."
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Frozen weight of shape {tuple(self.shape)}, left out of the checkpoint"
+
+
+def note_start(state: ShardedState) -> None:
+    """An optimizer that has no trainable parameter at all is only waiting for its turn."""
+    slots = [slot for slot in state.slots.values() if _is_ordinary(slot.param)] if state.players else []
+    training = {slot.player for slot in slots if slot.param.requires_grad} | {None}
+    _at_start[state] = {
+        slot.bit: digest(state.weights.read(slot)) for slot in slots if slot.player in training and _is_idle(slot)
+    }
+
+
+def forget(state: ShardedState, slot: Slot) -> None:
+    """Its values came from a checkpoint, and not from the program."""
+    _at_start.get(state, {}).pop(slot.bit, None)
+
+
+def find(state: ShardedState, private: Container[Slot]) -> dict[Slot, dict[str, Any]]:
+    """Collective: the frozen weights, each with what the checkpoint says in its place."""
+    at_start = _at_start.get(state, {})
+
+    def is_frozen(slot: Slot) -> bool:
+        return slot.bit in at_start and _is_idle(slot) and digest(state.weights.read(slot)) == at_start[slot.bit]
+
+    needed = sum(slot.bit for slot in state.slots.values() if slot in private or not is_frozen(slot))
+    needed = state.group.agree("finding the frozen weights", needed)
+    slots = [slot for slot in state.slots.values() if not slot.bit & needed]
+    return {
+        slot: {"shape": list(slot.shape), "dtype": slot.param.dtype, "checksum": checksum}
+        for slot, checksum in zip(slots, _checksums(state, slots), strict=True)
+    }
+
+
+def differing(state: ShardedState | None, expected: Mapping[Tensor, LeftOut]) -> list[str]:
+    """Collective: the keys of the weights that were left out, and that the model has other values for."""
+    if not expected:
+        return []
+    if state is not None and all(param in state.slots for param in expected):
+        found = _checksums(state, [state.slots[param] for param in expected])
+    else:
+        found = [_checksum(param.detach().reshape(-1), 0) % _MODULUS for param in expected]
+    return [entry.key for entry, checksum in zip(expected.values(), found, strict=True) if entry.checksum != checksum]
+
+
+def _is_ordinary(param: Tensor) -> bool:
+    """Not sparse, say, or of a library's class for quantized weights."""
+    return (
+        (type(param) is nn.Parameter or shard_of(param) is not None) and param.is_floating_point() and is_dense(param)
+    )
+
+
+def _is_idle(slot: Slot) -> bool:
+    return slot.player is None or not slot.param.requires_grad
+
+
+def _checksums(state: ShardedState, slots: Iterable[Slot]) -> list[int]:
+    """Collective: of the whole weights, from the slices of the first replica."""
+    own = [_checksum(state.weights.read(slot), slot.start) for slot in slots]
+    parts = state.group.collect("summing the frozen weights", own)[: state.group.shards.size]
+    return [sum(column) % _MODULUS for column in zip(*parts, strict=True)]
+
+
+def _checksum(elements: Tensor, start: int) -> int:
+    """A sum with a factor for each position, so that the slices of any layout add up to the same.
+
+    It is of the values rounded to bfloat16, so that a run may resume in that precision.
+    """
+    total = elements.new_zeros((), dtype=torch.int64)
+    for block in elements.split(_ELEMENTS_AT_ONCE):
+        factors = torch.arange(start + 1, start + 1 + len(block), device=block.device).mul_(_MULTIPLIER)
+        total += factors.bitwise_xor_(factors >> 32).mul_(block.bfloat16().view(torch.int16)).sum()
+        start += len(block)
+    return int(total)
