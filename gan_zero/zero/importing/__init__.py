@@ -1,0 +1,1 @@
+"""`gan-zero import`: from a checkpoint of stock DeepSpeed to ours. Start at `convert`."""
