@@ -39,6 +39,7 @@ class Strategy(Reporting, Checkpointing):
         async_save: A save returns once the shard is copied to the host, and writes it in the background.
         collective_timeout: A limit in seconds on the wait for a silent rank, or for one to enter a save, `gathered`
             and the like. By default, the process group's timeout is the only limit.
+        exclude_frozen_parameters: Checkpoints leave out the weights that the run neither trains nor changes.
         find_unused_parameters: Accepted as in `DDPStrategy`. Unused parameters always work.
     """
 
@@ -53,6 +54,7 @@ class Strategy(Reporting, Checkpointing):
         deepspeed_config: dict[str, Any] | str | None = None,
         async_save: bool = False,
         collective_timeout: float | None = None,
+        exclude_frozen_parameters: bool = False,
         accelerator: Any = None,
         parallel_devices: Any = None,
         cluster_environment: Any = None,
@@ -82,6 +84,7 @@ class Strategy(Reporting, Checkpointing):
             timeout=timeout,
             start_method=start_method,
         )
+        self.exclude_frozen_parameters = exclude_frozen_parameters
         self._accumulating = False
         self._changes = contextlib.ExitStack()
         self._launches_from_outside = start_method != "popen"
