@@ -64,6 +64,7 @@ def main() -> None:
     parser.add_argument("--stage", type=int, default=2)
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--out", type=Path, default=Path("runs/autoencoder.png"))
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # The `deepspeed` launcher passes it.
     options = parser.parse_args()
 
     pl.seed_everything(0, verbose=False)

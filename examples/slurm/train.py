@@ -45,6 +45,7 @@ def main() -> None:
     parser.add_argument("--stage", type=int, default=2)
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--outdir", type=Path, default=Path("runs/gan"))
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # The `deepspeed` launcher passes it.
     args = parser.parse_args()
 
     trainer = Trainer(

@@ -9,6 +9,7 @@ import torch
 from parity import SMALL, STAGES, assert_same, assert_same_optimizer, assert_same_weights, build, every_device, shard
 from plain_fp16 import FP16, TINY, PlainFp16, deepspeeds_scaler, tiny_loss, tiny_optimizers, update_scale
 from plain_torch import batches
+from pytorch_lightning.plugins import HalfPrecision
 
 import gan_zero
 from gan_zero.core import state_of
@@ -143,6 +144,35 @@ def test_a_static_scale_that_always_overflows_stops_the_run(ranks):
             (model.generator[0].bias.sum() * math.pi).backward()
 
     ranks(1).run(job)
+
+
+def test_a_rank_that_owns_nothing_of_a_player_checks_for_overflow_under_lightnings_default_dtype(ranks):
+    def job():
+        zero, model = start(2, optimizers=lambda m: {"bias": torch.optim.SGD([m.discriminator[-1].bias], 1.0)})
+        (bias := model.discriminator[-1].bias).data.zero_()
+        with HalfPrecision("16-true").forward_context(), zero.phase("bias") as optimizer:
+            zero.backward(bias.float().sum() * TINY)
+            optimizer.step()
+        return bias.item()
+
+    assert ranks(2).run(job) == [-TINY, -TINY]
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_replay_scaled_gradients(ranks):
+    def job():
+        schedule = {"phases": [{"name": player, "cuda_graph": True} for player in PLAYERS]}
+        fp16, data = {"enabled": True, "loss_scale": 2**26}, batches(COUNT, device="cuda")
+        plain = PlainFp16(build(device="cuda")[0], fp16)
+        zero, model = start(2, "cuda", fp16)
+        losses = {player: lambda batch, player=player: tiny_loss(model, player, *batch, 0) for player in PLAYERS}
+        for batch in data:
+            zero.run(schedule, losses, batch)
+            for player in PLAYERS:
+                plain.update(player, [tiny_loss(plain.model, player, *batch, 0)])
+        assert_equals(zero, model, plain)
+
+    ranks.on("cuda", 2).run(job)
 
 
 @every_device

@@ -64,7 +64,7 @@ def read_config(source: Any) -> dict[str, Any]:
             del config[key]
     for path, (harmless, complaint) in REFUSED.items():
         value = functools.reduce(_entry, path.split("."), config)
-        if not _is_off(value) and value not in harmless:
+        if not _is_off(value) and value not in harmless and _number(value) not in harmless:
             raise ValueError(f"`{path}` {complaint}")
     with patched(deepspeed.logger, isEnabledFor=lambda level: level >= logging.ERROR):  # It warns on every rank.
         fields = _zero_fields(config) | _precision_fields(config) | _gradient_fields(config)
@@ -128,6 +128,14 @@ def _closest(name: str, known: Collection[str]) -> str | None:
     return next(iter(difflib.get_close_matches(name[:100].lower(), known, n=1, cutoff=0.85)), None)
 
 
+def _number(value: Any) -> float:
+    """NaN if it is none. Templates that a shell fills in put numbers in quotes."""
+    try:
+        return math.nan if isinstance(value, bool) else value if isinstance(value, int) else float(value)
+    except (TypeError, ValueError):
+        return math.nan
+
+
 def _shown(value: Any) -> str:
     return printable(repr(value), 60)
 
@@ -151,13 +159,13 @@ def _zero_fields(config: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in (section := _section(config, _ZERO, _ZERO_SPELLINGS)).items():
         if (name := _ZERO_SPELLINGS[key]) in _SIZES:
             least = int(name == "reduce_bucket_size")
-            if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value < 2**63:
+            if not least <= (size := _number(value)) < 2**63:
                 raise ValueError(f"`{_ZERO}.{key}` must be a number of elements, {least} or more, not {_shown(value)}.")
-            values[name] = int(value)  # Scripts compute these, as in 0.9 * hidden_size**2.
+            values[name] = int(size)  # Scripts compute these, as in 0.9 * hidden_size**2.
         elif name in _OFFLOADS:
             options = _section(section, key, _OFFLOAD_OPTIONS, f"{_ZERO}.")
             values[name] = {option: options[option] for option in ("device", "pin_memory") if option in options}
-        elif name == "stage" and (isinstance(value, bool) or value not in (0, 1, 2, 3, *"0123")):
+        elif name == "stage" and _number(value) not in range(4):
             raise ValueError(f"`{_ZERO}.stage` must be 0, 1, 2 or 3, not {_shown(value)}.")
         elif name == "stage" or (name in ("cpu_offload", "cpu_offload_param") and value):
             values[name] = value
@@ -227,9 +235,9 @@ def _loss_scale(fp16: Any) -> LossScale:
 
 def _gradient_fields(config: Mapping[str, Any]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
-    if max_norm := config.get("gradient_clipping"):
-        if isinstance(max_norm, bool) or not isinstance(max_norm, int | float) or not 0 < max_norm <= math.inf:
-            raise ValueError(f"`gradient_clipping` must be a norm, or 0 for none, not {_shown(max_norm)}.")
+    if not (max_norm := _number(value := config.get("gradient_clipping") or 0)) >= 0:
+        raise ValueError(f"`gradient_clipping` must be a norm, or 0 for none, not {_shown(value)}.")
+    if max_norm:
         fields["gradient_clipping"] = float(min(max_norm, torch.finfo(torch.float32).max))
     if (name := config.get("communication_data_type")) is not None:
         if (dtype := {"fp32": torch.float32, "bf16": torch.bfloat16}.get(str(name).lower())) is None:

@@ -1,40 +1,32 @@
 """A DeepSpeed config under Lightning, and scripts under the `deepspeed` launcher."""
 
+import importlib
 import json
 import os
 import socket
 from unittest import mock
 
-import lightning.pytorch
 import pytest
 import pytorch_lightning as pl
 import torch
-from lightning_support import Scheduled, loader, trainer
+from lightning_support import PLAIN, Manual, Scheduled, loader, trainer
 from parity import SMALL, assert_same, assert_same_optimizer, assert_same_weights, build, train
 from plain_fp16 import FP16, TINY, PlainFp16, tiny_loss, tiny_optimizers
 from plain_torch import Plain, batches
 from processes import ROOT, run_python
 
 import gan_zero
-import gan_zero.lightning
 
 BF16 = {"bf16": {"enabled": True}, "zero_optimization": {"stage": 3}}
-both_namespaces = pytest.mark.parametrize(
-    ("namespace", "ours"), [(pl, gan_zero), (lightning.pytorch, gan_zero.lightning)]
-)
 
 
 def trainer_with(config, namespace=pl, ours=gan_zero, **options):
     return trainer(None, namespace, lambda **_: ours.GANZeroStrategy(deepspeed_config=config), **options)
 
 
-@both_namespaces
-def test_the_trainer_takes_the_configs_precision_unless_it_contradicts_it(ranks, namespace, ours):
-    names = namespace.__name__, ours.__name__
-
+@pytest.mark.parametrize("names", [("pytorch_lightning", "gan_zero"), ("lightning.pytorch", "gan_zero.lightning")])
+def test_the_trainer_takes_the_configs_precision_unless_it_contradicts_it(ranks, names):
     def job():
-        import importlib
-
         packages = [importlib.import_module(name) for name in names]
         for options in ({}, {"precision": "bf16-true"}):
             run = trainer_with(BF16, *packages, **options)
@@ -77,6 +69,20 @@ def test_an_fp16_file_trains_clips_and_resumes(ranks, stage, tmp_path):
         for optimizer, (name, plain_optimizer) in zip(run.optimizers, plain.optimizers.items(), strict=True):
             assert_same_optimizer(optimizer, plain_optimizer, rtol=1e-4, atol=2e-6 * TINY)
             assert run.strategy.sharded.players[name].own_scale.scale == plain.scalers[name].loss_scale
+
+    ranks(2).run(job)
+
+
+class ClippedByHand(Manual):
+    def on_before_optimizer_step(self, optimizer):
+        assert torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.02) > 0.02
+
+
+def test_a_manual_loop_is_clipped_after_its_own_clipping(ranks):
+    def job():
+        trainer(PLAIN).fit(expected := ClippedByHand(), loader(batches()))
+        trainer_with({"gradient_clipping": 0.02}).fit(module := Manual(), loader(batches()))
+        assert_same_weights(module, expected)
 
     ranks(2).run(job)
 
