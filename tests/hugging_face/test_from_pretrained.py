@@ -1,7 +1,9 @@
 """`from_pretrained` inside `init_sharded` and `configure_model` loads into shards."""
 
 import copy
+import io
 import os
+import sys
 import threading
 from unittest import mock
 
@@ -33,7 +35,7 @@ def assert_loaded(sharded, plain):
         assert ours.dtype == theirs.dtype and torch.equal(ours.cpu(), theirs), name
 
 
-def test_both_libraries_load_what_they_load_without_sharding(ranks, tmp_path):
+def test_both_libraries_load_what_they_load_without_sharding(two_ranks, tmp_path):
     for name, model in {"unet": unet(), "llama": llama()}.items():
         model.save_pretrained(tmp_path / name)
         model.save_pretrained(tmp_path / f"{name}-files", max_shard_size="20KB" if name == "unet" else "4KB")
@@ -57,10 +59,10 @@ def test_both_libraries_load_what_they_load_without_sharding(ranks, tmp_path):
                 assert torch.equal(loss_of(twin, 0), loss_of(plain, 0))
         assert "HF_DEACTIVATE_ASYNC_LOAD" not in os.environ
 
-    ranks(2).run(job, timeout=240)
+    two_ranks.run(job, timeout=240)
 
 
-def test_missing_weights_are_initialised_as_on_rank_0_in_whatever_order_a_rank_meets_them(ranks, tmp_path):
+def test_missing_weights_are_initialised_as_on_rank_0_in_whatever_order_a_rank_meets_them(two_ranks, tmp_path):
     llama(layers=1).save_pretrained(tmp_path)
 
     def job():
@@ -82,10 +84,10 @@ def test_missing_weights_are_initialised_as_on_rank_0_in_whatever_order_a_rank_m
         assert_loaded(loaded, plain)
         assert torch.equal(loss_of(loaded, 0), loss_of(plain, 0))
 
-    ranks(2).run(job, timeout=240)
+    two_ranks.run(job, timeout=240)
 
 
-def test_a_pipeline_loads_its_components_in_one_order_and_frees_those_that_are_dropped(ranks, tmp_path):
+def test_a_pipeline_loads_its_components_in_one_order_and_frees_those_that_are_dropped(two_ranks, tmp_path):
     small = {"block_out_channels": (8,), "norm_num_groups": 4, "layers_per_block": 1}
     blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",)}
     saved = diffusers.LDMPipeline(
@@ -109,10 +111,10 @@ def test_a_pipeline_loads_its_components_in_one_order_and_frees_those_that_are_d
         holding = [shard for shard in coordinator_of(kept).shards if shard.partition.tensor.numel()]
         assert len(holding) == len(list(kept.parameters()))
 
-    ranks(2).run(job, timeout=240)
+    two_ranks.run(job, timeout=240)
 
 
-def test_configure_model_loads_into_shards(ranks, tmp_path):
+def test_configure_model_loads_into_shards(two_ranks, tmp_path):
     unet().save_pretrained(tmp_path / "unet")
     llama().save_pretrained(tmp_path / "llama")
 
@@ -133,7 +135,7 @@ def test_configure_model_loads_into_shards(ranks, tmp_path):
         return trainer.predict(Module(), [0])[0]
 
     expected = [loss_of(unet().eval(), 0), loss_of(llama().eval(), 0)]
-    for losses in ranks(2).run(job, timeout=240):
+    for losses in two_ranks.run(job, timeout=240):
         torch.testing.assert_close(losses, expected)
 
 
@@ -156,7 +158,8 @@ def large(tmp_path_factory):
     return folder
 
 
-def test_a_rank_peaks_near_its_share_with_the_mapped_files_counted(fresh_ranks, large):
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_rank_peaks_near_its_share_with_the_mapped_files_counted(two_ranks, large):
     def job():
         with GANZero.init_sharded("cpu"):  # The imports and the first collective take memory too.
             UNet.from_pretrained(large / "unet"), Llama.from_pretrained(large / "llama", dtype=torch.bfloat16)
@@ -174,7 +177,7 @@ def test_a_rank_peaks_near_its_share_with_the_mapped_files_counted(fresh_ranks, 
                 found[cls.__name__, files] = peak, share, largest
         return found
 
-    for found in fresh_ranks(2).run(job, timeout=280):
+    for found in two_ranks.run(job, timeout=280):
         for peak, share, largest in found.values():
             assert 0.9 * share < peak < share + 2 * largest + 2 * LAYER_BYTES, found
 
@@ -195,7 +198,7 @@ def test_the_device_never_holds_more_than_the_share_and_a_layer(ranks, large):
     ranks.on("cuda", 2).run(job, timeout=280)
 
 
-def test_releasing_a_mapped_file_keeps_the_edits_of_its_tensors(ranks, tmp_path):
+def test_releasing_a_mapped_file_keeps_the_edits_of_its_tensors(two_ranks, tmp_path):
     safetensors.torch.save_file({str(n): torch.ones(300, 300) for n in range(4)}, tmp_path / "file")
 
     def job():
@@ -207,26 +210,30 @@ def test_releasing_a_mapped_file_keeps_the_edits_of_its_tensors(ranks, tmp_path)
             assert not whole_parameters(layers)
         return [layer.weight.mean().item() for layer in layers], tensors["3"].mean().item()
 
-    for means, edited in ranks(2).run(job):
+    for means, edited in two_ranks.run(job):
         assert [*means, edited] == pytest.approx([1, 1, 1, 4 / 3, 4 / 3])
 
 
-def test_a_state_dict_from_inside_the_block_can_be_used_by_one_rank_after_it(ranks):
+def test_a_network_runs_inside_the_block_and_before_training(two_ranks):
     def job():
-        with GANZero.init_sharded("cpu"):
+        def build():
+            torch.manual_seed(0)
             layers = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
-            nn.init.constant_(layers[0].weight, 1 / 3)
-            before = layers.state_dict()
-            layers.bfloat16()
-            after = layers.state_dict()
-        if dist.get_rank() == 1:
-            assert torch.equal(before["0.weight"], torch.full((4, 4), 1 / 3))
-            assert torch.equal(after["0.weight"], torch.full((4, 4), 1 / 3).bfloat16())
+            return layers, layers(torch.ones(4))
 
-    ranks(2).run(job)
+        with GANZero.init_sharded("cpu"):
+            layers, inside = build()
+            entries = layers.state_dict()
+            if dist.get_rank() == 1:  # Only a loader's state dict is lazy.
+                torch.save(entries, io.BytesIO())
+        after = layers(torch.ones(4))
+        GANZero(layers, {}, stage=3).close()
+        assert torch.equal(inside, build()[1]) and torch.equal(after, inside)
+
+    two_ranks.run(job)
 
 
-def test_what_cannot_be_sharded_as_it_comes_is_reported(ranks):
+def test_what_cannot_be_sharded_as_it_comes_is_reported(two_ranks):
     def job():
         with pytest.warns(UserWarning, match="another thread"), GANZero.init_sharded("cpu"):
             layer = nn.Linear(4, 4, device="meta")
@@ -247,4 +254,15 @@ def test_what_cannot_be_sharded_as_it_comes_is_reported(ranks):
         with pytest.raises(gan_zero.CollectiveError, match="different modules"), GANZero.init_sharded("cpu"):
             nn.Sequential(*(nn.Linear(4, 4, device="meta") for _ in range(1 + dist.get_rank()))).to_empty(device="cpu")
 
-    ranks(2).run(job)
+    two_ranks.run(job)
+
+
+def test_copies_are_sharded_if_their_originals_were_built_in_the_block(two_ranks):
+    def job():
+        outside = nn.Linear(4, 4)
+        with GANZero.init_sharded("cpu"):
+            plain, built = copy.deepcopy(outside), copy.deepcopy(nn.Linear(4, 4))
+            filled = copy.deepcopy(nn.Linear(4, 4, device="meta")).to_empty(device="cpu")
+            return [whole_parameters(module) for module in (plain, built, filled)]
+
+    assert two_ranks.run(job) == [[["weight", "bias"], [], []]] * 2

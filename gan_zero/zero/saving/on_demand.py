@@ -7,7 +7,6 @@ as they wait for that rank: when they ask for something themselves, enter a coll
 import contextlib
 import copy
 import functools
-import gc
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
@@ -67,34 +66,6 @@ class Detached(Lazy):
 def detaching_lazily() -> contextlib.AbstractContextManager[None]:
     """A context in which `state_dict` gathers nothing."""
     return patched(ShardedParameter, detach=lambda param: Detached.of(param))
-
-
-@contextlib.contextmanager
-def lazy_state_dicts(coordinator: Coordinator) -> Iterator[None]:
-    """Collective: a context in which any module's `state_dict` gathers only the entries that are used.
-
-    Loaders call it for its keys and shapes. Entries that outlive the context get their values at its end.
-    """
-    eager = nn.Module.state_dict
-
-    def state_dict(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        with detaching_lazily():
-            return eager(module, *args, **kwargs)
-
-    def without_values() -> list[tuple[Shard, Detached]]:
-        found = [(shard_of(each.param), each) for each in list(Detached.alive.values()) if each.loaded is None]
-        return [(shard, each) for shard, each in found if shard is not None and shard.owner is coordinator]
-
-    replace = functools.partial(_replace, coordinator.replace)
-    with patched(nn.Module, state_dict=state_dict), patched(coordinator, replace=replace):
-        yield
-    if without_values():
-        gc.collect()
-    kept = without_values()
-    mask = coordinator.group.agree("reading state dicts", sum({1 << shard.index for shard, _ in kept}))
-    values = {shard: coordinator.lend(shard) for shard in coordinator.shards if mask >> shard.index & 1}
-    for shard, detached in kept:
-        detached.loaded = values[shard]
 
 
 def weight_behind(value: Any) -> Any:

@@ -120,7 +120,8 @@ class Coordinator:
         require_not_exporting()
         for shard in shards:
             shard.uses += 1
-        wanted = self.prefetcher.request(tuple([shard.index for shard in shards]))
+        # The prefetcher knows only the weights of a finished model.
+        wanted = frozenset() if self.building else self.prefetcher.request(tuple([shard.index for shard in shards]))
         if wanted and wanted is self._prefetched:
             self.gathered.obtain(shards)
             return

@@ -5,12 +5,19 @@ The sharding itself, in `init_sharded`, knows nothing of them.
 
 import contextlib
 import importlib
+import inspect
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch import nn
+
 from gan_zero.patching import patched, patched_items
+from gan_zero.zero.saving.on_demand import detaching_lazily
+
+_LIBRARIES = ("accelerate.", "diffusers.", "peft.", "transformers.")
 
 
 def _skip(*args: Any, **kwargs: Any) -> None:
@@ -35,10 +42,30 @@ def loading_one_by_one() -> Iterator[Callable[[], None]]:
             stack.enter_context(patched(sys.modules[name], **remaining.pop(name)))
 
     with patched_items(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"), contextlib.ExitStack() as stack:
+        stack.enter_context(_lazy_state_dicts())
         if "diffusers" in sys.modules:
             stack.enter_context(_components_in_order())
         adapt()
         yield adapt
+
+
+def _lazy_state_dicts() -> contextlib.AbstractContextManager[None]:
+    """A loader calls `state_dict` for the keys and shapes, which would gather the whole model.
+
+    Other callers get the values, since they may go on to use them on one rank alone.
+    """
+    eager = nn.Module.state_dict
+
+    def state_dict(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        is_loading = any(
+            frame.f_code.co_name.startswith(("from_", "load_"))
+            and frame.f_globals.get("__name__", "").startswith(_LIBRARIES)
+            for frame, _ in traceback.walk_stack(inspect.currentframe())
+        )
+        with detaching_lazily() if is_loading else contextlib.nullcontext():
+            return eager(module, *args, **kwargs)
+
+    return patched(nn.Module, state_dict=state_dict)
 
 
 def _components_in_order() -> contextlib.AbstractContextManager[None]:

@@ -1,6 +1,7 @@
 """Stage 3: building a model straight into shards, or loading it into them."""
 
 import contextlib
+import copy
 import gc
 import threading
 import warnings
@@ -15,7 +16,7 @@ from gan_zero.comm.errors import CollectiveError
 from gan_zero.comm.group import Group
 from gan_zero.patching import patched
 from gan_zero.torch_private import own_parameters, set_own_parameters
-from gan_zero.zero.saving.on_demand import Detached, lazy_state_dicts
+from gan_zero.zero.saving.on_demand import Detached
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3 import hooks
 from gan_zero.zero.stage3.coordinator import Coordinator
@@ -51,8 +52,9 @@ def sharding_new_parameters(
             builder.watch(module)
 
     def on_copy(module: nn.Module, state: dict[str, Any]) -> None:
+        """A copy of a plain module, or one that is unpickled, is whole already and is left so."""
         set_state(module, state)
-        if any(param is not None for param in own_parameters(module).values()):
+        if any(param.is_meta or shard_of(param) for param in own_parameters(module).values() if param is not None):
             builder.watch(module)
 
     def on_use(shard: Shard) -> Tensor:
@@ -69,22 +71,27 @@ def sharding_new_parameters(
         stack.enter_context(patched(nn.Parameter, __new__=staticmethod(new_parameter)))
         stack.enter_context(patched(nn.Module, __setstate__=on_copy))
         stack.enter_context(patched(coordinator, building=True, lend=on_use))
-        with lazy_state_dicts(coordinator):
-            yield
-            builder.shard_the_rest()
+        yield
+        builder.shard_the_rest()
         coordinator.configure(settings, device, coordinator.shards)
     builder.release_unused()
+    coordinator.forget_traces()
 
 
 class _WatchedParameters(dict[str, Any]):
     """A module's own parameters. Loaders write into that dict directly, which no hook of torch's reports."""
 
     on_write: Callable[[str, Any], None]  # With the name, and what it held before.
+    on_copy: Callable[[], None]
 
     def __setitem__(self, name: str, value: Any) -> None:
         before = self.get(name)
         super().__setitem__(name, value)
         self.on_write(name, before)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        self.on_copy()
+        return {name: copy.deepcopy(param, memo) for name, param in self.items()}
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return dict, (), None, None, iter(self.items())
@@ -113,6 +120,7 @@ class _Builder:
         if self._is_own_thread():
             number, watched = len(self._modules), _WatchedParameters(params)
             watched.on_write = lambda name, before: self._on_write(_Place(number, name), before)
+            watched.on_copy = self._shard_waiting
             set_own_parameters(module, watched)
             self._modules.append(weakref.ref(module))
             for name in watched:
@@ -121,7 +129,7 @@ class _Builder:
     def stop_watching(self) -> None:
         for _, module in self._alive():
             if type(params := own_parameters(module)) is _WatchedParameters:
-                params.on_write = lambda name, before: None  # A shallow copy of the module shares it.
+                params.on_write = params.on_copy = lambda *_: None  # A shallow copy of the module shares it.
                 set_own_parameters(module, dict(params))
 
     def shard_the_rest(self) -> None:
@@ -150,7 +158,7 @@ class _Builder:
         if module is None or not self._is_own_thread() or not self._note(place, module):
             return
         if before is not None and before.is_meta:
-            self._shard(list(self._waiting))
+            self._shard_waiting()
         elif len(self._waiting) > 1:
             self._shard([each for each in self._waiting if each.module != place.module])
 
@@ -165,6 +173,10 @@ class _Builder:
             self._placed.add(param)
             hooks.install(module)
         return False
+
+    def _shard_waiting(self) -> None:
+        if self._waiting and self._is_own_thread():
+            self._shard(list(self._waiting))
 
     def _shard(self, ready: list[_Place]) -> None:
         """Collective: shard those that are ready on every rank. A loader that walks a set fills them in any order."""
