@@ -70,8 +70,10 @@ def _plan(arguments: argparse.Namespace) -> None:
             f'{count:,} parameters of "{printable(name)}" are frozen. '
             "If you thaw them, add their gradients and optimizer state."
         )
-    for name, obstacle in estimator.unsharded.items():
-        print(f'The optimizer of "{printable(name)}" keeps its whole state on every rank, as {obstacle}.')
+    for name in estimator.on_owners:
+        print(f'The optimizer of "{printable(name)}" keeps each tensor\'s state on one GPU. The table has the fullest.')
+    for name, coupling in estimator.unsharded.items():
+        print(f'The optimizer of "{printable(name)}" keeps its whole state on every rank, as {printable(coupling)}.')
 
 
 def _counts(text: str) -> list[int]:

@@ -78,6 +78,13 @@ def gather_uneven(group: Ranks, piece: Tensor, start: int, shape: torch.Size, de
     return whole.view(shape)
 
 
+def all_to_all(group: Ranks, flat: Tensor, sent: list[int], received: list[int]) -> Tensor:
+    """Send each rank its run of `flat`, and return the runs that they send here. The lists give the lengths."""
+    result = flat.new_empty(sum(received))
+    dist.all_to_all_single(result, flat, received, sent, group=group.process_group)
+    return result
+
+
 def broadcast(group: Group, tensors: Iterable[Tensor]) -> None:
     """Give every rank the values of rank 0."""
     if group.size == 1:

@@ -11,10 +11,12 @@ from torch.optim import Optimizer
 
 from gan_zero.torch_private import persistent_buffers
 from gan_zero.zero.deepspeed.stage3 import partition_elements
-from gan_zero.zero.layout import HALF, Slot, fill_buckets, widened
+from gan_zero.zero.layout import HALF, Slot, assign_owners, fill_buckets, widened
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3 import placement
 from gan_zero.zero.stepping import trial
+from gan_zero.zero.stepping.exchange import round_elements
+from gan_zero.zero.stepping.rehearsal import Rehearsal
 
 _PROBE_SHAPE = (2, 64, 96)  # One step on a matrix.
 
@@ -33,14 +35,18 @@ class Estimator:
     """Describes a module once, to answer for many settings. `averaged` names the submodules that have an `EMA`."""
 
     def __init__(self, module: nn.Module, optimizers: Mapping[str, Optimizer], averaged: Sequence[str] = ()) -> None:
-        self.unsharded: dict[str, str] = {}  # The players whose optimizers need whole tensors, each with the reason.
+        self.unsharded: dict[str, str] = {}  # The players whose optimizers couple their tensors, each with the reason.
+        self.on_owners: list[str] = []  # Those whose optimizers need whole tensors, one at a time.
         owners: dict[Tensor, tuple[str, float]] = {}
         for player, optimizer in optimizers.items():
             for group in optimizer.param_groups:
                 group.update({key: False for key in ("capturable", "fused") if group.get(key)})  # These need a GPU.
                 owners |= dict.fromkeys(group["params"], (player, _moments(player, optimizer, group)))
-            if obstacle := trial.examine(optimizer, torch.device("cpu")).obstacle:
-                self.unsharded[player] = obstacle
+            if (traits := trial.examine(optimizer, torch.device("cpu"))).obstacle:
+                if coupling := Rehearsal(optimizer, traits, torch.device("cpu")).at_start():
+                    self.unsharded[player] = coupling
+                else:
+                    self.on_owners.append(player)
         slots = {param: Slot(name, param, 0, param.shape, param) for name, param in module.named_parameters()}
         self._groups = {
             player: [[slots[p] for p in group["params"] if p in slots] for group in optimizer.param_groups]
@@ -85,6 +91,12 @@ class Estimator:
         # An optimizer that needs whole tensors gets its gradients, and any masters that are apart from the weights.
         copies = 1 + (settings.stage == 3 or is_half)
         stepping = max((4 * copies * self.elements(player) for player in self.unsharded), default=0)
+        for player, by_rank in self._owned(shards).items():
+            owned = [[self._parameters[param].elements for param in params] for params in by_rank]
+            # A round may overflow by one tensor. It is packed, received and unpacked.
+            largest = max((count for counts in owned for count in counts), default=0)
+            passing = min(max(map(sum, owned)), round_elements(self.elements(player), shards) + largest)
+            stepping = max(stepping, 4 * (copies * max(map(sum, owned)) + 2 * passing * (shards > 1)))
         gathers = settings.stage and not settings.offload_optimizer
         return max(reducing + weight, stepping if gathers else 0)
 
@@ -113,6 +125,7 @@ class Estimator:
             updated, masters = (share, stored) if stage else (param.elements, param.elements)
             copied = has_master or settings.offload_optimizer or weights_at == "host"
             moments = (param.elements if param.player in self.unsharded else updated) * param.moments * param.trainable
+            moments *= param.player not in self.on_owners
             counts[optimizer_at]["optimizer"] += (masters * copied + moments) * exact_size
             if not param.trainable:
                 continue
@@ -122,11 +135,33 @@ class Estimator:
                 held["device"] = max(held.get("device", 0), param.elements * (size + summed))
             for place, count in held.items():
                 gradients[place][param.player] += count
+        by_rank = zip(*self._owned(shards if stage else 1).values(), strict=True)
+        states = (sum(self._state_bytes(param, settings) for params in each for param in params) for each in by_rank)
+        counts[optimizer_at]["optimizer"] += max(states, default=0)
         for place in counts:
             counts[place]["gradients"] = max(gradients[place].values(), default=0)
         for kind, elements, dtype in self._buffers:
             counts["device"][kind] += elements * _converted(dtype, settings).itemsize
         return {place: {kind: math.ceil(count) for kind, count in kinds.items()} for place, kinds in counts.items()}
+
+    def _owned(self, shards: int) -> dict[str, list[list[Tensor]]]:
+        """For each player in `on_owners`, the parameters that each rank owns. Idle ranks may be left out."""
+        slots = {
+            player: [dataclasses.replace(slot) for group in self._groups[player] for slot in group]
+            for player in self.on_owners
+        }
+        everyone = [slot for each in slots.values() for slot in each]
+        ranks = min(shards, len(everyone) + 1)
+        owned: dict[str, list[list[Tensor]]] = {player: [[] for _ in range(ranks)] for player in slots}
+        for player, each in slots.items():
+            assign_owners(each, everyone, ranks)
+            for slot in each:
+                owned[player][slot.owner].append(slot.param)
+        return owned
+
+    def _state_bytes(self, tensor: Tensor, settings: Settings) -> float:
+        param = self._parameters[tensor]
+        return param.elements * param.moments * param.trainable * widened(_converted(param.dtype, settings)).itemsize
 
     def _place(self, settings: Settings, ranks: int) -> placement.Placement:
         """As in training, where a frozen network that has room stays whole once it has run twice."""
@@ -166,6 +201,8 @@ def _submodule(module: nn.Module, name: str) -> nn.Module:
 
 def _moments(player: str, optimizer: Optimizer, group: dict[str, object]) -> float:
     """Step a copy of the real optimizer, and weigh the state that it makes. Factored state is too small to count."""
+    if trial.is_a(optimizer, trial.FUSED_ADAM):  # Its kernel needs a GPU.
+        return 2.0
     values = torch.randn(_PROBE_SHAPE, generator=torch.Generator().manual_seed(0), device="cpu")
     try:
         param, state = trial.train_copy(optimizer, trial.trial_options(group), values)

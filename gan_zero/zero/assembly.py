@@ -6,7 +6,6 @@ buckets of their own, which one more engine lays out.
 
 import dataclasses
 import itertools
-import warnings
 from collections.abc import Mapping
 
 import torch
@@ -15,14 +14,13 @@ from torch.optim import Optimizer
 
 from gan_zero.checkpoint import Writer
 from gan_zero.comm import collectives, hybrid, launch
-from gan_zero.text import readable_size
 from gan_zero.torch_private import own_parameters
 from gan_zero.zero import checks, registry
 from gan_zero.zero.deepspeed.engine import start_engine
 from gan_zero.zero.gradients.all_reduce import Gradients
 from gan_zero.zero.gradients.overlapped import OverlappedGradients
 from gan_zero.zero.gradients.reduce_scatter import ShardedGradients
-from gan_zero.zero.layout import Slot, fill_buckets
+from gan_zero.zero.layout import Slot, assign_owners, fill_buckets
 from gan_zero.zero.optimizer import adopt, make_plain, player_of
 from gan_zero.zero.player import Player
 from gan_zero.zero.saving.optimizer_state import slice_existing
@@ -32,11 +30,13 @@ from gan_zero.zero.stage3 import placement
 from gan_zero.zero.stage3.parameter import shard_of
 from gan_zero.zero.stage3.weights import PartitionedWeights, converting, unshard
 from gan_zero.zero.state import ShardedState
+from gan_zero.zero.stepping.fused_adam import OnFusedAdam
 from gan_zero.zero.stepping.on_masters import OnMasters
+from gan_zero.zero.stepping.on_owners import OnOwners
 from gan_zero.zero.stepping.on_slices import OnSlices
 from gan_zero.zero.stepping.on_wholes import OnWholes
 from gan_zero.zero.stepping.presenter import Presenter
-from gan_zero.zero.stepping.trial import OptimizerTraits, examine
+from gan_zero.zero.stepping.trial import CPU_ADAM, FUSED_ADAM, OptimizerTraits, examine, is_a
 from gan_zero.zero.weights.flat_buffers import FlatWeights
 from gan_zero.zero.weights.replicated import Weights
 
@@ -65,6 +65,7 @@ def assemble(
     slots = checks.checked_slots(model, optimizers, settings)
     placement.check_names(model, settings)
     device = launch.resolve_device(device or next((p.device for p in model.parameters()), "cpu"))
+    _check_kernels(optimizers, settings, device)
     group = launch.join(device, settings.collective_timeout, process_group)
     group.require_same("model and optimizers", checks.facts(model, slots, optimizers, settings))
     if settings.stage > 1 or (settings.stage and settings.shard_size):
@@ -89,6 +90,7 @@ def assemble(
 def _follow(state: ShardedState) -> None:
     """Collective."""
     slots = checks.checked_slots(state.model, state.optimizers, state.settings)
+    _check_kernels(state.optimizers, state.settings, state.device)
     state.group.require_same("model and optimizers", checks.facts(state.model, slots, state.optimizers, state.settings))
     if any(average.is_applied for average in state.averages.values()):
         raise RuntimeError("The optimizers can't change inside `ema.applied()`. Leave it first.")
@@ -179,9 +181,10 @@ def _seat_players(state: ShardedState) -> None:
     for name, optimizer in state.optimizers.items():
         slots = [state.slots[param] for group in optimizer.param_groups for param in group["params"]]
         player = player_of(optimizer)
-        if player is not None and player in known and type(player.presenter) is _presenter_class(player.traits, slots):
+        kind = player and _presenter_class(state, optimizer, player.traits, slots)
+        if player is not None and player in known and type(player.presenter) is kind:
             player.presenter.player, joined = name, {*slots} - {*player.slots.values()}
-            player.attach(slots, state.weights, state.gradients)
+            _attach(state, player, slots)
             slice_existing(player, joined)
         else:
             known.discard(player)
@@ -199,24 +202,42 @@ def _seat_players(state: ShardedState) -> None:
 def _new_player(state: ShardedState, name: str, optimizer: Optimizer, slots: list[Slot]) -> Player:
     make_plain(optimizer)
     traits = examine(optimizer, torch.device("cpu") if state.settings.offload_optimizer else state.device)
-    player = Player(_presenter_class(traits, slots)(name, optimizer, traits, state.settings), state.weak_follow())
-    player.attach(slots, state.weights, state.gradients)
+    kind = _presenter_class(state, optimizer, traits, slots)
+    player = Player(kind(name, optimizer, traits, state.settings), state.weak_follow())
+    _attach(state, player, slots)
     adopt(player)
-    shard_size = state.group.shards.size
-    if traits.obstacle and state.settings.stage and shard_size > 1 and state.group.rank == 0:
-        size = sum(slot.shape.numel() * player.presenter.empty_master(slot).itemsize for slot in slots)
-        warnings.warn(
-            f'The optimizer of "{name}", {player.optimizer_class.__name__}, needs whole tensors: {traits.obstacle}. It '
-            f"trains exactly, but every rank keeps its whole state. That is {readable_size(size)} for each value that "
-            f"it stores per weight, where Adam would take {readable_size(size // shard_size)}. During its step, "
-            "every rank also holds this player's whole weights and gradients.",
-            stacklevel=2,
-        )
     return player
 
 
-def _presenter_class(traits: OptimizerTraits, slots: list[Slot]) -> type[Presenter]:
+def _attach(state: ShardedState, player: Player, slots: list[Slot]) -> None:
+    if isinstance(player.presenter, OnOwners):
+        assign_owners(slots, state.slots.values(), state.group.shards.size)
+    player.attach(slots, state.weights, state.gradients)
+
+
+def _presenter_class(
+    state: ShardedState, optimizer: Optimizer, traits: OptimizerTraits, slots: list[Slot]
+) -> type[Presenter]:
     slots = [slot for slot in slots if slot.shape.numel()]
     if traits.is_stock or all(slot.master is slot.param for slot in slots):
-        return OnMasters
-    return OnSlices if traits.obstacle is None and all(slot.sliced for slot in slots) else OnWholes
+        return OnFusedAdam if is_a(optimizer, FUSED_ADAM) else OnMasters
+    if not all(slot.sliced for slot in slots):
+        return OnWholes
+    if traits.obstacle is None:
+        return OnSlices
+    return OnOwners if state.group.shards.size > 1 else OnWholes
+
+
+def _check_kernels(optimizers: Mapping[str, Optimizer], settings: Settings, device: torch.device) -> None:
+    """DeepSpeed's optimizers hand their kernels bare addresses, so the masters must be where those kernels run."""
+    for name, optimizer in optimizers.items() if device.type == "cuda" else ():
+        if is_a(optimizer, CPU_ADAM) and not settings.offload_optimizer:
+            raise ValueError(
+                f'The optimizer of "{name}", DeepSpeedCPUAdam, runs on the host. Pass `offload_optimizer=True`, or use '
+                "`torch.optim.AdamW(..., fused=True)`."
+            )
+        if is_a(optimizer, FUSED_ADAM) and settings.offload_optimizer:
+            raise ValueError(
+                f'The optimizer of "{name}", FusedAdam, runs on the GPU, but `offload_optimizer` keeps its state on '
+                "the host. Use `torch.optim.AdamW(..., fused=True)` or `DeepSpeedCPUAdam`."
+            )

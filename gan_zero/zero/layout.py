@@ -1,6 +1,7 @@
 """Which elements of which parameter each rank owns."""
 
 import dataclasses
+import heapq
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -35,6 +36,8 @@ class Slot:
     offloaded: bool = False  # Stage 3: its partition is in host memory.
     # Where the owned elements lie in this rank's row of its bucket.
     row_offset: int = 0
+    # For an optimizer that needs it whole: the rank in `group.shards` that updates it. See `assign_owners`.
+    owner: int = -1
 
     @property
     def can_train(self) -> bool:
@@ -119,6 +122,23 @@ def assign_slots(model: nn.Module, optimizers: Mapping[str, Optimizer]) -> dict[
                 )
             slot.player = player
     return slots
+
+
+def assign_owners(slots: Iterable[Slot], everyone: Iterable[Slot], ranks: int) -> None:
+    """Give each of a player's tensors that has no owner yet, the largest first, to the rank that has least of it.
+
+    Ties go to the rank that has least of all players. Frozen tensors come last, as they may never have any state.
+    """
+    slots, loads = list(slots), [[0, 0, rank] for rank in range(ranks)]
+    for place, counted in enumerate((slots, everyone)):
+        for slot in counted:
+            if slot.owner >= 0:
+                loads[slot.owner][place] += slot.shape.numel()
+    heapq.heapify(loads)
+    for slot in sorted(slots, key=lambda slot: (not slot.param.requires_grad, -slot.shape.numel())):
+        if slot.owner < 0:
+            of_player, of_all, slot.owner = loads[0]
+            heapq.heapreplace(loads, [of_player + slot.shape.numel(), of_all + slot.shape.numel(), slot.owner])
 
 
 def parts_at_stage_3(ranks: int) -> int:

@@ -25,7 +25,7 @@ _ATTRIBUTES = ("defaults", "param_groups", "state")  # We use these ourselves, e
 class PlayerOptimizer(Optimizer):
     """Its groups hold the model's real parameters, so schedulers, toggling and monitors need no change.
 
-    Above stage 0, `state[parameter]` holds this rank's flat slice of each moment, unless it needs whole tensors.
+    Above stage 0, `state[parameter]` holds this rank's flat slice of each moment, or the whole ones on their owner.
     """
 
     # Methods work on `_player.optimizer`, since `self` may be Lightning's wrapper, which has a subclass of this class.
@@ -37,6 +37,7 @@ class PlayerOptimizer(Optimizer):
         if args and (args[0] is None or callable(args[0])):
             kwargs["closure"], args = args[0], args[1:]
         optimizer_state.slice_assigned(self._player)
+        self._player.presenter.has_arguments = bool(args or kwargs.keys() - {"closure"})
         with self._player.observer.watching_step(self._player.name):
             return self._player.step(*args, **kwargs)
 
@@ -125,9 +126,16 @@ def _presented(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _presented_getter(getter: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Whole state needs no help, and one rank must be able to read a property alone."""
+    """One rank must be able to read a property alone, so whole weights are not gathered for it."""
     presented = _presented(getter)
-    return lambda self: (presented if isinstance(self._player.presenter, OnSlices) else getter)(self)
+
+    def get(self: Any) -> Any:
+        if isinstance(presenter := self._player.presenter, OnSlices):
+            return presented(self)
+        with presenter.for_property():
+            return getter(self._player.optimizer)
+
+    return get
 
 
 @contextlib.contextmanager

@@ -225,7 +225,7 @@ def test_an_optimizer_that_needs_whole_tensors_is_named(capsys):
     Path("faulty.py").write_text(FAULTY)
     text = plan(capsys, "faulty.py:Factored", "in_features=1000", "out_features=1000", "--precision", "32-true")
     assert re.search(r"stage 0 +8.0 MB", text)
-    assert "stage 3" in text and "keeps its whole state on every rank, as it calls" in text
+    assert "stage 3" in text and "keeps each tensor's state on one GPU" in text
 
 
 @pytest.mark.parametrize(

@@ -135,10 +135,10 @@ def test_optimizers_that_are_not_elementwise(ranks, stage, name):
     def job():
         with warnings.catch_warnings(record=True, action="always") as notices:
             check(stage, optimizers=for_both(NOT_ELEMENTWISE[name]))
-        return [str(notice.message) for notice in notices if "needs whole tensors" in str(notice.message)]
+        return [str(notice.message) for notice in notices if "keeps its whole state" in str(notice.message)]
 
     first, second = ranks(2).run(job)
-    assert (len(first), second) == (2 if stage else 0, [])
+    assert (len(first), second) == (2 if stage and name == "ClippingAdam" else 0, [])
     assert all(name in notice and "for each value that it stores" in notice for notice in first)
 
 

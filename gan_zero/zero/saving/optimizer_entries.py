@@ -30,7 +30,7 @@ class OptimizerEntries:
             id(value): slot
             for slot, each, _ in optimizer_state.entries(player)
             for value in each.values()
-            if not player.presenter.slices_state(slot) and value.layout == torch.strided
+            if not player.presenter.shards_state(slot) and value.layout == torch.strided
         }
         with optimizer_state.as_in_plain_torch(player, lazily=True):
             make = functools.partial(player.optimizer_class.state_dict, optimizer)

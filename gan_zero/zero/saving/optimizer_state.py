@@ -52,7 +52,7 @@ def whole_entries(player: Player) -> dict[str, tuple[dict[str, torch.dtype], dic
     mine = {
         slot.name: ({key: value.dtype for key, value in each.items()}, _on_cpu(whole))
         for slot, each, whole in entries(player)
-        if slot.start == 0 and slot.size and player.group.replicas.rank == 0
+        if (held := player.presenter.held(slot)).start == 0 and held.size and player.group.replicas.rank == 0
     }
     found = player.group.collect(f'listing the optimizer state of "{player.name}"', mine)
     return {name: entry for part in found for name, entry in part.items()}
@@ -61,12 +61,12 @@ def whole_entries(player: Player) -> dict[str, tuple[dict[str, torch.dtype], dic
 def gather(player: Player, *, lazily: bool = False) -> Any:
     """The state that the plain optimizer would have. `lazily`, an entry is gathered only if it is used as a whole."""
     presenter, held = player.presenter, player.optimizer.state
-    if not any(map(presenter.slices_state, player.slots.values())):
+    if not any(map(presenter.shards_state, player.slots.values())):
         return held
     player.group.meet("optimizer.state_dict()")
     described = whole_entries(player)
     state: Any = collections.defaultdict(dict, loose_entries(held))
-    for slot in player.slots.values():
+    for slot in map(presenter.held, player.slots.values()):
         if slot.name in described:
             dtypes, whole = described[slot.name]
             state[slot.param].update(copy.deepcopy(whole))
@@ -192,7 +192,9 @@ def _beside(param: Tensor, value: Tensor) -> Tensor:
 
 def has_own_code(player: Player, method: Literal["state_dict", "load_state_dict"]) -> bool:
     """Whether the user has overridden or hooked that method."""
-    is_overridden = getattr(player.optimizer_class, method) is not getattr(Optimizer, method)
+    function = getattr(player.optimizer_class, method)
+    # DeepSpeed's override only keeps the state in float32, as we do anyway.
+    is_overridden = function is not getattr(Optimizer, method) and function.__module__ != "deepspeed.ops.cpu_optimizer"
     return is_overridden or method in vars(player.optimizer) or torch_private.has_hooks(player.optimizer, method)
 
 
@@ -246,7 +248,7 @@ def _restore(
 ) -> None:
     """Set one parameter's state, on the devices and in the dtypes that torch's own loading would choose."""
     presenter = player.presenter
-    if not presenter.holds_state(slot):
+    if not (saved := presenter.kept_entries(slot, gather_slices_in(dict(saved)))):
         return
     sliced, empty = presenter.slices_state(slot), presenter.empty_master(slot)
     like = slot.master  # For its memory format.
@@ -265,10 +267,9 @@ def _restore(
             on_host = key in ("step", "mu_product") and not (group.get("fused") or group.get("capturable"))
             on_host &= not issubclass(player.optimizer_class, torch.optim.ASGD)
             dtype = empty.dtype if value.ndim and value.is_floating_point() and key != "step" else value.dtype
-            whole = value.whole() if isinstance(value, Slice) else value
-            state[key] = whole.to("cpu" if on_host else empty.device, dtype, copy=True)
+            state[key] = value.to("cpu" if on_host else empty.device, dtype, copy=True)
         else:
-            state[key] = _moved(gather_slices_in(value), empty.device)
+            state[key] = _moved(value, empty.device)
 
 
 def _describe(player: Player, slot: Slot, state: Mapping[str, Any], maybe_sliced: bool) -> dict[str, Any]:
@@ -277,7 +278,11 @@ def _describe(player: Player, slot: Slot, state: Mapping[str, Any], maybe_sliced
     for key, value in state.items():
         if not isinstance(value, Tensor) or key in player.traits.whole_entries:
             continue
-        if isinstance(value, Slice) and value.elements.slot is slot and value.shape == slot.shape:
+        if (
+            isinstance(value, Slice)
+            and value.elements.slot is player.presenter.held(slot)
+            and value.shape == slot.shape
+        ):
             described[key] = _own_elements(value.elements.settle())
         elif value.shape == slot.shape:
             described[key] = PerElement(source_of(gather_slices_in(value)), value.dtype)

@@ -20,8 +20,8 @@ class OnMasters(Presenter):
         self._updated: list[Slot] = []
         self._hidden: tuple[Any, list[list[Tensor]]] | None = None  # The state, and each group's parameters.
 
-    def holds_state(self, slot: Slot) -> bool:
-        return slot.master is not None
+    def kept_entries(self, slot: Slot, entries: dict[str, Any]) -> dict[str, Any]:
+        return {} if slot.master is None else entries
 
     def _show(self, pieces: Pieces | None) -> None:
         pieces = self._collect() if pieces is None else pieces

@@ -1,4 +1,4 @@
-"""An optimizer that needs whole tensors: every rank holds its whole state, and makes the whole update."""
+"""An optimizer that needs all its tensors at once: every rank holds its whole state, and makes the whole update."""
 
 import contextlib
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ class OnWholes(Presenter):
             for slot in self.slots:
                 values = None if slot in self._in_place else self._whole(slot, slot.master)
                 gradient = self._whole(slot, self._pieces[slot]) if slot in self._pieces else None
-                stack.enter_context(_holding(slot.param, values, gradient))
+                stack.enter_context(holding(slot.param, values, gradient))
             self._stack = stack.pop_all()
 
     def _whole(self, slot: Slot, piece: Tensor | None) -> Tensor:
@@ -70,7 +70,7 @@ class OnWholes(Presenter):
 
 
 @contextlib.contextmanager
-def _holding(param: Tensor, values: Tensor | None, gradient: Tensor | None) -> Iterator[None]:
+def holding(param: Tensor, values: Tensor | None, gradient: Tensor | None) -> Iterator[None]:
     """Make this a plain parameter with that gradient and, if there are any, those values."""
     cls, data, before = type(param), raw_data(param), param.grad
     param.grad = None

@@ -3,7 +3,8 @@
 | The optimizer is | It is shown | By |
 |---|---|---|
 | Torch's own and elementwise, or unsharded | Plain tensors: this rank's flat slices of the masters | `on_masters` |
-| Not elementwise | Its real parameters, holding the whole masters | `on_wholes` |
+| Not elementwise, but one tensor at a time | This rank's own parameters, holding the whole masters | `on_owners` |
+| Not elementwise, and couples its tensors | All its parameters, holding the whole masters | `on_wholes` |
 | Anything else | `Slice`s, which stay exact whatever is done to them | `on_slices` |
 """
 
@@ -29,6 +30,7 @@ class Presenter:
     def __init__(self, player: str, optimizer: Optimizer, traits: OptimizerTraits, settings: Settings) -> None:
         self.player, self.optimizer, self.traits, self.settings = player, optimizer, traits, settings
         self.is_closed = False
+        self.has_arguments = False  # Whether the coming step has any, besides a closure.
         self._is_shown = self._is_bypassed = False
 
     def attach(self, slots: Sequence[Slot], weights: Weights, gradients: Gradients) -> None:
@@ -69,6 +71,10 @@ class Presenter:
         """Around any method of the optimizer's own but `step`, such as a schedule-free optimizer's `eval`."""
         return self.presenting() if self._helps_methods() and not self.is_running else contextlib.nullcontext()
 
+    def for_property(self) -> contextlib.AbstractContextManager[None]:
+        """Around a property of the optimizer's own, unless it is treated as a method."""
+        return contextlib.nullcontext()
+
     @property
     def is_running(self) -> bool:
         """Whether the optimizer's own code has been called, and has not returned."""
@@ -84,8 +90,17 @@ class Presenter:
         """Whether a rank holds only its own elements of the entries that have one for each of the parameter's."""
         return slot.sliced
 
-    def holds_state(self, slot: Slot) -> bool:
-        return True
+    def shards_state(self, slot: Slot) -> bool:
+        """Whether a rank lacks some of it, because it is sliced or because another rank owns it."""
+        return self.slices_state(slot)
+
+    def held(self, slot: Slot) -> Slot:
+        """The slot, with the range of the elements whose state this rank holds."""
+        return slot
+
+    def kept_entries(self, slot: Slot, entries: dict[str, Any]) -> dict[str, Any]:
+        """Those of a parameter's entries that this rank holds, whole or in part."""
+        return entries
 
     def is_per_element(self, slot: Slot, key: str, value: Any) -> bool:
         shape = (slot.size,) if self.slices_state(slot) else slot.shape

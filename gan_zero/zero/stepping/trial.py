@@ -7,6 +7,7 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,15 +22,13 @@ from gan_zero.zero.stepping import operators
 
 _TORCH = ("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
 # Known to be elementwise. DeepSpeed's are here by name, as their kernels are no operators and so can't be judged.
-_STOCK = {
-    *(f"torch.optim.{name.lower()}.{name}" for name in _TORCH),
-    "deepspeed.ops.adam.cpu_adam.DeepSpeedCPUAdam",
-    "deepspeed.ops.adam.fused_adam.FusedAdam",
-}
+CPU_ADAM, FUSED_ADAM = "deepspeed.ops.adam.cpu_adam.DeepSpeedCPUAdam", "deepspeed.ops.adam.fused_adam.FusedAdam"
+_STOCK = {*(f"torch.optim.{name.lower()}.{name}" for name in _TORCH), CPU_ADAM, FUSED_ADAM}
 _STOCK_WHOLE_ENTRIES = frozenset(("step", "mu_product", "eta", "mu"))
 _BOOKKEEPING = ("zero_grad", "state_dict", "load_state_dict", "add_param_group")
 _SHAPE = (67, 71)  # Above the size at which 8-bit optimizers begin to work in blocks.
 _STEPS = 2
+REFERS_TO_PARAMETERS = "it refers to its parameters outside its groups"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +45,11 @@ def class_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
+def is_a(optimizer: Optimizer, *names: str) -> bool:
+    """`isinstance`, for classes that need not have been imported."""
+    return any(class_name(base) in names for base in type(optimizer).__mro__)
+
+
 def own_methods(cls: type) -> set[str]:
     """Those that neither torch nor a stock optimizer wrote, and that may work on weights or state."""
     return {
@@ -58,11 +62,10 @@ def own_methods(cls: type) -> set[str]:
 
 
 def examine(optimizer: Optimizer, device: torch.device) -> OptimizerTraits:
-    cls = type(optimizer)
-    if any(class_name(base) in _STOCK for base in cls.__mro__) and not own_methods(cls):
+    if is_a(optimizer, *_STOCK) and not own_methods(type(optimizer)):
         return OptimizerTraits(is_stock=True, whole_entries=_STOCK_WHOLE_ENTRIES)
-    if _refers_to_parameters(optimizer):  # A copy of it would step on the real ones.
-        return OptimizerTraits(obstacle="it refers to its parameters outside its groups", drives_closure=True)
+    if refers_to_parameters(optimizer):  # A copy of it would step on the real ones.
+        return OptimizerTraits(obstacle=REFERS_TO_PARAMETERS, drives_closure=True)
     watch, whole_entries = _Watch(), {"step"}
     random = torch.Generator().manual_seed(0)
     values = torch.randn(_STEPS + 1, *_SHAPE, generator=random, dtype=torch.float32, device="cpu").to(device)
@@ -85,6 +88,28 @@ def trial_options(group: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
+def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
+    return {k: v for k, v in vars(optimizer).items() if k not in ("step", "state", "param_groups", "_player")}
+
+
+def empty_copy(optimizer: Optimizer, cls: type[Optimizer]) -> Any:
+    """Of that class, with no groups, state or hooks."""
+    trial: Any = object.__new__(_without_finalizer(cls))
+    attributes = own_attributes(optimizer)
+    memo = {id(value): value for value in attributes.values() if inspect.ismodule(value)}  # Such as a kernel's.
+    memo[id(optimizer)] = trial  # A scheduler that the optimizer holds must step the copy.
+    for name, value in attributes.items():
+        vars(trial)[name] = type(value)() if name.endswith("_hooks") else copy.deepcopy(value, memo)
+    trial.param_groups, trial.state = [], collections.defaultdict(dict)
+    return trial
+
+
+@functools.cache
+def _without_finalizer(cls: type) -> type:
+    """A copy shares any native handle with the original, so it must not free it."""
+    return type(cls.__name__, (cls,), {"__del__": lambda self: None})
+
+
 def train_copy(
     optimizer: Optimizer,
     options: dict[str, Any],
@@ -92,15 +117,8 @@ def train_copy(
     step: Callable[[Optimizer, Tensor], object] = lambda trial, param: trial.step(),
 ) -> tuple[Tensor, dict[str, Any]]:
     """Step a copy on one parameter. `values` holds its start, and then each step's gradient."""
-    param, cls = nn.Parameter(values[0].clone()), type(optimizer)
-    # The copy shares any native handle with the original, so it must not free it.
-    trial: Any = object.__new__(type(cls.__name__, (cls,), {"__del__": lambda self: None}))
-    memo = {id(optimizer): trial}  # A scheduler that the optimizer holds must step the copy.
-    for name, value in vars(optimizer).items():
-        if name not in ("step", "state", "param_groups"):
-            vars(trial)[name] = type(value)() if name.endswith("_hooks") else copy.deepcopy(value, memo)
+    param, trial = nn.Parameter(values[0].clone()), empty_copy(optimizer, type(optimizer))
     trial.param_groups = [{**copy.deepcopy(options), "params": [param]}]
-    trial.state = collections.defaultdict(dict)
     # Some optimizers, Adagrad for one, make their state in the constructor.
     for model, state in list(optimizer.state.items())[:1]:
         for key, value in state.items():
@@ -153,10 +171,10 @@ def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in torch_private.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def _refers_to_parameters(optimizer: Optimizer) -> bool:
+def refers_to_parameters(optimizer: Optimizer) -> bool:
     """Such as a list of them, a mapping keyed by them or their `id`, or their module."""
     ids = {id(param) for group in optimizer.param_groups for param in group["params"]}
-    held = [value for name, value in vars(optimizer).items() if name not in ("state", "param_groups")]
+    held = list(own_attributes(optimizer).values())
     held += [value for group in optimizer.param_groups for key, value in group.items() if key != "params"]
     held += [key for key in optimizer.state if not isinstance(key, Tensor)]
     return any(

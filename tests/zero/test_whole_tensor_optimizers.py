@@ -1,0 +1,358 @@
+"""Optimizers that need whole tensors: each tensor's state on one rank, unless the optimizer couples its tensors."""
+
+import copy
+import functools
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from parity import assert_same, assert_same_optimizer, assert_same_weights, build, check, every_device, shard
+from plain_torch import Pair, Plain, alternate, mlp
+from saved_runs import start, tensors_of
+from torch import nn, optim
+from torch.profiler import ProfilerActivity, profile
+
+import gan_zero
+from gan_zero.checkpoint import Reader, to_lightning
+from gan_zero.comm import collectives
+from gan_zero.memory.estimate import Estimator
+from gan_zero.zero.layout import Slot, assign_owners
+from gan_zero.zero.settings import Settings
+from gan_zero.zero.stepping import rehearsal, trial
+
+CPU = torch.device("cpu")
+EXACT = {"rtol": 0, "atol": 0}
+
+
+class Came(optim.Optimizer):
+    """After Luo et al., 2023: factored second moments, and a factored confidence in the momentum."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.02})
+
+    @property
+    def supports_flat_params(self):
+        return False
+
+    @property
+    def energy(self):
+        return sum(self.state[p]["mean"].square().sum() for p in self.param_groups[0]["params"])
+
+    def normalize(self):
+        total = self.energy.sqrt()
+        for state in self.state.values():
+            state["mean"] = state["mean"] / total
+
+    def scale_of(self, state, name, squares):
+        squares = squares.reshape(len(squares), -1) + 1e-6
+        rows = state.setdefault(f"{name}_rows", squares.new_zeros(len(squares), 1)).lerp_(squares.mean(1, True), 0.1)
+        columns = state.setdefault(f"{name}_columns", torch.zeros_like(squares[0])).lerp_(squares.mean(0), 0.1)
+        return (rows / rows.mean() * columns).rsqrt()
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for p in (p for p in group["params"] if p.grad is not None):
+                state = self.state[p]
+                state["step"] = state.get("step", 0) + 1
+                update = p.grad * self.scale_of(state, "second", p.grad**2).view_as(p)
+                mean = state.setdefault("mean", torch.zeros_like(p)).lerp_(update, 0.5)
+                confidence = self.scale_of(state, "residual", (update - mean) ** 2).view_as(p)
+                p.data = p.data - group["lr"] * confidence * mean
+
+
+class Normalized(optim.Optimizer):
+    """Momentum of normalized gradients, after a call of `rule`. As some Muons do, it decays idle parameters too."""
+
+    def __init__(self, params, rule=lambda optimizer, group: None):
+        super().__init__(params, {"lr": 0.05, "steps": 0})
+        self.rule = rule
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            group["steps"] += 1
+            self.rule(self, group)
+            for p in group["params"]:
+                p.mul_(0.99)
+                if p.grad is not None:
+                    mean = self.state[p].setdefault("mean", torch.zeros_like(p))
+                    p.sub_(mean.lerp_(p.grad / (1 + p.grad.norm()), 0.5), alpha=group["lr"])
+
+
+def gradients(group):
+    return [p.grad for p in group["params"] if p.grad is not None]
+
+
+def clip(group, limit):
+    total = sum(gradient.square().sum().item() for gradient in gradients(group)) ** 0.5
+    for gradient in gradients(group) if total > limit else ():
+        gradient.mul_(limit / total)
+
+
+def skip_overflows(optimizer, group):
+    if not all(gradient.isfinite().all() for gradient in gradients(group)):
+        optimizer.zero_grad()
+
+
+def muon(params):
+    return optim.Muon([p for p in params if p.ndim == 2], 0.02)
+
+
+def from_timm(name, **options):
+    def make(params):
+        return getattr(pytest.importorskip("timm.optim"), name)(params, lr=0.02, **options)
+
+    return make
+
+
+def from_transformers(params):
+    return pytest.importorskip("transformers.optimization").Adafactor(params, beta1=0.5)
+
+
+LAMB = from_timm("Lamb", max_grad_norm=None)
+
+
+def both(make):
+    return lambda model: {name: make(network.parameters()) for name, network in model.named_children()}
+
+
+def steps(run, model, count):
+    """Each rank's gradients are small integers, so their mean is exact. One weight has none at every other step."""
+    for index in range(count):
+        random = torch.Generator().manual_seed(index)
+        for name, network in model.named_children():
+            with run.phase(name) as optimizer:
+                terms = []
+                for p in list(network.parameters())[index % 2 :]:
+                    gradient = torch.randint(-9, 10, p.shape, generator=random) * dist.get_world_size()
+                    terms.append((p * gradient.to(p.device, p.dtype)).sum())
+                run.backward(sum(terms))
+                optimizer.step()
+
+
+def state_elements(optimizer):
+    return sum(v.numel() for state in optimizer.state.values() for v in state.values() if getattr(v, "ndim", 0))
+
+
+def compare(make, stage, device="cpu", count=3, **options):
+    """Returns this rank's elements of state, the plain optimizer's, and the warnings."""
+    plain_model, plain = build(optimizers=both(make), device=device)
+    steps(Plain(plain_model, plain), plain_model, count)
+    with warnings.catch_warnings(record=True, action="always") as notices:
+        zero, model = shard(stage, optimizers=both(make), device=device, **options)
+        steps(zero, model, count)
+    tolerance = EXACT if device == "cpu" and dist.get_world_size() != 3 else {}
+    assert_same_weights(model, plain_model, **tolerance)
+    for name, optimizer in plain.items():
+        assert_same_optimizer(zero.optimizers[name], optimizer, **tolerance)
+    zero.close()
+    held = (sum(map(state_elements, each.values())) for each in (zero.optimizers, plain))
+    return *held, [str(notice.message) for notice in notices if "The optimizer of" in str(notice.message)]
+
+
+def assert_held_once(results, copies=1):
+    assert sum(held for held, _, _ in results) == copies * results[0][1] > 0
+    assert all(held < whole and not notices for held, whole, notices in results)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [muon, optim.Adafactor, from_transformers, Came, LAMB, Normalized],
+    ids=["Muon", "Adafactor", "transformers", "CAME", "LAMB", "idle"],
+)
+def test_each_tensors_state_is_on_one_rank_and_the_result_is_torchs_bit_for_bit(ranks, make):
+    results = ranks(2).run(lambda: [compare(make, stage) for stage in (1, 2, 3)], timeout=180)
+    for of_stage in zip(*results, strict=True):
+        assert_held_once(of_stage)
+
+
+@every_device
+def test_with_offloading_and_more_ranks_than_tensors(ranks, device):
+    def job():
+        first = lambda params: Came(list(params)[:2])  # noqa: E731
+        return [
+            compare(first, 2, device),
+            compare(Came, 1, device, offload_optimizer=True),
+            compare(Normalized, 3, device, offload_optimizer=True, offload_parameters=True),
+        ]
+
+    for of_case in zip(*ranks.on(device, 3).run(job, timeout=120), strict=True):
+        assert_held_once(of_case)
+
+
+def test_each_replica_holds_the_state_once(ranks):
+    for of_stage in zip(*ranks(4).run(lambda: [compare(Came, stage, shard_size=2) for stage in (1, 3)]), strict=True):
+        assert_held_once(of_stage, copies=2)
+
+
+def test_owners_are_balanced_by_size_within_each_player_and_over_all():
+    def slots(*sizes):
+        return [Slot("", p, 0, p.shape, p) for p in (nn.Parameter(torch.empty(size)) for size in sizes)]
+
+    def loads(counted):
+        return sorted(sum(slot.shape.numel() for slot in counted if slot.owner == rank) for rank in range(3))
+
+    first, second = slots(1, 4, 9, 3, 2, 5), slots(6, 1, 1)
+    for each in (first, second):
+        assign_owners(each, first + second, 3)
+    assert (loads(first), loads(second), loads(first + second)) == ([7, 8, 9], [1, 1, 6], [9, 10, 13])
+
+
+class Polyak(Normalized):
+    def step(self, closure=None):
+        self.param_groups[0]["lr"] = closure().item()
+        super().step()
+
+
+COUPLED = {
+    "depends on the others": [
+        functools.partial(Normalized, rule=lambda optimizer, group: clip(group, 1000)),
+        functools.partial(Normalized, rule=skip_overflows),
+        functools.partial(Normalized, rule=lambda _, group: [g.mul_(n) for n, g in enumerate(gradients(group))]),
+        from_timm("Lamb"),
+    ],
+    "its `param_groups` depends": [functools.partial(Normalized, rule=lambda _, g: g.update(seen=len(gradients(g))))],
+    "its `state` depends": [functools.partial(Normalized, rule=lambda o, g: o.state.update(seen=len(gradients(g))))],
+    "its `last` depends": [functools.partial(Normalized, rule=lambda o, g: setattr(o, "last", gradients(g)[-1:]))],
+    "random numbers": [functools.partial(Normalized, rule=lambda _, g: [each.normal_() for each in gradients(g)])],
+    "raised IndexError": [functools.partial(Normalized, rule=lambda _, group: group["params"][0])],
+    "works with the loss": [Polyak],
+    "refers to its parameters": [optim.LBFGS],
+}
+
+
+@pytest.mark.parametrize("reason", COUPLED)
+def test_the_trial_finds_each_kind_of_coupling_and_leaves_no_trace(reason):
+    for make in COUPLED[reason]:
+        optimizer = make(mlp(3, 4, 2).parameters())
+        before = rehearsal.shared_state(optimizer), torch.get_rng_state().tolist()
+        assert reason in rehearsal.Rehearsal(optimizer, trial.examine(optimizer, CPU), CPU).at_start()
+        assert (rehearsal.shared_state(optimizer), torch.get_rng_state().tolist()) == before
+
+
+class Late(Normalized):
+    """It begins to clip at its 12th step, which is long after any trial at the start."""
+
+    def __init__(self, params):
+        super().__init__(params, lambda _, group: clip(group, 1) if group["steps"] >= 12 else None)
+
+
+@pytest.mark.parametrize(("make", "stage", "count"), [(from_timm("Lamb"), 2, 3), (Late, 1, 13), (Late, 3, 13)])
+def test_an_optimizer_that_couples_its_tensors_keeps_its_whole_state_everywhere(ranks, make, stage, count):
+    first, second = ranks(2).run(compare, make, stage, count=count, timeout=120)
+    assert first[0] == second[0] == first[1]
+    assert len(first[2]) == 2 and all("every rank keeps its whole state" in notice for notice in first[2])
+
+
+def test_coupling_that_only_the_real_tensors_show_is_refused(ranks):
+    def note(optimizer, group):
+        if large := sum(gradient.shape == (13, 5) for gradient in gradients(group)):
+            optimizer.large = large
+
+    def job():
+        zero, model = shard(2, optimizers=both(functools.partial(Normalized, rule=note)))
+        with pytest.raises(RuntimeError, match="has set its `large` from the tensors of each rank"):
+            steps(zero, model, 1)
+
+    ranks(2).run(job)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_methods_and_properties_find_the_whole_state_and_every_rank_the_step_counts(ranks, stage):
+    def loop(run, model, index, real, z):
+        alternate(run, model, index, real, z)
+        optimizer = run.optimizers["generator"]
+        if dist.get_rank() == 0:
+            assert not optimizer.supports_flat_params
+        energy, held = optimizer.energy, state_elements(optimizer)
+        optimizer.normalize()
+        assert state_elements(optimizer) == held
+        if index == 1:
+            optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        for p in model.generator.parameters() if index == 2 else ():
+            optimizer.state[p]["mean"] = torch.full(p.shape, 0.1)
+        return energy, [optimizer.state[p]["step"] for p in model.generator.parameters()]
+
+    ranks(2).run(check, stage, loop, optimizers=both(Came), count=4)
+
+
+def test_transformers_schedule_reads_the_state_on_every_rank(ranks):
+    def rates(stage):
+        run, model = start(stage, optimizers=both(from_transformers))
+        schedule = pytest.importorskip("transformers.optimization").AdafactorSchedule(run.optimizers["discriminator"])
+        steps(run, model, 1)
+        return schedule.get_lr()
+
+    for found, expected in ranks(2).run(lambda: (rates(2), rates(None)), timeout=120):
+        assert_same(found, expected)
+
+
+def two_kinds(model):
+    return {"generator": Came(model.generator.parameters()), "discriminator": muon(model.discriminator.parameters())}
+
+
+def test_it_resumes_on_any_layout_and_exports_the_plain_state(ranks, tmp_path):
+    """Stage 0 writes whole state in equal parts from all ranks, as every stage did in earlier releases."""
+
+    def save(stage, **options):
+        run, model = start(stage, optimizers=two_kinds, **options)
+        steps(run, model, 2)
+        run.save(tmp_path / str(stage))
+
+    def resume(stage, saved, **options):
+        run, model = start(stage, optimizers=two_kinds, **options)
+        run.load(tmp_path / str(saved))
+        held = sum(map(state_elements, run.optimizers.values()))
+        steps(run, model, 2)
+        return tensors_of(model), held
+
+    def job():
+        expected, whole = resume(None, None)
+        found = [resume(3, 0), resume(1, 3, offload_optimizer=True), resume(2, 2), resume(0, 3)]
+        for weights, _ in found:
+            assert_same(weights, expected, **EXACT)
+        return [held / whole for _, held in found]
+
+    ranks(4).run(lambda: (save(None), save(0), save(2, shard_size=2), save(3)))
+    assert [sum(shares) for shares in zip(*ranks(2).run(job), strict=True)] == pytest.approx([1, 1, 1, 2])
+    plain = [each["state"] for each in torch.load(tmp_path / "None")[1:]]
+    for stage in "23":
+        exported = to_lightning(Reader(tmp_path / stage))["optimizer_states"]
+        assert_same([each["state"] for each in exported], plain, **EXACT)
+
+
+def deep():
+    return Pair(*(mlp(*[256] * 33, wrap=lambda layer: nn.Linear(256, 256, bias=False)) for _ in range(2)))
+
+
+def peak_during(action):
+    """The most bytes that torch had allocated beyond those at the start."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+        action()
+    events = [each for each in trace.profiler.kineto_results.events() if each.name() == "[memory]"]
+    changes = [each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]
+    return torch.tensor(changes).cumsum(0).max().item()
+
+
+@pytest.mark.parametrize(("stage", "precision"), [(2, "32-true"), (3, "bf16-true")])
+def test_a_step_takes_memory_for_a_ranks_share_and_the_plan_knows_it(ranks, stage, precision):
+    def job():
+        model, optimizers = build(deep, both(Normalized))
+        zero = gan_zero.GANZero(model, optimizers, stage=stage, precision=precision)
+        steps(zero, model, 1)
+        with zero.phase("generator") as optimizer:
+            zero.backward(sum(p.sum() for p in model.generator.parameters()))
+            # Gloo's all-gather of the new weights goes through a buffer, with any optimizer.
+            with mock.patch.object(collectives, "start_all_gather", return_value=[]):
+                peak = peak_during(optimizer.step)
+        return peak, gan_zero.memory_report(model).bytes(kind="optimizer")
+
+    results, share = ranks(4).run(job), 32 * 256 * 256 * 4 // 4
+    estimator, settings = Estimator(*build(deep, both(Normalized))), Settings(stage=stage, precision=precision)
+    wholes = 1 if stage == 2 else 2  # The gradients, and at stage 3 the weights.
+    for peak, held in results:
+        assert wholes * share <= peak < (wholes + 1.25) * share
+        assert held == [estimator.estimate(settings, 4)["device"]["optimizer"]] * 4
