@@ -91,6 +91,9 @@ def _follow(state: ShardedState) -> None:
     """Collective."""
     slots = checks.checked_slots(state.model, state.optimizers, state.settings)
     _check_kernels(state.optimizers, state.settings, state.device)
+    for optimizer, player in itertools.product(state.optimizers.values(), state.players.values()):
+        if player_of(optimizer) is None:
+            player.presenter.complete(optimizer.state)
     state.group.require_same("model and optimizers", checks.facts(state.model, slots, state.optimizers, state.settings))
     if any(average.is_applied for average in state.averages.values()):
         raise RuntimeError("The optimizers can't change inside `ema.applied()`. Leave it first.")

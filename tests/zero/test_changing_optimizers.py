@@ -225,11 +225,12 @@ def test_a_bare_backward_averages_the_gradients_of_a_new_group(ranks, stage):
 
 
 class Noting(torch.optim.SGD):
-    """It needs whole tensors, and keeps an entry that differs by rank."""
+    """It needs all its tensors, and keeps an entry that differs by rank."""
 
     def step(self, closure=None):
+        total = sum(p.grad.norm() for p in self.param_groups[0]["params"])
         for p in self.param_groups[0]["params"]:
-            p.grad.div_(p.grad.norm())
+            p.grad.div_(total)
             self.state[p]["rank"] = torch.full((2, 2), float(torch.distributed.get_rank()))
         super().step()
 

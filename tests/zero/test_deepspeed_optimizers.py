@@ -1,6 +1,7 @@
 """`DeepSpeedCPUAdam` and `FusedAdam` as players, against their own plain runs."""
 
 import os
+import shutil
 import sys
 import types
 from pathlib import Path
@@ -18,6 +19,7 @@ from gan_zero.zero.settings import Settings
 
 OPTIONS = {"lr": 1e-2, "betas": (0.5, 0.99), "eps": 1e-3, "weight_decay": 0.1}
 WITH_NINJA = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="DeepSpeedCPUAdam needs a C++ compiler")
 
 
 def both(make):
@@ -67,6 +69,7 @@ def without_the_last_layer_at_times(run, model, index, real, z):
         update(run, "generator", lambda: model.generator[:3](z).square().mean())
 
 
+@needs_compiler
 def test_cpu_adam_equals_its_plain_run_and_resumes(ranks, tmp_path):
     def job():
         options = {"optimizers": both(cpu_adam), "offload_optimizer": True}
@@ -127,7 +130,7 @@ def test_fused_adam_with_its_own_kernel(ranks, tmp_path):
     ranks.on("cuda", 2).run(job, timeout=120)
 
 
-@pytest.mark.parametrize("make", [cpu_adam, fused_adam])
+@pytest.mark.parametrize("make", [pytest.param(cpu_adam, marks=needs_compiler), fused_adam])
 def test_under_bf16_they_step_on_fp32_masters_and_the_plan_sizes_them(ranks, make):
     def job():
         options = {"precision": "bf16-true", "offload_optimizer": make is cpu_adam}

@@ -233,6 +233,21 @@ def test_the_trial_finds_each_kind_of_coupling_and_leaves_no_trace(reason):
         assert (rehearsal.shared_state(optimizer), torch.get_rng_state().tolist()) == before
 
 
+def test_the_trials_compile_nothing():
+    graphs = []
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    def normalize(gradient):
+        gradient.div_(gradient.norm())
+
+    (layer := nn.Linear(3, 4, bias=False))(torch.ones(3)).sum().backward()
+    optimizer = Normalized(layer.parameters(), lambda _, group: [*map(normalize, gradients(group))])
+    traits = trial.examine(optimizer, CPU)
+    assert traits.obstacle and rehearsal.Rehearsal(optimizer, traits, CPU).at_start() is None and not graphs
+    optimizer.step()
+    assert len(graphs) == 1
+
+
 class Late(Normalized):
     """It begins to clip at its 12th step, which is long after any trial at the start."""
 
@@ -240,11 +255,31 @@ class Late(Normalized):
         super().__init__(params, lambda _, group: clip(group, 1) if group["steps"] >= 12 else None)
 
 
-@pytest.mark.parametrize(("make", "stage", "count"), [(from_timm("Lamb"), 2, 3), (Late, 1, 13), (Late, 3, 13)])
+def with_collectives(params):
+    return Normalized(params, lambda _, group: [dist.all_reduce(each, dist.ReduceOp.MAX) for each in gradients(group)])
+
+
+@pytest.mark.parametrize(
+    ("make", "stage", "count"), [(from_timm("Lamb"), 2, 3), (with_collectives, 2, 2), (Late, 1, 13), (Late, 3, 13)]
+)
 def test_an_optimizer_that_couples_its_tensors_keeps_its_whole_state_everywhere(ranks, make, stage, count):
     first, second = ranks(2).run(compare, make, stage, count=count, timeout=120)
     assert first[0] == second[0] == first[1]
     assert len(first[2]) == 2 and all("every rank keeps its whole state" in notice for notice in first[2])
+
+
+def test_arguments_of_a_step_may_couple_the_tensors(ranks):
+    class Limited(Normalized):
+        def step(self, closure=None, limit=float("inf")):
+            clip(self.param_groups[0], limit)
+            super().step()
+
+    def loop(run, model, index, real, z):
+        with run.phase("generator") as optimizer:
+            run.backward(model.generator(z).square().mean())
+            optimizer.step(**{"limit": 0.01} if index else {})
+
+    ranks(2).run(check, 2, loop, optimizers=both(Limited), count=3)
 
 
 def test_coupling_that_only_the_real_tensors_show_is_refused(ranks):
@@ -277,6 +312,23 @@ def test_methods_and_properties_find_the_whole_state_and_every_rank_the_step_cou
         return energy, [optimizer.state[p]["step"] for p in model.generator.parameters()]
 
     ranks(2).run(check, stage, loop, optimizers=both(Came), count=4)
+
+
+@pytest.mark.parametrize("successor", [Came, lambda params: Normalized(params, lambda _, group: clip(group, 0.1))])
+def test_a_new_optimizer_may_take_over_the_entries_and_more_parameters(ranks, successor):
+    def loop(run, model, index, real, z):
+        if index == 1:
+            run.optimizers["generator"].add_param_group({"params": model.generator[2].parameters()})
+        if index == 2:
+            (new := successor(model.generator.parameters())).state.update(run.optimizers["generator"].state)
+            run.optimizers["generator"] = new
+        alternate(run, model, index, real, z)
+        model.zero_grad()
+
+    def optimizers(model):
+        return both(Came)(model) | {"generator": Came(model.generator[0].parameters())}
+
+    ranks(2).run(check, 2, loop, optimizers=optimizers, count=4)
 
 
 def test_transformers_schedule_reads_the_state_on_every_rank(ranks):

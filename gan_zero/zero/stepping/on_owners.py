@@ -89,6 +89,10 @@ class OnOwners(OnWholes):
             return entries
         return {key: value for key, value in entries.items() if is_scalar(value)}
 
+    def complete(self, state: dict[Any, Any]) -> None:
+        if not self._is_replicated:
+            state.update(self._whole_state(state))
+
     @contextlib.contextmanager
     def for_property(self) -> Iterator[None]:
         """The whole state is gathered only on use, so code that doesn't use it may run on one rank alone."""
@@ -173,7 +177,7 @@ class OnOwners(OnWholes):
             if not (coupling := self._first_of(coupling)):
                 self._show_own(pieces)
                 return
-            self.optimizer.state.update(self._whole_state(self.optimizer.state))
+            self.complete(self.optimizer.state)
             self._replicate(coupling)
         self._shows_wholes = self._is_replicated or super()._helps_methods()
         if self._shows_wholes:

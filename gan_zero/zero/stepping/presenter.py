@@ -102,6 +102,9 @@ class Presenter:
         """Those of a parameter's entries that this rank holds, whole or in part."""
         return entries
 
+    def complete(self, state: dict[Any, Any]) -> None:
+        """Collective, for the state of a new optimizer, into which the user may have put this one's entries."""
+
     def is_per_element(self, slot: Slot, key: str, value: Any) -> bool:
         shape = (slot.size,) if self.slices_state(slot) else slot.shape
         return isinstance(value, Tensor) and value.shape == shape and key not in self.traits.whole_entries

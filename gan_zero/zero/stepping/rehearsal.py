@@ -5,8 +5,8 @@ They must agree bit for bit.
 """
 
 import copy
+import inspect
 import math
-import types
 from typing import Any
 
 import torch
@@ -31,7 +31,8 @@ _StandIn = tuple[Tensor, int]  # The parameter that it is modelled on, and the h
 class Rehearsal:
     def __init__(self, optimizer: Optimizer, traits: trial.OptimizerTraits, device: torch.device) -> None:
         self._optimizer, self._class, self._traits, self._device = optimizer, type(optimizer), traits, device
-        self.is_needed = self._class not in (torch.optim.Adafactor, torch.optim.Muon)
+        is_torchs = self._class in (torch.optim.Adafactor, torch.optim.Muon)
+        self.is_needed = not is_torchs and trial.class_name(self._class) != "transformers.optimization.Adafactor"
         self._states: dict[_StandIn, dict[str, Any]] = {}
         self._random, self._steps = torch.Generator().manual_seed(0), 0
 
@@ -66,8 +67,10 @@ class Rehearsal:
         random = random_state.capture(self._device)
         try:
             (shared, outcomes), *parts = (self._step(groups, starts, halves) for halves in ((0, 1), (0,), (1,), ()))
+        except _TalksToOthers:
+            return "it runs collectives of its own"
         except Exception as error:
-            return None if scales is _OVERFLOW else f"a trial on some of its tensors raised {error!r}"
+            return None if scales is _OVERFLOW else f"a trial on some of its tensors raised {type(error).__name__}"
         finally:
             if has_drawn := fingerprint(random_state.capture(self._device)) != fingerprint(random):
                 random_state.restore(random, self._device)
@@ -134,10 +137,23 @@ class Rehearsal:
                 options["param_names"] = [names[model] for model, _ in shown]
             twin.param_groups.append(options | {"params": [params[each] for each in shown]})
         losses = [torch.ones((), device="cpu")]  # A second call of the closure raises.
-        with torch.no_grad(), torch_private.without_step_hooks(twin):
+        with torch.no_grad(), trial.bare(twin), _Alone():
             twin.step(**{"closure": losses.pop} if trial.closure_parameter(self._class) else {})
         frozen = {"requires_grad": "changed"} if not all(param.requires_grad for param in params.values()) else {}
         return shared_state(twin) | frozen, {each: (p.detach(), twin.state[p]) for each, p in params.items()}
+
+
+class _TalksToOthers(BaseException):
+    """Not an `Exception`, which the optimizer might catch."""
+
+
+class _Alone(torch_private.TorchDispatchMode):
+    """An optimizer's own collectives would not match among ranks that hold different tensors."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise _TalksToOthers
+        return func(*args, **kwargs or {})
 
 
 def is_scalar(value: Any) -> bool:
@@ -147,7 +163,7 @@ def is_scalar(value: Any) -> bool:
 def shared_state(optimizer: Optimizer) -> dict[str, str]:
     """A fingerprint of each thing in it that belongs to no one parameter."""
     attributes = trial.own_attributes(optimizer).items()
-    found = {k: v for k, v in attributes if not k.endswith("_hooks") and not isinstance(v, types.ModuleType)}
+    found = {k: v for k, v in attributes if not k.endswith("_hooks") and not inspect.ismodule(v)}
     found |= {"param_groups": list(map(_options, optimizer.param_groups)), "state": _loose(optimizer)}
     return {name: fingerprint(value) for name, value in found.items()}
 

@@ -104,6 +104,13 @@ def empty_copy(optimizer: Optimizer, cls: type[Optimizer]) -> Any:
     return trial
 
 
+@contextlib.contextmanager
+def bare(trial: Optimizer) -> Iterator[None]:
+    """Around a copy's step: no hook runs, and nothing is compiled for its shapes."""
+    with torch_private.without_step_hooks(trial), torch.compiler.set_stance("force_eager"):
+        yield
+
+
 @functools.cache
 def _without_finalizer(cls: type) -> type:
     """A copy shares any native handle with the original, so it must not free it."""
@@ -124,7 +131,7 @@ def train_copy(
         for key, value in state.items():
             per_element = isinstance(value, Tensor) and value.shape == model.shape and key != "step"
             trial.state[param][key] = torch.zeros_like(param) if per_element else copy.deepcopy(value)
-    with torch_private.without_step_hooks(trial):
+    with bare(trial):
         for gradient in values[1:]:
             param.grad = gradient.clone()
             step(trial, param)
