@@ -8,7 +8,7 @@ from typing import Any
 from gan_zero.text import align, printable
 
 _UNITS = {"k": 1, "m": 2, "g": 3, "t": 4}
-_PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true", "64-true")
+_PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true", "64-true")
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 

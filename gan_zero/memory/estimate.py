@@ -132,6 +132,8 @@ class Estimator:
             held: dict[str, float] = {optimizer_at: stored * exact_size} if reduces else {}
             if stage < 2 or not reduces:  # The whole gradient waits for the step, and at stage 0 its fp32 sum.
                 summed = exact_size if has_master and stage == 0 and ranks > 1 else 0
+                if dtype == torch.float16:  # It is unscaled into fp32, and at stage 1 only that is kept.
+                    summed = exact_size - (size if reduces else 0)
                 held["device"] = max(held.get("device", 0), param.elements * (size + summed))
             for place, count in held.items():
                 gradients[place][param.player] += count

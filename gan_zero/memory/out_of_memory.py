@@ -119,5 +119,7 @@ def next_setting(settings: Settings, ranks: int, *, shards: int, on_host: bool, 
     if settings.shard_size is not None:
         more += " with a larger `shard_size`"
     return (
-        more if settings.precision == "bf16-true" else f'{more}, or `precision="bf16-true"`, which halves the weights'
+        more
+        if settings.precision in ("bf16-true", "16-true")
+        else f'{more}, or `precision="bf16-true"`, which halves the weights'
     )

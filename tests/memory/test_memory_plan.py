@@ -56,7 +56,7 @@ def measured(precision, kind=Scheduled, steps=1, **strategy):
 def cases():
     for label, (_, offloads, _) in CHOICES.items():
         yield from ((2, label, p) for p in PRECISIONS if not (offloads and p == "64-true"))
-        yield from [(1, label, "32-true"), (1, label, "bf16-true"), (4, label, "bf16-true")]
+        yield from [(1, label, "32-true"), (1, label, "bf16-true"), (1, label, "16-true"), (4, label, "bf16-true")]
 
 
 @pytest.mark.parametrize(("count", "label", "precision"), sorted(cases()))

@@ -32,13 +32,13 @@ class Exchange:
 
     def to_owners(self, slices: Mapping[Slot, Tensor | None]) -> dict[Slot, Tensor]:
         """The whole tensors that this rank owns, in the dtype and on the device of the masters."""
-        wholes = {}
+        wholes: dict[Slot, Tensor] = {}
         for slots, own, by_owner, by_holder in self._rounds(slices):
             empty = self._empty[slots[0]]
             parts = [part.to(empty).reshape(-1) for slot in slots if (part := slices[slot]) is not None]
             sizes = [self._sizes[slot][rank] for rank in range(self._shards.size) for slot in own]
-            parts = self._send([empty, *parts], by_owner, by_holder).split_with_sizes(sizes)
-            wholes |= {slot: torch.cat(parts[place :: len(own)]).view(slot.shape) for place, slot in enumerate(own)}
+            arrived = self._send([empty, *parts], by_owner, by_holder).split_with_sizes(sizes)
+            wholes |= {slot: torch.cat(arrived[place :: len(own)]).view(slot.shape) for place, slot in enumerate(own)}
         return wholes
 
     def from_owners(self, wanted: Collection[Slot], wholes: dict[Slot, Tensor]) -> Iterator[tuple[Slot, Tensor]]:

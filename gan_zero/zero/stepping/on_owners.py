@@ -47,6 +47,10 @@ class _Outline:
 
 
 class _StateOnDemand(LazyDict):
+    @property
+    def is_filled(self) -> bool:
+        return self._get is None
+
     def fill(self) -> None:
         if self._get is not None:
             get, self._get = self._get, None
@@ -100,12 +104,13 @@ class OnOwners(OnWholes):
         if self._is_replicated or self.is_running or isinstance(held, _StateOnDemand):
             yield
             return
-        optimizer.state = lent = _StateOnDemand.of("", lambda: self._whole_state(held))
+        lent: Any = _StateOnDemand.of("", lambda: self._whole_state(held))
+        optimizer.state = lent
         try:
             yield
         finally:
             now, optimizer.state = optimizer.state, held
-            if now is not lent or lent._get is None:  # noqa: SLF001
+            if now is not lent or lent.is_filled:
                 entries = dict(now.items())
                 held.clear()
                 held.update(entries)

@@ -92,7 +92,7 @@ def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
     return {k: v for k, v in vars(optimizer).items() if k not in ("step", "state", "param_groups", "_player")}
 
 
-def empty_copy(optimizer: Optimizer, cls: type[Optimizer]) -> Any:
+def empty_copy(optimizer: Optimizer, cls: type) -> Any:
     """Of that class, with no groups, state or hooks."""
     trial: Any = object.__new__(_without_finalizer(cls))
     attributes = own_attributes(optimizer)
