@@ -376,6 +376,34 @@ def test_it_resumes_on_any_layout_and_exports_the_plain_state(ranks, tmp_path):
         assert_same([each["state"] for each in exported], plain, **EXACT)
 
 
+def test_bf16_weights_with_offloaded_masters(ranks):
+    def job():
+        zero, model = shard(3, optimizers=two_kinds, precision="bf16-true", offload_optimizer=True)
+        masters, plain = build(optimizers=two_kinds)
+        masters.bfloat16().float()
+        steps(zero, model, 3)
+        steps(Plain(masters, plain), masters, 3)
+        assert_same_weights(model, masters.bfloat16(), **EXACT)
+        assert_same_optimizer(zero.optimizers["discriminator"], plain["discriminator"], **EXACT)
+
+    ranks(2).run(job)
+
+
+def test_the_plan_gives_the_fullest_rank_and_names_what_is_not_sharded(ranks):
+    def optimizers(model):
+        clipping = Normalized(model.discriminator.parameters(), lambda _, group: clip(group, 1))
+        return {"generator": muon(model.generator.parameters()), "discriminator": clipping}
+
+    def job():
+        zero, model = shard(2, optimizers=optimizers)
+        steps(zero, model, 1)
+        return gan_zero.memory_report(model).bytes(kind="optimizer")
+
+    held, estimator = ranks(2).run(job)[0], Estimator(*build(optimizers=optimizers))
+    assert (estimator.on_owners, [*estimator.unsharded]) == (["generator"], ["discriminator"])
+    assert estimator.estimate(Settings(stage=2), 2)["device"]["optimizer"] == max(held) > min(held)
+
+
 def deep():
     return Pair(*(mlp(*[256] * 33, wrap=lambda layer: nn.Linear(256, 256, bias=False)) for _ in range(2)))
 
