@@ -9,26 +9,29 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from zero import link
 from zero.job import Job
 
+Measure = Callable[[Job, Any], dict[str, Any]]
+
 
 class Failure(Exception):
     """A contender crashed or hung. The first line of the message says how, and the rest is its output."""
 
 
-def run(job: Job, timeout: float) -> list[dict[str, Any]]:
-    """Each rank's measurements."""
+def run(job: Job, timeout: float, measure: Measure | None = None) -> list[dict[str, Any]]:
+    """Each rank's `measure(job, device)`, which by default is that of `zero.measure`."""
     context = multiprocessing.get_context("forkserver")
     # Importing DeepSpeed opens CUDA where there is any, and such a process can't be forked.
     libraries = ["torch", "torch._dynamo", "pytorch_lightning", *(["deepspeed"] if job.device == "cpu" else [])]
     context.set_forkserver_preload(libraries)
     with tempfile.TemporaryDirectory(prefix="compare-") as name:
         folder = Path(name)
-        processes = [context.Process(target=_rank, args=(job, rank, folder)) for rank in range(job.ranks)]
+        processes = [context.Process(target=_rank, args=(job, rank, folder, measure)) for rank in range(job.ranks)]
         try:
             for process in processes:
                 process.start()
@@ -61,13 +64,13 @@ def _text(path: Path) -> str:
     return ""
 
 
-def _rank(job: Job, rank: int, folder: Path) -> None:
+def _rank(job: Job, rank: int, folder: Path, measure: Measure | None) -> None:
     log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
     code = 0
     try:
-        (folder / f"{rank}.result").write_bytes(pickle.dumps(_measure(job, rank, folder)))
+        (folder / f"{rank}.result").write_bytes(pickle.dumps(_measure(job, rank, folder, measure)))
     except Exception as error:
         (folder / f"{rank}.error").write_text(f"{type(error).__name__}: {error}".splitlines()[0])
         traceback.print_exc()
@@ -76,7 +79,7 @@ def _rank(job: Job, rank: int, folder: Path) -> None:
     os._exit(code)  # Tearing down process groups is slow, and hangs after a failure.
 
 
-def _measure(job: Job, rank: int, folder: Path) -> dict[str, Any]:
+def _measure(job: Job, rank: int, folder: Path, measure: Measure | None) -> dict[str, Any]:
     interface, per_node = "lo0" if sys.platform == "darwin" else "lo", job.shard_size if job.nodes else job.ranks
     node, local = divmod(rank, per_node)
     if job.nodes:
@@ -92,7 +95,7 @@ def _measure(job: Job, rank: int, folder: Path) -> dict[str, Any]:
     import torch
     import torch.distributed as dist
 
-    from zero.measure import measure
+    from zero.measure import measure as default
 
     torch.set_num_threads(job.threads)
     device, backend = torch.device("cpu"), "gloo"
@@ -101,7 +104,7 @@ def _measure(job: Job, rank: int, folder: Path) -> dict[str, Any]:
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")
     dist.init_process_group(backend, store=dist.FileStore(str(folder / "store")), rank=rank, world_size=job.ranks)
-    found = measure(job, device)
+    found = (measure or default)(job, device)
     dist.all_reduce(done := torch.zeros(1, device=device))  # No rank leaves while another still needs it.
     done.item()
     return found

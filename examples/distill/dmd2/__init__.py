@@ -1,0 +1,1 @@
+"""Distribution matching distillation with an adversarial head. Start at `module`."""
