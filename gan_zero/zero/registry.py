@@ -80,7 +80,8 @@ def _check_stranger(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             stranger = f'A {type(optimizer).__name__} that gan_zero was not given steps {slot.name} of "{slot.player}"'
             fix = f'Assign it to `zero.optimizers["{slot.player}"]`, or under Lightning put it in `trainer.optimizers`.'
             if state.shared_scale is not None:
-                raise RuntimeError(f'{stranger}, and would not skip the updates that overflow in "16-mixed". {fix}')
+                overflows = f'the updates that overflow in "{state.settings.precision}"'
+                raise RuntimeError(f"{stranger}, and would not skip {overflows}. {fix}")
             warnings.warn(f"{stranger}. Its state is neither sharded nor saved. {fix}", stacklevel=3)
     _checked.add(optimizer)
 
