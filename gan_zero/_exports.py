@@ -1,15 +1,18 @@
 """The public names, each imported when it is first asked for: torch, DeepSpeed and Lightning take seconds to load."""
 
 import importlib
+import importlib.util
 from typing import Any
 
-_ON_LIGHTNING = ("EMA", "GANZeroModule", "GANZeroStrategy")
+_ON_LIGHTNING = ("EMA", "FabricStrategy", "GANZeroModule", "GANZeroStrategy")
 _HOMES = {
+    "Accelerator": "gan_zero.frameworks.accelerate.accelerator",
     "CheckpointError": "gan_zero.checkpoint",
     "CollectiveError": "gan_zero.comm.errors",
     "GANZero": "gan_zero.core",
     "Schedule": "gan_zero.schedule",
     "ScheduleError": "gan_zero.schedule",
+    "export_adapter": "gan_zero.zero.saving.adapters",
     "free_devices": "gan_zero.comm.free_devices",
     "full_state_dict": "gan_zero.zero.full_weights",
     "gathered": "gan_zero.zero.full_weights",
@@ -17,10 +20,16 @@ _HOMES = {
     "load_weights": "gan_zero.checkpoint",
     "memory_report": "gan_zero.memory.report",
 }
-NAMES = sorted([*_ON_LIGHTNING, *_HOMES])
+# A name whose optional package is missing is not listed, so that `import *` works without that package.
+_UNAVAILABLE = {
+    name: extra for name, extra in {"Accelerator": "accelerate"}.items() if not importlib.util.find_spec(extra)
+}
+NAMES = sorted({*_ON_LIGHTNING, *_HOMES} - _UNAVAILABLE.keys())
 
 
 def load(package: str, name: str, lightning_classes: str) -> Any:
+    if extra := _UNAVAILABLE.get(name):
+        raise ImportError(f'`{package}.{name}` needs {extra}. Run `pip install "gan-zero[{extra}]"`.')
     if name not in NAMES:
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES.get(name, lightning_classes)), name)

@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from gan_zero.comm.errors import CollectiveError as CollectiveError
     from gan_zero.comm.free_devices import free_devices as free_devices
     from gan_zero.core import GANZero as GANZero
+    from gan_zero.frameworks.accelerate.accelerator import Accelerator as Accelerator
     from gan_zero.frameworks.lightning.lightning_pytorch import EMA as EMA
+    from gan_zero.frameworks.lightning.lightning_pytorch import FabricStrategy as FabricStrategy
     from gan_zero.frameworks.lightning.lightning_pytorch import GANZeroModule as GANZeroModule
     from gan_zero.frameworks.lightning.lightning_pytorch import GANZeroStrategy as GANZeroStrategy
     from gan_zero.memory.report import memory_report as memory_report
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from gan_zero.schedule import ScheduleError as ScheduleError
     from gan_zero.zero.full_weights import full_state_dict as full_state_dict
     from gan_zero.zero.full_weights import gathered as gathered
+    from gan_zero.zero.saving.adapters import export_adapter as export_adapter
 
 __all__ = list(_exports.NAMES)
 

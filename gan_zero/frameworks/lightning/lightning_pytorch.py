@@ -4,9 +4,10 @@
 # mypy: disable-error-code="misc"
 
 import lightning.pytorch as pl
+from lightning.fabric import strategies as fabric_strategies
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 
-from gan_zero.frameworks.lightning import private
+from gan_zero.frameworks.lightning import fabric, private
 from gan_zero.frameworks.lightning.ema import AveragingCallback
 from gan_zero.frameworks.lightning.load_from_checkpoint import open_directories
 from gan_zero.frameworks.lightning.module.driver import Driver
@@ -22,6 +23,10 @@ class GANZeroStrategy(Strategy, DDPStrategy):
     __doc__ = Strategy.__doc__
 
 
+class FabricStrategy(fabric.Strategy, fabric_strategies.DDPStrategy):
+    __doc__ = fabric.Strategy.__doc__
+
+
 class EMA(AveragingCallback, pl.Callback):
     __doc__ = MovingAverage.__doc__
 
@@ -35,6 +40,7 @@ class GANZeroModule(Module, pl.LightningModule):
     _driver_class = ScheduleDriver
 
 
+fabric.hide_backward(FabricStrategy, fabric_strategies.Strategy)
 GANZeroStrategy.register_strategies(StrategyRegistry)
 open_directories(pl.__name__)
 refuse_dead_ends(pl.__name__)

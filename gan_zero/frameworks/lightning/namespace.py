@@ -5,11 +5,12 @@ from typing import Any
 
 _PACKAGES = {"pytorch_lightning": "gan_zero", "lightning.pytorch": "gan_zero.lightning"}
 FABRIC = {"pytorch_lightning": "lightning_fabric", "lightning.pytorch": "lightning.fabric"}
+_ROOTS = {root: package for package in _PACKAGES for root in (package, FABRIC[package])}
 
 
 def package_of(instance: object) -> str:
     modules = [cls.__module__ for cls in type(instance).__mro__]
-    return next(package for module in modules for package in _PACKAGES if module.startswith(package + "."))
+    return next(package for module in modules for root, package in _ROOTS.items() if module.startswith(root + "."))
 
 
 def lightning(instance: object, module: str = "") -> Any:
@@ -21,9 +22,11 @@ def fabric(instance: object, module: str) -> Any:
     return importlib.import_module(f"{FABRIC[package_of(instance)]}.{module}")
 
 
-def usage_note(ours: object) -> str:
-    other = next(package for package in _PACKAGES if package != package_of(ours))
-    return f"for `{package_of(ours)}`; for `{other}`, import it from `{_PACKAGES[other]}`"
+def usage_note(ours: object, *, for_fabric: bool = False) -> str:
+    own = package_of(ours)
+    other = next(package for package in _PACKAGES if package != own)
+    shown = (FABRIC[own], FABRIC[other]) if for_fabric else (own, other)
+    return f"for `{shown[0]}`; for `{shown[1]}`, import it from `{_PACKAGES[other]}`"
 
 
 def mixed_namespaces(ours: object, other_package: str) -> TypeError:

@@ -99,6 +99,7 @@ NAMES = {
     "{package}.trainer.setup": ("_val_check_time_interval",),
     "{package}.utilities:CombinedLoader": ("_mode",),
     "{fabric}.plugins.io.torch_io": ("pl_load",),
+    "{fabric}.strategies:DDPStrategy": ("_backward_sync_control",),
     "{fabric}.utilities.distributed:_DatasetSamplerWrapper": (WRAPPED_SAMPLER, "_sampler_list", "reset"),
 }
 
@@ -158,6 +159,11 @@ def parse_optimizers(module: Any, configured: Any) -> tuple[list[Any], list[Any]
 
 def layer_sync(strategy: Any) -> Any:
     return getattr(strategy, "_layer_sync", None)  # A strategy for one device has none.
+
+
+def control_backward_sync(strategy: Any) -> None:
+    """Have `fabric.no_backward_sync` call the method of that name on Fabric's strategy itself."""
+    strategy._backward_sync_control = strategy
 
 
 def wrap_file_readers(package: str, wrapper: Callable[..., Any]) -> None:

@@ -1,9 +1,10 @@
 """The public classes, on `pytorch_lightning`."""
 
 import pytorch_lightning as pl
+from lightning_fabric import strategies as fabric_strategies
 from pytorch_lightning.strategies import DDPStrategy, StrategyRegistry
 
-from gan_zero.frameworks.lightning import private
+from gan_zero.frameworks.lightning import fabric, private
 from gan_zero.frameworks.lightning.ema import AveragingCallback
 from gan_zero.frameworks.lightning.load_from_checkpoint import open_directories
 from gan_zero.frameworks.lightning.module.driver import Driver
@@ -19,6 +20,10 @@ class GANZeroStrategy(Strategy, DDPStrategy):
     __doc__ = Strategy.__doc__
 
 
+class FabricStrategy(fabric.Strategy, fabric_strategies.DDPStrategy):
+    __doc__ = fabric.Strategy.__doc__
+
+
 class EMA(AveragingCallback, pl.Callback):
     __doc__ = MovingAverage.__doc__
 
@@ -32,6 +37,7 @@ class GANZeroModule(Module, pl.LightningModule):
     _driver_class = ScheduleDriver
 
 
+fabric.hide_backward(FabricStrategy, fabric_strategies.Strategy)
 GANZeroStrategy.register_strategies(StrategyRegistry)
 open_directories(pl.__name__)
 refuse_dead_ends(pl.__name__)

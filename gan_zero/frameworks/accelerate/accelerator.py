@@ -1,0 +1,210 @@
+"""`Accelerator`: a thin adapter from accelerate to `GANZero`."""
+
+import collections
+import contextlib
+import inspect
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal
+
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gan_zero.core import GANZero
+from gan_zero.frameworks.accelerate import launch_config
+from gan_zero.frameworks.accelerate.checkpoints import Checkpointing
+from gan_zero.frameworks.lightning.strategy.precision import Scaler, read_loss_scale
+from gan_zero.frameworks.merged_engine import MergedEngine, check_options
+from gan_zero.zero.settings import DeepSpeedConfig
+
+_MIXED_PRECISION = {"bf16-true": "bf16", "bf16-mixed": "bf16", "16-true": "fp16", "16-mixed": "fp16"}
+
+
+class Accelerator(Checkpointing):
+    """accelerate's `Accelerator`, which trains all the prepared models and optimizers under ZeRO, in one engine.
+
+    It takes accelerate's arguments, and those of `GANZero` that are listed here. `keep_whole` and `offload_parameters`
+    call the models "model_0", "model_1" and so on, in the order in which they are prepared.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        stage: int | None = None,
+        offload_optimizer: bool = False,
+        offload_parameters: bool | Sequence[str] = False,
+        keep_whole: Sequence[str] = (),
+        shard_size: int | Literal["node"] | None = None,
+        deepspeed_config: DeepSpeedConfig | None = None,
+        async_save: bool = False,
+        collective_timeout: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        arguments = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
+        options: dict[str, Any] = {
+            "stage": stage,
+            "offload_optimizer": offload_optimizer,
+            "offload_parameters": offload_parameters,
+            "keep_whole": keep_whole,
+            "shard_size": shard_size,
+            "deepspeed_config": deepspeed_config,
+            "async_save": async_save,
+            "collective_timeout": collective_timeout,
+        }
+        self._options = options = launch_config.take_over(arguments, options)
+        steps = (options["deepspeed_config"] or {}).pop("gradient_accumulation_steps", 1)
+        precision = check_options(options).precision
+        if half := _MIXED_PRECISION.get(precision):
+            asked = str(arguments.get("mixed_precision") or os.environ.get("ACCELERATE_MIXED_PRECISION", "no"))
+            if asked not in ("no", half):
+                raise ValueError(
+                    f'The DeepSpeed config enables {half}, but `mixed_precision` is "{asked}". Remove one.'
+                )
+            arguments["mixed_precision"] = half
+        super().__init__(**arguments)
+        self._refuse_incompatible()
+        if steps not in ("auto", 1, self.gradient_accumulation_steps):
+            if self.gradient_accumulation_steps != 1:
+                raise ValueError(
+                    f"`gradient_accumulation_steps` is {self.gradient_accumulation_steps}, but {steps} in the "
+                    'DeepSpeed config. Set it to "auto" there.'
+                )
+            self.gradient_accumulation_steps = steps
+        self._scale = read_loss_scale(self)
+        if not half and self._scale is not None:
+            options["precision"] = "16-mixed"
+        elif not half and self.mixed_precision == "bf16":
+            options["precision"] = "bf16-mixed"
+        self._start_engine()
+
+    def _start_engine(self) -> None:
+        self._engine = engine = MergedEngine("`accelerator.prepare`", self._options, self.device, self._scale)
+        self.scaler = None if engine.loss_scale is None else Scaler(engine.loss_scale)
+
+    def _refuse_incompatible(self) -> None:
+        if (launched := int(os.environ.get("WORLD_SIZE", self.num_processes))) != self.num_processes:
+            raise RuntimeError(
+                f"{launched} processes were launched, but accelerate has joined {self.num_processes}. Without GPUs, "
+                "pass `cpu=True`."
+            )
+        if self.fp8_enabled:
+            raise ValueError('gan_zero does not train in fp8. Use `mixed_precision="bf16"`.')
+        if self.ddp_handler is not None and self.ddp_handler.comm_hook != "no":
+            raise ValueError(
+                "gan_zero averages the gradients itself, so DDP's `comm_hook` would never run. Remove it. To send "
+                'bf16, pass `deepspeed_config={"communication_data_type": "bf16"}`.'
+            )
+
+    @property
+    def zero(self) -> GANZero:
+        """The `GANZero` that trains what has been prepared."""
+        return self._engine.begin_training()
+
+    # Preparing.
+
+    def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        with self._registering(), self._engine.adding_at_once():
+            return super().prepare(*args, device_placement=device_placement)
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        with self._registering():
+            # Evaluation mode leaves out DDP. The engine moves the weights, one by one at stage 3.
+            model = super().prepare_model(model, device_placement=False, evaluation_mode=True)
+            self._engine.add(networks=[model])
+        return model
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
+        plain = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+        self._engine.add(optimizers=[plain])
+        if (prepared := next((each for each in self._optimizers if each.optimizer is plain), None)) is None:
+            self._optimizers.append(prepared := _PreparedOptimizer(plain, self._engine))
+        return prepared
+
+    @contextlib.contextmanager
+    def _registering(self) -> Iterator[None]:
+        """What the engine refuses must not end up in `save_state`."""
+        before = list(self._models), list(self._optimizers), list(self._schedulers)
+        try:
+            yield
+        except Exception:
+            self._models, self._optimizers, self._schedulers = before
+            raise
+
+    # Training.
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        self._engine.backward(loss / self.gradient_accumulation_steps, lambda scaled: scaled.backward(**kwargs))
+
+    def no_sync(self, model: Any) -> contextlib.AbstractContextManager[None]:
+        """Scripts also pass a list of models to `accumulate`, which accelerate passes over."""
+        return self._engine.no_sync(model) if isinstance(model, nn.Module) else contextlib.nullcontext()
+
+    def clip_grad_norm_(self, parameters: Iterable[Tensor] | Tensor, max_norm: float, norm_type: float = 2) -> Tensor:
+        owners = self._by_optimizer(parameters)
+        if len(owners) == 1 and (optimizer := next(iter(owners))) is not None:
+            return optimizer.clip_grad_norm_(max_norm, norm_type, parameters=owners[optimizer])
+        self._engine.settle()
+        return super().clip_grad_norm_([param for params in owners.values() for param in params], max_norm, norm_type)
+
+    def clip_grad_value_(self, parameters: Iterable[Tensor] | Tensor, clip_value: float) -> None:
+        for optimizer, params in self._by_optimizer(parameters).items():
+            if optimizer is None:
+                self._engine.settle()
+                super().clip_grad_value_(params, clip_value)
+            else:
+                optimizer.clip_grad_value_(clip_value, parameters=params)
+
+    def _by_optimizer(self, parameters: Iterable[Tensor] | Tensor) -> dict[Any, list[Tensor]]:
+        """`None` stands for those in no optimizer, of which the frozen ones are left out."""
+        state, found = self._engine.state, collections.defaultdict(list)
+        if state is not None:
+            state.follow()
+        for param in [parameters] if isinstance(parameters, Tensor) else parameters:
+            if state is not None and (slot := state.slots.get(param)) is not None and slot.player is not None:
+                found[state.optimizers[slot.player]].append(param)
+            elif param.grad is not None:
+                found[None].append(param)
+        return found
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        """Gradients are unscaled as soon as their backward ends."""
+
+    @contextlib.contextmanager
+    def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Iterator[None]:
+        if self.num_processes > 1:
+            raise NotImplementedError(
+                "Every rank must take every step, since each holds a part of the optimizers. Remove "
+                "`join_uneven_inputs`, and keep `even_batches=True` or pass `drop_last=True`."
+            )
+        yield
+
+    def end_training(self) -> None:
+        self._engine.close()
+        super().end_training()
+
+    def free_memory(self, *objects: Any) -> Any:
+        self._engine.close()
+        self._start_engine()
+        return super().free_memory(*objects)
+
+
+class _PreparedOptimizer(AcceleratedOptimizer):
+    """The engine places the optimizer's state, and its player skips the updates that overflow."""
+
+    def __init__(self, optimizer: Optimizer, engine: MergedEngine) -> None:
+        super().__init__(optimizer, device_placement=False)
+        self._engine, self._was_skipped = engine, False
+
+    def step(self, closure: Any = None) -> None:
+        if self.gradient_state.sync_gradients:
+            self._engine.require_player(self.optimizer)
+            before = self.optimizer.skipped_steps
+            super().step(closure)
+            self._was_skipped = self.optimizer.skipped_steps > before
+
+    @property
+    def step_was_skipped(self) -> bool:
+        return self._was_skipped

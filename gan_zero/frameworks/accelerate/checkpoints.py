@@ -1,0 +1,184 @@
+"""What the `Accelerator` saves and loads: whole weights for other programs, and sharded checkpoints to resume from."""
+
+import collections
+import contextlib
+import copy
+import functools
+import os
+import warnings
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import accelerate
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gan_zero.checkpoint import CheckpointError, is_checkpoint
+from gan_zero.frameworks import saving
+from gan_zero.frameworks.accelerate.numbered_checkpoints import NumberedCheckpoints
+from gan_zero.frameworks.merged_engine import MergedEngine
+from gan_zero.patching import patched
+from gan_zero.zero.full_weights import full_state_dict
+from gan_zero.zero.saving import restore
+from gan_zero.zero.saving.on_demand import detaching_lazily
+from gan_zero.zero.saving.state_dict import identity, state_dict_of
+from gan_zero.zero.stage3.weights import shards_of
+
+_SAVE, _LOAD = "accelerator.save_state()", "accelerator.load_state()"
+_T = TypeVar("_T")
+
+
+class Checkpointing(accelerate.Accelerator):
+    """All that accelerate spreads over several files goes into one checkpoint, which is committed at once."""
+
+    _engine: MergedEngine
+    _is_in_hook = False  # There, one rank may read sharded weights alone.
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
+        if not self._is_in_hook and any(not shard.pins for shard in shards_of(model.parameters())):
+            self._engine.group.meet("accelerator.get_state_dict(model) or save_model")
+            return full_state_dict(model)
+        state_dict = model.state_dict()
+        return _separate(state_dict) if self._engine.settings.stage else state_dict
+
+    def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
+        is_state_dict = safe_serialization and isinstance(obj, collections.OrderedDict)
+        super().save(_separate(obj) if is_state_dict else obj, f, safe_serialization)
+
+    def save_state(
+        self, output_dir: Any = None, safe_serialization: bool = True, *, exclude_frozen_parameters: bool = False
+    ) -> Any:
+        project, group = self.project_configuration, self._engine.group
+        numbered = NumberedCheckpoints(self.project_dir) if project.automatic_checkpoint_naming else None
+        with group.together(_SAVE):
+            if numbered is not None:
+                output_dir = numbered.path(project.iteration)
+                if numbered.is_complete(project.iteration):
+                    raise ValueError(
+                        f"{output_dir} exists already. Resume with `load_state()`, or set "
+                        "`accelerator.project_configuration.iteration` to the number to go on with."
+                    )
+            elif output_dir is None:
+                raise ValueError("Pass `output_dir`, or turn on `automatic_checkpoint_naming`.")
+        contents = functools.partial(self._contents, output_dir)
+        saving.save(self._engine, output_dir, _SAVE, contents, exclude_frozen=exclude_frozen_parameters)
+        with group.together(_SAVE):
+            if numbered is not None and project.total_limit is not None and self.is_main_process:
+                numbered.prune(project.total_limit, project.iteration)
+        project.iteration += 1
+        return output_dir if "://" in os.fspath(output_dir) else Path(output_dir)
+
+    def _contents(self, output_dir: Any) -> saving.Contents:
+        weights = [state_dict_of(model) for model in self._models]
+        if hooks := list(self._save_model_state_pre_hook.values()):
+            if "://" not in os.fspath(output_dir):
+                os.makedirs(output_dir, exist_ok=True)
+            with patched(self, _is_in_hook=True):
+                for hook in hooks:
+                    hook(self._models, self._open_to_hooks(weights), output_dir)
+        extra: dict[str, Any] = {"step": self.step, "iteration": self.project_configuration.iteration}
+        extra |= {name: [each.state_dict() for each in objects] for name, objects in self._small_objects().items()}
+        loaders = [loader.state_dict() for loader in self._stateful_loaders()]
+        return saving.Contents(_numbered("model", weights), self._plain_optimizers(), extra, {"loaders": loaders})
+
+    def load_state(self, input_dir: Any = None, load_kwargs: dict[str, Any] | None = None, **options: Any) -> None:
+        engine, project, group = self._engine, self.project_configuration, self._engine.group
+        saving.wait_for_save(engine, _LOAD)
+        if input_dir is None and not project.automatic_checkpoint_naming:
+            raise ValueError("Pass `input_dir`, or turn on `automatic_checkpoint_naming`.")
+        with group.together(_LOAD):
+            input_dir = NumberedCheckpoints(self.project_dir).newest() if input_dir is None else input_dir
+        if not group.agree(_LOAD, is_checkpoint(input_dir)):  # It is stock accelerate's.
+            with contextlib.ExitStack() as stack:
+                for model in self._models:  # safetensors looks at them, and refuses a weight in a flat buffer.
+                    stack.enter_context(patched(model, state_dict=functools.partial(_separately, model.state_dict)))
+                super().load_state(input_dir, load_kwargs, **options)
+            return
+        weights_only = (options | (load_kwargs or {})).get("weights_only", True)
+        with saving.opened(engine, input_dir, _LOAD, weights_only=weights_only) as checkpoint:
+            extra = checkpoint.extra
+            self._require_same_objects(checkpoint)
+            models = list(self._models)
+            if hooks := list(self._load_model_state_pre_hook.values()):
+                with group.together(_LOAD):
+                    for hook in hooks:
+                        hook(self._open_to_hooks(models), input_dir)
+            networks = _numbered("model", models)
+            if missing := [name for name in networks if name not in checkpoint]:
+                raise CheckpointError(f"{input_dir} has no {missing[0]}. Prepare the models that were saved.")
+            checkpoint.load_networks(networks, strict=options.get("strict", True))
+            checkpoint.load_optimizers(self._plain_optimizers())
+            checkpoint.networks = checkpoint.optimizers = {}  # Or what is left would be read.
+        with group.together(_LOAD):
+            for name, objects in self._small_objects().items():
+                for each, saved in zip(objects, extra[name], strict=False):
+                    each.load_state_dict(saved)
+            self._load_loaders(checkpoint)
+        self.step = extra["step"]
+        project.iteration = max(project.iteration, extra["iteration"] + 1)
+        restore.restore_random_state(checkpoint.reader, group, self.device)
+
+    def _open_to_hooks(self, entries: list[_T]) -> list[_T]:
+        """A hook removes those that it saves itself. It would miss any masters, so then it gets none."""
+        return entries if self._engine.settings.weight_dtype is None else []
+
+    def _plain_optimizers(self) -> dict[str, Optimizer]:
+        return _numbered("optimizer", [each.optimizer for each in self._optimizers])
+
+    def _small_objects(self) -> dict[str, list[Any]]:
+        return {"schedulers": self._schedulers, "registered objects": self._custom_objects}
+
+    def _stateful_loaders(self) -> list[Any]:
+        return [loader for loader in self._dataloaders if getattr(loader, "use_stateful_dataloader", False)]
+
+    def _require_same_objects(self, checkpoint: saving.Checkpoint) -> None:
+        path = checkpoint.reader.path
+        if "iteration" not in checkpoint.extra:
+            raise CheckpointError(
+                f"{path} is not from `save_state`. Take its weights with `gan_zero.load_weights(path, submodule=...)`."
+            )
+        counts = {name: len(checkpoint.extra[name]) for name in self._small_objects()}
+        counts["optimizers"] = sum(
+            name.startswith("optimizer_") for name in (*checkpoint.optimizers, *checkpoint.extra)
+        )
+        for name, objects in (self._small_objects() | {"optimizers": self._optimizers}).items():
+            # Like accelerate, pass over optimizers and schedulers that a script for sampling has no use for.
+            if counts[name] < len(objects) or (objects is self._custom_objects and counts[name] > len(objects)):
+                raise CheckpointError(
+                    f"{path} has {counts[name]} {name}, and this script {len(objects)}. Prepare and register the same "
+                    "objects as the script that saved it, in the same order."
+                )
+
+    def _load_loaders(self, checkpoint: saving.Checkpoint) -> None:
+        reader, loaders = checkpoint.reader, self._stateful_loaders()
+        if loaders and reader.world_size == self.num_processes:
+            for loader, saved in zip(loaders, reader.rank_state(self.process_index)["loaders"], strict=False):
+                loader.load_state_dict(saved)
+        elif loaders and self.is_main_process:
+            warnings.warn(
+                f"{reader.path} was saved with another number of ranks, so the loaders start from their first batch.",
+                stacklevel=3,
+            )
+
+
+def _numbered(kind: str, objects: list[_T]) -> dict[str, _T]:
+    return {f"{kind}_{index}": each for index, each in enumerate(objects)}
+
+
+def _separately(state_dict: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+    with detaching_lazily():
+        entries = state_dict(*args, **kwargs)
+    return entries if args or kwargs else _separate(entries)  # With arguments, it is part of a parent's.
+
+
+def _separate(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """A copy on the host. Weights may share a flat buffer, and accelerate would save only one of them, as if tied."""
+    separate = copy.copy(state_dict)
+    copies: dict[Hashable, Tensor] = {}
+    for key, value in state_dict.items():
+        if isinstance(value, Tensor):
+            if (place := identity(value) or key) not in copies:
+                copies[place] = value.detach().to("cpu", copy=True)
+            separate[key] = copies[place]
+    return separate

@@ -1,0 +1,300 @@
+"""`FabricStrategy`: a thin adapter from Lightning Fabric to `GANZero`."""
+
+import contextlib
+import datetime
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gan_zero.checkpoint import is_checkpoint
+from gan_zero.core import GANZero
+from gan_zero.frameworks import saving
+from gan_zero.frameworks.lightning import private
+from gan_zero.frameworks.lightning.namespace import fabric, usage_note
+from gan_zero.frameworks.lightning.strategy.launcher import environment_under_deepspeed
+from gan_zero.frameworks.lightning.strategy.precision import Scaler, read_loss_scale
+from gan_zero.frameworks.merged_engine import MergedEngine, check_options
+from gan_zero.patching import patched
+from gan_zero.zero.optimizer import PlayerOptimizer
+from gan_zero.zero.saving.loaders import is_stateful
+from gan_zero.zero.saving.state_dict import state_dict_of
+from gan_zero.zero.settings import DeepSpeedConfig
+from gan_zero.zero.stage3.weights import converting
+
+if TYPE_CHECKING:
+    from lightning_fabric.strategies import DDPStrategy
+else:
+    DDPStrategy = object
+
+_Filter = Callable[[str, Any], bool]
+
+
+class Strategy(DDPStrategy):
+    """Trains all the networks and optimizers that Fabric sets up under ZeRO, in one engine.
+
+    The first arguments are those of `GANZero`, and the others those of Fabric's `DDPStrategy`. `keep_whole` and
+    `offload_parameters` call the networks "model_0", "model_1" and so on, in the order in which they are set up.
+    """
+
+    def __init__(
+        self,
+        *,
+        stage: int | None = None,
+        offload_optimizer: bool = False,
+        offload_parameters: bool | Sequence[str] = False,
+        keep_whole: Sequence[str] = (),
+        shard_size: int | Literal["node"] | None = None,
+        deepspeed_config: DeepSpeedConfig | None = None,
+        async_save: bool = False,
+        collective_timeout: float | None = None,
+        accelerator: Any = None,
+        parallel_devices: Any = None,
+        cluster_environment: Any = None,
+        precision: Any = None,
+        process_group_backend: str | None = None,
+        timeout: datetime.timedelta | None = datetime.timedelta(minutes=30),
+        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+        find_unused_parameters: bool = True,
+    ) -> None:
+        self._options: dict[str, Any] = {
+            "stage": stage,
+            "offload_optimizer": offload_optimizer,
+            "offload_parameters": offload_parameters,
+            "keep_whole": keep_whole,
+            "shard_size": shard_size,
+            "deepspeed_config": deepspeed_config,
+            "async_save": async_save,
+            "collective_timeout": collective_timeout,
+        }
+        self._configured_precision = check_options(self._options).precision
+        super().__init__(
+            accelerator=accelerator,
+            parallel_devices=parallel_devices,
+            cluster_environment=cluster_environment,
+            precision=precision,
+            process_group_backend=process_group_backend,
+            timeout=timeout,
+            start_method=start_method,
+        )
+        private.control_backward_sync(self)
+
+    def __repr__(self) -> str:
+        """The other namespace's `Fabric` quotes this when it refuses the strategy, and explains nothing itself."""
+        return f"<FabricStrategy, {usage_note(self, for_fabric=True)}>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Strategy":
+        """A module that is set up refers to its strategy, and users copy such modules for a moving average."""
+        return self
+
+    @property
+    def zero(self) -> GANZero:
+        """The `GANZero` that trains what has been set up."""
+        return self._engine.begin_training()
+
+    @property
+    def precision(self) -> Any:
+        return super().precision
+
+    @precision.setter
+    def precision(self, plugin: Any) -> None:
+        """Fabric passes its plain plugin if `precision` was left out. Then `deepspeed_config` decides."""
+        plugins = fabric(self, "plugins")
+        if type(plugin) is plugins.Precision and (asked := self._configured_precision) != plugin.precision:
+            on_cpu = isinstance(self.accelerator, fabric(self, "accelerators").CPUAccelerator)
+            device = "cpu" if on_cpu else "cuda"
+            plugin = plugins.HalfPrecision(asked) if asked.endswith("-true") else plugins.MixedPrecision(asked, device)
+        if plugin is not None:
+            check_options(self._options | {"precision": plugin.precision})
+        fabric(self, "strategies").Strategy.precision.fset(self, plugin)
+
+    @property
+    def cluster_environment(self) -> Any:
+        return self._environment
+
+    @cluster_environment.setter
+    def cluster_environment(self, environment: Any) -> None:
+        self._environment = environment_under_deepspeed(environment)
+
+    @property
+    def checkpoint_io(self) -> Any:
+        return super().checkpoint_io
+
+    @checkpoint_io.setter
+    def checkpoint_io(self, plugin: Any) -> None:
+        raise ValueError(
+            f"Each rank writes its own shard, which a {type(plugin).__name__} can't. Remove the plugin. To save in the "
+            "background, pass `async_save=True`."
+        )
+
+    @functools.cached_property
+    def _engine(self) -> MergedEngine:
+        """Made on each rank, once Fabric has chosen the device and the precision."""
+        plugin = self.precision
+        options = self._options | {"precision": plugin.precision}
+        engine = MergedEngine("`fabric.setup`", options, self.root_device, read_loss_scale(plugin))
+        if engine.loss_scale is not None:
+            plugin.scaler = Scaler(engine.loss_scale)
+        plugin.convert_module = functools.partial(_convert, plugin.convert_module)
+        return engine
+
+    # Setting up.
+
+    @contextlib.contextmanager
+    def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        with self._engine.building(), super().module_init_context(empty_init):
+            yield
+
+    def setup_module_and_optimizers(self, *args: Any, **kwargs: Any) -> Any:
+        with self._engine.adding_at_once():
+            return super().setup_module_and_optimizers(*args, **kwargs)
+
+    def setup_module(self, module: nn.Module) -> Any:
+        self._engine.add(networks=[module])
+        return _Forwarding(module)
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        self._engine.add(optimizers=[optimizer])
+        return optimizer
+
+    # Training.
+
+    def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
+        plain = super().backward
+        with self._without_scaler():
+            self._engine.backward(tensor, lambda scaled: plain(scaled, module, *args, **kwargs))
+
+    def no_backward_sync(self, module: nn.Module, enabled: bool) -> contextlib.AbstractContextManager[None]:
+        return self._engine.no_sync(module) if enabled else contextlib.nullcontext()
+
+    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+        self._engine.require_player(optimizer)
+        with self._without_scaler():
+            return super().optimizer_step(optimizer, **kwargs)
+
+    def clip_gradients_norm(
+        self,
+        module: nn.Module,
+        optimizer: Optimizer,
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = True,
+    ) -> Tensor:
+        norm = self._player(optimizer).clip_grad_norm_(max_norm, norm_type)
+        if error_if_nonfinite and not norm.isfinite():
+            raise RuntimeError(
+                "The total norm of the gradients is non-finite, so they can't be clipped. Pass "
+                "`error_if_nonfinite=False` to go on, as fp16 training must when its loss scale overflows."
+            )
+        return norm
+
+    def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
+        self._player(optimizer).clip_grad_value_(clip_val)
+
+    def teardown(self) -> None:
+        self._engine.close()
+        super().teardown()
+
+    def _player(self, optimizer: Optimizer) -> PlayerOptimizer:
+        self._engine.require_player(optimizer)
+        if not isinstance(optimizer, PlayerOptimizer):
+            raise ValueError("This optimizer has not been set up. Pass it to `fabric.setup_optimizers` first.")
+        return optimizer
+
+    def _without_scaler(self) -> contextlib.AbstractContextManager[None]:
+        """The players scale the loss and skip overflows. The plugin does the rest of its work."""
+        return contextlib.nullcontext() if self._engine.loss_scale is None else patched(self.precision, scaler=None)
+
+    # Checkpoints.
+
+    def save_checkpoint(
+        self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: dict[str, _Filter] | None = None
+    ) -> None:
+        if storage_options is not None:
+            raise TypeError("`FabricStrategy` takes no `storage_options`. Configure the store through fsspec.")
+        if self._engine.state is None:  # Nothing is set up, so this is Fabric's ordinary file.
+            super().save_checkpoint(path, state, filter=filter)
+        else:
+            saving.save(self._engine, path, "fabric.save(path)", lambda: _contents(state, filter or {}))
+
+    def load_checkpoint(
+        self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        saving.wait_for_save(self._engine, what := "fabric.load(path)")
+        if not self._engine.group.agree(what, is_checkpoint(path)):
+            return super().load_checkpoint(path, state, strict, weights_only)
+        if not isinstance(state, Mapping | None):
+            raise ValueError(f"{path} holds several entries. Name the one to load: `fabric.load(path, {{key: obj}})`.")
+        with saving.opened(self._engine, path, what, weights_only=weights_only is not False) as checkpoint:
+            _load(checkpoint, state or {}, strict)
+            return checkpoint.networks | checkpoint.optimizers | checkpoint.extra
+
+    def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
+        return super().get_module_state_dict(_inside(module))
+
+    def load_module_state_dict(self, module: nn.Module, state_dict: dict[str, Any], strict: bool = True) -> None:
+        super().load_module_state_dict(_inside(module), state_dict, strict)
+
+
+def hide_backward(strategy_class: Any, base: Any) -> None:
+    """Have Fabric take `backward` for that of `base`.
+
+    With an override, it refuses any gradient that is taken outside `fabric.backward`, even that of a penalty.
+    """
+    strategy_class.backward = functools.wraps(base.backward)(lambda *args, **kwargs: Strategy.backward(*args, **kwargs))
+
+
+class _Forwarding(nn.Module):
+    """Stands where DDP's wrapper would. Only with one does Fabric give marked forward methods their precision."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+
+def _convert(convert: Callable[[nn.Module], nn.Module], module: nn.Module) -> nn.Module:
+    """What `init_module` has sharded may have another dtype, as a pretrained network does."""
+    with converting(module):
+        return convert(module)
+
+
+def _inside(module: nn.Module) -> nn.Module:
+    return module.module if isinstance(module, _Forwarding) else module
+
+
+def _contents(state: Mapping[str, Any], filters: Mapping[str, _Filter]) -> saving.Contents:
+    contents = saving.Contents()
+    for name, value in state.items():
+        if isinstance(value, nn.Module):
+            contents.networks[name] = _filtered(state_dict_of(_inside(value)), filters.get(name))
+        elif isinstance(value, Optimizer) and name not in filters:
+            contents.optimizers[name] = value
+        else:
+            contents.extra[name] = _filtered(value.state_dict() if is_stateful(value) else value, filters.get(name))
+    return contents
+
+
+def _filtered(entries: Any, keep: _Filter | None) -> Any:
+    if keep is None or not isinstance(entries, dict):
+        return entries
+    return {key: value for key, value in entries.items() if keep(key, value)}
+
+
+def _load(checkpoint: saving.Checkpoint, state: Any, strict: bool) -> None:
+    if strict and (missing := [name for name in state if name not in checkpoint]):
+        raise KeyError(f"{checkpoint.reader.path} has no entry {missing[0]!r}. Pass `strict=False` to do without it.")
+    found = {name: value for name, value in state.items() if name in checkpoint}
+    networks = {name: _inside(value) for name, value in found.items() if isinstance(value, nn.Module)}
+    optimizers = {name: value for name, value in found.items() if isinstance(value, Optimizer)}
+    checkpoint.load_networks(networks, strict=strict)
+    checkpoint.load_optimizers(optimizers)
+    for name in (name for name in found if name not in networks and name not in optimizers):
+        if is_stateful(state[name]):
+            state[name].load_state_dict(checkpoint.take(name))
+        else:
+            state[name] = checkpoint.take(name)

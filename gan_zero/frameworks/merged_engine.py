@@ -1,0 +1,201 @@
+"""One engine for networks and optimizers that a framework hands over in several calls, in any order."""
+
+import contextlib
+import dataclasses
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gan_zero.comm import hybrid
+from gan_zero.comm.group import Group
+from gan_zero.core import GANZero, state_of
+from gan_zero.patching import patched
+from gan_zero.uncompiled import uncompiled
+from gan_zero.zero import assembly, checks
+from gan_zero.zero.loss_scale import LossScale
+from gan_zero.zero.settings import Settings
+from gan_zero.zero.stage3 import placement
+from gan_zero.zero.stage3.coordinator import Coordinator
+from gan_zero.zero.stage3.init_sharded import sharding_new_parameters
+from gan_zero.zero.stage3.weights import coordinator_of, is_shardable
+from gan_zero.zero.state import ShardedState
+
+_NAMING_OPTIONS = ("keep_whole", "offload_parameters")
+
+
+class MergedEngine:
+    """The networks are called `model_0`, `model_1` and so on, in the order of their arrival; the players likewise.
+
+    Until training begins, each call lays everything out anew, which leaves one engine. Putting that off until the first
+    use would make a forward collective, and the first one may be rank 0 drawing samples.
+    """
+
+    def __init__(self, verb: str, options: dict[str, Any], device: torch.device, scale: LossScale | None) -> None:
+        """`verb` is the framework's call that hands things over. `options` are for `GANZero`."""
+        self._verb, self._options, self._device = verb, options, device
+        self.settings = check_options(options)
+        self.loss_scale = self.settings.new_loss_scale() if scale is None or self.settings.loss_scale else scale
+        self._networks: list[nn.Module] = []
+        self._optimizers: list[Optimizer] = []
+        self._zero: GANZero | None = None
+        self._is_training = False
+        self._batch: tuple[list[nn.Module], list[Optimizer]] | None = None
+        self._coordinator: Coordinator | None = None  # Of the networks that `building` has sharded.
+        self._unsynced: frozenset[nn.Module] = frozenset()
+        self._is_settled = True
+
+    @property
+    def state(self) -> ShardedState | None:
+        """`None` until something has been handed over."""
+        return None if self._zero is None else state_of(self._zero)
+
+    @property
+    def group(self) -> Group:
+        return Group(self.settings.collective_timeout) if (state := self.state) is None else state.group
+
+    def current(self) -> GANZero:
+        """A later call may replace it."""
+        if self._zero is None:
+            raise RuntimeError(f"There are no networks yet. Pass them and their optimizers to {self._verb} first.")
+        return self._zero
+
+    def begin_training(self) -> GANZero:
+        """From here on there may be masters and gradients to lose, so what comes later joins this `GANZero`."""
+        zero = self.current()
+        if not self._is_training:
+            placement.check_names(state_of(zero).model, self.settings)
+            self._is_training = True
+        return zero
+
+    # Handing over.
+
+    def add(self, networks: Iterable[nn.Module] = (), optimizers: Iterable[Optimizer] = ()) -> None:
+        """Collective. An optimizer waits until the networks of all its parameters have come."""
+        if self._batch is not None:
+            self._batch[0].extend(networks)
+            self._batch[1].extend(optimizers)
+            return
+        networks = list(dict.fromkeys([*self._networks, *networks]))
+        optimizers = list(dict.fromkeys([*self._optimizers, *optimizers]))
+        if networks and (networks, optimizers) != (self._networks, self._optimizers):
+            model = assembly.as_module({f"model_{index}": network for index, network in enumerate(networks)})
+            known = set(model.parameters())
+            players = {
+                f"optimizer_{index}": optimizer
+                for index, optimizer in enumerate(optimizers)
+                if known.issuperset(_parameters_of(optimizer))
+            }
+            state = self.state
+            if state is not None and (self._is_training or any(param.grad is not None for param in state.slots)):
+                _extend(state, model, players)
+            else:
+                self._start(model, players)
+        self._networks, self._optimizers = networks, optimizers
+
+    @contextlib.contextmanager
+    def adding_at_once(self) -> Iterator[None]:
+        """Collective: a context whose calls of `add` take effect together, at its end."""
+        batch: tuple[list[nn.Module], list[Optimizer]] = [], []
+        with patched(self, _batch=batch):
+            yield
+        self.add(*batch)
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        """Collective: a context in which stage 3 shards new modules. Those of all such blocks can join one engine."""
+        if self.settings.stage < 3:
+            yield
+            return
+        settings = dataclasses.replace(self.settings, keep_whole=())  # `_start` passes the names as they come true.
+        if (coordinator := self._coordinator or coordinator_of(nn.ModuleList(self._networks))) is None:
+            coordinator = Coordinator(settings, hybrid.divide(self.group, settings.shard_size), self._device)
+        self._coordinator = coordinator
+        with sharding_new_parameters(settings, coordinator.group, self._device, coordinator):
+            yield
+
+    def _start(self, model: nn.Module, players: dict[str, Optimizer]) -> None:
+        if self._coordinator is not None:
+            # The engine takes its coordinator from the weights. It must be that of the networks that are yet to come.
+            self.close()  # On one rank, this makes the weights plain again.
+            if coordinator_of(model) is None:
+                for param in itertools.islice(filter(is_shardable, model.parameters()), 1):
+                    self._coordinator.add(param, "the first parameter", offloaded=False)
+        options = self._options | _present_names(self.settings, model)
+        self._zero = GANZero(model, players, device=self._device, **options)
+        state_of(self._zero).use_loss_scale(self.loss_scale)
+
+    # Training.
+
+    @contextlib.contextmanager
+    def no_sync(self, network: nn.Module) -> Iterator[None]:
+        """Stages 0 and 1 send nothing in a backward, while every network that trains is in such a block."""
+        with patched(self, _unsynced=self._unsynced.union(network.modules())):
+            yield
+
+    @uncompiled
+    def backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
+        """Collective. `run` backpropagates the scaled loss."""
+        synced = (network for network in self._networks if network not in self._unsynced)
+        self._is_settled = not self._unsynced or any(p.requires_grad for each in synced for p in each.parameters())
+        state_of(self.begin_training()).backward(loss, run, settle=self._is_settled)
+
+    def settle(self) -> None:
+        """Collective: after a backward under `no_sync`, make `p.grad` the mean over the ranks."""
+        if not self._is_settled and (state := self.state) is not None:
+            state.gradients.backward(lambda: None)
+            self._is_settled = True
+
+    def require_player(self, optimizer: Optimizer) -> None:
+        """Before it steps or clips."""
+        state = state_of(self.begin_training())
+        if optimizer not in state.optimizers.values() and optimizer in self._optimizers:
+            stray = next(param for param in _parameters_of(optimizer) if param not in state.slots)
+            raise RuntimeError(
+                f"This {type(optimizer).__name__} holds a tensor of shape {tuple(stray.shape)} that is in none of the "
+                f"networks, so each rank would train its own. Pass its module to {self._verb}. Put a lone parameter "
+                "in an `nn.ParameterList` first."
+            )
+
+    def close(self) -> None:
+        if self._zero is not None:
+            self._zero.close()
+
+
+def check_options(options: dict[str, Any]) -> Settings:
+    settings = Settings.parse(**options)
+    for option, names in _names_in(settings).items():
+        if wrong := next((name for name in names if not re.fullmatch(r"model_\d+(\..+)?", name)), None):
+            raise ValueError(
+                f'`{option}` names "{wrong}", but the networks are numbered in the order that you hand them over. '
+                'Write "model_0" for the first, or "model_0.encoder" for a part of it.'
+            )
+    return settings
+
+
+def _names_in(settings: Settings) -> dict[str, tuple[str, ...]]:
+    return {option: names for option in _NAMING_OPTIONS if isinstance(names := getattr(settings, option), tuple)}
+
+
+def _present_names(settings: Settings, model: nn.Module) -> dict[str, list[str]]:
+    """The options that name submodules, less the names of networks that are yet to come."""
+    return {
+        option: [name for name in names if hasattr(model, name.partition(".")[0])]
+        for option, names in _names_in(settings).items()
+    }
+
+
+def _parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    return (param for group in optimizer.param_groups for param in group["params"])
+
+
+def _extend(state: ShardedState, model: nn.Module, players: dict[str, Optimizer]) -> None:
+    checks.checked_slots(model, players, state.settings)  # Before anything changes.
+    for name, network in model.named_children():
+        state.model.add_module(name, network)
+    state.optimizers.update(players)
+    state.on_change(state)
