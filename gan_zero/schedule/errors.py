@@ -2,12 +2,22 @@
 
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
+from numbers import Rational
 
 _SHOWN_CHARACTERS = 40
+_LONGEST_LINE = 500
 
 
 class ScheduleError(ValueError):
     """A schedule that can't be run. The message gives the place, the fault and, on its own line, the fix."""
+
+    def __init__(self, message: str = "") -> None:
+        # A path, an anchor or a name may be of any length. The place and the fix are at the ends of a line.
+        half = _LONGEST_LINE // 2
+        lines = (
+            line if len(line) <= _LONGEST_LINE else f"{line[:half]}...{line[-half:]}" for line in message.split("\n")
+        )
+        super().__init__("\n".join(lines))
 
 
 class BadValue(ScheduleError):
@@ -48,6 +58,8 @@ def show(value: object) -> str:
         return "a mapping"
     if isinstance(value, list | tuple):
         return "a list"
+    if isinstance(value, Rational) and max(abs(value.numerator), value.denominator) >= 10**_SHOWN_CHARACTERS:
+        return f"a number of more than {_SHOWN_CHARACTERS} digits"  # Python refuses to print a very long one.
     text = value if isinstance(value, str) else repr(value)
     if len(text) > _SHOWN_CHARACTERS:
         text = text[:_SHOWN_CHARACTERS] + "..."

@@ -124,7 +124,7 @@ def _check_keys(item: Mapping[Any, object], known: tuple[str, ...], owner: str, 
 
 
 def _unknown_key(key: object, known: tuple[str, ...], owner: str, where: str) -> ScheduleError:
-    word = str(key)
+    word = key if isinstance(key, str) else show(key)
     homes = [home for keys, home in _HOMES.items() if word in keys]
     other_name = _OTHER_NAMES.get(word.lower())
     if homes:

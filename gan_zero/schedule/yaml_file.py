@@ -13,6 +13,7 @@ from gan_zero.schedule.errors import ScheduleError, did_you_mean, fault, show
 MAX_FILE_BYTES = 256 * 1024
 MAX_DEPTH = 12
 MAX_VALUES = 10_000
+MAX_VALUE_CHARACTERS = 1000
 
 _NULL_TAG = "tag:yaml.org,2002:null"
 _MERGE_TAG = "tag:yaml.org,2002:merge"
@@ -37,7 +38,7 @@ def read_yaml(path: str) -> tuple[object, str]:
 
 
 def _read_bytes(path: str) -> bytes:
-    if "\n" in path or not path:
+    if "\n" in path or "\0" in path or not path:
         raise fault("", f"{show(path)} is not a path.", "Pass the path of a YAML file, or the schedule as a mapping.")
     try:
         with open(path, "rb") as file:
@@ -130,6 +131,9 @@ class _Loader(yaml.SafeLoader):
             items = _List(self._expand(item, depth + 1) for item in node.value)
             items.places = {index: self._where(item) for index, item in enumerate(node.value)}
             return items
+        if len(node.value) > MAX_VALUE_CHARACTERS:  # Each alias of it would be read, and printed, at full length.
+            problem = f"{show(node.value)} is longer than {MAX_VALUE_CHARACTERS} characters, the limit for a value."
+            raise fault(self._where(node), problem, "Shorten it.")
         return None if node.tag == _NULL_TAG else node.value
 
     def _mapping(self, node: yaml.MappingNode, depth: int) -> _Mapping:
