@@ -2,18 +2,42 @@
 
 import difflib
 import math
+import os
+import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, get_args
 
-import yaml
-
 from .architecture import DTYPES, Architecture, largest_divisor
-from .errors import InputError
+from .errors import InputError, shown
+from .yaml_file import Line, read_lines
 
 PRESETS = Path(__file__).parent / "presets"
 AUGMENTATIONS = ("ada", "fixed", "noaug")
+# The ADA paper's names for its groups of transforms, and for the first two to six of them together.
+_GROUPS = ("blit", "geom", "color", "filter", "noise", "cutout")
+AUGPIPES = {group: (group,) for group in _GROUPS} | {"bgcfnc"[:count]: _GROUPS[:count] for count in range(2, 7)}
+
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "image_channels": (1, 3),
+    "precision": tuple(DTYPES),
+    "aug": AUGMENTATIONS,
+    "augpipe": tuple(AUGPIPES),
+    "labels": ("file", "folders"),
+}
+_MAY_BE_ZERO = ("gamma", "path_length_weight", "freezed", "label_dim", "images", "seed", "p", "target", "style_mixing")
+# Far above any run. A number beyond these would overflow, or take hours to fail.
+_HIGHEST = {
+    **dict.fromkeys(("p", "target", "style_mixing"), 1),
+    **dict.fromkeys(("batch", "latent_dim", "channel_max"), 2**20),
+    "mapping_layers": 1000,
+    "seed": 2**32 - 1,
+}
+_HIGHEST_OTHERWISE = 10**12
+_AUTOMATIC = ("batch", "channel_base", "lr", "gamma", "ema_kimg")
+_DECIMAL = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,33 +65,19 @@ class Config(Architecture):
     freezed: int = 0
 
     aug: str = "ada"
+    augpipe: str = "bgc"
     p: float = 0.0  # fixed, or where ADA starts
     target: float = 0.6
     ada_kimg: float = 500.0  # the time that p takes to go from 0 to 1
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            _check_type(field.name, getattr(self, field.name), field.type)
-        positive = ("kimg", "snap", "batch", "micro_batch", "lr", "ema_kimg", "ema_ramp_up", "ada_kimg")
-        for name in (*positive, "latent_dim", "mapping_layers", "channel_max", "mbstd_group"):
-            self._require(name, getattr(self, name) is None or getattr(self, name) > 0, "more than 0")
-        for name in ("gamma", "path_length_weight", "freezed", "label_dim"):
-            self._require(name, getattr(self, name) >= 0, "0 or more")
-        for name in ("p", "target", "style_mixing"):
-            self._require(name, 0 <= getattr(self, name) <= 1, "a value from 0 to 1")
-        check_resolution(self.resolution)
-        self._require("seed", 0 <= self.seed < 2**32, "a value from 0 to 4294967295")
-        self._require(
-            "channel_base", self.channel_base >= self.resolution, f"at least the resolution, {self.resolution}"
-        )
-        self._require("image_channels", self.image_channels in (1, 3), "1 or 3")
-        self._require("precision", self.precision in DTYPES, f"one of {', '.join(DTYPES)}")
-        self._require("aug", self.aug in AUGMENTATIONS, f"one of {', '.join(AUGMENTATIONS)}")
-        self._require("labels", self.labels in ("file", "folders"), "file or folders")
-
-    def _require(self, name: str, holds: bool, wanted: str) -> None:
-        if not holds:
-            raise InputError(f"{name} is {getattr(self, name)!r}. Use {wanted}.")
+            check_setting(field.name, getattr(self, field.name))
+        if self.channel_base < self.resolution:
+            raise InputError(
+                f"channel_base is {self.channel_base}, which leaves no channel at a resolution of {self.resolution}. "
+                f"Use --resolution {2 ** (self.channel_base.bit_length() - 1)} or less, or wider networks."
+            )
 
     def micro_batches(self, ranks: int) -> int:
         """The fewest equal parts of a rank's batch that fit in `micro_batch`."""
@@ -87,18 +97,31 @@ class Config(Architecture):
         return largest_divisor(self.images_at_once(ranks), self.mbstd_group)
 
 
-def check_resolution(resolution: object) -> None:
-    if not isinstance(resolution, int) or resolution < 8 or resolution & (resolution - 1):
-        raise InputError(f"resolution is {resolution!r}. Use a power of two from 8 up, such as 32 or 256.")
+_TYPES = {field.name: get_args(field.type) or (field.type,) for field in fields(Config)}
 
 
-def _check_type(name: str, value: object, annotation: Any) -> None:
-    allowed = get_args(annotation) or (annotation,)
-    if not (type(value) in allowed or (type(value) is int and float in allowed)) or (
-        isinstance(value, float) and not math.isfinite(value)
-    ):
-        words = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
-        raise InputError(f"{name} is {value!r}. Use {words[allowed[0]]}.")
+def check_setting(name: str, value: Any, where: str = "") -> None:
+    if wanted := _wanted(name, value):
+        raise InputError(f"{where}{name} is {shown(value)}. Use {wanted}.")
+
+
+def _wanted(name: str, value: Any) -> str | None:
+    """What the value should be, if it isn't that."""
+    types = _TYPES[name]
+    if not (type(value) in types or (type(value) is int and float in types)):
+        return {int: "a whole number", float: "a number, such as 0.5", bool: "true or false", str: "text"}[types[0]]
+    if name in _CHOICES:
+        return None if value in _CHOICES[name] else f"one of {', '.join(map(str, _CHOICES[name]))}"
+    if name == "resolution":
+        return None if value in (2**level for level in range(3, 17)) else "a power of two from 8 to 65536, such as 256"
+    if type(value) not in (int, float):
+        return None
+    if isinstance(value, float) and not math.isfinite(value):
+        return "a finite number"
+    highest = _HIGHEST.get(name, _HIGHEST_OTHERWISE)
+    if name in _MAY_BE_ZERO:
+        return None if 0 <= value <= highest else f"a value from 0 to {highest}"
+    return None if 0 < value <= highest else f"more than 0, and at most {highest}"
 
 
 def preset_names() -> list[str]:
@@ -108,27 +131,36 @@ def preset_names() -> list[str]:
 def read_preset(name: str) -> dict[str, Any]:
     """The settings in a bundled preset, or in the YAML file of that path."""
     path = PRESETS / f"{name}.yaml" if name in preset_names() else Path(name)
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise InputError(f'--cfg "{name}" is neither a preset nor a file. Use one of {", ".join(preset_names())}.')
-    try:
-        settings = yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML. Correct it: {error}") from None
-    if not isinstance(settings, dict):
-        raise InputError(f"{path} holds no settings. Write one on each line, such as `batch: 32`.")
-    types = {field.name: field.type for field in fields(Config)}
-    for key, value in settings.items():
-        if key not in types:
-            close = difflib.get_close_matches(str(key), types, n=1)
-            fix = f"Did you mean {close[0]}?" if close else f"Use one of {', '.join(types)}."
-            raise InputError(f'{path}: "{key}" is not a setting. {fix}')
-        # YAML reads 2e-3 as text.
-        if isinstance(value, str) and types[key] in (float, float | None) and value != "auto":
-            try:
-                settings[key] = float(value)
-            except ValueError:
-                raise InputError(f'{path}: {key} is "{value}". Use a number, such as 0.5.') from None
+    settings: dict[str, Any] = {}
+    for line in read_lines(path):
+        if line.name in settings:
+            print(f"Warning: {line.where}: {line.name} is set again, and this value counts.", file=sys.stderr)
+        settings[line.name] = _setting(line)
     return settings
+
+
+def _setting(line: Line) -> Any:
+    name, value = line.name, line.value
+    if name not in _TYPES:
+        close = difflib.get_close_matches(name.lower(), _TYPES, n=1)
+        fix = f"Did you mean {close[0]}?" if close else f"Use one of {', '.join(_TYPES)}."
+        raise InputError(f"{line.where}: {shown(name)} is not a setting. {fix}")
+    if (value == "auto" and name in _AUTOMATIC) or (value is None and name in ("data", "resolution", "image_channels")):
+        return value
+    if _TYPES[name][0] in (int, float):
+        # To YAML, 2e-3 is text, 032 is 26, and 1:30 is 90.
+        if _DECIMAL.fullmatch(line.text.strip()):
+            value = float(line.text)
+            if _TYPES[name][0] is int and value.is_integer() and not re.fullmatch(r"\d+\.\d{3}", line.text):
+                value = int(value)  # but not 1.000, which may mean a thousand
+            elif _TYPES[name][0] is int:
+                value = line.text
+        elif ":" in line.text:
+            value = line.text
+    check_setting(name, value, f"{line.where}: ")
+    return value
 
 
 def resolve(preset: Mapping[str, Any], *, resolution: int, ranks: int = 1, **changes: Any) -> Config:

@@ -1,6 +1,7 @@
 """Any source as images of one size, with their labels."""
 
 import math
+import os
 import re
 import zipfile
 from pathlib import Path
@@ -10,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ..config import check_resolution
+from ..config import check_setting
 from ..errors import InputError
 from .digits import Digits
 from .files import ImageFiles
 from .idx import IdxFiles, find_idx
-from .pixels import to_array
+from .pixels import explained, open_image, to_array
 from .source import Source
 from .tree import is_in_tree
 
@@ -53,10 +54,20 @@ def open_dataset(
     The resolution defaults to the power of two nearest to the images' size, up to 1024, and the channels to theirs.
     """
     if resolution is not None:
-        check_resolution(resolution)
+        check_setting("resolution", resolution)
     source = _open_source(data)
     resolution = resolution or 2 ** min(max(round(math.log2(source.typical_size)), 3), 10)
     return ImageDataset(source, resolution, None if labels is None else source.labels(labels), channels)
+
+
+def read_image(path: Path, resolution: int, channels: int) -> Tensor:
+    """One file, prepared as a training image is."""
+    try:
+        return torch.from_numpy(to_array(open_image(path.read_bytes(), {}), resolution, channels))
+    except Exception as error:  # decoders raise nearly every type
+        raise InputError(
+            f"{path} can't be read: {explained(error, path.suffix.lower())}. Give an image file."
+        ) from None
 
 
 def _open_source(data: str) -> Source:
@@ -67,8 +78,10 @@ def _open_source(data: str) -> Source:
                 "For yours, give --data ./digits; for the bundled one, start from another folder."
             )
         return Digits()
-    path = Path(data).expanduser().absolute()
-    if not path.exists():
+    path = Path(os.path.expanduser(data)).absolute()
+    if os.path.islink(path) and not os.path.exists(path):
+        raise InputError(f"{path} is a link that leads nowhere. Give --data the folder that it should lead to.")
+    if not os.path.exists(path):
         raise InputError(f"{path} does not exist. Give --data a folder or zip of images, IDX files, or `digits`.")
     if idx_files := find_idx(path) or find_idx(path / "raw"):  # where torchvision keeps them
         return IdxFiles(idx_files)

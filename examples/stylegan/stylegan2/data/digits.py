@@ -10,6 +10,7 @@ class Digits:
     channels = 1
     typical_size = 16  # they are 8 x 8, which is hard to read
     version = "digits"
+    warnings = ()
 
     def __init__(self) -> None:
         from sklearn.datasets import load_digits

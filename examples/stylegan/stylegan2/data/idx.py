@@ -65,6 +65,7 @@ def _mapped(path: Path, dimensions: int) -> np.ndarray:
 
 class IdxFiles:
     channels = 1
+    warnings = ()
 
     def __init__(self, paths: list[Path]) -> None:
         self.paths = paths

@@ -5,16 +5,23 @@ import math
 import posixpath
 import re
 import unicodedata
+from collections.abc import Sequence
+from contextlib import suppress
+from decimal import Decimal
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..errors import InputError, listing
+from ..errors import InputError, listing, shown
 from .tree import Entry
 
 Label = int | str | tuple[float, ...]
 
 MAX_CLASSES = 100_000
+# The networks square a label in float32, which ends at 3e38. Its smallest number is 1e-45.
+_LARGEST, _SMALLEST = 1e15, 1e-38
+VECTOR_RANGE = "Keep its numbers between -1e15 and 1e15, and not all of them so small that float32 rounds them to 0."
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _NUMBER = re.compile(r"\s*[-+]?\d+(\.\d*)?([eE][-+]?\d+)?\s*")
 _SHAPE = 'Write it as {"labels": [["folder/image.png", 0], ...]}.'
@@ -33,7 +40,16 @@ def labels_from_folders(images: list[Entry]) -> np.ndarray:
         raise InputError(f"These images are in no class's folder:{listing(loose)}Keep one subfolder for each class.")
     names = [folder[level] for folder in folders]
     numbered = all(name.isdecimal() for name in names)
-    return np.unique([int(name) for name in names] if numbered else names, return_inverse=True)[1].astype(np.int64)
+    return _numbered([Decimal(name) for name in names] if numbered else names)
+
+
+def _numbered(names: Sequence[Any]) -> np.ndarray:
+    numbers = {name: number for number, name in enumerate(sorted(set(names)))}
+    return np.array([numbers[name] for name in names], np.int64)
+
+
+def fits_float32(vector: Sequence[float]) -> bool:
+    return all(abs(x) <= _LARGEST for x in vector) and not 0 < max(map(abs, vector)) < _SMALLEST
 
 
 def labels_from_files(images: list[Entry], label_files: list[Entry]) -> np.ndarray:
@@ -46,7 +62,9 @@ def labels_from_files(images: list[Entry], label_files: list[Entry]) -> np.ndarr
         name = _canonical(posixpath.join(posixpath.dirname(file.name), path))
         label = _label(float(value) if isinstance(value, str) and quoted_numbers else value, file, path)
         if known.setdefault(name, label) != label:
-            raise InputError(f'{file} gives "{path}" two labels, {known[name]} and {label}. Keep one.')
+            raise InputError(
+                f"{file} gives {shown(path)} two labels, {shown(known[name])} and {shown(label)}. Keep one."
+            )
     if missing := [str(image) for image in images if _canonical(image.name) not in known]:
         raise InputError(
             f"These images have no label in {label_files[0]}:{listing(missing)}"
@@ -56,8 +74,8 @@ def labels_from_files(images: list[Entry], label_files: list[Entry]) -> np.ndarr
     for image, label in zip(images, labels, strict=True):
         if _kind(label) != _kind(labels[0]):
             raise InputError(
-                f"The label of {image} is {_kind(label)} ({label!r}), but that of {images[0]} is {_kind(labels[0])}. "
-                "Use one kind throughout."
+                f"The label of {image} is {_kind(label)} ({shown(label)}), "
+                f"but that of {images[0]} is {_kind(labels[0])}. Use one kind throughout."
             )
     if isinstance(labels[0], str):
         return _classes_by_name([str(label) for label in labels], label_files[0])
@@ -67,9 +85,14 @@ def labels_from_files(images: list[Entry], label_files: list[Entry]) -> np.ndarr
 def _pairs(file: Entry) -> list[Any]:
     try:
         with file.open() as stream:
-            document = json.loads(stream.read())
-    except OSError as error:
-        raise InputError(f"{file} can't be read: {error.strerror}. Replace it, or train without --cond.") from None
+            content = stream.read()
+    except Exception as error:  # a damaged zip raises nearly every type
+        reason = getattr(error, "strerror", error)
+        raise InputError(f"{file} can't be read: {reason}. Replace it, or train without --cond.") from None
+    try:
+        document = json.loads(content, parse_int=_whole_number, object_pairs_hook=partial(_without_repeats, file))
+    except RecursionError:
+        raise InputError(f"{file} is nested too deeply. {_SHAPE}") from None
     except UnicodeDecodeError:
         raise InputError(f"{file} is not in UTF-8. Save it again with that encoding.") from None
     except json.JSONDecodeError as error:
@@ -87,13 +110,27 @@ def _pairs(file: Entry) -> list[Any]:
         return list(pairs.items())
     for pair in pairs if isinstance(pairs, list) else [pairs]:
         if not (isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], str)):
-            raise InputError(f"{file}: {json.dumps(pair)[:80]} is not a path and a label. {_SHAPE}")
+            raise InputError(f"{file}: {shown(pair)} is not a path and a label. {_SHAPE}")
     return pairs
+
+
+def _whole_number(digits: str) -> int | float:
+    """Python refuses to read an `int` of thousands of digits, and would not say whose label it is."""
+    return int(digits) if len(digits) < 20 else float(digits)
+
+
+def _without_repeats(file: Entry, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if mapping.setdefault(key, value) is not value and mapping[key] != value:
+            raise InputError(f"{file} has the key {shown(key)} twice. Keep one.")
+    return mapping
 
 
 def _canonical(path: str) -> str:
     """Windows writes backslashes, macOS splits accents from their letters, and an ASCII locale escapes them."""
-    path = path.encode(errors="surrogateescape").decode(errors="replace")
+    with suppress(UnicodeEncodeError):  # half a surrogate pair, which is in no file's name
+        path = path.encode(errors="surrogateescape").decode(errors="replace")
     return unicodedata.normalize("NFC", posixpath.normpath(path.strip().replace("\\", "/")))
 
 
@@ -102,10 +139,12 @@ def _label(value: Any, file: Entry, path: str) -> Label:
         return unicodedata.normalize("NFC", value.strip())
     if isinstance(value, int | float) and 0 <= value < MAX_CLASSES and value == int(value):
         return int(value)
-    if isinstance(value, list) and value and all(isinstance(x, int | float) and math.isfinite(x) for x in value):
-        return tuple(value)
+    if isinstance(value, list) and value and all(isinstance(x, int | float) for x in value):
+        if fits_float32(value):
+            return tuple(value)
+        raise InputError(f"{file}: the label of {shown(path)} is {shown(value)}. {VECTOR_RANGE}")
     raise InputError(
-        f'{file}: the label of "{path}" is {json.dumps(value)[:80]}. '
+        f"{file}: the label of {shown(path)} is {'too large' if value == math.inf else shown(value)}. "
         f"Use a whole number from 0 to {MAX_CLASSES - 1}, a class name, or a list of numbers."
     )
 
@@ -117,9 +156,10 @@ def _kind(label: Label) -> str:
 
 
 def _classes_by_name(names: list[str], file: Entry) -> np.ndarray:
-    classes, indices = np.unique(names, return_inverse=True)
     seen: dict[str, str] = {}
-    for name in map(str, classes):
+    for name in sorted(set(names)):
         if (other := seen.setdefault(re.sub(r"\s+", " ", name.casefold()), name)) != name:
-            raise InputError(f'{file} has the classes "{other}" and "{name}". Spell them alike, or rename one.')
-    return indices.astype(np.int64)
+            raise InputError(
+                f"{file} has the classes {shown(other)} and {shown(name)}. Spell them alike, or rename one."
+            )
+    return _numbered(names)

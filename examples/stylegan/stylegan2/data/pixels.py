@@ -1,9 +1,14 @@
 """From any image that Pillow can open to a square array of bytes."""
 
+import io
+import re
+from collections.abc import Mapping
 from contextlib import suppress
 
 import numpy as np
 from PIL import Image, ImageOps
+
+from . import depth
 
 with suppress(ImportError):
     from pillow_heif import register_heif_opener
@@ -24,6 +29,35 @@ EXTENSIONS = {suffix for suffix, name in Image.registered_extensions().items() i
     ".heif",
     ".jxl",
 }
+# Pillow takes these for TIFFs, and reads their thumbnails.
+CAMERA_RAW = re.compile(r"\.(3fr|arw|cr[23]|dcr|dng|erf|iiq|kdc|mef|mos|nef|nrw|orf|pef|raf|rw2|sr[2w])")
+# How the common formats begin. Pillow doesn't recognise a file whose header is damaged, nor one that needs a plug-in.
+SIGNATURE = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II[*+]\0|MM\0[*+]|RIFF....WEBP|BM....\0\0\0\0|qoif|8BPS"
+    rb"|....(ftyp(avi[fs]|hei[cx]|mif1)|jP  |JXL )",
+    re.DOTALL,
+)
+
+
+def open_image(content: bytes, whites: Mapping[str, int]) -> Image.Image:
+    """With 8 bits for each channel. An image that has them already is not decoded yet."""
+    file = io.BytesIO(content)
+    image = Image.open(file, formats=FORMATS)
+    kind = depth.kind_of(image)
+    if kind is None or (image.mode.startswith("RGB") and whites.get(kind) == depth.FULL):
+        return image
+    # Pillow's own conversion clips at 255, which would turn a 16-bit image white.
+    values = depth.read_values(image, file)
+    return depth.to_image(values, depth.white_of(kind, values[..., :3].max(), whites))
+
+
+def explained(error: Exception, suffix: str) -> str:
+    """Why a file with this extension can't be read."""
+    if not isinstance(error, Image.UnidentifiedImageError):
+        return getattr(error, "strerror", None) or str(error)
+    if suffix in (".heic", ".heif"):
+        return "this format needs `pip install pillow-heif`"
+    return "damaged, or not in a format that Pillow reads"
 
 
 def is_grey(image: Image.Image) -> bool:
@@ -35,16 +69,8 @@ def is_grey(image: Image.Image) -> bool:
 
 def eight_bit(image: Image.Image) -> Image.Image:
     """Upright, in mode L or RGB, with white behind anything transparent."""
-    undeclared = image.mode == "F" or (image.mode == "I" and image.format == "TIFF")  # no value stands for white
     if image.getexif():
         image = ImageOps.exif_transpose(image)
-    if image.mode[0] in "IF":
-        # Pillow's own conversion clips at 255, which would turn a 16-bit image white.
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        white = next((top for top in (1, 255) if values.max() < 2 * top), 65535) if undeclared else 65535
-        if values.min() < -0.01 * white or values.max() >= 2 * white:
-            raise ValueError(f"its values run from {values.min():g} to {values.max():g}; scale them to 8 or 16 bits")
-        return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode in ("L", "RGB") else image.convert("RGB")

@@ -1,5 +1,6 @@
 """What every kind of data provides."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -9,6 +10,7 @@ from PIL import Image
 class Source(Protocol):
     channels: int  # 1 if every image is grey, otherwise 3
     typical_size: int  # the median of the images' shorter sides
+    warnings: Sequence[str]  # what the user may not expect of the data
 
     @property
     def version(self) -> object:

@@ -4,12 +4,14 @@ import io
 import os
 import threading
 import zipfile
+from collections import deque
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from ..errors import InputError
+from .clutter import is_clutter
 
 _UTF8_FLAG = 0x800
 _LARGEST_MEMBER = 2**30  # bytes that are read of it, should a zip also hold a film
@@ -37,49 +39,59 @@ def _archive(file: str, process: int, modified: int) -> zipfile.ZipFile:
     return zipfile.ZipFile(file)
 
 
-def _hidden(part: str) -> bool:
-    return (part.startswith(".") and part != ".") or part == "__MACOSX"
-
-
 def is_in_tree(path: Path, root: Path) -> bool:
-    path, root = path.resolve(), root.resolve()
-    return path.is_relative_to(root) and not any(map(_hidden, path.relative_to(root).parts))
+    path, root = Path(os.path.realpath(path)), Path(os.path.realpath(root))
+    return path.is_relative_to(root) and not is_clutter(path.relative_to(root).as_posix())
 
 
 def list_tree(root: Path) -> list[Entry]:
-    """Sorted by name, without dot-files and what lies in dot-folders."""
-    return sorted(_folder(root, "", {root.resolve()}) if root.is_dir() else _zip(str(root), ""))
+    """Sorted by name, without clutter and what lies in it."""
+    return sorted(_folders(root) if root.is_dir() else _zip(str(root), ""))
 
 
-def _folder(path: Path, prefix: str, parents: set[Path]) -> Iterator[Entry]:
+def _folders(root: Path) -> Iterator[Entry]:
+    """Lists each folder once, however many links lead to it, and by its own name if it has one in the tree."""
+    top = Path(os.path.realpath(root))
+    seen = set(map(str, top.parents))
+    waiting = deque([(str(root), "", str(top))])
+    while waiting:
+        path, prefix, real = waiting.popleft()
+        if real in seen:
+            continue
+        seen.add(real)
+        for child in _children(path):
+            name = prefix + child.name
+            if is_clutter(name):
+                continue
+            if os.path.isdir(child):
+                if child.is_symlink():
+                    waiting.append((child.path, f"{name}/", os.path.realpath(child)))
+                else:
+                    waiting.appendleft((child.path, f"{name}/", os.path.join(real, child.name)))
+            elif os.path.isfile(child) or not os.path.exists(child):  # the survey reports a link that leads nowhere
+                yield from _zip(child.path, f"{name}/") if name.lower().endswith(".zip") else [Entry(name, child.path)]
+
+
+def _children(path: str) -> list[os.DirEntry[str]]:
     try:
-        children = [child for child in os.scandir(path) if not _hidden(child.name)]
+        return sorted(os.scandir(path), key=lambda child: child.name)
     except OSError as error:
         raise InputError(
             f"Can't list {path}: {error.strerror}. Make it readable, or move it out of the data."
         ) from None
-    for child in children:
-        if child.is_dir():
-            target = Path(child.path).resolve()
-            if target not in parents:  # a link back up the tree
-                yield from _folder(Path(child.path), f"{prefix}{child.name}/", parents | {target})
-        elif child.name.lower().endswith(".zip"):
-            yield from _zip(child.path, f"{prefix}{child.name}/")
-        elif child.is_file() or child.is_symlink():
-            yield Entry(prefix + child.name, child.path)
 
 
 def _zip(file: str, prefix: str) -> Iterator[Entry]:
     try:
         with zipfile.ZipFile(file) as archive:
             members = archive.infolist()
-    except (zipfile.BadZipFile, OSError) as error:
+    except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError) as error:
         raise InputError(
             f"{file} can't be read as a zip ({error}). Copy it again, or move it out of the data."
         ) from None
     for member in members:
         name = _decoded(member).replace("\\", "/").removeprefix("./")
-        if name.endswith("/") or not name or any(map(_hidden, name.split("/"))):
+        if name.endswith("/") or not name or is_clutter(name):
             continue
         if name.lower().endswith(".zip"):
             raise InputError(f"{file} holds another zip, {name}, which can't be read in place. Unpack the outer one.")

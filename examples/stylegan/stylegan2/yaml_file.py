@@ -1,0 +1,66 @@
+"""A YAML file of `name: value` lines. Nothing nested is built, so no alias can multiply it."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from .errors import InputError, shortened, shown
+
+MAX_BYTES = 64 * 1024
+_FORM = "Write one setting on each line, such as `batch: 32`."
+
+
+class Line(NamedTuple):
+    where: str
+    name: str
+    text: str  # as it was typed
+    value: Any  # as YAML reads it
+
+
+class _FlatLoader(yaml.SafeLoader):
+    def __init__(self, content: bytes, path: Path) -> None:
+        super().__init__(content)
+        self.path = path
+        if self.buffer.lstrip("\ufeff \t\r\n").startswith("{"):  # JSON may be indented with tabs, and YAML may not
+            self.buffer = self.buffer.replace("\t", " ")
+
+    def where(self, mark: Any) -> str:
+        return f"{self.path}, line {mark.line + 1}"
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        event = self.peek_event()
+        node = None if parent and isinstance(event, yaml.CollectionStartEvent) else super().compose_node(parent, index)
+        if parent and not isinstance(node, yaml.ScalarNode):
+            problem = "not valid YAML for a setting, which can't be a list or a mapping"
+            raise InputError(f"{self.where(event.start_mark)}: {problem}. {_FORM}")
+        return node
+
+    def read_line(self, key: yaml.Node, value: yaml.Node) -> Line:
+        where = self.where(key.start_mark)
+        try:
+            return Line(where, key.value, value.value, self.construct_object(value, deep=True))
+        except Exception:  # a tag, a date or a number that can't be built raises nearly every type
+            raise InputError(f"{where}: the value {shown(value.value)} can't be read. {_FORM}") from None
+
+
+def read_lines(path: Path) -> list[Line]:
+    with path.open("rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for settings. Check the path.")
+    try:
+        loader = _FlatLoader(content, path)
+        root = loader.get_single_node()
+    except InputError:
+        raise
+    except yaml.MarkedYAMLError as error:
+        problem = shortened(", ".join(filter(None, (error.context, error.problem))), 160)
+        raise InputError(f"{loader.where(error.problem_mark)}: not valid YAML: {problem}. {_FORM}") from None
+    except (yaml.YAMLError, ValueError, OverflowError):
+        raise InputError(
+            f"{path} is not valid YAML: it has a character that can't be read. Save it as UTF-8."
+        ) from None
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path} holds no settings. {_FORM}")
+    return [loader.read_line(key, value) for key, value in root.value]
