@@ -1,39 +1,38 @@
-"""Generate images from a trained StyleGAN2: one for each seed, or a grid that mixes their styles."""
+"""Generate from a trained StyleGAN2: an image for each seed, a grid that mixes them, a video, or a saved latent."""
 
 import argparse
 import math
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
-from stylegan2.arguments import at_least, number_list
-from stylegan2.errors import InputError, exit_on_input_error, listing
+from stylegan2.arguments import add_label_arguments, add_network_argument, at_least, number_list
+from stylegan2.errors import InputError, exit_on_input_error
 from stylegan2.generator import Generator, Noise
+from stylegan2.hardware import one_device
+from stylegan2.latents import label_for, latent_of, load_projection, walk
 from stylegan2.ops import use_backend
+from stylegan2.outputs import make_folder, require_free
 from stylegan2.pictures import grid, save_png, to_bytes
+from stylegan2.video import check_video, save_video
 from stylegan2.weights import load_generator
 from torch import Tensor
 from tqdm import tqdm
+
+FRAMES, FPS = 50, 25
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
-    add(
-        "--network",
-        type=Path,
-        required=True,
-        metavar="PATH",
-        help="a checkpoint, a run, a folder of runs, or a state dict",
-    )
-    add("--outdir", type=Path, required=True)
-    add("--seeds", type=number_list, required=True, metavar="1,4-6")
+    add_network_argument(parser)
+    add("--outdir", type=Path, help="for the images; --video needs none")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--seeds", type=number_list, metavar="1,4-6")
+    source.add_argument("--projected-w", type=Path, metavar="FILE", help="render what project.py found")
     add("--trunc", type=float, default=1.0, metavar="PSI", help="below 1 trades variety for quality (1)")
     add("--trunc-cutoff", type=at_least(1), metavar="N", help="truncate the first N styles only (all)")
-    label = parser.add_mutually_exclusive_group()
-    label.add_argument("--class", dest="class_index", type=int, metavar="N", help="for a conditional network")
-    label.add_argument("--label", type=float, nargs="+", metavar="X", help="for one trained on label vectors")
+    add_label_arguments(parser)
     add("--noise-mode", choices=("const", "random", "none"), default="const", help="(const)")
     add(
         "--mix",
@@ -42,28 +41,27 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="write style-mixing.png, with --seeds as rows and these as columns",
     )
     add("--styles", type=number_list, metavar="0-3", help="the styles that come from the column (the coarser half)")
-    add("--overwrite", action="store_true", help="replace images that are already there")
+    add("--video", type=Path, metavar="FILE", help="a .gif or .mp4 that walks through the seeds and back to the first")
+    add("--frames", type=at_least(1, 10_000), metavar="N", help=f"from one seed to the next ({FRAMES})")
+    add("--fps", type=at_least(1, 60), metavar="N", help=f"frames a second ({FPS})")
+    add("--cpu", action="store_true", help="use the CPU even if there is a GPU")
+    add("--overwrite", action="store_true", help="replace files that are already there")
     args = parser.parse_args(argv)
+    if args.outdir is None and (args.mix or not args.video):
+        parser.error("the images need --outdir; add it")
     if args.styles and not args.mix:
         parser.error("--styles does nothing without --mix; add it")
+    if (args.frames or args.fps) and not args.video:
+        parser.error("--frames and --fps do nothing without --video; add it")
+    if args.projected_w and (
+        args.mix or args.video or args.label or args.class_index is not None or args.trunc != 1 or args.trunc_cutoff
+    ):
+        parser.error("--projected-w is rendered as it is; leave out --class, --label, --trunc, --mix and --video")
+    if args.video and len(args.seeds) < 2:
+        parser.error("--video walks from seed to seed; give --seeds at least two")
     if not math.isfinite(args.trunc):
         parser.error("--trunc must be a finite number, such as 0.7")
     return args
-
-
-def label_for(size: int, class_index: int | None, vector: list[float] | None) -> Tensor:
-    """[1, size]"""
-    if not size:
-        if class_index is not None or vector is not None:
-            raise InputError("This network is unconditional. Leave out --class and --label.")
-        return torch.zeros(1, 0)
-    if vector is not None:
-        if len(vector) != size:
-            raise InputError(f"This network's labels have {size} numbers, not {len(vector)}. Give --label all of them.")
-        return torch.tensor([vector])
-    if class_index is None or not 0 <= class_index < size:
-        raise InputError(f"This network is conditional. Give --class a number from 0 to {size - 1}.")
-    return torch.nn.functional.one_hot(torch.tensor([class_index]), size).float()
 
 
 def mixing_grid(
@@ -78,16 +76,25 @@ def mixing_grid(
     return grid(torch.cat([torch.zeros_like(images[0]), *images]), len(columns) + 1)
 
 
-def generate(args: argparse.Namespace) -> None:
-    paths = [
-        args.outdir / name
-        for name in (["style-mixing.png"] if args.mix else [f"seed{seed:04d}.png" for seed in args.seeds])
-    ]
-    if not args.overwrite and (taken := [str(path) for path in paths if path.exists()]):
-        raise InputError(f"These images are already there:{listing(taken)}Choose another --outdir, or add --overwrite.")
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    generator = load_generator(args.network).to(device)
-    architecture = generator.architecture
+def render_projection(args: argparse.Namespace, generator: Generator) -> list[Path]:
+    projection = load_projection(args.projected_w, generator)
+    paths = [args.outdir / f"proj{index:02d}.png" for index in range(len(projection.ws))]
+    if not args.overwrite:
+        require_free(paths)
+    make_folder(args.outdir)
+    generator.load_state_dict(projection.noise, strict=False)
+    for ws, path in zip(projection.ws.to(generator.mapping.w_avg.device), paths, strict=True):
+        save_png(to_bytes(generator.synthesis(ws[None], args.noise_mode))[0], path)
+    return paths
+
+
+def render_seeds(args: argparse.Namespace, generator: Generator) -> list[Path]:
+    names = ["style-mixing.png"] if args.mix else [f"seed{seed:04d}.png" for seed in args.seeds]
+    images = [args.outdir / name for name in names] if args.outdir else []
+    paths = [args.video, *images] if args.video else images
+    if not args.overwrite:
+        require_free(paths)
+    architecture, device = generator.architecture, generator.mapping.w_avg.device
     label = label_for(architecture.label_dim, args.class_index, args.label).to(device)
     styles = args.styles or list(range(architecture.num_ws // 2))
     if max(styles) >= architecture.num_ws:
@@ -96,20 +103,33 @@ def generate(args: argparse.Namespace) -> None:
         )
 
     def styles_of(seed: int) -> Tensor:
-        # The official trainer's latents, so that a seed gives the same image from the same weights.
-        z = torch.from_numpy(np.random.RandomState(seed).randn(1, architecture.latent_dim)).float()
-        return generator.styles(z.to(device), label, psi=args.trunc, cutoff=args.trunc_cutoff)
+        z = latent_of(seed, architecture.latent_dim).to(device)
+        return generator.styles(z, label, psi=args.trunc, cutoff=args.trunc_cutoff)
 
-    try:
-        args.outdir.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Can't make {args.outdir}: {error.strerror}. Choose another --outdir.") from None
+    def render(ws: Tensor) -> Tensor:
+        return to_bytes(generator.synthesis(ws, args.noise_mode))[0]
+
+    if args.outdir:
+        make_folder(args.outdir)
     if args.mix:
         rows, columns = ([styles_of(seed) for seed in seeds] for seeds in (args.seeds, args.mix))
-        save_png(mixing_grid(generator, rows, columns, styles, args.noise_mode), paths[0])
-    else:
-        for seed, path in zip(tqdm(args.seeds, unit="img", delay=1), paths, strict=True):
-            save_png(to_bytes(generator.synthesis(styles_of(seed), args.noise_mode))[0], path)
+        save_png(mixing_grid(generator, rows, columns, styles, args.noise_mode), images[0])
+    elif images:
+        for seed, path in zip(tqdm(args.seeds, unit="img", delay=1), images, strict=True):
+            save_png(render(styles_of(seed)), path)
+    if args.video:
+        frames = args.frames or FRAMES
+        steps = walk([styles_of(seed) for seed in args.seeds], frames)
+        bar = tqdm(steps, total=frames * len(args.seeds), unit="frame", delay=1)
+        save_video(map(render, bar), args.video, args.fps or FPS)
+    return paths
+
+
+def generate(args: argparse.Namespace) -> None:
+    if args.video:
+        check_video(args.video)
+    generator = load_generator(args.network).to(one_device(cpu=args.cpu))
+    paths = (render_projection if args.projected_w else render_seeds)(args, generator)
     print(f"Wrote {paths[0]}" + (f" and {len(paths) - 1} more" if len(paths) > 1 else ""))
 
 

@@ -1,7 +1,9 @@
 """Train StyleGAN2-ADA. For a first run: python train.py --data digits --outdir runs"""
 
 import argparse
+import os
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -9,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 from stylegan2 import arguments
-from stylegan2.config import AUGMENTATIONS, Config, preset_names
+from stylegan2.config import AUGMENTATIONS, AUGPIPES, Config, preset_names
 from stylegan2.errors import InputError, exit_on_input_error
 from stylegan2.hardware import Hardware, add_hardware_arguments, hardware_from
+from stylegan2.initial import read_initial
 from stylegan2.plan import Plan, plan_new, plan_resumed
-from stylegan2.runs import create_run, find_checkpoint, require_apart
+from stylegan2.runs import create_run, find_checkpoint, link_last, own_folder, require_apart
 from stylegan2.summary import describe
-from stylegan2.weights import StateDict, read_initial
+from stylegan2.weights import StateDict
 
 if TYPE_CHECKING:
     from stylegan2.fid import FID
@@ -24,7 +27,9 @@ if TYPE_CHECKING:
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     switch: dict[str, Any] = {"type": arguments.boolean, "nargs": "?", "const": True, "metavar": "0|1"}
-    parser.add_argument("--outdir", type=Path, required=True, help="each run gets a new numbered folder in here")
+    parser.add_argument(
+        "--outdir", type=Path, help="the run gets a new numbered folder in here; without it, --resume stays in its own"
+    )
     parser.add_argument("--dry-run", "-n", action="store_true", help="check the data, print the settings and stop")
     start = parser.add_mutually_exclusive_group()
     start.add_argument(
@@ -47,8 +52,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--kimg", type=float, help="stop once this many thousand real images have been seen")
     add("--batch", type=int, help="images in an iteration, over all ranks")
     add("--micro-batch", type=int, metavar="N", help="the most images that a rank runs at once")
+    add("--lr", type=float, help="learning rate of both networks")
     add("--gamma", type=float, help="weight of the R1 penalty")
     add("--aug", choices=AUGMENTATIONS, help="adaptive augmentation, a fixed probability, or none")
+    add("--augpipe", choices=AUGPIPES, help="which groups of augmentations to use (bgc)")
     add("--p", type=float, help="probability for --aug fixed")
     add("--target", type=float, help="the mean sign of D on reals that --aug ada aims for")
     add("--freezed", type=int, metavar="N", help="freeze the discriminator's first N layers")
@@ -64,12 +71,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         default="none",
         help="what to measure at each snapshot (none)",
     )
-    add("--fid-network", metavar="NAME", help="inception (the default), timm/MODEL, or module:function")
-    add("--fid-size", type=arguments.at_least(8), metavar="PIXELS", help="input size for a timm model (its own)")
-    add("--fid-samples", type=arguments.at_least(2), metavar="N", help="generated images (50000)")
+    arguments.add_fid_arguments(add)
     add_hardware_arguments(parser)
 
     args = parser.parse_args(argv)
+    if args.outdir is None and args.resume is None:
+        parser.error("a new run needs --outdir; add it")
     if args.metrics == "none" and (args.fid_network or args.fid_size or args.fid_samples):
         parser.error("the --fid options do nothing without --metrics fid; add it")
     if args.fp32:
@@ -80,54 +87,79 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def load_fid(args: argparse.Namespace, plan: Plan, hardware: Hardware) -> "FID":
-    from stylegan2.features import INCEPTION, load_features
-    from stylegan2.fid import FID, STANDARD_SAMPLES
+    from stylegan2.features import STANDARD_SAMPLES, features_name, load_features
+    from stylegan2.fid import FID
 
     if len(plan.dataset) < 2:
         raise InputError("FID needs at least two real images. Add more, or leave out --metrics fid.")
-    name = args.fid_network or INCEPTION
     return FID(
         plan.dataset,
-        load_features(name, args.fid_size),
-        name=f"{name} at {args.fid_size} px" if args.fid_size else name,
+        load_features(args.fid_network, args.fid_size),
+        name=features_name(args.fid_network, args.fid_size),
         samples=args.fid_samples or STANDARD_SAMPLES,
         batch=plan.config.images_at_once(hardware.ranks),
         workers=hardware.workers,
     )
 
 
+def prepare_run(args: argparse.Namespace, plan: Plan) -> Path:
+    """Makes the run's folder, or readies the one that it goes on in."""
+    config = plan.config
+    if args.outdir:
+        run = create_run(args.outdir, re.sub(r"[^\w.-]+", "_", f"{Path(config.data).stem}-{Path(config.cfg).stem}"))
+    else:
+        run = args.run
+        if os.path.realpath(run / "last.ckpt") != os.path.realpath(args.resume):
+            link_last(args.resume)  # a signal replaces `last.ckpt` only if the run came from it
+    (run / "config.yaml").write_text(yaml.safe_dump(asdict(config), sort_keys=False))
+    return run
+
+
 def train(
-    args: argparse.Namespace, plan: Plan, hardware: Hardware, initial: dict[str, StateDict], fid: "FID | None"
+    args: argparse.Namespace,
+    plan: Plan,
+    hardware: Hardware,
+    initial: dict[str, StateDict],
+    fid: "FID | None",
+    summary: str,
 ) -> None:
     # Lightning and DeepSpeed take seconds to import, which a mistyped option should not wait for.
     from pytorch_lightning.loggers import TensorBoardLogger
+    from pytorch_lightning.utilities.exceptions import SIGTERMException
+    from stylegan2.interrupt import SaveOnInterrupt
     from stylegan2.module import generator_ema
     from stylegan2.progress import ImageProgress
     from stylegan2.snapshots import Snapshots
     from stylegan2.training import build_module, build_trainer, fit, is_first_rank
     from stylegan2.transfer import Transfer
 
-    config = plan.config
-    module = build_module(config, hardware)
+    module = build_module(plan.config, hardware)
     module.images_seen = plan.done.images
     transfer = [Transfer(module, initial)] if initial else []
 
-    run = args.outdir
+    run = args.outdir or args.run
     if is_first_rank(hardware):  # the others run this script too, but rank 0 says where everything is written
-        run = create_run(args.outdir, re.sub(r"[^\w.-]+", "_", f"{Path(config.data).stem}-{Path(config.cfg).stem}"))
-        (run / "config.yaml").write_text(yaml.safe_dump(asdict(config), sort_keys=False))
-        print(f"{describe(plan, hardware)}\nRun: {run}", flush=True)
-    ema = generator_ema(config)
+        run = prepare_run(args, plan)
+        print(f"{summary}\nRun: {run}", flush=True)
+    ema = generator_ema(plan.config)
     snapshots = Snapshots(run, plan.dataset, ema, fid)
     trainer = build_trainer(
         hardware,
         iterations=plan.iterations,
-        callbacks=[ema, *transfer, ImageProgress(), snapshots],
-        logger=TensorBoardLogger(run, name="", version="", default_hp_metric=False),
+        callbacks=[ema, *transfer, ImageProgress(), snapshots, SaveOnInterrupt()],
+        # A run that was killed has logged past its checkpoint. TensorBoard drops those points.
+        logger=TensorBoardLogger(
+            run, name="", version="", default_hp_metric=False, purge_step=plan.done.iterations + 1
+        ),
         log_every_n_steps=16,
-        default_root_dir=run,  # where SIGTERM saves last.ckpt
+        default_root_dir=run,  # where a signal saves last.ckpt
     )
-    fit(trainer, module, plan.dataset, hardware, args.resume)
+    try:
+        fit(trainer, module, plan.dataset, hardware, args.resume)
+    except SIGTERMException:
+        if trainer.is_global_zero:
+            print(f"Stopped at {module.images_seen / 1000:g} kimg. To go on, use --resume {shlex.quote(str(run))}")
+        raise
     if trainer.is_global_zero:
         print(f"Samples: {snapshots.last_grid}\nCheckpoint: {run / 'last.ckpt'}")
 
@@ -137,19 +169,23 @@ def main(argv: Sequence[str] | None = None) -> None:
     changes = {field.name: value for field in fields(Config) if (value := getattr(args, field.name, None)) is not None}
     with exit_on_input_error():
         hardware = hardware_from(args)
+        initial = read_initial(args.init) if args.init else None
         if args.resume:
             args.resume = find_checkpoint(args.resume)
             plan = plan_resumed(args.resume, args.cfg, changes, hardware)
         else:
             preset = args.cfg or ("tiny" if args.data == "digits" else "auto")
-            plan = plan_new(preset, changes, hardware, transfer=args.init is not None)
-        require_apart(args.outdir, plan.dataset)
-        initial = read_initial(args.init, plan.config) if args.init else {}
+            plan = plan_new(preset, changes, hardware, trained=initial.architecture if initial else None)
+        args.run = None if args.outdir else own_folder(args.resume, plan.done)
+        require_apart(args.outdir or args.run, plan.dataset)
         fid = load_fid(args, plan, hardware) if args.metrics != "none" else None
+        summary = "\n".join([describe(plan, hardware), *(initial.describe(plan.config) if initial else ())])
         if args.dry_run:
-            print(yaml.safe_dump(asdict(plan.config), sort_keys=False), describe(plan, hardware), sep="\n")
-        else:
-            train(args, plan, hardware, initial, fid)
+            print(yaml.safe_dump(asdict(plan.config), sort_keys=False), summary, sep="\n")
+            return
+        states = initial.fitting(plan.config) if initial else {}
+        del initial  # the weights are freed as they are loaded
+        train(args, plan, hardware, states, fid, summary)
 
 
 if __name__ == "__main__":

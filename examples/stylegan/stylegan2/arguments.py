@@ -1,18 +1,21 @@
 """Types for command-line options."""
 
 import re
-from argparse import ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
+from pathlib import Path
 
 from .architecture import DTYPES
+from .errors import shown
 
 _LIGHTNING_PRECISIONS = {"32": "fp32", "32-true": "fp32", "bf16-mixed": "bf16", "16": "fp16", "16-mixed": "fp16"}
+_MOST_NUMBERS = 10**6
 
 
-def at_least(lowest: int) -> Callable[[str], int]:
+def at_least(lowest: int, most: int = 10**9) -> Callable[[str], int]:
     def whole_number(text: str) -> int:
-        if int(text) < lowest:
-            raise ArgumentTypeError(f"{text} is too small; use {lowest} or more")
+        if not re.fullmatch(r"\s*\+?\d[\d_]{0,20}\s*", text) or not lowest <= int(text) <= most:
+            raise ArgumentTypeError(f"{shown(text)} is not a whole number from {lowest} to {most}")
         return int(text)
 
     return whole_number
@@ -23,13 +26,13 @@ def boolean(text: str) -> bool:
         return True
     if text.lower() in ("0", "false", "no", "off"):
         return False
-    raise ArgumentTypeError(f'"{text}" is neither true nor false; use 1 or 0')
+    raise ArgumentTypeError(f"{shown(text)} is neither true nor false; use 1 or 0")
 
 
 def precision(text: str) -> str:
     name = _LIGHTNING_PRECISIONS.get(text, text)
     if name not in DTYPES:
-        raise ArgumentTypeError(f'"{text}" is not offered; use one of {", ".join(DTYPES)}')
+        raise ArgumentTypeError(f"{shown(text)} is not offered; use one of {', '.join(DTYPES)}")
     return name
 
 
@@ -37,8 +40,28 @@ def number_list(text: str) -> list[int]:
     """`1,4-6` is 1, 4, 5 and 6."""
     numbers: list[int] = []
     for part in text.split(","):
-        match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", part)
+        match = re.fullmatch(r"\s*(\d{1,20})\s*(?:-\s*(\d{1,20})\s*)?", part)
         if not match or not int(match[1]) <= int(match[2] or match[1]) < 2**32:
-            raise ArgumentTypeError(f'"{part}" is not a number or a rising range below 2^32; write them as 1,4-6')
-        numbers += range(int(match[1]), int(match[2] or match[1]) + 1)
+            raise ArgumentTypeError(f"{shown(part)} is not a number or a rising range below 2^32; write them as 1,4-6")
+        span = range(int(match[1]), int(match[2] or match[1]) + 1)
+        if len(numbers) + len(span) > _MOST_NUMBERS:
+            raise ArgumentTypeError(f"these are more than {_MOST_NUMBERS:,} numbers; give them in parts")
+        numbers += span
     return list(dict.fromkeys(numbers))
+
+
+def add_network_argument(parser: ArgumentParser) -> None:
+    kinds = "a checkpoint, a run, a folder of runs, or a state dict"
+    parser.add_argument("--network", type=Path, required=True, metavar="PATH", help=kinds)
+
+
+def add_label_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--class", dest="class_index", type=int, metavar="N", help="for a conditional network")
+    add("--label", type=float, nargs="+", metavar="X", help="for one trained on label vectors")
+
+
+def add_fid_arguments(add: Callable[..., object]) -> None:
+    add("--fid-network", metavar="NAME", help="inception (the default), timm/MODEL, or module:function")
+    add("--fid-size", type=at_least(8, 4096), metavar="PIXELS", help="input size for a timm model (its own)")
+    add("--fid-samples", type=at_least(2), metavar="N", help="generated images (50000)")

@@ -22,16 +22,14 @@ def file_version(path: Path) -> tuple[str, int, int]:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[Path]:
+def writing(path: Path, fix: str = "Set XDG_CACHE_HOME to a writable folder.") -> Iterator[Path]:
     """Yields a temporary path, and renames it at the end, so that no process reads half a file."""
     temporary = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         temporary.touch()
     except OSError as error:
-        raise InputError(
-            f"Can't write to {path.parent}: {error.strerror}. Set XDG_CACHE_HOME to a writable folder."
-        ) from None
+        raise InputError(f"Can't write to {path.parent}: {error.strerror}. {fix}") from None
     try:
         yield temporary
         temporary.replace(path)

@@ -1,10 +1,7 @@
 """Fréchet distance between generated images and the whole data set, spread across the ranks."""
 
-import hashlib
 from collections.abc import Iterable
-from typing import Any
 
-import numpy as np
 import torch
 from pytorch_lightning.strategies import ParallelStrategy
 from safetensors.torch import load_file, save_file
@@ -15,20 +12,12 @@ from tqdm import tqdm
 
 from .cache import cache_path, writing
 from .data import ImageDataset
-from .features import INCEPTION
+from .features import STANDARD_SAMPLES, fingerprint
 from .generator import Generator
 from .hardware import tf32
-from .pictures import to_bytes
+from .scores import describe_method, fake_images
 
-STANDARD_SAMPLES = 50_000
 _REAL_STATE = ("real_features_sum", "real_features_cov_sum", "real_features_num_samples")
-
-
-def _fingerprint(network: nn.Module) -> str:
-    digest = hashlib.sha256(repr(network).encode())
-    for tensor in network.state_dict().values():
-        digest.update(tensor.flatten().view(torch.uint8).numpy().tobytes())
-    return digest.hexdigest()
 
 
 class FID:
@@ -44,19 +33,12 @@ class FID:
     ) -> None:
         self.dataset, self.samples, self.batch, self.workers = dataset, samples, batch, workers
         self.cache = cache_path(
-            "fid.safetensors", dataset.source.version, dataset.resolution, dataset.channels, name, _fingerprint(network)
+            "fid.safetensors", dataset.source.version, dataset.resolution, dataset.channels, name, fingerprint(network)
         )
         with torch.no_grad():
             self.metric = FrechetInceptionDistance(network, input_img_size=(3, dataset.resolution, dataset.resolution))
-        comparable = name == INCEPTION and samples == STANDARD_SAMPLES
-        self.tag = "fid/inception" if comparable else f"fid_not_comparable/{name}"
-        self.method: dict[str, Any] = {
-            "network": name,
-            "fakes": samples,
-            "reals": len(dataset),
-            "comparable": comparable,
-            "note": f"{name}, {samples} samples{'' if comparable else '; not comparable with published FID'}",
-        }
+        self.method = describe_method(name, fakes=samples, reals=len(dataset))
+        self.tag = "fid/inception" if self.method["comparable"] else f"fid_not_comparable/{name}"
 
     @torch.no_grad()
     def measure(self, generator: Generator, strategy: ParallelStrategy) -> float:
@@ -67,13 +49,7 @@ class FID:
         # TF32 would make the score depend on the GPU.
         with torch.random.fork_rng([device] if device.type == "cuda" else []), tf32(False):
             self._take_reals(strategy)
-            torch.manual_seed(rank)
-            draws = np.random.default_rng(0).integers(len(self.dataset), size=self.samples)[rank::ranks]
-            labels = (
-                self.dataset.labels(draws[i : i + self.batch]).to(device) for i in range(0, len(draws), self.batch)
-            )
-            width = generator.architecture.latent_dim
-            fakes = (to_bytes(generator(torch.randn(len(each), width, device=device), each)) for each in labels)
+            fakes = fake_images(generator, self.dataset, self.samples, self.batch, rank, ranks)
             self._take(fakes, self.samples, strategy, real=False)
         value = self.metric.compute().item()
         self.metric.cpu()

@@ -59,10 +59,11 @@ class StyleGAN(GANZeroModule):
         self.micro_batch = config.images_at_once(ranks)
         self.generator, self.discriminator = Generator(config), Discriminator(config)
         self.discriminator.freeze(config.freezed)
-        self.augment = nn.Identity() if config.aug == "noaug" else Augment(config.p)
+        self.augment = nn.Identity() if config.aug == "noaug" else Augment(config.p, config.augpipe)
         self.register_buffer("path_length_mean", torch.zeros(()))
         self.register_buffer("real_signs", torch.zeros(2))  # the sum of the signs of D(real), and their count
         self.images_seen = 0
+        self.restored_lr = config.lr
 
     def configure_optimizers(self) -> tuple[torch.optim.Optimizer, torch.optim.Optimizer]:
         def adam(network: nn.Module, correction: float) -> torch.optim.Optimizer:
@@ -143,8 +144,13 @@ class StyleGAN(GANZeroModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.images_seen = checkpoint["images_seen"]
+        self.restored_lr = checkpoint["hyper_parameters"]["settings"]["lr"]
 
     def on_train_start(self) -> None:
-        # A resumed run has just restored its old p.
+        # A resumed run has just restored its old learning rates and its old p.
+        for optimizer in self.trainer.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] *= self.config.lr / self.restored_lr
+        self.restored_lr = self.config.lr
         if isinstance(self.augment, Augment) and self.config.aug == "fixed":
             self.augment.p.fill_(self.config.p)

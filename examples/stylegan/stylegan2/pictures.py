@@ -19,7 +19,11 @@ def grid(images: Tensor, columns: int) -> Tensor:
     return images.unflatten(0, (-1, columns)).permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)
 
 
-def save_png(image: Tensor, path: Path, zoom: int = 1) -> None:
+def to_picture(image: Tensor) -> Image.Image:
     """`image` is uint8 [1 or 3, H, W]."""
-    picture = Image.fromarray(image.permute(1, 2, 0).squeeze(2).cpu().numpy())
+    return Image.fromarray(image.permute(1, 2, 0).squeeze(2).cpu().numpy())
+
+
+def save_png(image: Tensor, path: Path, zoom: int = 1) -> None:
+    picture = to_picture(image)
     picture.resize((picture.width * zoom, picture.height * zoom), Image.Resampling.NEAREST).save(path)

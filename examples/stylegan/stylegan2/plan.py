@@ -1,5 +1,6 @@
 """From the command line to the settings and the data of a run, new or resumed."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import Any
 from .architecture import Architecture
 from .config import Config, preset_names, read_preset, resolve
 from .data import ImageDataset, open_dataset
-from .errors import InputError, listing
+from .errors import InputError, listing, shown
 from .hardware import Hardware
+from .initial import INHERITED
 from .runs import Progress, read_checkpoint
 
 # A checkpoint's weights, optimizer state and buffers depend on these.
@@ -40,7 +42,7 @@ def _open(settings: Mapping[str, Any]) -> tuple[ImageDataset, dict[str, Any]]:
     resolution, channels = settings.get("resolution"), settings.get("image_channels")
     dataset = open_dataset(str(data), resolution=resolution, labels=labels, channels=channels)
     return dataset, {
-        "data": data if data == "digits" else str(Path(data).expanduser().absolute()),
+        "data": data if data == "digits" else str(Path(os.path.expanduser(data)).absolute()),
         "images": len(dataset),
         "resolution": dataset.resolution,
         "image_channels": dataset.channels,
@@ -55,14 +57,23 @@ def _check_options(config: Config, changes: Mapping[str, Any]) -> None:
         raise InputError("--p sets a probability that does not adapt. Add --aug fixed.")
     if "target" in changes and config.aug != "ada":
         raise InputError("--target steers adaptive augmentation, which is off. Add --aug ada.")
+    if "augpipe" in changes and config.aug == "noaug":
+        raise InputError("--augpipe chooses the augmentations, which are off. Add --aug ada.")
     if "labels" in changes and not config.cond:
         raise InputError("--labels does nothing in an unconditional run. Add --cond.")
 
 
-def plan_new(preset_name: str, changes: Mapping[str, Any], hardware: Hardware, *, transfer: bool = False) -> Plan:
+def plan_new(
+    preset_name: str, changes: Mapping[str, Any], hardware: Hardware, *, trained: Architecture | None = None
+) -> Plan:
+    """`trained` is the architecture of the networks that the run starts from."""
     preset = {"precision": hardware.default_precision, **read_preset(preset_name), "cfg": preset_name}
-    if transfer:  # a file of the user's own has the last word
+    if trained is not None:
+        # A file of the user's own has the last word on training, and the weights have it on the networks.
         preset = preset | _TRANSFER if preset_name in preset_names() else _TRANSFER | preset
+        preset |= {name: getattr(trained, name) for name in INHERITED}
+        if trained.image_channels == 3:  # grey data suits colour networks too
+            preset["image_channels"] = preset.get("image_channels") or 3
     dataset, facts = _open({**preset, **changes})
     config = resolve(preset, ranks=hardware.ranks, **{**changes, **facts})
     _check_options(config, changes)
@@ -106,7 +117,7 @@ def _require_unedited(path: str, config: Config, overridden: set[str]) -> None:
     if "batch" in overridden:
         overridden = overridden | {"micro_batch"}
     if edits := [
-        f"{name} is {value} there and {getattr(config, name)} in the checkpoint"
+        f"{name} is {shown(value)} there and {shown(getattr(config, name))} in the checkpoint"
         for name, value in read_preset(path).items()
         if name not in overridden and value not in ("auto", getattr(config, name))
     ]:

@@ -1,6 +1,7 @@
-"""Run directories: each start gets a new one, so nothing is ever overwritten."""
+"""Run directories: a new run gets a new one, and a resumed run only adds to its own."""
 
 import re
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,15 +39,36 @@ def create_run(outdir: Path, description: str) -> Path:
         raise InputError(f"Can't make a run in {outdir}: {error.strerror}. Choose another --outdir.") from None
 
 
+def own_folder(checkpoint: Path, done: Progress) -> Path:
+    """The run that wrote `checkpoint`, if going on there would replace no later work."""
+    run = checkpoint.parent if checkpoint.name not in ("", "..") else checkpoint.resolve().parent
+    if not (run / "config.yaml").is_file():
+        raise InputError(f"{checkpoint} is not in a run's folder. Add --outdir, for a new one.")
+    for other in sorted(run.glob("*.ckpt"), reverse=True):
+        kimg = re.fullmatch(r"network-snapshot-(\d+)(\.\d+)?\.ckpt", other.name)
+        may_be_later = int(kimg[1]) >= done.images // 1000 if kimg else other.name == "last.ckpt"
+        if may_be_later and other.is_dir() and read_checkpoint(other)[1].images > done.images:
+            raise InputError(
+                f"{run} has trained past {checkpoint.name}. "
+                f"Resume {other}, or add --outdir to branch off in a new folder."
+            )
+    return run
+
+
 def link_last(snapshot: Path) -> bool:
-    """Points `last.ckpt` at a snapshot beside it, in one step. False on a file system that has no links."""
-    link = snapshot.with_name(".last.tmp")
+    """Points `last.ckpt` at a checkpoint beside it, which is at least as new. False where there are no links."""
+    last, link, old = (snapshot.with_name(name) for name in ("last.ckpt", ".last.tmp", ".last.old"))
+    shutil.rmtree(old, ignore_errors=True)
     try:
+        link.unlink(missing_ok=True)
         link.symlink_to(snapshot.name, target_is_directory=True)
-        link.replace(snapshot.with_name("last.ckpt"))
+        if last.is_dir() and not last.is_symlink():  # a signal saved it, and a link can't replace a directory
+            last.rename(old)
+        link.replace(last)
     except OSError:
         link.unlink(missing_ok=True)
         return False
+    shutil.rmtree(old, ignore_errors=True)
     return True
 
 

@@ -44,7 +44,11 @@ class Snapshots(Callback):
         self.zoom = max(64 // dataset.resolution, 1)
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self.directory = trainer.strategy.broadcast(self.directory)
+        self.directory, continued = trainer.strategy.broadcast(
+            (self.directory, (self.directory / "fakes_init.png").exists())
+        )
+        if continued:
+            return
         if trainer.is_global_zero:
             self._show(trainer, torch.stack([self.dataset[index] for index in self.indices]), "reals", "reals.png")
         with self.ema.applied():

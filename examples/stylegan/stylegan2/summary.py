@@ -32,6 +32,7 @@ def describe(plan: Plan, hardware: Hardware) -> str:
 
 def _doubts(plan: Plan, hardware: Hardware) -> Iterator[str]:
     config, dataset = plan.config, plan.dataset
+    yield from dataset.source.warnings
     if (group := config.stddev_group(hardware.ranks)) < config.mbstd_group:
         yield (
             f"a rank runs {config.images_at_once(hardware.ranks)} images at once, so the minibatch-stddev group is "

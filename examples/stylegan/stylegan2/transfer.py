@@ -11,13 +11,16 @@ from .weights import StateDict
 
 
 class Transfer(Callback):
-    """List it after the EMA. That starts as a copy of the generator, which so holds `G_ema` until then."""
+    """List it after the EMA. That starts as a copy of the generator, which so holds `G_ema` until then.
+
+    What `states` lacks keeps its random start, the same in the generator and its average.
+    """
 
     def __init__(self, module: StyleGAN, states: dict[str, StateDict]) -> None:
-        module.generator.load_state_dict(states.pop("G_ema"))
-        module.discriminator.load_state_dict(states.pop("D"))
+        module.generator.load_state_dict(states.pop("G_ema"), strict=False)
+        module.discriminator.load_state_dict(states.pop("D"), strict=False)
         self.states = states
 
     def on_fit_start(self, trainer: Trainer, module: Any) -> None:
         with gathered(module.generator):
-            module.generator.load_state_dict(self.states.pop("G"))
+            module.generator.load_state_dict(self.states.pop("G"), strict=False)

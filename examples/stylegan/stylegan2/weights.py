@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from gan_zero import load_weights
 
 from .architecture import Architecture
-from .discriminator import Discriminator
 from .errors import InputError, listing
 from .generator import Generator, SynthesisBlock
 from .runs import find_checkpoint, read_checkpoint
@@ -19,12 +18,16 @@ from .runs import find_checkpoint, read_checkpoint
 StateDict = Mapping[str, Tensor]
 
 
-def _is_generator(state: object) -> bool:
+def _is_state_dict(state: Any) -> bool:
+    return isinstance(state, Mapping) and all(isinstance(value, Tensor) for value in state.values())
+
+
+def _is_generator(state: Any) -> bool:
     landmarks = "mapping.w_avg", "synthesis.b4.conv1.bias", "synthesis.b4.torgb.bias"
-    return isinstance(state, Mapping) and all(name in state for name in landmarks)
+    return _is_state_dict(state) and all(name in state for name in landmarks)
 
 
-def _read_file(path: Path) -> Mapping[str, StateDict]:
+def read_file(path: Path) -> Mapping[str, StateDict]:
     """The file holds a generator's state dict, or several under `G`, `D` and `G_ema`. No code in it is run."""
     content: Any
     try:
@@ -33,8 +36,11 @@ def _read_file(path: Path) -> Mapping[str, StateDict]:
         content = None
     if _is_generator(content):
         return {"G_ema": content}
-    if isinstance(content, Mapping) and _is_generator(content.get("G_ema", content.get("G"))):
-        return content
+    if isinstance(content, Mapping):
+        states = {name: content[name] for name in ("G", "D", "G_ema") if name in content}
+        generators = [state for name, state in states.items() if name != "D"]
+        if generators and all(map(_is_generator, generators)) and _is_state_dict(states.get("D", {})):
+            return states
     raise InputError(
         f"{path} holds no state dict of a StyleGAN2 generator. An official .pkl runs code when it is opened, "
         "so export it where you trust it: "
@@ -42,7 +48,7 @@ def _read_file(path: Path) -> Mapping[str, StateDict]:
     )
 
 
-def _require_fit(network: nn.Module, state: StateDict, origin: Path) -> None:
+def require_fit(network: nn.Module, state: StateDict, origin: Path) -> None:
     wanted = {name: list(tensor.shape) for name, tensor in network.state_dict().items()}
     found = {name: list(tensor.shape) for name, tensor in state.items()}
     if faults := [
@@ -52,11 +58,12 @@ def _require_fit(network: nn.Module, state: StateDict, origin: Path) -> None:
     ]:
         raise InputError(
             f"The weights in {origin} don't fit this {type(network).__name__.lower()}:{listing(faults, 5)}"
-            "Use the --cfg, --resolution, --channels and --cond that they were trained with."
+            "Export them again, whole, from a StyleGAN2 with a skip generator."
         )
 
 
-def _architecture_of(state: StateDict) -> Architecture:
+def architecture_of(state: StateDict, *, residual: bool = True) -> Architecture:
+    """From a generator's weights, which don't tell whether its discriminator is `residual`."""
     blocks = {
         int(name.split(".")[1][1:]): len(tensor) for name, tensor in state.items() if name.endswith(".conv1.bias")
     }
@@ -68,6 +75,7 @@ def _architecture_of(state: StateDict) -> Architecture:
         mapping_layers=sum(name.startswith("mapping.fc") and name.endswith(".bias") for name in state),
         channel_base=max(resolution * channels for resolution, channels in blocks.items()),
         channel_max=max(blocks.values()),
+        residual=residual,
         precision="fp16",  # the official default, which brings the clamp
     )
 
@@ -75,9 +83,9 @@ def _architecture_of(state: StateDict) -> Architecture:
 def load_generator(path: Path) -> Generator:
     """The averaged generator, on the CPU. It runs in fp32, with the clamp that it was trained with."""
     if path.is_file():
-        states = _read_file(path)
+        states = read_file(path)
         state = states.get("G_ema") or states["G"]
-        architecture = _architecture_of(state)
+        architecture = architecture_of(state)
     else:
         path = find_checkpoint(path)
         architecture, _ = read_checkpoint(path)
@@ -86,27 +94,6 @@ def load_generator(path: Path) -> Generator:
     for block in generator.modules():
         if isinstance(block, SynthesisBlock):
             block.dtype = torch.float32
-    _require_fit(generator, state, path)
+    require_fit(generator, state, path)
     generator.load_state_dict(state)
     return generator.eval().requires_grad_(False)
-
-
-def read_initial(path: Path, architecture: Architecture) -> dict[str, StateDict]:
-    """`G`, `D` and `G_ema` for transfer learning: the weights alone, with no optimizer state and no count of images."""
-    if path.is_file():
-        states = _read_file(path)
-        if "G" not in states or "D" not in states:
-            raise InputError(f'--init needs both networks, and {path} lacks one. Save them as {{"G": ..., "D": ...}}.')
-    else:
-        path = find_checkpoint(path)
-        read_checkpoint(path)  # refuses that of another model
-        states = {
-            "G": load_weights(path, submodule="generator"),
-            "D": load_weights(path, submodule="discriminator"),
-            "G_ema": load_weights(path, submodule="generator", ema=True),
-        }
-    initial = {"G": states["G"], "D": states["D"], "G_ema": states.get("G_ema", states["G"])}
-    with torch.device("meta"):
-        for name, state in initial.items():
-            _require_fit(Discriminator(architecture) if name == "D" else Generator(architecture), state, path)
-    return initial

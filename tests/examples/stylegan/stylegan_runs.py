@@ -40,6 +40,13 @@ def run_train(outdir, *options):
     train.main(["--outdir", str(outdir), "--devices", os.environ["WORLD_SIZE"], *map(str, options)])
 
 
+def resume_in_place(path, *options):
+    import train
+
+    os.environ["XDG_CACHE_HOME"] = str(Path(path).parent / "cache")
+    train.main(["--resume", str(path), "--cpu", "--devices", os.environ["WORLD_SIZE"], *map(str, options)])
+
+
 class Patches(torch.nn.Module):
     """A feature network for FID: the mean of each quarter of each channel."""
 

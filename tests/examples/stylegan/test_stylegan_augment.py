@@ -1,12 +1,21 @@
-"""The `bgc` pipeline: its resampling against a direct form, and its draws against the paper's distributions."""
+"""The augmentations: their resampling against a direct form, and their draws against the paper's distributions."""
 
+import functools
 import math
 
 import numpy as np
 import pytest
 import torch
 from scipy import ndimage, signal
-from stylegan2.augment import SYM6, Augment, random_geometry, transform_colour, transform_geometry
+from stylegan2.augment import (
+    SYM6,
+    Augment,
+    filter_bands,
+    random_band_gains,
+    random_geometry,
+    transform_colour,
+    transform_geometry,
+)
 from stylegan2.ops import use_backend
 
 DRAWS = 100_000
@@ -46,7 +55,7 @@ def test_geometry_is_zero_beyond_the_first_reflection():
 @pytest.mark.parametrize("shape", [(3, 8, 8), (1, 32, 32)])
 def test_nothing_changes_at_p_zero(shape):
     images = torch.randn(4, *shape)
-    torch.testing.assert_close(Augment(0)(images), images, atol=1e-4, rtol=0)
+    torch.testing.assert_close(Augment(0, "bgcfnc")(images), images, atol=1e-4, rtol=0)
 
 
 def test_geometry_is_drawn_as_in_the_paper():
@@ -83,18 +92,76 @@ def test_colour_is_drawn_as_in_the_paper():
     assert hue.mean() == pytest.approx(p * math.pi / 2, rel=0.02)
 
 
+def test_blit_only_moves_pixels_and_geom_never_mirrors():
+    image = np.arange(64.0).reshape(8, 8)
+    turned = [np.pad(np.rot90(each, turns), 1, "reflect") for each in (image, image.T) for turns in range(4)]
+    allowed = {each[y : y + 8, x : x + 8].tobytes() for each in turned for y in range(3) for x in range(3)}
+    moved = Augment(1, "blit")(torch.from_numpy(image).expand(3000, 1, 8, 8))
+    assert {each.tobytes() for each in moved.numpy()} == allowed
+    assert torch.linalg.det(random_geometry(1000, 8, torch.tensor(1.0), blit=False)[:, :, :2]).min() > 0
+
+
+@pytest.mark.parametrize("pipe", ["bg", "bgc", "bgcf", "bgcfn", "bgcfnc"])
+def test_a_pipe_is_its_groups_in_order(pipe):
+    images = torch.randn(4, 3, 8, 8)
+    torch.manual_seed(1)
+    actual = Augment(0.8, pipe)(images)
+    torch.manual_seed(1)
+    expected = transform_geometry(images, random_geometry(4, 8, torch.tensor(0.8)), Augment().taps)
+    for group in ("color", "filter", "noise", "cutout")[: len(pipe) - 2]:
+        expected = Augment(0.8, group)(expected)
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("size", [8, 64])
+def test_filtering_is_the_sym2_filter_bank_on_a_mirrored_image(size):
+    sym2 = np.array([1 - 3**0.5, 3 - 3**0.5, 3 + 3**0.5, 1 + 3**0.5]) / (4 * 2**0.5)
+    low, high = (np.convolve(taps, taps[::-1]) / 2 for taps in (sym2, sym2 * [1, -1, 1, -1]))
+
+    def cascade(*stages):
+        taps = functools.reduce(np.convolve, (signal.upfirdn([1], each, 2**n) for n, each in enumerate(stages)))
+        return np.pad(taps, (43 - len(taps)) // 2)
+
+    bands = np.stack([cascade(low, low, low), cascade(low, low, high), cascade(low, high), cascade(high)])
+    images, gains = torch.randn(3, 2, size, size), torch.rand(3, 4) * 2
+    for result, image, taps in zip(filter_bands(images, gains), images.numpy(), gains.numpy() @ bands, strict=True):
+        expected = ndimage.convolve1d(ndimage.convolve1d(image, taps, 1, mode="mirror"), taps, 2, mode="mirror")
+        np.testing.assert_allclose(result, expected, atol=1e-4)
+
+
+def test_filtering_noise_and_cutout_are_drawn_as_in_the_paper():
+    p = 0.5
+    gains = random_band_gains(DRAWS, torch.tensor(p))
+    assert (gains == 1).all(1).float().mean() == pytest.approx((1 - p) ** 4, abs=0.005)
+    assert (gains[:, 1] / gains[:, 2]).log2().std() == pytest.approx(math.sqrt(2 * p), rel=0.02)
+    one_band = gains[(gains[:, 1:] == gains[:, 1:2]).all(1)]
+    torch.testing.assert_close(one_band.square() @ torch.tensor([10.0, 1, 1, 1]) / 13, torch.ones(len(one_band)))
+
+    noise = Augment(p, "noise")(torch.zeros(DRAWS, 1, 2, 2))
+    assert noise.flatten(1).any(1).float().mean() == pytest.approx(p, abs=0.01)
+    assert noise.std() == pytest.approx(0.1 * math.sqrt(p), rel=0.02)
+
+    areas = (1 - Augment(p, "cutout")(torch.ones(DRAWS, 1, 8, 8))).sum((1, 2, 3))
+    assert (areas > 0).float().mean() == pytest.approx(p, abs=0.01)
+    assert (areas.max(), areas[areas > 0].min()) == (16, 4)
+    assert areas.mean() == pytest.approx(p * (8 * 7 / 16) ** 2, rel=0.02)
+
+
 def test_second_order_gradients_pass_through_on_both_paths(kernel_device):
     results = []
     for backend in ("plain", "fast"):
         torch.manual_seed(1)
         images = torch.randn(1, 3, 8, 8, device=kernel_device, requires_grad=True)
         with use_backend(backend):
-            (first,) = torch.autograd.grad(Augment(1).to(kernel_device)(images).sin().sum(), images, create_graph=True)
+            (first,) = torch.autograd.grad(
+                Augment(1, "bgcfnc").to(kernel_device)(images).sin().sum(), images, create_graph=True
+            )
             results.append((first, *torch.autograd.grad(first.square().sum(), images)))
     assert results[0][1].abs().max() > 0.1
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
-def test_no_value_is_read_back_from_the_device():
+@pytest.mark.parametrize("pipe", ["blit", "bgcfnc"])
+def test_no_value_is_read_back_from_the_device(pipe):
     """A meta tensor has no values, so any read raises, as it would while a CUDA graph is captured."""
-    assert Augment(0.5).to("meta")(torch.empty(4, 3, 16, 16, device="meta")).shape == (4, 3, 16, 16)
+    assert Augment(0.5, pipe).to("meta")(torch.empty(4, 3, 16, 16, device="meta")).shape == (4, 3, 16, 16)

@@ -1,15 +1,19 @@
 """`train.py`, `generate.py` and the benchmark, as a user runs them."""
 
+import contextlib
+import io
 import json
 import os
 import pickle
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
 from unittest import mock
 
 import generate
+import metrics
 import numpy as np
 import pytest
 import stylegan_reference as reference
@@ -20,9 +24,10 @@ from PIL import Image
 from processes import ROOT
 from stylegan2.module import StyleGAN
 from stylegan2.networks import build_networks
-from stylegan2.runs import read_checkpoint
-from stylegan_runs import run_train, write_inputs
+from stylegan2.runs import find_checkpoint, read_checkpoint
+from stylegan_runs import resume_in_place, run_train, write_inputs
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.tensorboard import SummaryWriter
 
 from gan_zero import load_weights
 
@@ -114,6 +119,79 @@ def test_sigterm_saves_into_the_run(ranks, inputs, tmp_path, snapshots):
     assert kept == [(2, 16)] * bool(snapshots)
 
 
+def test_ctrl_c_in_a_terminal_saves_on_two_ranks_and_the_run_goes_on_in_its_folder(ranks, inputs, tmp_path):
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    options = *inputs, "--outdir", tmp_path, "--devices", 2, "--stage", 2, "--workers", 1
+    command = [sys.executable, ROOT / "examples/stylegan/train.py", *map(str, options)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, env=os.environ | loopback, start_new_session=True, **pipes) as process:
+        try:
+            assert any("G=" in line for line in process.stdout)  # the progress bar shows a loss
+            os.killpg(process.pid, signal.SIGINT)
+            output, _ = process.communicate(timeout=120)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    run = tmp_path / "00000-data-small"
+    assert process.returncode == 0 and "Traceback" not in output, output
+    assert f"To go on, use --resume {run}" in output
+    done = read_checkpoint(run / "last.ckpt")[1]
+    ranks(2).run(resume_in_place, run, "--kimg", (done.images + 8) / 1000, timeout=180)
+    assert read_checkpoint(run / "last.ckpt")[1] == (done.iterations + 1, done.images + 8)
+    assert (run / "last.ckpt").is_symlink() and not list(run.glob(".last*"))
+
+
+def test_a_killed_run_goes_on_in_its_folder_with_one_curve(ranks, run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / run.name, symlinks=True)
+    first = copy / "network-snapshot-000000.048.ckpt"
+    assert "has trained past" in fails(train, "--resume", first, "--cpu")
+    shutil.rmtree(copy / "network-snapshot-000000.096.ckpt")  # as if it had died while saving that
+    with SummaryWriter(copy) as lost:
+        lost.add_scalar("loss/generator", 1234, 15)
+    untouched = {path: path.read_bytes() for path in (copy / "fakes_init.png", *first.rglob("*")) if path.is_file()}
+
+    def train_until_signalled():
+        start = StyleGAN.on_train_batch_start
+
+        def signalling(module, *arguments):
+            start(module, *arguments)
+            if module.global_step == 16:
+                signal.raise_signal(signal.SIGINT)
+
+        before = signal.getsignal(signal.SIGINT)
+        with mock.patch.object(StyleGAN, "on_train_batch_start", signalling), pytest.raises(SystemExit):
+            resume_in_place(first, "--kimg", 1, "--snap", 50, "--micro-batch", 8, "--augpipe", "cutout")
+        assert signal.getsignal(signal.SIGINT) is before
+
+    ranks(1).run(train_until_signalled, timeout=180, disposable=True)
+    assert {path.name for path in copy.glob("*.ckpt")} == {first.name, "last.ckpt"}
+    assert read_checkpoint(copy / "last.ckpt")[1] == (17, 136)
+    assert yaml.safe_load((copy / "config.yaml").read_text())["augpipe"] == "cutout"
+    assert untouched == {path: path.read_bytes() for path in untouched}
+    (point,) = EventAccumulator(str(copy)).Reload().Scalars("loss/generator")
+    assert point.step == 15 and point.value != 1234
+
+
+def test_a_checkpoint_outside_a_run_needs_an_outdir(run, tmp_path):
+    shutil.copytree(run / "last.ckpt", tmp_path / "mine.ckpt")
+    assert "Add --outdir" in fails(train, "--resume", tmp_path / "mine.ckpt", "--kimg", 1, "--cpu")
+
+
+def test_a_new_learning_rate_scales_the_next_update(ranks, run, tmp_path):
+    def step_with_each_rate():
+        for lr in (0.01, 0.04):
+            run_train(tmp_path / str(lr), "--resume", run, "--kimg", 0.104, "--lr", lr, "--cpu")
+
+    ranks(1).run(step_with_each_rate, timeout=180)
+    # Only the generator's phase moves the last bias before anything else has moved: path length doesn't reach it.
+    start, slow, fast = (
+        load_weights(find_checkpoint(path), submodule="generator")["synthesis.b8.torgb.bias"]
+        for path in (run, tmp_path / "0.01", tmp_path / "0.04")
+    )
+    assert (slow - start).abs().min() > 1e-5
+    torch.testing.assert_close(fast - start, 4 * (slow - start), rtol=1e-3, atol=0)
+
+
 def test_transfer_starts_from_official_state_dicts_and_freezes(ranks, inputs, folder):
     generator, discriminator = build_networks(str(folder / "small.yaml"), 8, label_dim=2)
     torch.save({"G": generator.state_dict(), "D": discriminator.state_dict()}, folder / "official.pt")
@@ -140,6 +218,54 @@ def test_transfer_takes_the_generator_and_its_average_apart(ranks, run, inputs, 
     for part in ({"submodule": "generator"}, {"submodule": "generator", "ema": True}, {"submodule": "discriminator"}):
         expected = load_weights(run / "last.ckpt", **part)
         torch.testing.assert_close(load_weights(tmp_path / "first.ckpt", **part), expected, rtol=0, atol=0)
+
+
+def test_transfer_takes_the_architecture_and_what_fits_another_size_without_labels(ranks, run, folder, tmp_path):
+    def first_state():
+        def save_and_stop(module, *arguments):
+            module.trainer.save_checkpoint(tmp_path / "first.ckpt")
+            raise SystemExit
+
+        with (
+            mock.patch.object(StyleGAN, "on_train_batch_start", save_and_stop),
+            contextlib.redirect_stdout(io.StringIO()) as printed,
+            pytest.raises(SystemExit),
+        ):
+            options = "--resolution 16 --batch 4 --stage 3 --cpu"
+            run_train(tmp_path / "runs", "--data", folder / "data", "--init", run, *options.split())
+        return printed.getvalue()
+
+    [printed] = ranks(1).run(first_state, timeout=180, disposable=True)
+    assert "left out: mapping.embed, mapping.fc0.weight; starts afresh: synthesis.b16, mapping.fc0.weight" in printed
+    assert "left out: b8.fromrgb, mapping, b4.out; starts afresh: b16, b4.out" in printed
+    config, _ = read_checkpoint(tmp_path / "first.ckpt")
+    assert (config.cfg, config.latent_dim, config.channel_max, config.label_dim) == ("auto", 4, 4, 0)
+    fresh = ("synthesis.b16.", "mapping.fc0.weight", "b16.", "b4.out.")
+    for part in ({"submodule": "generator"}, {"submodule": "generator", "ema": True}, {"submodule": "discriminator"}):
+        old = load_weights(run / "last.ckpt", **part)
+        new = load_weights(tmp_path / "first.ckpt", **part)
+        assert all(torch.equal(new[name], old[name]) for name in new if not name.startswith(fresh))
+
+
+def test_transfer_reads_the_architecture_from_a_file_and_refuses_a_partial_one(tmp_path, capsys):
+    generator, discriminator = build_networks("tiny", 8, latent_dim=6, mapping_layers=3, residual=False)
+    states = {"G": generator.state_dict(), "D": discriminator.state_dict()}
+    torch.save(states, tmp_path / "weights.pt")
+    options = f"--data digits --init {tmp_path}/weights.pt --outdir {tmp_path} --freezed 1 --cpu -n".split()
+    train.main(options)
+    printed = capsys.readouterr().out
+    for words in ("latent_dim: 6", "mapping_layers: 3", "residual: false", "colour images", "keeps b16 of D at random"):
+        assert words in printed
+    del states["D"]["b4.fc.bias"]
+    torch.save(states, tmp_path / "weights.pt")
+    assert "b4.fc.bias: absent there" in fails(train, *options)
+
+
+def test_metrics_takes_the_data_and_the_labels_from_the_run(run, capsys):
+    metrics.main(f"--network {run} --fid-network stylegan_runs:Patches --fid-samples 16 --cpu".split())
+    record = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert (record["reals"], record["fakes"], record["comparable"]) == (20, 16, False)
+    assert "labels of digits have size 10" in fails(metrics, "--network", run, "--data", "digits", "--labels", "file")
 
 
 def test_last_is_a_link_to_the_newest_snapshot(run):
@@ -220,8 +346,9 @@ def test_dry_run_prints_the_settings_and_writes_nothing(inputs, tmp_path, capsys
         ("--resume {run} --kimg 1 --resolution 16", "resolution from 8 to 16"),
         ("--resume {run}/reals.png", "use --init"),
         ("--resume {run}/../../data", "not a checkpoint"),
-        ("--init {run} --resolution 16", "don't fit this generator"),
-        ("--init {run} --channels 1 --dry-run", "--channels"),
+        ("--init {run} --resolution 64", "Use --resolution 32 or less"),
+        ("--aug noaug --augpipe bg", "Add --aug ada"),
+        ("--lr 0", "more than 0"),
         ("--metrics fid --fid-network vgg", "Use inception"),
         ("--metrics fid50k_full --fid-network vgg --dry-run", "Use inception"),
         ("--outdir {run}/../../data/0/out", "is inside the data"),
