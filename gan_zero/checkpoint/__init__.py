@@ -1,9 +1,8 @@
-"""Sharded checkpoints on disk. They know nothing of ZeRO stages, DeepSpeed or Lightning.
+"""Sharded checkpoints, on a disk or an object store. They know nothing of ZeRO stages, DeepSpeed or Lightning.
 
-Start at `writer` for a save, and at `reader` for a load.
+Start at `writer` for a save, and at `reader` for a load. Both work through the storage that `interface` describes.
 """
 
-from gan_zero.checkpoint.directory import is_checkpoint, remove
 from gan_zero.checkpoint.errors import CheckpointError
 from gan_zero.checkpoint.keys import buffer_key, ema_key, optimizer_key, weight_key
 from gan_zero.checkpoint.manifest import FORMAT_VERSION, TensorInfo
@@ -18,6 +17,7 @@ from gan_zero.checkpoint.plain import (
 )
 from gan_zero.checkpoint.reader import Reader
 from gan_zero.checkpoint.snapshot import Deferred, Piece, Snapshot
+from gan_zero.checkpoint.storage import is_checkpoint, remove
 from gan_zero.checkpoint.writer import Writer
 
 __all__ = [

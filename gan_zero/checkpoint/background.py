@@ -1,6 +1,7 @@
 """Runs a save on a thread, and sees to it that its failure is never missed."""
 
 import atexit
+import concurrent.futures.thread  # noqa: F401
 import logging
 import os
 import sys
@@ -78,4 +79,6 @@ class BackgroundSave:
 
 # Handlers run last to first, so registering on import lets most others run before `os._exit`.
 atexit.register(BackgroundSave.exit_if_any_failed)
+# Thread pools refuse work before Python joins its threads, and an upload needs them. So this runs ahead of their hook.
+threading._register_atexit(BackgroundSave.join_all)  # type: ignore[attr-defined]  # noqa: SLF001
 os.register_at_fork(after_in_child=BackgroundSave.unreported.clear)

@@ -1,4 +1,4 @@
-"""Where one save goes, and its commit. Other jobs may be saving to the same path; `leftovers` has the rule for that."""
+"""One save to a disk, and its commit. Other jobs may be saving to the same path; `leftovers` has the rule for that."""
 
 import contextlib
 import dataclasses
@@ -8,12 +8,13 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from gan_zero.checkpoint import leftovers
+from gan_zero.checkpoint import leftovers, shards
 from gan_zero.checkpoint.directory import is_checkpoint, is_real_directory, swap_in
-from gan_zero.checkpoint.errors import CheckpointError, naming
+from gan_zero.checkpoint.errors import CheckpointError, foreign_manifest, naming, overtaken
+from gan_zero.checkpoint.interface import noticing_other_jobs
 from gan_zero.checkpoint.manifest import MANIFEST, Manifest
 from gan_zero.checkpoint.paths import revalidate, sync_directory
-from gan_zero.checkpoint.shards import create_file
+from gan_zero.checkpoint.shards import Create, create_file
 
 
 @dataclasses.dataclass
@@ -49,24 +50,25 @@ class Destination:
                     leftovers.discard_shards(path, [each for each in earlier if not leftovers.is_being_written(each)])
                 return cls(path, leftovers.create_shards(root), temporaries, earlier)
 
+    @property
+    def file_bytes(self) -> int:
+        return shards.FILE_BYTES
+
+    def is_visible(self) -> bool:
+        return os.path.exists(self.shards)
+
     def require_pending(self) -> None:
         revalidate(pending := leftovers.pending_manifest(self.shards))
         if not os.path.exists(pending):
             raise overtaken(self.path)
 
-    @contextlib.contextmanager
-    def noticing_other_jobs(self) -> Iterator[None]:
-        """To a cancelled save, it looks as if its files had vanished."""
-        try:
-            yield
-        except OSError:
-            self.require_pending()
-            raise
+    def creating(self) -> contextlib.AbstractContextManager[Create]:
+        return contextlib.nullcontext(lambda name: create_file(self.shards / name))
 
     def commit(self, manifest: Manifest) -> None:
         """Make the checkpoint current, once every rank's files are on the disk, then delete what it replaces."""
         root, pending = self.shards.parent, leftovers.pending_manifest(self.shards)
-        with self.noticing_other_jobs(), naming("commit", self.path):
+        with noticing_other_jobs(self), naming("commit", self.path):
             with create_file(pending, existing=True) as file:
                 file.write(manifest.encode())
             sync_directory(self.shards)
@@ -109,13 +111,6 @@ class Destination:
             leftovers.discard_shards(self.path, found - later)
 
 
-def overtaken(path: Path) -> CheckpointError:
-    return CheckpointError(
-        f"Another job saved to {path}, or removed it, during this save, so this save was cancelled. Stop one of the "
-        "two jobs, or give each its own directory."
-    )
-
-
 @contextlib.contextmanager
 def _as_overtaken(path: Path, *numbers: int) -> Iterator[None]:
     try:
@@ -142,7 +137,7 @@ def _refuse_foreign(path: Path) -> None:
         )
     # Twice, since another job may just be committing a checkpoint, or removing one.
     if all(os.path.lexists(path / MANIFEST) and not is_checkpoint(path) for _ in range(2)):
-        raise CheckpointError(f"Saving would overwrite {path / MANIFEST}, which is not ours. Save to another path.")
+        raise foreign_manifest(path / MANIFEST)
 
 
 def _make_directories(path: Path) -> None:

@@ -5,14 +5,13 @@ import ctypes
 import glob
 import logging
 import os
-import re
 import secrets
 import stat
 from pathlib import Path
 
 from gan_zero.checkpoint import leftovers
-from gan_zero.checkpoint.errors import CheckpointError, naming
-from gan_zero.checkpoint.manifest import FORMAT, MANIFEST
+from gan_zero.checkpoint.errors import CheckpointError, naming, not_removed
+from gan_zero.checkpoint.manifest import MANIFEST, names_the_format
 from gan_zero.checkpoint.paths import PathLike, local_path, revalidate, sync_directory
 
 REPLACED_SUFFIX = ".replaced-"
@@ -26,9 +25,7 @@ def is_checkpoint(path: PathLike) -> bool:
         manifest = local_path(path) / MANIFEST
         if not manifest.is_file():  # Opening a pipe would wait for ever.
             return False
-        with manifest.open("rb") as file:
-            named = re.search(rf'"format":\s*"{FORMAT}"'.encode(), file.read(256))
-        return bool(named or leftovers.find_shards(manifest.parent))
+        return names_the_format(manifest) or bool(leftovers.find_shards(manifest.parent))
     except OSError:
         return False
 
@@ -54,10 +51,6 @@ def refuse_dead_end(path: PathLike) -> None:
 
 
 def remove(path: PathLike) -> None:
-    """Delete a checkpoint, a plain file or a link, if it exists. Call it on one rank.
-
-    Other files in a checkpoint's directory are kept, and so is what a link points to.
-    """
     path = local_path(path)
     with naming("remove", path), contextlib.suppress(FileNotFoundError):  # Another job may be removing it too.
         revalidate(path / MANIFEST)
@@ -75,7 +68,7 @@ def remove(path: PathLike) -> None:
             for shards in found:
                 leftovers.delete(shards)
         else:
-            raise CheckpointError(f"{path} is not a checkpoint, so it was not removed. Delete it yourself if need be.")
+            raise not_removed(path)
 
 
 def link(target: Path, path: Path) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 from collections.abc import Iterator
-from pathlib import Path
 
 
 class CheckpointError(OSError):
@@ -15,7 +14,7 @@ class ReplacedError(CheckpointError):
 
 
 @contextlib.contextmanager
-def naming(action: str, path: Path) -> Iterator[None]:
+def naming(action: str, path: object) -> Iterator[None]:
     """Put the path into the operating system's errors, which leave it out for `write` and `fsync`."""
     try:
         yield
@@ -23,4 +22,20 @@ def naming(action: str, path: Path) -> Iterator[None]:
         raise
     except OSError as error:
         fix = " Free some space, or save somewhere else." if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
-        raise CheckpointError(f"Could not {action} {path}: {error.strerror or error}.{fix}") from error
+        reason = str(error.strerror or error).rstrip(".")
+        raise CheckpointError(f"Could not {action} {path}: {reason}.{fix}") from error
+
+
+def overtaken(path: object) -> CheckpointError:
+    return CheckpointError(
+        f"Another job saved to {path}, or removed it, during this save, so this save was cancelled. Stop one of the "
+        "two jobs, or give each its own directory."
+    )
+
+
+def foreign_manifest(path: object) -> CheckpointError:
+    return CheckpointError(f"Saving would overwrite {path}, which is not ours. Save to another path.")
+
+
+def not_removed(path: object) -> CheckpointError:
+    return CheckpointError(f"{path} is not a checkpoint, so it was not removed. Delete it yourself if need be.")

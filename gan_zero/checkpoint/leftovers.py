@@ -39,7 +39,7 @@ _TEMPORARY = re.compile(rf"\.gan-zero-(?P<target>[0-9a-f]{{8}})-(?P<owner>{_OWNE
 
 def temporary_beside(path: Path) -> Path:
     """An unused name in the directory of `path`, which `sweep_temporaries` will clear if this process doesn't."""
-    return path.with_name(f".gan-zero-{_short_hash(path.name)}-{_this_process()}-{secrets.token_hex(8)}.tmp")
+    return path.with_name(f".gan-zero-{short_hash(path.name)}-{_this_process()}-{secrets.token_hex(8)}.tmp")
 
 
 def sweep_temporaries(path: Path) -> list[Path]:
@@ -47,7 +47,7 @@ def sweep_temporaries(path: Path) -> list[Path]:
     in_use = []
     with contextlib.suppress(OSError):
         for match in filter(None, map(_TEMPORARY.fullmatch, os.listdir(path.parent))):
-            temporary, same = path.parent / match[0], match["target"] == _short_hash(path.name)
+            temporary, same = path.parent / match[0], match["target"] == short_hash(path.name)
             if _is_abandoned(match["owner"], temporary, SUPERSEDED_SECONDS if same else ABANDONED_SECONDS):
                 discard_temporary(temporary, path)
             elif same:
@@ -138,12 +138,12 @@ def delete(path: Path) -> None:
 
 
 def _this_process() -> str:
-    return f"{_short_hash(socket.gethostname())}-{os.getpid()}"
+    return f"{short_hash(socket.gethostname())}-{os.getpid()}"
 
 
 def _is_abandoned(owner: str, path: Path, seconds: float) -> bool:
     match = _OWNER.fullmatch(owner)
-    if match and match["host"] == _short_hash(socket.gethostname()) and not psutil.pid_exists(int(match["pid"])):
+    if match and match["host"] == short_hash(socket.gethostname()) and not psutil.pid_exists(int(match["pid"])):
         return True
     try:
         latest = max(entry.lstat().st_mtime for entry in [path, *path.rglob("*")])
@@ -152,5 +152,5 @@ def _is_abandoned(owner: str, path: Path, seconds: float) -> bool:
     return time.time() - latest > seconds
 
 
-def _short_hash(text: str) -> str:
+def short_hash(text: str) -> str:
     return xxhash.xxh32_hexdigest(os.fsencode(text))

@@ -2,19 +2,20 @@
 
 import collections
 import dataclasses
+import io
 import itertools
 import json
 import math
-import os
 import re
 import reprlib
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 import xxhash
 
 from gan_zero.checkpoint.errors import CheckpointError, naming
+from gan_zero.checkpoint.paths import Location
+from gan_zero.checkpoint.url import Url
 from gan_zero.text import printable
 
 FORMAT = "gan-zero"
@@ -173,7 +174,7 @@ class Manifest:
         return text
 
     @classmethod
-    def read(cls, path: Path) -> "Manifest":
+    def read(cls, path: Location) -> "Manifest":
         try:
             body = _read_json(path)
             if not isinstance(body, dict) or body.get("format") != FORMAT:
@@ -230,15 +231,24 @@ def find_tensor_fault(key: str, info: TensorInfo) -> str | None:
     return None
 
 
-def read_head(path: Path) -> dict[str, Any]:
+def read_head(path: Location) -> dict[str, Any]:
     """The entries that a save writes first, unchecked, at a cost that doesn't grow with the checkpoint; else `{}`."""
     try:
         if not path.is_file():
             return {}
-        with path.open("rb") as file:
-            return json.loads(file.read(_HEAD_BYTES).partition(b',"sections":')[0] + b"}")
+        return json.loads(read_start(path, _HEAD_BYTES).partition(b',"sections":')[0] + b"}")
     except (OSError, ValueError, RecursionError):
         return {}
+
+
+def names_the_format(path: Location) -> bool:
+    """Whether a file begins like one of our manifests."""
+    return re.search(rf'"format":\s*"{FORMAT}"'.encode(), read_start(path, 256)) is not None
+
+
+def read_start(path: Location, size: int) -> bytes:
+    with _open(path, size) as file:
+        return file.read(size)
 
 
 def body_checksum(body: dict[str, Any]) -> str:
@@ -250,20 +260,28 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def damaged(path: Path, reason: str) -> CheckpointError:
+def damaged(path: Location, reason: str) -> CheckpointError:
     reason = printable(reason, _REASON_CHARACTERS)  # It may quote anything that is in the file.
     return CheckpointError(f"{path} is damaged: {reason}. Restore it from a copy, or use an earlier checkpoint.")
 
 
-def _read_json(path: Path) -> Any:
+def _open(path: Location, most: int) -> BinaryIO:
+    """From a store in one request, since a save may replace the file between two. An empty one has no range to get."""
+    if isinstance(path, Url):
+        return io.BytesIO(path.read(0, most) if path.stat().st_size else b"")
+    return path.open("rb")
+
+
+def _read_json(path: Location) -> Any:
     text = bytearray()
-    with naming("read", path), path.open("rb") as file:
-        if (size := os.fstat(file.fileno()).st_size) > MAX_MANIFEST_BYTES:
+    with naming("read", path):
+        if (size := path.stat().st_size) > MAX_MANIFEST_BYTES:
             raise damaged(path, f"it has {size:,} bytes, and the limit for a manifest is {MAX_MANIFEST_BYTES:,}")
-        while block := file.read(CHUNK_BYTES):
-            if 0 in block:  # As in a hole, which costs nothing on the disk but its full size in memory.
-                raise damaged(path, f"byte {len(text) + block.index(0):,} is zero")
-            text += block
+        with _open(path, MAX_MANIFEST_BYTES) as file:
+            while block := file.read(CHUNK_BYTES):
+                if 0 in block:  # As in a hole, which costs nothing on the disk but its full size in memory.
+                    raise damaged(path, f"byte {len(text) + block.index(0):,} is zero")
+                text += block
     try:
         return json.loads(text)
     except (json.JSONDecodeError, UnicodeDecodeError):

@@ -3,31 +3,38 @@
 import contextlib
 import errno
 import os
-import re
 from pathlib import Path
 
 from gan_zero.checkpoint.errors import CheckpointError
+from gan_zero.checkpoint.url import Url, is_url
 
 PathLike = str | os.PathLike[str]
+Location = Path | Url
+
+
+def locate(path: PathLike | Url) -> Location:
+    if isinstance(path, Url):
+        return path
+    return Url.parse(os.fspath(path)) if is_url(path) else local_path(path)
 
 
 def local_path(path: PathLike) -> Path:
     """An absolute path with links resolved, except in its last component."""
     text = os.fspath(path).removeprefix("file://")
-    if not text or re.match(r"[A-Za-z][\w+.-]*://", text):
-        raise CheckpointError(
-            f'"{text}" is not a local path. Use a directory on a file system that every rank has mounted, '
-            "and copy checkpoints to and from remote storage separately."
-        )
+    if not text or is_url(text):
+        raise CheckpointError(f'"{text}" is not a local path. Use a path on a file system that this node has mounted.')
     whole = Path(os.path.expanduser(text)).absolute()
     return Path(os.path.realpath(whole)) if whole.name == ".." else Path(os.path.realpath(whole.parent), whole.name)
 
 
-def revalidate(path: Path) -> None:
+def revalidate(path: Location) -> None:
     """Drop what this node has cached of the names that lead to `path`, which another node may just have written.
 
     NFS remembers for up to a minute what a name was, or that there was none. Opening a directory makes it ask again.
     """
+    if isinstance(path, Url):
+        path.refresh()
+        return
     for folder in reversed(path.parents):
         with contextlib.suppress(OSError):
             os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))

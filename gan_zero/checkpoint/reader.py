@@ -6,14 +6,11 @@ import contextlib
 import errno
 import functools
 import io
-import os
 import pickle
 import re
-import stat
 import threading
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ParamSpec, TypeVar
 
@@ -21,16 +18,17 @@ import torch
 import xxhash
 from torch import Tensor
 
-from gan_zero.checkpoint.directory import refuse_dead_end
 from gan_zero.checkpoint.errors import CheckpointError, ReplacedError, naming
 from gan_zero.checkpoint.manifest import MANIFEST, Manifest, TensorInfo, damaged, read_head
-from gan_zero.checkpoint.paths import PathLike, local_path, revalidate
+from gan_zero.checkpoint.paths import Location, PathLike, locate, revalidate
 from gan_zero.checkpoint.sections import is_well_formed
+from gan_zero.checkpoint.storage import storage_of
 from gan_zero.text import readable_size
 
 CACHE_BYTES = 32 * 2**20
 _ATTEMPTS = 10
 
+_File = io.RawIOBase | io.BufferedReader
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
@@ -57,15 +55,16 @@ class Reader:
 
     @again_if_replaced
     def __init__(self, path: PathLike, *, weights_only: bool = True, check_files: bool = True) -> None:
-        self.path = local_path(path)
+        self.path = locate(path)
+        self._storage = storage_of(self.path)
         self.weights_only = weights_only
         revalidate(self.path / MANIFEST)
-        self._root = Path(os.path.realpath(self.path))  # A link such as last.ckpt may move on while we read.
+        self._root = self._storage.resolve(self.path)  # A link such as last.ckpt may move on while we read.
         _require_manifest(self.path)
         try:
             self._manifest = Manifest.read(self._root / MANIFEST)
         except CheckpointError as error:
-            moved = self._root != Path(os.path.realpath(self.path))
+            moved = self._root != self._storage.resolve(self.path)
             if moved or getattr(error.__cause__, "errno", None) == errno.ESTALE:
                 raise self._replaced() from error
             raise
@@ -74,6 +73,7 @@ class Reader:
         self._folder = self._root / self._manifest.directory
         self._cache: collections.OrderedDict[tuple[str, int], bytearray] = collections.OrderedDict()
         self._cache_lock = threading.Lock()
+        self._start_afresh()
         if check_files:
             for name in self._manifest.files:
                 self._open(name).close()
@@ -102,7 +102,7 @@ class Reader:
         return tuple(self._manifest.sections)
 
     @property
-    def files(self) -> dict[Path, int]:
+    def files(self) -> dict[Location, int]:
         """The size of each file that the manifest lists."""
         return {self._folder / name: file.size for name, file in self._manifest.files.items()}
 
@@ -173,9 +173,13 @@ class Reader:
                 if progress is not None:
                     progress(len(view))
 
-        self._cache.clear()
+        self._start_afresh()
         if faults := self._try_each_file(read_through):
             raise CheckpointError("\n".join(faults))
+
+    def _start_afresh(self) -> None:
+        self._cache.clear()
+        self._files = self._storage.files(self._folder, self._manifest.chunk_bytes, self.world_size)
 
     def _try_each_file(self, check: Callable[[str], None]) -> list[str]:
         faults = []
@@ -225,7 +229,7 @@ class Reader:
                 first, length = index * step, min(step, file_size - index * step)
                 chunk = self._recall(name, index)
                 if chunk is None:
-                    file = file or stack.enter_context(self._open(name))
+                    file = file or stack.enter_context(self._open(name, offset, stop))
                     # A chunk that this read only partly uses holds neighbours, which are likely to be read soon.
                     shared = first < offset or first + length > stop
                     if shared or len(scratch) != length:
@@ -237,7 +241,7 @@ class Reader:
                         scratch = bytearray()
                 yield memoryview(chunk)[max(offset - first, 0) : stop - first]
 
-    def _read_chunk(self, file: io.BufferedReader, name: str, index: int, chunk: bytearray, what: str | None) -> None:
+    def _read_chunk(self, file: _File, name: str, index: int, chunk: bytearray, what: str | None) -> None:
         first = index * self._manifest.chunk_bytes
         with self._reading(name):
             file.seek(first)
@@ -260,15 +264,12 @@ class Reader:
             if len(self._cache) > max(CACHE_BYTES // self._manifest.chunk_bytes, 1):
                 self._cache.popitem(last=False)
 
-    def _open(self, name: str) -> io.BufferedReader:
-        path, expected = self._folder / name, self._manifest.files[name].size
+    def _open(self, name: str, start: int = 0, stop: int = 0) -> _File:
+        expected = self._manifest.files[name].size
         with self._reading(name):
-            found = path.stat()
-            if not stat.S_ISREG(found.st_mode):  # Opening a pipe would wait for ever.
-                raise damaged(path, "it is not a regular file")
-            if found.st_size != expected:
-                raise damaged(path, f"it has {found.st_size} bytes instead of {expected}")
-            return path.open("rb")
+            if (size := self._files.size(name)) != expected:
+                raise damaged(self._folder / name, f"it has {size} bytes instead of {expected}")
+            return self._files.open(name, start, stop)
 
     @contextlib.contextmanager
     def _reading(self, name: str) -> Iterator[None]:
@@ -283,8 +284,8 @@ class Reader:
                 if not isinstance(error, FileNotFoundError):
                     raise
                 raise CheckpointError(
-                    f"{self._folder / name} is missing. Copy the whole checkpoint directory, to a file system that "
-                    "every node shares, or use an earlier checkpoint."
+                    f"{self._folder / name} is missing. Copy the whole checkpoint directory, to a place that every "
+                    "node can read, or use an earlier checkpoint."
                 ) from None
 
     def _replaced(self) -> ReplacedError:
@@ -300,7 +301,7 @@ class Reader:
         return ", ".join(keys[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "") or "no tensor data"
 
 
-def _require_manifest(path: Path) -> None:
+def _require_manifest(path: Location) -> None:
     with naming("read", path):
         if (path / MANIFEST).is_file():
             return
@@ -314,5 +315,5 @@ def _require_manifest(path: Path) -> None:
                 f"{path} is a file, and a gan-zero checkpoint is a directory. Pass the directory that holds "
                 f"{MANIFEST}, or open an ordinary checkpoint with `torch.load`."
             )
-        refuse_dead_end(path)
+        storage_of(path).refuse_dead_end(path)
     raise CheckpointError(f"There is no checkpoint at {path}. Check the path, and that every node can see it.")

@@ -8,7 +8,7 @@ import ctypes
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -19,7 +19,7 @@ from gan_zero.checkpoint.errors import CheckpointError, naming
 from gan_zero.checkpoint.manifest import ALIGNMENT, CHUNK_BYTES, FileInfo, Fragment, Manifest, TensorInfo
 from gan_zero.checkpoint.snapshot import Deferred, Piece
 
-FILE_BYTES = 256 * 2**20  # Of tensor data in one shard file.
+FILE_BYTES = 256 * 2**20  # Of tensor data in one shard file on a disk.
 FILE_FRAGMENTS = 20_000  # Keeps a header far below the 100 MB that safetensors allows.
 BLOCK_BYTES = 16 * 2**20  # The most that is copied at once, on the device or to the host.
 
@@ -43,13 +43,13 @@ SAFETENSORS_DTYPES = {
 
 
 class ChecksummedFile:
-    """A file being written; see `create_file`."""
+    """A file being written. `sink` takes all of the bytes that it is given."""
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+    def __init__(self, sink: Callable[[memoryview], object]) -> None:
+        self._sink = sink
         self._hash = xxhash.xxh3_64()
         self._checksums: list[str] = []
-        self._size = self._sent = 0
+        self._size = 0
         self._small = bytearray()
 
     def write(self, data: bytes | memoryview) -> None:
@@ -69,9 +69,7 @@ class ChecksummedFile:
             if not gather or len(part) == room:
                 self.flush()
             if not gather:
-                self._write_all(part)
-            if self._size - self._sent >= BLOCK_BYTES:
-                self._start_writeback()
+                self._sink(part)
 
     def write_tensor(self, data: Tensor | Deferred) -> None:
         """Write a 1-D tensor: straight from its memory if that is contiguous and on the host, else block by block."""
@@ -82,11 +80,28 @@ class ChecksummedFile:
 
     def flush(self) -> None:
         small, self._small = self._small, bytearray()
-        self._write_all(memoryview(small))
+        self._sink(memoryview(small))
 
     @property
     def info(self) -> FileInfo:
         return FileInfo(self._size, self._checksums + ([self._hash.hexdigest()] if self._size % CHUNK_BYTES else []))
+
+
+# Makes a file of that name in the shard directory.
+Create = Callable[[str], contextlib.AbstractContextManager[ChecksummedFile]]
+
+
+class _DiskSink:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._size = self._sent = 0
+
+    def __call__(self, view: memoryview) -> None:
+        self._size += len(view)
+        while view:
+            view = view[os.write(self._descriptor, view) :]
+        if self._size - self._sent >= BLOCK_BYTES:
+            self._start_writeback()
 
     def _start_writeback(self) -> None:
         """Let the disk work while the rest is hashed, instead of leaving all of it to `fsync`."""
@@ -95,10 +110,6 @@ class ChecksummedFile:
                 os.posix_fadvise(self._descriptor, self._sent, self._size - self._sent, os.POSIX_FADV_DONTNEED)
         self._sent = self._size
 
-    def _write_all(self, view: memoryview) -> None:
-        while view:
-            view = view[os.write(self._descriptor, view) :]
-
 
 @contextlib.contextmanager
 def create_file(path: Path, *, shown_as: Path | None = None, existing: bool = False) -> Iterator[ChecksummedFile]:
@@ -106,7 +117,7 @@ def create_file(path: Path, *, shown_as: Path | None = None, existing: bool = Fa
     with naming("write", shown_as or path):
         descriptor = os.open(path, os.O_WRONLY | (os.O_TRUNC if existing else os.O_CREAT | os.O_EXCL), 0o666)
         try:
-            file = ChecksummedFile(descriptor)
+            file = ChecksummedFile(_DiskSink(descriptor))
             yield file
             file.flush()
             os.fsync(descriptor)
@@ -114,18 +125,18 @@ def create_file(path: Path, *, shown_as: Path | None = None, existing: bool = Fa
             os.close(descriptor)
 
 
-def write_bytes(path: Path, data: bytes) -> FileInfo:
-    with create_file(path) as file:
+def write_bytes(create: Create, name: str, data: bytes) -> FileInfo:
+    with create(name) as file:
         file.write(data)
     return file.info
 
 
-def write_shards(folder: Path, rank: int, pieces: Iterable[Piece], manifest: Manifest) -> None:
-    """Write one rank's pieces into `folder`, and enter them in `manifest`."""
+def write_shards(create: Create, file_bytes: int, rank: int, pieces: Iterable[Piece], manifest: Manifest) -> None:
+    """Write one rank's pieces, and enter them in `manifest`."""
     pieces = list(pieces)
     for piece in pieces:
         manifest.add_tensor(piece.key, TensorInfo(tuple(map(int, piece.shape)), piece.data.dtype))
-    for index, batch in enumerate(_batches(pieces)):
+    for index, batch in enumerate(_batches(pieces, file_bytes)):
         name = f"rank-{rank}-{index}.safetensors"
         entries = {f"{piece.key}@{piece.start}": piece for piece in batch}
         if len(entries) < len(batch):
@@ -134,7 +145,7 @@ def write_shards(folder: Path, rank: int, pieces: Iterable[Piece], manifest: Man
         header, offsets = safetensors_header(
             {entry: TensorInfo((piece.data.numel(),), piece.data.dtype) for entry, piece in entries.items()}
         )
-        with create_file(folder / name) as file:
+        with create(name) as file:
             file.write(header)
             for entry, offset in offsets.items():
                 piece = entries[entry]
@@ -171,16 +182,16 @@ def blocks(data: Tensor | Deferred) -> Iterator[Tensor]:
     return (values[start : start + step] for start in range(0, data.numel(), step))
 
 
-def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+def _batches(pieces: Iterable[Piece], file_bytes: int) -> Iterator[list[Piece]]:
     """The contents of each file. A piece is cut where a file is full."""
     batch: list[Piece] = []
-    room = FILE_BYTES
+    room = file_bytes
     for piece in pieces:
         data, start, width = piece.data, piece.start, piece.data.element_size()
         while data.numel():
             if room < width or len(batch) == FILE_FRAGMENTS:
                 yield batch
-                batch, room = [], FILE_BYTES
+                batch, room = [], file_bytes
             head, data = data[: room // width], data[room // width :]
             batch.append(Piece(piece.key, piece.shape, start, head))
             start += head.numel()

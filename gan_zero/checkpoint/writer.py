@@ -6,19 +6,18 @@ import mmap
 import os
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from gan_zero.checkpoint.background import BackgroundSave
-from gan_zero.checkpoint.destination import Destination, overtaken
-from gan_zero.checkpoint.directory import link, remove
-from gan_zero.checkpoint.errors import CheckpointError, naming
+from gan_zero.checkpoint.errors import CheckpointError, naming, overtaken
+from gan_zero.checkpoint.interface import Save, noticing_other_jobs
 from gan_zero.checkpoint.manifest import ALIGNMENT, Manifest
-from gan_zero.checkpoint.paths import PathLike, local_path, revalidate
+from gan_zero.checkpoint.paths import Location, PathLike, locate, revalidate
 from gan_zero.checkpoint.shards import blocks, write_bytes, write_shards
 from gan_zero.checkpoint.snapshot import Piece, Snapshot
+from gan_zero.checkpoint.storage import link, remove, storage_of
 from gan_zero.comm.errors import name_ranks
 from gan_zero.comm.group import Group
 
@@ -39,7 +38,7 @@ class Writer:
         """
         group = self._group
         with group.together("save", error_type=CheckpointError):
-            target = local_path(path)
+            target = locate(path)
             _require_same_request(group.meet("save", [os.fspath(path), str(target), bool(background)]))
             BackgroundSave.join_all()  # Other writers' too: one copy on the host, and one thread, at a time.
             self.wait()
@@ -59,12 +58,12 @@ class Writer:
 
     def remove(self, path: PathLike) -> None:
         """Like `remove`, but not before the background save has succeeded: `path` may be the only whole checkpoint."""
-        target = local_path(path)
+        target = locate(path)
         self._after_save(lambda: remove(target))
 
     def link(self, target: PathLike, path: PathLike) -> None:
         """Make `path` a link to the checkpoint at `target`, once that is whole. Call it on one rank."""
-        paths = local_path(target), local_path(path)
+        paths = locate(target), locate(path)
         self._after_save(lambda: link(*paths))
 
     def _after_save(self, action: Callable[[], None]) -> None:
@@ -96,30 +95,28 @@ class _Payload:
         )
 
 
-def _write(group: Group, path: Path, payload: _Payload) -> None:
-    created = None
+def _write(group: Group, path: Location, payload: _Payload) -> None:
+    storage, created = storage_of(path), None
     try:
         with group.together("save (creating the directory)", error_type=CheckpointError):
             if group.rank == 0:
-                created = Destination.create(path)
-        relative = str(created.shards.relative_to(path.parent)) if created else None
-        shards = path.parent / group.meet("save (sharing the directory)", relative)[0]
-        destination = created or Destination(path, shards)
-        _require_seen_by_all(destination, group)
+                created = storage.begin(path)
+        names = (created.shards.parent.name, created.shards.name) if created else None
+        root, shards = group.meet("save (sharing the directory)", names)[0]
+        save = created or storage.join(path, path.parent / root / shards)
+        _require_seen_by_all(save, group)
 
-        with group.together("save (writing)", error_type=CheckpointError), destination.noticing_other_jobs():
-            manifest = _write_files(shards, group, payload)
-            if group.rank != 0:
-                # Through a file, because reading it back shows that rank 0 sees what this rank wrote.
-                write_bytes(_part_path(shards, group.rank), manifest.encode())
+        with group.together("save (writing)", error_type=CheckpointError), noticing_other_jobs(save):
+            manifest = _write_files(save, group, payload)
 
         with group.together("save (committing)", error_type=CheckpointError):
             if group.rank == 0:
-                with destination.noticing_other_jobs():
-                    _merge_parts(manifest, destination, group)
+                with noticing_other_jobs(save):
+                    _merge_parts(manifest, save, group)
                 if fault := manifest.find_fault():
                     raise CheckpointError(f"Nothing was saved to {path}: {fault}. Build the same model on every rank.")
-                destination.commit(manifest)
+                save.commit(manifest)
+        revalidate(path)
     except BaseException:
         if created is not None:
             created.abandon()
@@ -128,54 +125,65 @@ def _write(group: Group, path: Path, payload: _Payload) -> None:
         payload.pieces.clear()  # A traceback would keep the host copy alive.
 
 
-def _write_files(shards: Path, group: Group, payload: _Payload) -> Manifest:
-    manifest = Manifest(world_size=group.size, directory=shards.name, rank_states=[f"rank-{group.rank}.pt"])
+def _write_files(save: Save, group: Group, payload: _Payload) -> Manifest:
+    manifest = Manifest(world_size=group.size, directory=save.shards.name, rank_states=[f"rank-{group.rank}.pt"])
     manifest.origin = payload.origin
-    write_shards(shards, group.rank, payload.pieces, manifest)
     objects = {manifest.rank_states[0]: payload.rank_state}
     for index, (section, data) in enumerate(payload.sections.items()):
         manifest.sections[section] = f"state-{index}.pt"
         objects[f"state-{index}.pt"] = data
-    manifest.files |= {name: write_bytes(shards / name, data) for name, data in objects.items()}
+    with save.creating() as create:
+        write_shards(create, save.file_bytes, group.rank, payload.pieces, manifest)
+        manifest.files |= {name: write_bytes(create, name, data) for name, data in objects.items()}
+        if group.rank != 0:
+            # Through a file, because reading it back shows that rank 0 sees what this rank wrote.
+            write_bytes(create, _part_name(group.rank), manifest.encode())
     return manifest
 
 
-def _merge_parts(manifest: Manifest, destination: Destination, group: Group) -> None:
-    shards = destination.shards
-    for rank in range(1, group.size):
-        part = _part_path(shards, rank)
-        for is_late in _polling(part, group):
-            if os.path.exists(part):
-                break
-            destination.require_pending()
-            if is_late:
-                raise _unseen(part, 0, rank)
-        manifest.merge(Manifest.read(part))
+def _merge_parts(manifest: Manifest, save: Save, group: Group) -> None:
+    def take_part(rank: int) -> Manifest:
+        with naming("find", part := save.shards / _part_name(rank)):
+            for is_late in _polling(part, group):
+                if part.exists():
+                    break
+                save.require_pending()
+                if is_late:
+                    raise _unseen(part, 0, rank)
+        found = Manifest.read(part)
         with naming("remove", part):
             part.unlink()
+        return found
+
+    storage = storage_of(save.path)
+    for part in storage.map(take_part, range(1, group.size)):
+        manifest.merge(part)
+    files = storage.files(save.shards, manifest.chunk_bytes, group.size)
     for name, file in manifest.files.items():
-        with naming("find", shards / name):
-            if (size := (shards / name).stat().st_size) != file.size:
-                raise CheckpointError(f"{shards / name} has {size} of the {file.size} bytes written. Check the disk.")
+        with naming("find", path := save.shards / name):
+            if (size := files.size(name)) != file.size:
+                raise CheckpointError(f"{path} has {size} of the {file.size} bytes written. Check the disk.")
 
 
-def _part_path(shards: Path, rank: int) -> Path:
-    return shards / f"rank-{rank}.json"
+def _part_name(rank: int) -> str:
+    return f"rank-{rank}.json"
 
 
-def _require_seen_by_all(destination: Destination, group: Group) -> None:
+def _require_seen_by_all(save: Save, group: Group) -> None:
     """Collective, because only rank 0 can tell a directory that is slow to appear from one that a job has deleted."""
-    for is_late in _polling(shards := destination.shards, group):
-        seen, late = zip(*group.meet("save (finding the directory)", (os.path.exists(shards), is_late)), strict=True)
+    for is_late in _polling(save.shards, group):
+        with group.together("save (looking for the directory)", error_type=CheckpointError):
+            is_visible = save.is_visible()
+        seen, late = zip(*group.meet("save (finding the directory)", (is_visible, is_late)), strict=True)
         if all(seen):
             return
         if not seen[0]:
-            raise overtaken(destination.path)
+            raise overtaken(save.path)
         if any(late):
-            raise _unseen(shards, seen.index(False), 0)
+            raise _unseen(save.shards, seen.index(False), 0)
 
 
-def _polling(path: Path, group: Group) -> Iterator[bool]:
+def _polling(path: Location, group: Group) -> Iterator[bool]:
     """Yields whenever it is worth looking for another node's `path`: whether it should have appeared by now."""
     deadline = time.monotonic() + min(group.timeout, _VISIBILITY_SECONDS)
     while True:
@@ -184,10 +192,10 @@ def _polling(path: Path, group: Group) -> Iterator[bool]:
         time.sleep(0.05)
 
 
-def _unseen(path: Path, rank: int, creator: int) -> CheckpointError:
+def _unseen(path: Location, rank: int, creator: int) -> CheckpointError:
     return CheckpointError(
         f"Rank {rank} can't see {path}, which rank {creator} created. "
-        "Save to a directory on a file system that every node shares."
+        "Save to a directory on a file system that every node shares, or to one object store."
     )
 
 

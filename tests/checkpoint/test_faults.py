@@ -428,11 +428,16 @@ def test_an_old_checkpoint_is_removed_only_after_the_background_save_succeeds(tm
 @pytest.mark.parametrize(("numel", "status"), [(4, 0), (5, 1)])
 def test_exit_waits_for_a_background_save_and_reports_its_failure(tmp_path, numel, status):
     script = f"""
-import os, threading, torch
+import concurrent.futures, os, threading, time, torch
 from gan_zero.checkpoint import *
 from gan_zero.comm.group import Group
 fsync = os.fsync
-os.fsync = lambda descriptor: (threading.main_thread().join(), fsync(descriptor))
+threading._register_atexit((exiting := threading.Event()).set)
+def late_fsync(descriptor):
+    exiting.wait()
+    time.sleep(0.05)
+    concurrent.futures.ThreadPoolExecutor().submit(fsync, descriptor).result()  # As an upload needs a pool.
+os.fsync = late_fsync
 Writer(Group()).save({str(tmp_path / "c")!r}, Snapshot([Piece("x", ({numel},), 0, torch.ones(4))]), background=True)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)

@@ -209,7 +209,6 @@ def test_bad_requests_say_what_there_is(tmp_path):
         (lambda: Reader(tmp_path / "run"), "Did you mean .*run/c"),
         (lambda: Reader(tmp_path / "nothing"), "no checkpoint at"),
         (lambda: Reader(tmp_path / "run" / "c" / "manifest.json"), "is a file"),
-        (lambda: save("s3://bucket/c"), "not a local path"),
         (lambda: save(tmp_path / "d", hooks=lambda: 0), 'the section "hooks"'),
     ]:
         with pytest.raises(CheckpointError, match=message):

@@ -12,6 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import fsspec
 import pytest
 import torch.distributed as dist
 from small_checkpoints import BEFORE, error_of, leftovers, save, step_of
@@ -21,6 +22,7 @@ from gan_zero.checkpoint import Reader, Snapshot, Writer, directory, reader, rem
 from gan_zero.checkpoint import leftovers as leftovers_module
 from gan_zero.checkpoint import writer as writer_module
 from gan_zero.checkpoint.destination import Destination
+from gan_zero.checkpoint.url import Url
 from gan_zero.cli import main
 from gan_zero.comm.group import Group
 
@@ -59,6 +61,7 @@ def interleave(seed, jobs, check):
     with (
         mock.patch.multiple(os, fsync=lambda _: None, **calls),
         mock.patch.object(io, "open", pausing(io.open, 1)),
+        mock.patch.object(Url, "_asking", pausing(Url._asking, 1)),
         ThreadPoolExecutor(len(jobs)) as pool,
     ):
         futures = [pool.submit(run, index) for index in running.copy()]
@@ -105,6 +108,23 @@ def test_removals_during_a_save_leave_a_whole_checkpoint_or_none(tmp_path, share
         assert (saving is None or "Another job" in str(saving)) and not any(removing), (seed, saving, removing)
         save(path, 3)
         assert not leftovers(path, path / "notes"), seed
+
+
+@pytest.mark.parametrize("removing", [False, True], ids=["three saves", "two saves and a removal"])
+def test_overlapping_jobs_on_a_store_leave_a_whole_checkpoint_at_every_request(tmp_path, monkeypatch, removing):
+    monkeypatch.setattr(Url, "is_object_store", True)  # fsspec's memory is as atomic as one, and much faster.
+    memory = fsspec.filesystem("memory")
+    for seed in range(3 * SEEDS):
+        path, seen = f"memory://{tmp_path.name}/{seed}/last.ckpt", []
+        save(path, 1)
+        jobs = [functools.partial(save, path, step) for step in (2, 3)]
+        jobs.append(functools.partial(remove, path) if removing else functools.partial(save, path, 4))
+        errors = interleave(seed, jobs, lambda path=path, seen=seen: seen.append(step_of(path)))
+        assert all("Another job saved to" in str(error) for error in errors if error), (seed, errors)
+        assert removing or (None not in seen and errors[seen[-1] - 2] is None), seed
+        save(path, 5)
+        assert len(memory.find(path.removesuffix("last.ckpt"))) == len(Reader(path).files) + 1, seed
+        memory.rm(f"/{tmp_path.name}", recursive=True)
 
 
 @pytest.mark.parametrize("through_link", [False, True])

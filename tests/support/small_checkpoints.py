@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from gan_zero.checkpoint import CheckpointError, Piece, Reader, Snapshot, Writer, manifest
+from gan_zero.checkpoint import CheckpointError, Piece, Reader, Snapshot, Writer, is_checkpoint, manifest
 from gan_zero.comm.errors import CollectiveError
 from gan_zero.comm.group import Group
 
@@ -26,9 +26,12 @@ def save(path, step, *, timeout=60, background=False, numel=NUMEL):
 
 def step_of(path):
     """The step that `path` holds, after checking that all of it is from that one step."""
-    if not os.path.lexists(path):
+    if isinstance(path, str):  # A URL.
+        if not is_checkpoint(path):
+            return None
+    elif not os.path.lexists(path):
         return None
-    if path.is_file():
+    elif path.is_file():
         return int(path.read_text())
     reader = Reader(path)
     reader.verify()

@@ -1,7 +1,7 @@
 """Lets `load_from_checkpoint` and Lightning's own strategies open a sharded checkpoint.
 
 A hook would serve only a module or a trainer that was built with it, so the function that they read files with is
-wrapped. The wrapper acts only on the directory of a gan-zero checkpoint, where Lightning raises `IsADirectoryError`.
+wrapped. The wrapper acts only on the directory of a gan-zero checkpoint, which Lightning can't open.
 """
 
 import os

@@ -1,17 +1,23 @@
 """Where Lightning looks for a checkpoint by itself, it passes over a path that leads nowhere, and starts from step 0.
+On an object store, it passes over good checkpoints too.
 
 It looks before it calls any hook of a strategy or a callback, so the method is wrapped. The wrapper acts only under
 `GANZeroStrategy`.
 """
 
+import contextlib
 import glob
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gan_zero.checkpoint.directory import REPLACED_SUFFIX, refuse_dead_end
+from gan_zero.checkpoint.directory import REPLACED_SUFFIX
+from gan_zero.checkpoint.storage import refuse_dead_end
+from gan_zero.checkpoint.url import is_url
 from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.namespace import lightning
+from gan_zero.frameworks.lightning.resume import on_stores
 from gan_zero.frameworks.lightning.strategy.base import StrategyBase
 
 
@@ -20,23 +26,53 @@ def refuse_dead_ends(package: str) -> None:
 
 
 def _choose(choose: Callable[[Any], Any], trainer: Any, request: Any) -> Any:
-    if isinstance(trainer.strategy, StrategyBase):
-        for path in _places_to_look(trainer, request):
-            refuse_dead_end(path)
-        trainer.strategy.requested_checkpoint = request
-    return choose(request)
+    if not isinstance(trainer.strategy, StrategyBase):
+        return choose(request)
+    trainer.strategy.requested_checkpoint = request
+    root, slurm_path = trainer.default_root_dir, None
+    on_slurm = request is None and lightning(trainer, "plugins.environments").SLURMEnvironment.detect()
+    with contextlib.ExitStack() as stack:
+        if on_slurm or request == "hpc":
+            refuse_dead_end(root)
+            if is_url(root):
+                slurm_path = on_stores.newest_slurm_path(root)
+                stack.enter_context(private.with_newest_slurm_path(trainer, slurm_path))
+        if request == "last" or (request is None and _on_exception(trainer) and trainer.state.fn == "fit"):
+            for path in (places := list(_places_of_the_last(trainer))):
+                refuse_dead_end(path)
+            if any(map(is_url, places)) and slurm_path is None:
+                return _choose_last(trainer)
+        return choose(request)
 
 
-def _places_to_look(trainer: Any, request: Any) -> Iterator[str]:
-    callbacks = lightning(trainer, "callbacks")
-    on_exception = [each.ckpt_path for each in trainer.callbacks if isinstance(each, callbacks.OnExceptionCheckpoint)]
-    if request is None and lightning(trainer, "plugins.environments").SLURMEnvironment.detect():
-        yield trainer.default_root_dir
-    if request == "last" or (request is None and on_exception and trainer.state.fn == "fit"):
-        yield from on_exception
-        for saver in trainer.checkpoint_callbacks:
-            if isinstance(saver, callbacks.ModelCheckpoint):
-                yield (folder := private.checkpoint_folder(saver, trainer))
-                names = f"{glob.escape(os.path.join(folder, saver.CHECKPOINT_NAME_LAST))}*{saver.FILE_EXTENSION}"
-                yield from glob.glob(names)
-                yield from (path.rpartition(REPLACED_SUFFIX)[0] for path in glob.glob(f"{names}{REPLACED_SUFFIX}*"))
+def _choose_last(trainer: Any) -> str | None:
+    paths = set(filter(on_stores.is_taken, _on_exception(trainer)))
+    for saver, folder in _savers(trainer):
+        paths |= on_stores.last_paths(saver, folder)
+    if not paths and trainer.is_global_zero:
+        warnings.warn(
+            '`ckpt_path="last"` is set, but there is no last checkpoint yet, so none is loaded. To get one, set '
+            "`ModelCheckpoint(..., save_last=True)`.",
+            stacklevel=2,
+        )
+    return on_stores.newest(paths)
+
+
+def _places_of_the_last(trainer: Any) -> Iterator[str]:
+    yield from _on_exception(trainer)
+    for saver, folder in _savers(trainer):
+        yield folder
+        names = f"{glob.escape(os.path.join(folder, saver.CHECKPOINT_NAME_LAST))}*{saver.FILE_EXTENSION}"
+        yield from glob.glob(names)
+        yield from (path.rpartition(REPLACED_SUFFIX)[0] for path in glob.glob(f"{names}{REPLACED_SUFFIX}*"))
+
+
+def _on_exception(trainer: Any) -> list[str]:
+    kind = lightning(trainer, "callbacks").OnExceptionCheckpoint
+    return [each.ckpt_path for each in trainer.callbacks if isinstance(each, kind)]
+
+
+def _savers(trainer: Any) -> list[tuple[Any, str]]:
+    """Each with its folder."""
+    kind = lightning(trainer, "callbacks").ModelCheckpoint
+    return [(each, private.checkpoint_folder(each, trainer)) for each in trainer.callbacks if isinstance(each, kind)]

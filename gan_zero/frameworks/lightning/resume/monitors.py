@@ -13,9 +13,12 @@ import torch
 from torch import Tensor
 
 from gan_zero.checkpoint import CheckpointError
+from gan_zero.checkpoint.storage import refuse_dead_end
+from gan_zero.checkpoint.url import is_url
 from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.extending import extended
 from gan_zero.frameworks.lightning.namespace import lightning
+from gan_zero.frameworks.lightning.resume import on_stores
 from gan_zero.frameworks.lightning.resume.top_k import Run, RunNote, TopK, kept_by
 from gan_zero.patching import patched
 
@@ -28,6 +31,7 @@ def taken_over(trainer: Any) -> Iterator[None]:
             if isinstance(callback, callbacks.ModelCheckpoint):
                 stack.enter_context(extended(callback, Saver))
                 callback.adopt_resumed_link(trainer)
+                callback.spare_resumed_file(trainer)
             elif isinstance(callback, callbacks.EarlyStopping):
                 stack.enter_context(extended(callback, Stopper))
         if savers := _savers(trainer):
@@ -55,7 +59,7 @@ def _search_disk(trainer: Any, savers: list["Saver"]) -> list[dict[str, Any]]:
     request, strategy.requested_checkpoint = strategy.requested_checkpoint, ""
     with strategy.group.together("finding the run's checkpoints", error_type=CheckpointError):
         if trainer.is_global_zero:
-            lasts = {os.path.abspath(path) for saver in savers for path in saver.find_last_paths(trainer)}
+            lasts = {os.path.abspath(path) for saver in savers for path in _last_paths(saver, trainer)}
             folders = (saver.dirpath for saver in savers if saver.save_last and request == "last")
             note = RunNote(next(folders, None), is_due=not trainer.ckpt_path)
             if resumed := trainer.ckpt_path:
@@ -69,6 +73,13 @@ def _search_disk(trainer: Any, savers: list["Saver"]) -> list[dict[str, Any]]:
                 linked = {path for path in [*kept_by(saver), *top_k.found] if os.path.realpath(path) in targets}
                 found.append({"_top_k": top_k, "_linked": linked, "_note": note})
     return strategy.group.collect("sharing the run's checkpoints", found)[0]
+
+
+def _last_paths(saver: "Saver", trainer: Any) -> set[str]:
+    if not is_url(folder := str(saver.dirpath)):
+        return saver.find_last_paths(trainer)
+    refuse_dead_end(folder)  # Now, and not hours later at the first save.
+    return on_stores.last_paths(saver, folder)
 
 
 class Saver(private.SaverHooks):
@@ -85,6 +96,11 @@ class Saver(private.SaverHooks):
             resumed = os.path.realpath(trainer.ckpt_path)
             links = (path for path in sorted(self.find_last_paths(trainer)) if os.path.realpath(path) == resumed)
             self.last_model_path = trainer.strategy.group.meet("finding the last checkpoint", next(links, ""))[0]
+
+    def spare_resumed_file(self, trainer: Any) -> None:
+        """A store can't put a directory over an ordinary `last.ckpt`, so the run goes on in `last-v1.ckpt`."""
+        if is_url(self.last_model_path) and _ask_rank_0(trainer, on_stores.is_file, self.last_model_path):
+            self.last_model_path = ""
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
         hook = functools.partial(super().on_train_batch_end, trainer, pl_module, *args, **kwargs)
@@ -135,7 +151,7 @@ class Saver(private.SaverHooks):
     def rank_earlier_checkpoints(self, trainer: Any) -> None:
         beaten = self._top_k.rank(self, step := self._top_k.run.first_step)
         self._top_k.forget(beaten, before=step)
-        self._unwanted += (path for path in beaten if self.allows_removing(trainer, path, ""))
+        self._unwanted += (path for path in beaten if self._may_remove(trainer, path))
         self._remove_unwanted(trainer)
 
     @contextlib.contextmanager
@@ -144,7 +160,7 @@ class Saver(private.SaverHooks):
             score = math.nan if self.monitor is None else float(candidates[self.monitor])
             beaten = self._top_k.rank(self, trainer.global_step, score)
             self._top_k.forget(beaten, before=trainer.global_step + 1)
-            self._unwanted += (path for path in beaten if self.allows_removing(trainer, path, ""))
+            self._unwanted += (path for path in beaten if self._may_remove(trainer, path))
         yield
         self._top_k.forget(kept_by(self))
         self._remove_unwanted(trainer)
@@ -157,11 +173,15 @@ class Saver(private.SaverHooks):
 
     def file_exists(self, filepath: Any, trainer: Any) -> bool:
         """A step that is done again takes its old name. A checkpoint that is still being written has its name."""
-        exists = super().file_exists(filepath, trainer)
+        if is_url(filepath):
+            exists = _ask_rank_0(trainer, on_stores.is_taken, filepath)
+        else:
+            exists = super().file_exists(filepath, trainer)
         return filepath in self.best_k_models or (exists and filepath not in self._unwanted)
 
     def remove_now_or_later(self, trainer: Any, filepath: str) -> None:
-        self._unwanted.append(filepath)
+        if not is_url(filepath) or self._may_remove(trainer, filepath):
+            self._unwanted.append(filepath)
         self._remove_unwanted(trainer)
 
     def after_saving_last(self, trainer: Any) -> None:
@@ -170,6 +190,14 @@ class Saver(private.SaverHooks):
             self._remove_unwanted(trainer)
             if trainer.is_global_zero:
                 self._note.remove(trainer.strategy.sharded.writer)
+
+    def _may_remove(self, trainer: Any, path: str) -> bool:
+        """On a disk alone, Lightning spares the checkpoint that was resumed, and those in another run's folder."""
+        if is_url(path):
+            is_resumed = path == str(trainer.ckpt_path).rstrip("/")
+            if is_resumed or not path.startswith(os.path.join(str(self.dirpath), "")):
+                return False
+        return self.allows_removing(trainer, path, "")
 
     def _remove_unwanted(self, trainer: Any) -> None:
         unwanted = [path for path in dict.fromkeys(self._unwanted) if path not in kept_by(self)]
@@ -189,6 +217,14 @@ class Stopper(private.StopperHooks):
         values = trainer.callback_metrics
         own = {self.monitor: values[self.monitor]} if self.monitor in values else {}
         return _agreed(trainer, "EarlyStopping's check", own)
+
+
+def _ask_rank_0(trainer: Any, question: Callable[[str], bool], path: str) -> bool:
+    """Collective."""
+    group = trainer.strategy.group
+    with group.together("looking for a checkpoint", error_type=CheckpointError):
+        answer = trainer.is_global_zero and question(path)
+    return group.meet("sharing what was found", answer)[0]
 
 
 def _agreed(trainer: Any, what: str, values: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -18,8 +18,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from gan_zero.checkpoint import CheckpointError
 from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.namespace import fabric, lightning
+from gan_zero.frameworks.lightning.resume import on_stores
 
 _log = logging.getLogger(__name__)
 
@@ -111,7 +113,8 @@ def _save(trainer: Any) -> None:
     elif not callbacks:
         names = itertools.chain(["last.ckpt"], (f"last-v{version}.ckpt" for version in itertools.count(1)))
         candidates = (os.path.join(trainer.default_root_dir, name) for name in names)
-        path = next(path for path in candidates if strategy.is_own_path(path) or not os.path.lexists(path))
+        with strategy.group.together("looking for a free name", error_type=CheckpointError):
+            path = next(path for path in candidates if strategy.is_own_path(path) or not on_stores.is_taken(path))
         path, own = strategy.group.meet("choosing a name", [path, strategy.is_own_path(path)])[0]
         if own or not on_slurm:
             paths.append(path)

@@ -2,7 +2,7 @@
 
 A resumed `ModelCheckpoint` knows its checkpoints as they were when the resumed one was written. Since then, the run
 may have saved others, and removed some or failed to. So each checkpoint says which run and callback saved it, and a
-resumed run looks for its own on the disk. Without that proof, it touches nothing.
+resumed run looks for its own in its folder. Without that proof, it touches nothing.
 """
 
 import contextlib
@@ -17,9 +17,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gan_zero.checkpoint import Writer
-from gan_zero.checkpoint.manifest import MANIFEST, read_head
-from gan_zero.checkpoint.paths import local_path
+from gan_zero.checkpoint import CheckpointError, Writer
+from gan_zero.checkpoint.manifest import MANIFEST, read_head, read_start
+from gan_zero.checkpoint.paths import Location, locate
+from gan_zero.checkpoint.url import is_url
+from gan_zero.frameworks.lightning.resume import on_stores
 
 _MOST_FORKS = 100
 _NOTE = ".gan-zero-run"
@@ -59,23 +61,28 @@ class RunNote:
 
     def read(self) -> Run:
         with contextlib.suppress(OSError):
-            if self.folder is not None and (path := Path(self.folder, _NOTE)).is_file():
-                with path.open(errors="replace") as file:
-                    return Run(name, has_past=True) if (name := file.read(16)) else Run()
+            if self.folder is not None and self._path.is_file():
+                name = read_start(self._path, 16).decode(errors="replace")
+                return Run(name, has_past=True) if name else Run()
         return Run()
 
     def write(self, run: Run) -> None:
         if self.folder is not None and self.is_due:
             self.is_due = False
             with contextlib.suppress(OSError):  # The save will say what is wrong with the folder.
-                path = local_path(os.path.join(self.folder, _NOTE))
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(run.name)
+                if isinstance(path := self._path, Path):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(run.name.encode())
 
     def remove(self, writer: Writer) -> None:
-        if self.folder is not None and os.path.exists(path := Path(self.folder, _NOTE)):
-            writer.remove(path)
+        with contextlib.suppress(OSError):  # On rank 0 alone, and a note that stays does no harm.
+            if self.folder is not None and self._path.exists():
+                writer.remove(str(self._path))
         self.folder = None
+
+    @property
+    def _path(self) -> Location:
+        return locate(os.path.join(self.folder, _NOTE))
 
 
 class Found(NamedTuple):
@@ -103,7 +110,7 @@ class TopK:
                 own = (origin["callback"], origin["path"]) == (saver.state_key, path)
                 if own and run.has_saved(origin["run"], origin["step"]):
                     found[path] = Found(int(origin["step"]), float(origin["score"]))
-        missing = [path for path in saver.best_k_models if not os.path.lexists(path)]
+        missing = [path for path in saver.best_k_models if not on_stores.is_taken(path)]
         return cls(run, dict(sorted(found.items(), key=lambda item: (item[1].step, item[0]))), missing)
 
     def origin(self, saver: Any, path: str, step: int) -> dict[str, Any]:
@@ -155,9 +162,16 @@ def _keep(saver: Any, scores: dict[str, Any], sign: int) -> None:
 def _paths_like_those_of(saver: Any) -> Iterator[str]:
     """A file name such as "{val/loss}" makes directories."""
     for depth in range(1 + (saver.filename or "").count("/")):
-        pattern = os.path.join(glob.escape(saver.dirpath), *["*"] * depth, f"*{glob.escape(saver.FILE_EXTENSION)}")
-        yield from (path for path in glob.iglob(pattern, include_hidden=True) if not os.path.islink(path))
+        pattern = os.path.join(*["*"] * depth, f"*{glob.escape(saver.FILE_EXTENSION)}")
+        if is_url(saver.dirpath):
+            yield from on_stores.matching(saver.dirpath, pattern)
+        else:
+            paths = glob.iglob(os.path.join(glob.escape(saver.dirpath), pattern), include_hidden=True)
+            yield from (path for path in paths if not os.path.islink(path))
 
 
 def _origin_of(path: str) -> Any:
-    return read_head(Path(path, MANIFEST)).get("origin")
+    try:
+        return read_head(locate(path) / MANIFEST).get("origin")
+    except CheckpointError:  # A URL that only Lightning can read.
+        return None

@@ -81,7 +81,7 @@ class Checkpointing(Resuming):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         if storage_options is not None:
-            raise TypeError("GANZeroStrategy writes to a shared file system. Remove `storage_options`.")
+            raise TypeError("GANZeroStrategy takes no `storage_options`. Set a store's options in `fsspec.config`.")
         if self._zero is None and coordinator_of(self._module) is None:  # As in the process that spawned the ranks.
             super().save_checkpoint(checkpoint, filepath)
             return

@@ -9,7 +9,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gan_zero import checkpoint as storage
+from gan_zero.checkpoint.url import is_unfit, is_url
 from gan_zero.frameworks.lightning.namespace import lightning
+from gan_zero.frameworks.lightning.resume import on_stores
 from gan_zero.frameworks.lightning.strategy.base import StrategyBase
 from gan_zero.zero.saving import optimizer_loading, restore, same_checkpoint
 from gan_zero.zero.saving.contents import fingerprint
@@ -64,8 +66,7 @@ class Resuming(StrategyBase):
         self._own_paths |= {os.path.abspath(checkpoint_path)}
         self._opened = opened = _Opened(Handout())
         with self.group.together("opening a checkpoint", error_type=storage.CheckpointError):
-            is_foreign = "://" in os.fspath(checkpoint_path) or self._has_checkpoint_plugin
-            if is_foreign and not storage.is_checkpoint(checkpoint_path):
+            if self._is_for_lightning(checkpoint_path):
                 checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
                 contents = same_checkpoint.fingerprint_of_dict(checkpoint)
             elif os.path.isfile(checkpoint_path):
@@ -129,6 +130,12 @@ class Resuming(StrategyBase):
     def _forget_load(self) -> None:
         self._opened = self._loading = None
 
+    def _is_for_lightning(self, path: Any) -> bool:
+        """Whether it is an ordinary checkpoint that only the `CheckpointIO` can read."""
+        if self._has_checkpoint_plugin:
+            return not storage.is_checkpoint(path)
+        return is_url(path) and (is_unfit(os.fspath(path)) or on_stores.is_file(path))
+
     @property
     def _has_checkpoint_plugin(self) -> bool:
         return type(self.checkpoint_io) is not lightning(self, "plugins").TorchCheckpointIO
@@ -138,7 +145,7 @@ class Resuming(StrategyBase):
             raise ValueError(
                 f"GANZeroStrategy can't use the CheckpointIO plugin {type(self.checkpoint_io).__name__}: each rank "
                 "writes its own shard, so there is no single dict to hand to it. Remove the plugin. To save in the "
-                "background, pass `async_save=True` to the strategy. To upload checkpoints, copy their directories."
+                "background, pass `async_save=True` to the strategy. To upload checkpoints, save to a URL."
             )
 
     def _open(self, opened: _Opened, reader: storage.Reader) -> dict[str, Any]:

@@ -1,0 +1,92 @@
+"""What the format needs of a place that keeps checkpoints. `disk` and `object_store` provide it.
+
+Looking at a path takes no interface: `Path` and `Url` both have `is_file`, `exists`, `stat` and `glob`.
+"""
+
+import contextlib
+import io
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol, TypeVar
+
+from gan_zero.checkpoint.manifest import Manifest
+from gan_zero.checkpoint.paths import Location
+from gan_zero.checkpoint.shards import Create
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Files(Protocol):
+    """The files of one shard directory, which never change once they are written."""
+
+    def size(self, name: str) -> int:
+        """Raises `FileNotFoundError` for a missing file."""
+
+    def open(self, name: str, start: int, stop: int) -> io.RawIOBase | io.BufferedReader:
+        """For reading whole chunks, of which the caller needs the bytes from `start` to `stop`."""
+
+
+class Save(Protocol):
+    """One rank's view of a save that is under way. Rank 0 commits or abandons it."""
+
+    @property
+    def path(self) -> Location: ...
+
+    @property
+    def shards(self) -> Location: ...
+
+    @property
+    def file_bytes(self) -> int:
+        """The most tensor data for one file."""
+
+    def is_visible(self) -> bool:
+        """Whether this rank sees what rank 0 made at the start."""
+
+    def require_pending(self) -> None:
+        """Raise if another job has cancelled this save."""
+
+    def creating(self) -> contextlib.AbstractContextManager[Create]:
+        """A way to make files in `shards`. They are durable when the block ends."""
+
+    def commit(self, manifest: Manifest) -> None:
+        """Make the checkpoint current in one step, then delete what it replaces."""
+
+    def abandon(self) -> None:
+        """Delete what a failed save wrote, unless it may have become the checkpoint."""
+
+
+@contextlib.contextmanager
+def noticing_other_jobs(save: Save) -> Iterator[None]:
+    """To a cancelled save, it looks as if its files had vanished."""
+    try:
+        yield
+    except OSError:
+        save.require_pending()
+        raise
+
+
+class Storage(Protocol):
+    """Each path is of the storage's own kind."""
+
+    def is_checkpoint(self, path: Any) -> bool: ...
+
+    def refuse_dead_end(self, path: Any) -> None:
+        """Raise if there is nothing at `path`, but there are signs that there should be."""
+
+    def resolve(self, path: Any) -> Location:
+        """With links followed."""
+
+    def files(self, shards: Any, chunk_bytes: int, world_size: int) -> Files: ...
+
+    def begin(self, path: Any) -> Save:
+        """On rank 0."""
+
+    def join(self, path: Any, shards: Any) -> Save:
+        """On the other ranks."""
+
+    def remove(self, path: Any) -> None: ...
+
+    def link(self, target: Any, path: Any) -> None: ...
+
+    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        """For calls that wait for the storage, which may take several at once."""

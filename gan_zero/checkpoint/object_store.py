@@ -1,0 +1,126 @@
+"""The storage for fsspec's URLs. `markers` has the rule that keeps a checkpoint whole, and `transfers` moves it."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+
+from gan_zero.checkpoint import markers, transfers
+from gan_zero.checkpoint.errors import CheckpointError, foreign_manifest, naming, not_removed, overtaken
+from gan_zero.checkpoint.interface import Item, Result
+from gan_zero.checkpoint.manifest import MANIFEST, Manifest, names_the_format
+from gan_zero.checkpoint.markers import PUBLISHING, Marker
+from gan_zero.checkpoint.paths import Location
+from gan_zero.checkpoint.shards import Create
+from gan_zero.checkpoint.url import Url
+
+
+@dataclasses.dataclass
+class Upload:
+    """A save puts its files in a fresh shard directory, and then replaces the manifest, which is one request.
+
+    As on a disk, a commit cancels the saves to `path` that began earlier.
+    """
+
+    path: Url
+    shards: Url
+    _earlier: list[Marker] = dataclasses.field(default_factory=list)
+    _commit_started: bool = False
+
+    @property
+    def file_bytes(self) -> int:
+        return transfers.FILE_BYTES
+
+    @property
+    def _pending(self) -> Marker:
+        return Marker.of(self.path, self.shards.name)
+
+    def is_visible(self) -> bool:
+        with naming("write", self.path):
+            return self._pending.beside(self.path).is_file()
+
+    def require_pending(self) -> None:
+        if not self.is_visible():
+            raise overtaken(self.path)
+
+    def creating(self) -> contextlib.AbstractContextManager[Create]:
+        return transfers.uploading(self.shards)
+
+    def commit(self, manifest: Manifest) -> None:
+        path, text = self.path, manifest.encode()
+        with naming("commit", path):
+            publishing = Marker.of(path, self.shards.name, PUBLISHING).put(path)
+            self.require_pending()
+            self._commit_started = True
+            (path / MANIFEST).write_at_once(text, scratch=self.shards / MANIFEST)
+        with contextlib.suppress(OSError):  # What stays is harmless, and a later save tries again.
+            publishing.beside(path).unlink()
+            markers.cancel(path, self._earlier)
+            markers.clear_up(path, self._pending)
+
+    def abandon(self) -> None:
+        """The pending marker stays, because a rank that has been given up for lost may still be uploading."""
+        if not self._commit_started:  # A request that failed may yet have been carried out.
+            with contextlib.suppress(OSError):
+                Marker.of(self.path, self.shards.name, PUBLISHING).beside(self.path).unlink()
+                markers.delete_shards(self.shards)
+
+
+@dataclasses.dataclass(frozen=True)
+class ObjectStore:
+    _store: Url  # Any path on it.
+
+    def is_checkpoint(self, path: Url) -> bool:
+        with naming("read", path):
+            if path.is_file() or not (path / MANIFEST).is_file():
+                return False
+            return names_the_format(path / MANIFEST) or bool(markers.find_shards(path))
+
+    def refuse_dead_end(self, path: Url) -> None:
+        with naming("read", path):
+            path.require_bucket()
+
+    def resolve(self, path: Url) -> Url:
+        return path
+
+    def files(self, shards: Url, chunk_bytes: int, world_size: int) -> transfers.Downloads:
+        return transfers.Downloads(shards, chunk_bytes, world_size)
+
+    def begin(self, path: Url) -> Upload:
+        with naming("create", path):
+            if path.is_bucket:
+                raise CheckpointError(f"{path} is a bucket. Save to a name inside it, such as {path / 'last.ckpt'}.")
+            path.require_bucket()
+            if path.is_file():
+                raise CheckpointError(
+                    f"{path} is a file, and a store can't replace it with a directory in one step. Save to another "
+                    "name, or delete the file."
+                )
+            # The second look, since another job may just be removing the checkpoint.
+            if (path / MANIFEST).is_file() and not self.is_checkpoint(path) and (path / MANIFEST).is_file():
+                raise foreign_manifest(path / MANIFEST)
+            earlier = markers.find_markers(path)
+            own = markers.mark(path)
+            markers.sweep(path, earlier, own)
+        return Upload(path, path / own.shards, earlier)
+
+    def join(self, path: Url, shards: Url) -> Upload:
+        return Upload(path, shards)
+
+    def remove(self, path: Url) -> None:
+        with naming("remove", path):
+            if path.is_file():
+                path.unlink()
+            elif markers.find_shards(path) or self.is_checkpoint(path):
+                markers.cancel(path, markers.find_markers(path))
+                own = markers.mark(path)
+                (path / MANIFEST).unlink()
+                markers.clear_up(path, own)
+            elif path.sizes():
+                raise not_removed(path)
+        path.refresh()
+
+    def link(self, target: Location, path: Url) -> None:
+        raise CheckpointError(f"Could not link {path}: a store has no links. Use `save_last=True`.")
+
+    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        return transfers.concurrently(self._store, function, items)

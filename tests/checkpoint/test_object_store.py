@@ -1,0 +1,288 @@
+"""Checkpoints on a real S3 server, and on fsspec's other file systems."""
+
+# ruff: noqa: F811  (the fixtures are imported)
+
+import contextlib
+import gc
+import importlib
+import itertools
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+from unittest import mock
+
+import fsspec
+import pytest
+import torch
+import torch.distributed as dist
+from s3_server import Store, downloaded, requests, s3, s3_server  # noqa: F401
+from small_checkpoints import error_of, save, step_of
+
+from gan_zero import GANZero, load_metadata, load_weights
+from gan_zero.checkpoint import CheckpointError, Piece, Reader, Snapshot, Writer, leftovers, remove, shards
+from gan_zero.checkpoint.url import Url
+from gan_zero.cli import main
+from gan_zero.comm.group import Group
+
+MB = 2**20
+CHANGES = ("put_object", "delete_object")
+
+
+def spare_objects(s3, *paths):
+    """Those that are part of none of these checkpoints, or are missing from one."""
+    used = {str(file) for path in paths for file in [f"{path}/manifest.json", *Reader(path).files]}
+    return {f"{s3.url}/{name}" for name in s3.objects()} ^ used
+
+
+def at_change(point, action):
+    """Do `action` just before this process's `point`th change to the store."""
+    counter = itertools.count()
+    return requests(lambda method, _: action() if method in CHANGES and next(counter) == point else None)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def train(stage, steps, *, resume=None, save_to=None, **options):
+    """Returns the weights. All ranks have the same batches, so stage `None` is plain torch's result on any number."""
+    torch.manual_seed(1 if resume else 0)
+    model = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Tanh(), torch.nn.Linear(5, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    zero = None if stage is None else GANZero(model, {"critic": optimizer}, stage=stage, **options)
+    for step in range(zero.load(resume)["steps"] if resume else 0, steps):
+        with zero.phase("critic") if zero else contextlib.nullcontext():
+            optimizer.zero_grad()
+            loss = model(torch.arange(6.0).view(2, 3).add(step).sin()).square().mean()
+            zero.backward(loss) if zero else loss.backward()
+            optimizer.step()
+    if zero is None:
+        return model.state_dict()
+    zero.save(save_to, {"steps": steps})
+    zero.close()
+    return load_weights(save_to)
+
+
+def test_a_run_resumes_from_a_store_on_other_ranks_with_the_result_of_plain_torch(ranks, s3, capsys, tmp_path):
+    def start():
+        with requests() as seen:
+            train(2, 2, save_to=path, async_save=True)
+        return [each["Key"].rpartition("/")[2] for method, each in seen if method == "put_object"]
+
+    path = f"{s3.url}/run[1]/last.ckpt"  # Not a pattern.
+    first, second = ranks(2).run(s3.run, start)
+    assert sorted(second) == ["rank-1-0.safetensors", "rank-1.json", "rank-1.pt"]
+    assert "rank-0-0.safetensors" in first and first[-1] == "manifest.json"
+    (weights,) = ranks(1).run(s3.run, train, 3, 4, resume=path, save_to=path)
+    torch.testing.assert_close(weights, train(None, 4))
+    assert load_metadata(path) == {"extra": {"steps": 4}} and not spare_objects(s3, path)
+
+    assert main(["inspect", path]) == main(["verify", "--quiet", path]) == 0
+    assert f"{path} is intact" in capsys.readouterr().out
+    assert main(["export", "--quiet", path, str(tmp_path / "weights.pt")]) == 0
+    torch.testing.assert_close(torch.load(tmp_path / "weights.pt"), weights, rtol=0, atol=0)
+
+
+def test_a_checkpoint_can_be_copied_between_a_disk_and_a_store(s3, tmp_path):
+    save(tmp_path / "up", 1)
+    s3.fs.put(str(tmp_path / "up"), f"{s3.url}/up", recursive=True)
+    save(f"{s3.url}/down", 2)
+    s3.fs.get(f"{s3.url}/down", str(tmp_path / "down"), recursive=True)
+    assert (step_of(f"{s3.url}/up/"), step_of(tmp_path / "down")) == (1, 2)
+
+
+def test_a_rank_downloads_its_own_ranges_in_few_requests(s3):
+    values = torch.randn(12 * MB)  # 48 MiB, which is two files.
+    small = [Piece(f"small {i}", (MB // 16,), 0, each) for i, each in enumerate(values.split(MB // 16))]
+    with requests() as seen:
+        Writer(Group()).save(f"{s3.url}/large", Snapshot([Piece("x", values.shape, 0, values)]))
+    assert "create_multipart_upload" not in dict(seen)
+    Writer(Group()).save(f"{s3.url}/small", Snapshot(small))
+
+    with requests() as seen:
+        reader = Reader(f"{s3.url}/large")
+    assert len(seen) <= 5
+    with requests() as seen:
+        reader.read_into("x", 3 * MB, quarter := torch.empty(3 * MB))
+    assert torch.equal(quarter, values[3 * MB : 6 * MB])
+    assert len(seen) == 2 and sum(downloaded(seen)) == 13 * MB  # The 1 MiB chunks that overlap its 12 MiB.
+
+    reader = Reader(f"{s3.url}/small")
+    with requests() as seen:
+        assert all(torch.equal(reader.read(piece.key), piece.data) for piece in small)
+    assert len(small) == 192 and len(seen) <= 20 and sum(downloaded(seen)) <= 48.1 * MB
+    reader = Reader(f"{s3.url}/small")
+    with requests() as seen:
+        assert all(torch.equal(reader.read(piece.key), piece.data) for piece in small[1::16])
+    assert downloaded(seen) == [MB] * 12
+
+
+@pytest.mark.parametrize("action", ["first save", "overwrite", "remove"])
+def test_a_kill_at_any_request_leaves_the_old_or_the_new_and_a_later_save_clears_up(ranks, s3, action):
+    def doomed(path, point):
+        with at_change(point, die):
+            remove(path) if action == "remove" else save(path, 2)
+
+    def kill_at_every_point():
+        dist.destroy_process_group()
+        s3.fs.exists(s3.url)  # Warms the client up for the children.
+        gc.freeze()  # A child must not collect an earlier test's process group, whose threads it lacks.
+        seen, status = [], -signal.SIGKILL
+        while status == -signal.SIGKILL:
+            path = f"{(folder := Store(s3.endpoint)).url}/last.ckpt"
+            if action != "first save":
+                save(path, 1)
+            child = multiprocessing.get_context("fork").Process(target=doomed, args=(path, len(seen)))
+            child.start()
+            child.join()
+            status = child.exitcode
+            seen.append(step_of(path))
+            with mock.patch.object(leftovers, "ABANDONED_SECONDS", -9):
+                save(other := f"{folder.url}/other.ckpt", 3)
+            assert not spare_objects(folder, other, *[path] * (seen[-1] is not None)), seen
+        return status, seen
+
+    ((status, seen),) = ranks(1).run(s3.run, kill_at_every_point, disposable=True, timeout=240)
+    expected = {"first save": [None, 2], "overwrite": [1, 2], "remove": [1, None]}[action]
+    assert status == 0 and len(seen) > 6 and [step for step, _ in itertools.groupby(seen)] == expected
+
+
+def test_a_rank_killed_while_it_uploads_fails_the_others_and_the_next_save_clears_up(ranks, s3):
+    def work():
+        save(path, 1)
+        with at_change(1, die) if dist.get_rank() else contextlib.nullcontext():
+            return error_of(save, path, 2)
+
+    path = f"{s3.url}/last.ckpt"
+    first, second = ranks(2).outcomes(s3.run, work)
+    assert second.died and "rank 1" in str(first.value).lower()
+    assert step_of(path) == 1 and spare_objects(s3, path)
+    save(path, 3)
+    assert step_of(path) == 3 and not spare_objects(s3, path)
+
+
+def test_a_save_under_another_name_leaves_a_running_save_alone(s3):
+    def write_shards(*args):
+        patch.stop()
+        save(f"{s3.url}/other.ckpt", 2)
+        shards.write_shards(*args)
+
+    (patch := mock.patch("gan_zero.checkpoint.writer.write_shards", write_shards)).start()
+    save(f"{s3.url}/last.ckpt", 1)
+    assert step_of(f"{s3.url}/last.ckpt") == 1
+
+
+def test_an_error_of_the_store_on_one_rank_is_raised_on_all_and_keeps_a_checkpoint(ranks, s3):
+    def refuse():
+        raise RuntimeError("out of order")
+
+    def work():
+        save(path, 1)
+        results = []
+        with s3.connected(secret="wrong") if dist.get_rank() else contextlib.nullcontext():
+            results.append((error_of(save, path, 2), None))
+            results.append((error_of(train, 2, 1, resume=path), None))
+        for rank, point, background in [(1, 0, False), (1, 2, True), (0, 0, False), (0, 1, False), (0, 6, False)]:
+            with at_change(point, refuse) if dist.get_rank() == rank else contextlib.nullcontext():
+                results.append((error_of(save, path, 2, background=background), step_of(path)))
+        return results
+
+    path = f"{s3.url}/last.ckpt"
+    for results in ranks(2).run(s3.run, work, timeout=120):
+        assert all(path in str(error) and "Forbidden" in str(error) for error, _ in results[:2]), results
+        assert all("out of order" in str(error) and step == 1 for error, step in results[2:]), results
+
+
+def test_a_commit_whose_answer_is_lost_keeps_its_shards(s3):
+    def lose_answer(self, data, scratch, original=Url.write_at_once):
+        original(self, data, scratch)
+        raise TimeoutError("no answer")
+
+    save(path := f"{s3.url}/last.ckpt", 1)
+    with mock.patch.object(Url, "write_at_once", lose_answer):
+        assert "no answer" in str(error_of(save, path, 2))
+    assert step_of(path) == 2
+
+
+def test_no_cached_listing_hides_a_change(s3):
+    users, path = fsspec.filesystem("s3"), f"{s3.url}/last.ckpt"
+    save(f"{s3.url}/first.ckpt", 1)
+    users.ls(s3.url)
+    assert step_of(path) is None
+    for name in s3.objects(f"{s3.url}/first.ckpt"):  # As if by another job.
+        s3.fs.cp_file(f"{s3.url}/first.ckpt/{name}", f"{path}/{name}")
+    assert not users.exists(path) and step_of(path) == 1
+    save(f"{s3.url}/third.ckpt", 3)
+    assert users.exists(f"{s3.url}/third.ckpt")
+
+
+def test_a_reader_notices_damage_and_newer_saves(s3):
+    save(path := f"{s3.url}/last.ckpt", 1)
+    reader = Reader(path)
+    save(path, 2)
+    with pytest.raises(CheckpointError, match="A newer save replaced"):
+        reader.read("x")
+    shard, size = next((str(file), size) for file, size in Reader(path).files.items() if "safetensors" in file.name)
+    for damage, message in [
+        (lambda: s3.fs.pipe_file(shard, b"x" * size), "fail their checksum"),
+        (lambda: s3.fs.pipe_file(shard, b"x"), f"1 bytes instead of {size}"),
+        (lambda: s3.fs.rm_file(shard), "is missing"),
+        (lambda: s3.fs.pipe_file(f"{path}/manifest.json", b""), "manifest.json is damaged"),
+    ]:
+        damage()
+        with pytest.raises(CheckpointError, match=message):
+            step_of(path)
+    save(path, 3)
+    assert step_of(path) == 3 and not spare_objects(s3, path)
+
+
+def test_bad_requests_name_the_fix_and_change_nothing(s3):
+    save(path := f"{s3.url}/run/last.ckpt", 1)
+    s3.fs.pipe({f"{s3.url}/plain.ckpt": b"plain", f"{s3.url}/site/manifest.json": b"{}", f"{path}/notes": b"mine"})
+    before = s3.objects()
+    for request, message in [
+        (lambda: save("s3://missing/last.ckpt", 1), 'The bucket "missing" .* does not exist'),
+        (lambda: Reader("s3://missing/last.ckpt"), 'The bucket "missing" .* does not exist'),
+        (lambda: save("s3://runs", 1), "is a bucket"),
+        (lambda: save(f"{s3.url}/plain.ckpt", 1), "is a file"),
+        (lambda: save(f"{s3.url}/site", 1), "which is not ours"),
+        (lambda: remove(f"{s3.url}/site"), "not a checkpoint"),
+        (lambda: Reader(f"{s3.url}/plain.ckpt"), "is a file"),
+        (lambda: Reader(f"{s3.url}/run"), f"Did you mean {path}"),
+        (lambda: Reader(f"{s3.url}/nothing"), "no checkpoint at"),
+        (lambda: save(f"simplecache::{path}", 1), "the store's own URL"),
+        (lambda: save("nonsense://bucket/last.ckpt", 1), "Protocol not known"),
+        (lambda: Writer(Group()).link(path, f"{s3.url}/link"), "save_last=True"),
+    ]:
+        with pytest.raises(CheckpointError, match=message):
+            request()
+    assert s3.objects() == before and not s3.fs.exists("missing")
+    remove(path)
+    assert s3.objects(path) == {"notes"}
+
+    registry = importlib.import_module("fsspec.registry")._registry
+    without_s3fs = mock.patch.dict(sys.modules, s3fs=None), mock.patch.dict(registry, clear=True)
+    with without_s3fs[0], without_s3fs[1], pytest.raises(CheckpointError, match="Install s3fs"):
+        save(path, 1)
+
+
+def test_a_store_that_does_not_answer_is_not_taken_for_an_empty_one():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # Ours, and not listening.
+        with Store(f"http://127.0.0.1:{closed.getsockname()[1]}").connected() as store:
+            store.fs.retries = 1
+            with pytest.raises(CheckpointError, match=f"Could not read {store.url}.*Could not connect"):
+                step_of(store.url)
+
+
+@pytest.mark.parametrize("scheme", ["memory", "local"])
+def test_other_file_systems_of_fsspec_hold_checkpoints_too(tmp_path, scheme):
+    path = f"{scheme}://{tmp_path}/new/folder/last.ckpt"
+    save(path, 1)
+    save(path, 2, background=True)
+    fs, folder = fsspec.url_to_fs(f"{scheme}://{tmp_path}")
+    assert step_of(path) == 2 and len(fs.find(folder)) == len(Reader(path).files) + 1
+    remove(path)
+    assert not fs.find(folder) and not fs.exists(path)
