@@ -29,6 +29,7 @@ _HYPERPARAMETER_KEYS = (
 
 
 class Checkpointing(Resuming):
+    exclude_frozen_parameters = False
     _launches_from_outside: bool  # Whether the process that starts the ranks is none of them.
     _optimizer_entries: Mapping[str, OptimizerEntries] = {}  # By player, from the start of a save to its snapshot.
 
@@ -129,7 +130,9 @@ class Checkpointing(Resuming):
         optimizers = {name: self._entries_of(name) for name in sharded.values()} if has_optimizers else None
         self._optimizer_entries = {}
 
-        snapshot = take_snapshot(self.sharded, state_dict or {}, optimizers)
+        snapshot = take_snapshot(
+            self.sharded, state_dict or {}, optimizers, exclude_frozen=self.exclude_frozen_parameters
+        )
         if state_dict is None:
             snapshot.state["model"]["deleted"] = True
         untouched = {"optimizer_states": [None] * len(players), "sharded": dict(enumerate(players))}

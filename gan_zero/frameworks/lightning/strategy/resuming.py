@@ -81,11 +81,12 @@ class Resuming(StrategyBase):
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         with contextlib.ExitStack() as stack:
-            if self._loading is None:  # In the middle of a run, as `Tuner` does.
+            if (loading := self._loading) is None:  # In the middle of a run, as `Tuner` does.
                 state = self.sharded if self._zero is not None else None
                 loading = stack.enter_context(restore.loading_model(self._module, self.group, state))
                 if self._opened is not None:
                     self._opened.loaded = loading
+            loading.strict = strict
             with explaining_mismatch():
                 super().load_model_state_dict(checkpoint, strict)
 
