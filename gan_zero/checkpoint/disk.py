@@ -1,5 +1,6 @@
 """The storage for a local or shared file system. `destination` has its commit, and `directory` its other changes."""
 
+import contextlib
 import dataclasses
 import io
 import os
@@ -7,10 +8,13 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from gan_zero.checkpoint import directory
+from gan_zero.checkpoint import directory, leftovers
 from gan_zero.checkpoint.destination import Destination
+from gan_zero.checkpoint.errors import naming
 from gan_zero.checkpoint.interface import Item, Result
 from gan_zero.checkpoint.manifest import damaged
+from gan_zero.checkpoint.paths import require_absent, sync_directory
+from gan_zero.checkpoint.shards import ChecksummedFile, create_file
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +48,27 @@ class Disk:
 
     def join(self, path: Path, shards: Path) -> Destination:
         return Destination(path, shards)
+
+    @contextlib.contextmanager
+    def atomic_file(self, path: Path, overwrite: bool) -> Iterator[ChecksummedFile]:
+        temporary = leftovers.temporary_beside(path)
+        with naming("write", path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            leftovers.sweep_temporaries(path)
+            try:
+                with create_file(temporary, shown_as=path) as file:
+                    yield file
+                if overwrite:
+                    os.replace(temporary, path)
+                else:
+                    try:
+                        os.link(temporary, path)  # Unlike a rename, this fails if the name was taken meanwhile.
+                    except OSError:  # It was, or the file system has no hard links.
+                        require_absent(path)
+                        os.replace(temporary, path)
+                sync_directory(path.parent)
+            finally:
+                temporary.unlink(missing_ok=True)
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         return map(function, items)

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 from gan_zero.checkpoint.manifest import Manifest
 from gan_zero.checkpoint.paths import Location
-from gan_zero.checkpoint.shards import Create
+from gan_zero.checkpoint.shards import ChecksummedFile, Create
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -83,6 +83,9 @@ class Storage(Protocol):
 
     def join(self, path: Any, shards: Any) -> Save:
         """On the other ranks."""
+
+    def atomic_file(self, path: Any, overwrite: bool) -> contextlib.AbstractContextManager[ChecksummedFile]:
+        """One ordinary file, which appears whole or not at all."""
 
     def remove(self, path: Any) -> None: ...
 

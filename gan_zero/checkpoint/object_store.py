@@ -9,8 +9,8 @@ from gan_zero.checkpoint.errors import CheckpointError, foreign_manifest, naming
 from gan_zero.checkpoint.interface import Item, Result
 from gan_zero.checkpoint.manifest import MANIFEST, Manifest, names_the_format
 from gan_zero.checkpoint.markers import PUBLISHING, Marker
-from gan_zero.checkpoint.paths import Location
-from gan_zero.checkpoint.shards import Create
+from gan_zero.checkpoint.paths import Location, require_absent
+from gan_zero.checkpoint.shards import ChecksummedFile, Create
 from gan_zero.checkpoint.url import Url
 
 
@@ -105,6 +105,16 @@ class ObjectStore:
 
     def join(self, path: Url, shards: Url) -> Upload:
         return Upload(path, shards)
+
+    @contextlib.contextmanager
+    def atomic_file(self, path: Url, overwrite: bool) -> Iterator[ChecksummedFile]:
+        with naming("write", path):
+            path.require_bucket()
+            with path.streaming() as write:
+                yield (file := ChecksummedFile(write))
+                file.flush()
+                if not overwrite:
+                    require_absent(path)
 
     def remove(self, path: Url) -> None:
         with naming("remove", path):

@@ -27,6 +27,11 @@ def local_path(path: PathLike) -> Path:
     return Path(os.path.realpath(whole)) if whole.name == ".." else Path(os.path.realpath(whole.parent), whole.name)
 
 
+def require_absent(path: Location) -> None:
+    if path.exists() if isinstance(path, Url) else os.path.lexists(path):
+        raise CheckpointError(f"{path} exists. Choose another name, or pass `--force` to overwrite it.")
+
+
 def revalidate(path: Location) -> None:
     """Drop what this node has cached of the names that lead to `path`, which another node may just have written.
 

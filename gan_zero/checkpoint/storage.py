@@ -1,5 +1,6 @@
 """Chooses the storage for a path."""
 
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from gan_zero.checkpoint.disk import Disk
@@ -7,6 +8,7 @@ from gan_zero.checkpoint.errors import CheckpointError
 from gan_zero.checkpoint.interface import Storage
 from gan_zero.checkpoint.object_store import ObjectStore
 from gan_zero.checkpoint.paths import Location, PathLike, locate
+from gan_zero.checkpoint.shards import ChecksummedFile
 from gan_zero.checkpoint.url import Url, is_url
 
 
@@ -34,6 +36,10 @@ def remove(path: PathLike | Url) -> None:
     Other files in a checkpoint's directory are kept, and so is what a link points to.
     """
     storage_of(path := locate(path)).remove(path)
+
+
+def atomic_file(path: Location, overwrite: bool) -> AbstractContextManager[ChecksummedFile]:
+    return storage_of(path).atomic_file(path, overwrite)
 
 
 def link(target: Location, path: Location) -> None:

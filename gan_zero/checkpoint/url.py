@@ -8,8 +8,8 @@ import fnmatch
 import os
 import posixpath
 import re
-from collections.abc import Iterator
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import fsspec
 
@@ -150,13 +150,18 @@ class Url:
             fs.mv(scratch._key, self._key)  # noqa: SLF001
 
     @contextlib.contextmanager
-    def streaming(self) -> Iterator[BinaryIO]:
-        """A file of any size, which appears only if the block succeeds."""
+    def streaming(self) -> Iterator[Callable[[memoryview], None]]:
+        """Writes a file of any size, which appears only if the block succeeds."""
+
+        def write(data: memoryview) -> None:
+            with self._asking():
+                file.write(data)
+
         with self._asking() as fs:
             self._make_parent()
             file = fs.open(self._key, "wb", autocommit=False)
         try:
-            yield file
+            yield write
             with self._asking():
                 file.close()
                 file.commit()

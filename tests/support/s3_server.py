@@ -35,7 +35,7 @@ class Store:
     def connected(self, **options):
         """Use s3:// only in here, where no client can turn to a cloud, its metadata address or the user's own keys."""
         settings = {"endpoint_url": self.endpoint, "key": _KEY, "secret": _SECRET} | options
-        settings["config_kwargs"] = {"proxies": {}, "retries": {"total_max_attempts": 1}}
+        settings["config_kwargs"] = {"proxies": {}, "retries": {"total_max_attempts": 1, "mode": "standard"}}
         environment = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")} | {
             "AWS_EC2_METADATA_DISABLED": "true",
             "AWS_ENDPOINT_URL": self.endpoint,
