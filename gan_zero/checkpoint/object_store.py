@@ -70,10 +70,9 @@ class ObjectStore:
     _store: Url  # Any path on it.
 
     def is_checkpoint(self, path: Url) -> bool:
-        with naming("read", path):
-            if path.is_file() or not (path / MANIFEST).is_file():
-                return False
-            return names_the_format(path / MANIFEST) or bool(markers.find_shards(path))
+        with naming("read", path), contextlib.suppress(FileNotFoundError):  # Another job may be removing it.
+            return not path.is_file() and (path / MANIFEST).is_file() and _has_our_manifest(path)
+        return False
 
     def refuse_dead_end(self, path: Url) -> None:
         with naming("read", path):
@@ -95,9 +94,9 @@ class ObjectStore:
                     f"{path} is a file, and a store can't replace it with a directory in one step. Save to another "
                     "name, or delete the file."
                 )
-            # The second look, since another job may just be removing the checkpoint.
-            if (path / MANIFEST).is_file() and not self.is_checkpoint(path) and (path / MANIFEST).is_file():
-                raise foreign_manifest(path / MANIFEST)
+            with contextlib.suppress(FileNotFoundError):  # Another job may be removing the checkpoint.
+                if (path / MANIFEST).is_file() and not _has_our_manifest(path):
+                    raise foreign_manifest(path / MANIFEST)
             earlier = markers.find_markers(path)
             own = markers.mark(path)
             markers.sweep(path, earlier, own)
@@ -134,3 +133,8 @@ class ObjectStore:
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         return transfers.concurrently(self._store, function, items)
+
+
+def _has_our_manifest(path: Url) -> bool:
+    """A damaged one is known by the shards beside it."""
+    return names_the_format(path / MANIFEST) or bool(markers.find_shards(path))

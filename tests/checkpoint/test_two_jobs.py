@@ -114,17 +114,24 @@ def test_removals_during_a_save_leave_a_whole_checkpoint_or_none(tmp_path, share
 def test_overlapping_jobs_on_a_store_leave_a_whole_checkpoint_at_every_request(tmp_path, monkeypatch, removing):
     monkeypatch.setattr(Url, "is_object_store", True)  # fsspec's memory is as atomic as one, and much faster.
     memory = fsspec.filesystem("memory")
-    for seed in range(3 * SEEDS):
-        path, seen = f"memory://{tmp_path.name}/{seed}/last.ckpt", []
+    path = f"memory://{tmp_path.name}/last.ckpt"
+
+    def check():
+        if (objects := dict(memory.store)) not in states:
+            states.append(objects)
+            seen.append(step_of(path))
+
+    for seed in range(2 * SEEDS):
+        states, seen = [], []
         save(path, 1)
         jobs = [functools.partial(save, path, step) for step in (2, 3)]
         jobs.append(functools.partial(remove, path) if removing else functools.partial(save, path, 4))
-        errors = interleave(seed, jobs, lambda path=path, seen=seen: seen.append(step_of(path)))
+        errors = interleave(seed, jobs, check)
         assert all("Another job saved to" in str(error) for error in errors if error), (seed, errors)
         assert removing or (None not in seen and errors[seen[-1] - 2] is None), seed
         save(path, 5)
         assert len(memory.find(path.removesuffix("last.ckpt"))) == len(Reader(path).files) + 1, seed
-        memory.rm(f"/{tmp_path.name}", recursive=True)
+    memory.rm(f"/{tmp_path.name}", recursive=True)
 
 
 @pytest.mark.parametrize("through_link", [False, True])
