@@ -7,6 +7,7 @@ The host's peak is the growth of the resident set, in which the pages of mapped 
 
 import argparse
 import ctypes
+import gc
 import pkgutil
 import re
 import time
@@ -38,6 +39,7 @@ def main() -> None:
             return loader.from_pretrained(arguments.model)
 
     load()  # The download, the imports and the first collective are not to count.
+    gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     if on_gpu:

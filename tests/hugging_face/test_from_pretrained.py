@@ -183,17 +183,19 @@ def test_a_rank_peaks_near_its_share_with_the_mapped_files_counted(two_ranks, la
 
 
 @pytest.mark.gpu
-def test_the_device_never_holds_more_than_the_share_and_a_layer(ranks, large):
+def test_the_device_never_holds_more_than_the_share_and_two_tensors(ranks, large):
     def job():
         device = torch.device("cuda", torch.cuda.current_device())
-        for cls, options in [(diffusers.PriorTransformer, {"device_map": device}), (Llama, {})]:
+        # On CUDA, transformers would download kernels.
+        for cls, options in [(diffusers.PriorTransformer, {"device_map": device}), (Llama, {"use_kernels": False})]:
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
             with GANZero.init_sharded(device):
                 model = cls.from_pretrained(large / cls.__name__ / "several", **options)
             sizes = [param.nbytes for param in model.parameters()]
             assert not whole_parameters(model) and all(param.is_cuda for param in model.parameters())
-            assert torch.cuda.max_memory_allocated() - before < sum(sizes) / 2 + 1.1 * max(sizes)
+            # A loader still holds one tensor while it reads the next.
+            assert torch.cuda.max_memory_allocated() - before < sum(sizes) / 2 + 2 * max(sizes)
 
     ranks.on("cuda", 2).run(job, timeout=280)
 

@@ -35,7 +35,8 @@ def releasing_mapped_files() -> Iterator[Callable[[], None]]:
         yield lambda: None
         return
     storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-    from_file, thread, lowest = torch.UntypedStorage.from_file, threading.current_thread(), _resident_file_bytes()
+    from_file, as_array = torch.UntypedStorage.from_file, torch.asarray
+    thread, lowest = threading.current_thread(), _resident_file_bytes()
 
     def map_file(*args: Any, **kwargs: Any) -> torch.UntypedStorage:
         storage = from_file(*args, **kwargs)
@@ -45,14 +46,21 @@ def releasing_mapped_files() -> Iterator[Callable[[], None]]:
 
     def release() -> None:
         nonlocal lowest
-        if storages and _resident_file_bytes() - lowest > sum(each.nbytes() for each in storages) // _MOST_RELEASES:
+        if not storages or threading.current_thread() is not thread:
+            return
+        resident = _resident_file_bytes()
+        if resident - lowest > sum(storage.nbytes() for storage in storages) // _MOST_RELEASES:
             for storage in storages:
                 _release_unedited(storage)
             lowest = _resident_file_bytes()
-        elif storages:
-            lowest = min(lowest, _resident_file_bytes())
+        lowest = min(lowest, resident)
 
-    with patched(torch.UntypedStorage, from_file=staticmethod(map_file)):
+    def make_tensor(*args: Any, **kwargs: Any) -> torch.Tensor:
+        """Safetensors opens every tensor with this. It reads one byte, for which Linux may map 2 MB."""
+        release()
+        return as_array(*args, **kwargs)
+
+    with patched(torch.UntypedStorage, from_file=staticmethod(map_file)), patched(torch, asarray=make_tensor):
         yield release
         release()
 
