@@ -7,10 +7,10 @@ from typing import TypedDict
 from torch import Tensor
 
 from gan_zero.checkpoint.errors import CheckpointError
-from gan_zero.checkpoint.export import atomic_file, require_absent
-from gan_zero.checkpoint.paths import PathLike, local_path
+from gan_zero.checkpoint.paths import PathLike, locate, require_absent
 from gan_zero.checkpoint.plain import Selection, read_tensors
 from gan_zero.checkpoint.reader import Reader
+from gan_zero.checkpoint.storage import atomic_file
 
 
 class Adapter(TypedDict):
@@ -70,7 +70,7 @@ def write_adapter(adapter: Adapter, tensors: Mapping[str, Tensor], folder: PathL
     if component := adapter["component"]:
         metadata = json.dumps({f"{component}.{key}": value for key, value in config.items()})
         files["pytorch_lora_weights.safetensors"] = weights(component, lora_adapter_metadata=metadata)
-    paths = {local_path(folder) / name: contents for name, contents in files.items()}
+    paths = {locate(folder) / name: contents for name, contents in files.items()}
     for path in () if overwrite else paths:
         require_absent(path)
     for path, contents in paths.items():

@@ -1,20 +1,16 @@
 """Writes a checkpoint out as one file."""
 
-import contextlib
-import os
 import warnings
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from gan_zero.checkpoint.errors import CheckpointError, naming
-from gan_zero.checkpoint.leftovers import sweep_temporaries, temporary_beside
-from gan_zero.checkpoint.paths import PathLike, local_path, sync_directory
+from gan_zero.checkpoint.errors import CheckpointError
+from gan_zero.checkpoint.paths import PathLike, locate, require_absent
 from gan_zero.checkpoint.plain import Selection, byte_bar, read_tensors, to_lightning
 from gan_zero.checkpoint.reader import Reader
-from gan_zero.checkpoint.shards import BLOCK_BYTES, SAFETENSORS_DTYPES, ChecksummedFile, create_file, safetensors_header
+from gan_zero.checkpoint.shards import BLOCK_BYTES, SAFETENSORS_DTYPES, ChecksummedFile, safetensors_header
+from gan_zero.checkpoint.storage import atomic_file
 
 
 def export(
@@ -28,7 +24,7 @@ def export(
     progress: bool = False,
 ) -> None:
     """Write weights (`.safetensors`, `.pt`, `.pth`) or a Lightning checkpoint (`.ckpt`), whole or not at all."""
-    output = local_path(output)
+    output = locate(output)
     if output.suffix not in (".safetensors", ".pt", ".pth", ".ckpt"):
         raise CheckpointError(
             f"Can't tell the format from the name {output.name}. End it in .safetensors or .pt for weights, "
@@ -101,30 +97,3 @@ def _torch_save(value: Any, file: ChecksummedFile, progress: bool) -> None:
         except RuntimeError as error:
             # torch reports a full disk as an "unexpected pos" in its archive.
             raise (failures[0] if failures else error) from None
-
-
-@contextlib.contextmanager
-def atomic_file(path: Path, overwrite: bool) -> Iterator[ChecksummedFile]:
-    temporary = temporary_beside(path)
-    with naming("write", path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        sweep_temporaries(path)
-        try:
-            with create_file(temporary, shown_as=path) as file:
-                yield file
-            if overwrite:
-                os.replace(temporary, path)
-            else:
-                try:
-                    os.link(temporary, path)  # Unlike a rename, this fails if the name was taken meanwhile.
-                except OSError:  # It was, or the file system has no hard links.
-                    require_absent(path)
-                    os.replace(temporary, path)
-            sync_directory(path.parent)
-        finally:
-            temporary.unlink(missing_ok=True)
-
-
-def require_absent(path: Path) -> None:
-    if os.path.lexists(path):
-        raise CheckpointError(f"{path} exists. Choose another name, or pass `--force` to overwrite it.")

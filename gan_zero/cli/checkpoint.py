@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def add_parsers(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         parser = subparsers.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        parser.add_argument("checkpoint", help="a checkpoint directory, such as last.ckpt")
+        parser.add_argument("checkpoint", help="a checkpoint directory, such as last.ckpt or s3://bucket/last.ckpt")
         return parser
 
     inspect = command("inspect", "show what a checkpoint holds")
@@ -117,7 +117,7 @@ def _export(arguments: argparse.Namespace) -> None:
     from gan_zero.checkpoint import Reader
     from gan_zero.checkpoint.adapter import export_from_checkpoint
     from gan_zero.checkpoint.export import export
-    from gan_zero.checkpoint.paths import local_path
+    from gan_zero.checkpoint.paths import locate
 
     reader = Reader(arguments.checkpoint, weights_only=not arguments.trust)
     ema = arguments.ema if arguments.ema_of is None else arguments.ema_of
@@ -139,7 +139,7 @@ def _export(arguments: argparse.Namespace) -> None:
         )
     for warning in caught:
         print(f"gan-zero: {printable(str(warning.message))}", file=sys.stderr)
-    print(f"Wrote {printable(arguments.output)} ({readable_size(local_path(arguments.output).stat().st_size)}).")
+    print(f"Wrote {printable(arguments.output)} ({readable_size(locate(arguments.output).stat().st_size)}).")
 
 
 def _fine_tuning_rows(model: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -81,7 +81,11 @@ def test_a_run_resumes_from_a_store_on_other_ranks_with_the_result_of_plain_torc
 
     assert main(["inspect", path]) == main(["verify", "--quiet", path]) == 0
     assert f"{path} is intact" in capsys.readouterr().out
-    assert main(["export", "--quiet", path, str(tmp_path / "weights.pt")]) == 0
+    for output in (str(tmp_path / "weights.pt"), f"{s3.url}/weights.pt"):
+        assert [main(["export", "--quiet", path, output, *force]) for force in ([], [], ["--force"])] == [0, 1, 0]
+        with fsspec.open(output) as file:
+            torch.testing.assert_close(torch.load(file), weights, rtol=0, atol=0)
+    assert main(["export", "--quiet", "--ema", path, f"{s3.url}/none.pt"]) == 1 and "none.pt" not in s3.objects()
 
 
 def test_a_checkpoint_can_be_copied_between_a_disk_and_a_store(s3, tmp_path):
