@@ -8,12 +8,9 @@ from pathlib import Path
 import torch
 from torch.multiprocessing.spawn import ProcessException, ProcessExitedException, spawn
 
+from gan_zero.comm.launch import adopt_mpi_variables
+
 _CPU_RANKS = 2
-# The rank, the number of ranks, and the same two on this node: of Open MPI, and of MPICH and Intel MPI.
-_MPI = (
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-)
 _FAILED = 1
 
 
@@ -21,7 +18,7 @@ def run(folder: Path, devices: int | None, cpu: bool) -> int:
     """The exit status."""
     gpus = 0 if cpu else torch.cuda.device_count()
     device_type = "cuda" if gpus else "cpu"
-    _adopt_mpi_variables()
+    adopt_mpi_variables()
     if "RANK" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
         if devices is not None:
             raise ValueError("The launcher has already decided the number of ranks. Leave out --devices.")
@@ -38,18 +35,6 @@ def run(folder: Path, devices: int | None, cpu: bool) -> int:
             print(error, file=sys.stderr)
         return _FAILED
     return 0
-
-
-def _adopt_mpi_variables() -> None:
-    names = next((names for names in _MPI if all(name in os.environ for name in names)), None)
-    if names is None or "RANK" in os.environ:
-        return
-    rank, size, local_rank, local_size = (os.environ[name] for name in names)
-    if size != local_size and "MASTER_ADDR" not in os.environ:
-        raise ValueError("Under mpirun on several nodes, give every rank MASTER_ADDR, the name of rank 0's node.")
-    os.environ.update(RANK=rank, WORLD_SIZE=size, LOCAL_RANK=local_rank)
-    os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
-    os.environ.setdefault("MASTER_PORT", "29500")
 
 
 def _rank(rank: int, count: int, port: int, folder: Path, device_type: str) -> None:

@@ -12,6 +12,12 @@ from gan_zero import torch_private
 from gan_zero.comm.group import Group
 
 ProcessGroup = dist.ProcessGroup  # For annotations in the packages that may not import `torch.distributed`.
+# The rank, the number of ranks, and the same two on this node: of Open MPI, and of MPICH and Intel MPI.
+_MPI = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+)
+_LOCAL_RANKS = ("LOCAL_RANK", "SLURM_LOCALID", *(names[2] for names in _MPI))
 
 
 def resolve_device(device: torch.device | str) -> torch.device:
@@ -26,7 +32,7 @@ def resolve_device(device: torch.device | str) -> torch.device:
 def _own_gpu() -> int:
     """The current one. If nothing has chosen it, that would be GPU 0 on every rank, so the local rank decides."""
     current = torch.cuda.current_device()
-    local_rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
+    local_rank = int(next(filter(None, map(os.environ.get, _LOCAL_RANKS)), 0))
     chosen = current != 0 or torch_private.has_cuda_context(0)
     return current if chosen or local_rank >= torch.cuda.device_count() else local_rank
 
@@ -38,7 +44,7 @@ def join(
     *,
     patience: float | None = None,
 ) -> Group:
-    """Use this process group, or the default one, or start that: from torchrun's or srun's variables, else alone.
+    """Use this process group, or the default one, or start that: from a launcher's variables, else alone.
 
     `timeout` is the `Group`'s. `patience` replaces torch's own timeout for a process group that is started here.
     """
@@ -50,9 +56,12 @@ def join(
         backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
         limit = None if patience is None else datetime.timedelta(seconds=patience)
         start = functools.partial(dist.init_process_group, backend, timeout=limit, device_id=device_id)
+        tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))
+        if tasks == 1 and any(os.environ.get(names[1], "1") != "1" for names in _MPI):
+            adopt_mpi_variables()
         if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
             start()
-        elif (tasks := int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))) > 1:
+        elif tasks > 1:
             rank = int(os.environ["SLURM_PROCID"])
             start(_slurm_address(), rank=rank, world_size=tasks)
         else:
@@ -60,6 +69,19 @@ def join(
     if (group := Group(timeout, process_group)).size > 1:
         group.connect()
     return group
+
+
+def adopt_mpi_variables() -> None:
+    """Set torchrun's variables from those of mpirun, which `deepspeed --launcher openmpi` also runs."""
+    names = next((names for names in _MPI if all(name in os.environ for name in names)), None)
+    if names is None or "RANK" in os.environ:
+        return
+    rank, size, local_rank, local_size = (os.environ[name] for name in names)
+    if size != local_size and "MASTER_ADDR" not in os.environ:
+        raise ValueError("Under mpirun on several nodes, give every rank MASTER_ADDR, the name of rank 0's node.")
+    os.environ.update(RANK=rank, WORLD_SIZE=size, LOCAL_RANK=local_rank)
+    os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+    os.environ.setdefault("MASTER_PORT", "29500")
 
 
 def _require_member(process_group: object) -> None:

@@ -4,15 +4,18 @@ import re
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import cluster_job as job
 import pytest
+import torch
 import torch.distributed as dist
 from cluster_processes import SECONDS, free_port, kill, run, started
 from processes import ROOT
 
 import gan_zero
 from gan_zero.checkpoint import Reader
+from gan_zero.comm import launch
 from gan_zero.comm.launch import _slurm_address
 
 WIDTH = 768
@@ -97,6 +100,16 @@ def test_slurm_tasks_on_two_nodes_train_as_one(ranks, lightning, tmp_path):
 def test_slurm_tasks_meet_on_the_first_node(monkeypatch, nodes, first):
     monkeypatch.setattr(os, "environ", {"SLURM_STEP_NODELIST": nodes, "SLURM_JOB_ID": "7651234"})
     assert _slurm_address() == f"tcp://{first}:16234"
+
+
+def test_processes_of_mpirun_join_instead_of_training_alone(monkeypatch):
+    numbers = {"RANK": "1", "SIZE": "2", "LOCAL_RANK": "1", "LOCAL_SIZE": "2"}
+    monkeypatch.setattr(os, "environ", {f"OMPI_COMM_WORLD_{name}": value for name, value in numbers.items()})
+    with mock.patch.object(launch, "dist") as dist, mock.patch.object(launch, "Group", lambda *_: mock.Mock(size=2)):
+        dist.is_initialized.return_value = False
+        launch.join(torch.device("cpu"))
+    assert "store" not in dist.init_process_group.call_args.kwargs
+    assert [os.environ[name] for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")] == ["1", "2", "127.0.0.1"]
 
 
 SRUN = """#!/bin/bash
