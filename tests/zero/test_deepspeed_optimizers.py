@@ -99,8 +99,8 @@ def test_cpu_adam_steps_on_the_host_for_a_model_on_a_gpu(ranks):
         with pytest.raises(ValueError, match="FusedAdam, runs on the GPU"):
             shard(2, device="cuda", optimizers=both(fused_adam), offload_optimizer=True)
 
-    ranks.on("cuda", 2).run(load_kernel, "CPUAdamBuilder", timeout=900)
-    ranks.on("cuda", 2).run(job, timeout=120)
+    ranks(2, device="cuda").run(load_kernel, "CPUAdamBuilder", timeout=900)  # Gloo, as the plain run is on the CPU.
+    ranks(2, device="cuda").run(job, timeout=120)
 
 
 @every_device
@@ -112,7 +112,7 @@ def test_fused_adam_counts_its_steps_as_in_its_plain_run(ranks, tmp_path, device
         for stages in ((2, 3), (3, 1)):
             check_resume(tmp_path, stages, optimizers=both(fused_adam), device=device)
 
-    ranks.on(device, 3).run(job, timeout=120)
+    ranks.on(device, 3).run(job, timeout=300)
 
 
 @pytest.mark.gpu

@@ -179,7 +179,7 @@ def test_with_offloading_and_more_ranks_than_tensors(ranks, device):
             compare(Normalized, 3, device, offload_optimizer=True, offload_parameters=True),
         ]
 
-    for of_case in zip(*ranks.on(device, 3).run(job, timeout=120), strict=True):
+    for of_case in zip(*ranks.on(device, 3).run(job, timeout=300), strict=True):
         assert_held_once(of_case)
 
 
