@@ -10,7 +10,7 @@ from pathlib import Path
 import grimp
 import pytest
 import torch
-from processes import ROOT
+from processes import ROOT, run_python
 
 import gan_zero
 from gan_zero import _moved, torch_private
@@ -50,6 +50,18 @@ def test_the_objects_that_release_0_1_pickled_into_a_checkpoint_work():
 def test_an_old_path_works_as_the_first_import_of_a_program():
     program = "import gan_zero.ranks, gan_zero.zero.usage; from gan_zero.ranks import CollectiveError"
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
+
+
+def test_every_other_name_imports_without_accelerate(tmp_path):
+    (tmp_path / "program.py").write_text(
+        "import sys, pytest\n"
+        "sys.modules['accelerate'] = None\n"
+        "from gan_zero import *\n"
+        "assert FabricStrategy(stage=1) and 'Accelerator' not in dir()\n"
+        "with pytest.raises(ImportError, match=r'pip install .gan-zero.accelerate.'):\n"
+        "    from gan_zero import Accelerator\n"
+    )
+    run_python("program.py", cwd=tmp_path)
 
 
 def test_a_private_name_that_torch_has_dropped_names_the_version_to_install():

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gan_zero.comm import hybrid
+from gan_zero.comm import collectives, hybrid
 from gan_zero.comm.group import Group
 from gan_zero.core import GANZero, state_of
 from gan_zero.patching import patched
@@ -160,6 +160,16 @@ class MergedEngine:
                 f"networks, so each rank would train its own. Pass its module to {self._verb}. Put a lone parameter "
                 "in an `nn.ParameterList` first."
             )
+
+    def share_buffers(self, optimizer: Optimizer) -> None:
+        """Collective, after its step: give the networks that it trains rank 0's buffers.
+
+        DDP does so before their next forward. But the user can't unwrap ours, and may run that one on one rank.
+        """
+        if self.group.size > 1 and (holders := [each for each in self._networks if any(True for _ in each.buffers())]):
+            own = set(_parameters_of(optimizer))
+            trained = nn.ModuleList(each for each in holders if not own.isdisjoint(each.parameters()))
+            collectives.broadcast(self.group, trained.buffers())
 
     def close(self) -> None:
         if self._zero is not None:

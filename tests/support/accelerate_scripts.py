@@ -1,6 +1,7 @@
 """A GAN script as users of accelerate write it. Run as a program, it compares itself with plain torch."""
 
 import accelerate
+import pytest
 import torch.distributed as dist
 from accelerate.state import AcceleratorState, GradientState
 from adapted_gans import GAN, MAX_NORM, MAX_VALUE, MICRO_BATCHES, assert_same_gan, trained_in_plain_torch, windows
@@ -9,10 +10,23 @@ from parity import SMALL, assert_same
 import gan_zero
 
 
-def make(stage, **options):
-    """`stage="stock"` gives accelerate's own. Its state is shared by the whole process."""
+def reset():
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def forget_accelerate(ranks):
+    """Its state is shared by the whole process, and the ranks go on to other tests."""
+    yield
+    for pool in ranks._pools.values():
+        if pool._processes:
+            pool.run(reset)
+
+
+def make(stage, **options):
+    """`stage="stock"` gives accelerate's own."""
+    reset()
     options = {"cpu": True, "gradient_accumulation_steps": MICRO_BATCHES} | options
     if stage == "stock":
         return accelerate.Accelerator(**options)

@@ -37,6 +37,20 @@ class GAN:
         return F.softplus(-self.d(fake)).mean() + self.teacher(fake).square().mean()
 
 
+class Codebook(nn.Linear):
+    """Its buffer follows each rank's own data, and decides the loss."""
+
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(LATENT, 4)
+        self.register_buffer("codes", torch.zeros(4))
+
+    def forward(self, z):
+        features = super().forward(z)
+        self.codes.lerp_(features.detach().mean(0), 0.5)
+        return (features - self.codes).square().mean()
+
+
 def windows(first=0, last=3, device="cpu"):
     """For each update, its micro-batches."""
     data = batches(last * MICRO_BATCHES, device=device)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import DDPCommunicationHookType
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -83,14 +84,9 @@ class Accelerator(Checkpointing):
         self.scaler = None if engine.loss_scale is None else Scaler(engine.loss_scale)
 
     def _refuse_incompatible(self) -> None:
-        if (launched := int(os.environ.get("WORLD_SIZE", self.num_processes))) != self.num_processes:
-            raise RuntimeError(
-                f"{launched} processes were launched, but accelerate has joined {self.num_processes}. Without GPUs, "
-                "pass `cpu=True`."
-            )
         if self.fp8_enabled:
             raise ValueError('gan_zero does not train in fp8. Use `mixed_precision="bf16"`.')
-        if self.ddp_handler is not None and self.ddp_handler.comm_hook != "no":
+        if self.ddp_handler is not None and self.ddp_handler.comm_hook is not DDPCommunicationHookType.NO:
             raise ValueError(
                 "gan_zero averages the gradients itself, so DDP's `comm_hook` would never run. Remove it. To send "
                 'bf16, pass `deepspeed_config={"communication_data_type": "bf16"}`.'
@@ -120,7 +116,8 @@ class Accelerator(Checkpointing):
         plain = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
         self._engine.add(optimizers=[plain])
         if (prepared := next((each for each in self._optimizers if each.optimizer is plain), None)) is None:
-            self._optimizers.append(prepared := _PreparedOptimizer(plain, self._engine))
+            shares_buffers = self.ddp_handler is None or self.ddp_handler.broadcast_buffers
+            self._optimizers.append(prepared := _PreparedOptimizer(plain, self._engine, shares_buffers))
         return prepared
 
     @contextlib.contextmanager
@@ -132,6 +129,11 @@ class Accelerator(Checkpointing):
         except Exception:
             self._models, self._optimizers, self._schedulers = before
             raise
+        if (state := self._engine.state) is not None and state.group.size != self.num_processes:
+            raise RuntimeError(
+                f"The job has {state.group.size} ranks, but accelerate counts {self.num_processes}, so all would read "
+                "the same data. Start it with `accelerate launch` or torchrun, and without GPUs pass `cpu=True`."
+            )
 
     # Training.
 
@@ -194,9 +196,9 @@ class Accelerator(Checkpointing):
 class _PreparedOptimizer(AcceleratedOptimizer):
     """The engine places the optimizer's state, and its player skips the updates that overflow."""
 
-    def __init__(self, optimizer: Optimizer, engine: MergedEngine) -> None:
+    def __init__(self, optimizer: Optimizer, engine: MergedEngine, shares_buffers: bool) -> None:
         super().__init__(optimizer, device_placement=False)
-        self._engine, self._was_skipped = engine, False
+        self._engine, self._shares_buffers, self._was_skipped = engine, shares_buffers, False
 
     def step(self, closure: Any = None) -> None:
         if self.gradient_state.sync_gradients:
@@ -204,6 +206,8 @@ class _PreparedOptimizer(AcceleratedOptimizer):
             before = self.optimizer.skipped_steps
             super().step(closure)
             self._was_skipped = self.optimizer.skipped_steps > before
+            if self._shares_buffers:
+                self._engine.share_buffers(self.optimizer)
 
     @property
     def step_was_skipped(self) -> bool:

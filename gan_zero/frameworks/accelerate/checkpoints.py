@@ -36,11 +36,12 @@ class Checkpointing(accelerate.Accelerator):
     _is_in_hook = False  # There, one rank may read sharded weights alone.
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
+        """If it takes a gather, only the main process gets the weights, unless each node is to save them."""
         if not self._is_in_hook and any(not shard.pins for shard in shards_of(model.parameters())):
             self._engine.group.meet("accelerator.get_state_dict(model) or save_model")
-            return full_state_dict(model)
-        state_dict = model.state_dict()
-        return _separate(state_dict) if self._engine.settings.stage else state_dict
+            if not self.project_configuration.save_on_each_node:
+                return full_state_dict(model)
+        return _separately(model.state_dict) if self._engine.settings.stage else model.state_dict()
 
     def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
         is_state_dict = safe_serialization and isinstance(obj, collections.OrderedDict)

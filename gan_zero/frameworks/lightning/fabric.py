@@ -57,6 +57,7 @@ class Strategy(DDPStrategy):
         process_group_backend: str | None = None,
         timeout: datetime.timedelta | None = datetime.timedelta(minutes=30),
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+        broadcast_buffers: bool = True,
         find_unused_parameters: bool = True,
     ) -> None:
         self._options: dict[str, Any] = {
@@ -69,6 +70,7 @@ class Strategy(DDPStrategy):
             "async_save": async_save,
             "collective_timeout": collective_timeout,
         }
+        self._shares_buffers = broadcast_buffers
         self._configured_precision = check_options(self._options).precision
         super().__init__(
             accelerator=accelerator,
@@ -172,7 +174,10 @@ class Strategy(DDPStrategy):
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         self._engine.require_player(optimizer)
         with self._without_scaler():
-            return super().optimizer_step(optimizer, **kwargs)
+            result = super().optimizer_step(optimizer, **kwargs)
+        if self._shares_buffers:
+            self._engine.share_buffers(optimizer)
+        return result
 
     def clip_gradients_norm(
         self,
@@ -192,10 +197,6 @@ class Strategy(DDPStrategy):
 
     def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
         self._player(optimizer).clip_grad_value_(clip_val)
-
-    def teardown(self) -> None:
-        self._engine.close()
-        super().teardown()
 
     def _player(self, optimizer: Optimizer) -> PlayerOptimizer:
         self._engine.require_player(optimizer)

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration
-from accelerate_scripts import make, prepared, train
+from accelerate_scripts import forget_accelerate, make, prepared, train  # noqa: F401
 from adapted_gans import GAN, assert_identical, values_of
 from parity import SMALL, assert_same
 from torch import nn
@@ -47,14 +47,14 @@ def test_a_run_resumes_exactly_and_on_another_layout(ranks, tmp_path):
     def on_two():
         accelerator, gan = start(3, seed=1)
         saved = go_on(accelerator, gan, 0, 2)
-        next(data := iter(gan.loader))
+        next(data := iter(gan.loader)), next(data)
         assert accelerator.save_state(tmp_path) == tmp_path
         expected = torch.rand(3), go_on(accelerator, gan, 2, 3)
-        del data
+        following = next(data)
         accelerator, gan = start(3, seed=2)
         accelerator.load_state(tmp_path)
         assert_identical((torch.rand(3), go_on(accelerator, gan, 2, 3)), expected)
-        assert gan.loader.base_dataloader.next_iter_state is not None
+        assert_identical(next(iter(gan.loader)), following)
         accelerator, gan = start(1, seed=2)
         accelerator.load_state(tmp_path)
         assert_same(go_on(accelerator, gan, 2, 3), expected[1])
@@ -177,15 +177,15 @@ def test_automatic_naming_prunes_after_a_save_and_passes_over_a_killed_one(ranks
 
 def test_whole_weights_are_saved_complete_and_stay_tied(ranks, tmp_path):
     def script():
-        for stage in (2, 3):
+        for stage, on_each_node in [(2, False), (3, False), (3, True)]:
             torch.manual_seed(0)
             model = nn.Sequential(nn.Linear(9, 9), nn.Linear(9, 9), nn.BatchNorm1d(9))
             model[1].weight = model[0].weight
             expected = {key: value.clone() for key, value in model.state_dict().items()}
-            (accelerator := make(stage)).prepare(model, torch.optim.SGD(model.parameters()))
-            assert_identical(
-                dict(accelerator.get_state_dict(model)), {} if stage == 3 and dist.get_rank() else expected
-            )
+            accelerator = make(stage, project_config=ProjectConfiguration(save_on_each_node=on_each_node))
+            is_left_out = stage == 3 and dist.get_rank() and not on_each_node
+            accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+            assert_identical(dict(accelerator.get_state_dict(model)), {} if is_left_out else expected)
             accelerator.save(model.state_dict(), tmp_path / "direct", safe_serialization=True)
             if stage == 3 or accelerator.is_main_process:
                 accelerator.save_model(model, tmp_path)

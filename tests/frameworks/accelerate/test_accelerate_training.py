@@ -6,9 +6,9 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate.utils import DeepSpeedPlugin, DistributedDataParallelKwargs, GradScalerKwargs
-from accelerate_scripts import check, make, prepared, train
-from adapted_gans import GAN, assert_same_gan, values_of, windows
+from accelerate.utils import DDPCommunicationHookType, DeepSpeedPlugin, DistributedDataParallelKwargs, GradScalerKwargs
+from accelerate_scripts import check, forget_accelerate, make, prepared, train  # noqa: F401
+from adapted_gans import GAN, Codebook, assert_same_gan, values_of, windows
 from cluster_processes import free_port
 from parity import STAGES, assert_same
 from processes import SUPPORT, run_python
@@ -115,6 +115,26 @@ def test_no_sync_sends_nothing_and_clipping_sees_the_mean(ranks):
     ranks(2).run(compare)
 
 
+def test_a_codebook_follows_rank_0_as_under_ddp(ranks):
+    def script(stage, **options):
+        accelerator = make(stage, kwargs_handlers=[DistributedDataParallelKwargs(**options)])
+        network = Codebook()
+        network, optimizer = accelerator.prepare(network, torch.optim.SGD(network.parameters(), 0.1))
+        for _, z in (batch for window in windows() for batch in window):
+            with accelerator.accumulate(network):
+                accelerator.backward(network(z))
+                optimizer.step()
+                optimizer.zero_grad()
+        return [p.detach().clone() for p in network.parameters()]
+
+    def compare():
+        assert_same(shared := script(3), script("stock"))
+        assert_same(own := script(2, broadcast_buffers=False), script("stock", broadcast_buffers=False))
+        assert not torch.allclose(shared[0], own[0], rtol=1e-3)
+
+    ranks(2).run(compare)
+
+
 def test_a_discriminator_may_be_prepared_after_the_generator_has_trained(ranks):
     def script(stage):
         gan = prepared(accelerator := make(stage, gradient_accumulation_steps=1), ["g teacher opt_g"], GAN(seed=0))
@@ -147,13 +167,17 @@ def test_the_main_process_samples_alone_below_stage_3_and_inside_gathered(ranks)
 def test_what_cannot_be_exact_is_refused(ranks):
     def script():
         for options, message in [
-            ({"kwargs_handlers": [DistributedDataParallelKwargs(comm_hook="fp16")]}, "`comm_hook` would never run"),
+            (
+                {"kwargs_handlers": [DistributedDataParallelKwargs(comm_hook=DDPCommunicationHookType.FP16)]},
+                "`comm_hook` would never run",
+            ),
             ({"parallelism_config": object()}, "can't be combined with `parallelism_config`"),
             ({"deepspeed_plugin": DeepSpeedPlugin()}, "Remove one of them"),
-            ({"cpu": False}, "pass `cpu=True`"),
         ]:
             with pytest.raises((ValueError, RuntimeError), match=message):
                 make(2, **options)
+        with pytest.raises(RuntimeError, match="has 2 ranks, but accelerate counts 1"):
+            make(2, cpu=False).prepare(nn.Linear(2, 2))
         accelerator, gan = make(2, gradient_accumulation_steps=1), GAN()
         with pytest.raises(RuntimeError, match=r"Pass them and their optimizers to `accelerator.prepare` first"):
             accelerator.backward(gan.g(torch.ones(5)).sum())
@@ -194,9 +218,12 @@ def test_the_launch_config_gives_the_options(ranks, tmp_path):
         accelerator, settings = launched(deepspeed | {"ACCELERATE_DEEPSPEED_CONFIG_FILE": str(tmp_path / "ds.json")})
         assert (settings.stage, settings.precision) == (1, "bf16-true")
         assert (accelerator.gradient_accumulation_steps, accelerator.mixed_precision) == (4, "bf16")
-        plugin = DeepSpeedPlugin(zero_stage=3, offload_optimizer_device="cpu")
+        accelerator, settings = launched({}, deepspeed_config={"fp16": {"enabled": True, "initial_scale_power": 8}})
+        assert (settings.precision, accelerator.scaler.get_scale()) == ("16-true", 256)
+        plugin = DeepSpeedPlugin(zero_stage=3, offload_optimizer_device="cpu", gradient_clipping=0.5)
         settings = launched({}, deepspeed_plugin=plugin, mixed_precision="bf16")[1]
         assert (settings.stage, settings.offload_optimizer, settings.precision) == (3, True, "bf16-mixed")
+        assert settings.gradient_clipping == 0.5
         assert launched(fsdp | {"FSDP_SHARDING_STRATEGY": "2"})[1].stage == 2
         assert launched(fsdp | {"FSDP_SHARDING_STRATEGY": "HYBRID_SHARD"})[1].shard_size == "node"
         settings = launched(fsdp | {"FSDP_VERSION": "2", "FSDP_OFFLOAD_PARAMS": "true"})[1]

@@ -10,6 +10,7 @@ from adapted_gans import (
     MAX_NORM,
     MAX_VALUE,
     MICRO_BATCHES,
+    Codebook,
     assert_identical,
     assert_same_gan,
     trained_in_plain_torch,
@@ -108,6 +109,23 @@ def test_init_module_shards_at_stage_3_between_setups_too(ranks):
     ranks(2).run(script)
 
 
+def test_a_codebook_follows_rank_0_as_under_ddp(ranks):
+    def script(stage, **options):
+        fabric, network = make(stage, **options), Codebook()
+        network, optimizer = fabric.setup(network, torch.optim.SGD(network.parameters(), 0.1))
+        for (_, z), _ in windows():
+            fabric.backward(network(z))
+            optimizer.step()
+            optimizer.zero_grad()
+        return network.weight.detach().clone()
+
+    def compare():
+        assert_same(shared := script(2), script("ddp"))
+        assert not torch.allclose(script(2, broadcast_buffers=False), shared, rtol=1e-3)
+
+    ranks(2).run(compare)
+
+
 class Sampler(nn.Linear):
     def sample(self, z):
         return self(z).element_size()
@@ -130,6 +148,11 @@ def test_precision_plugins_mean_what_they_do_under_ddp(ranks):
             assert found[0] == size
         fabric = make(2, deepspeed_config={"bf16": {"enabled": True}})
         assert fabric.setup(nn.Linear(2, 2)).weight.dtype == torch.bfloat16
+        fabric, network = make(2, precision="16-true"), nn.Linear(2, 2)
+        network, optimizer = fabric.setup(network, torch.optim.SGD(network.parameters()))
+        fabric.backward(network(torch.ones(2)).sum())  # The first loss scale overflows.
+        optimizer.step()
+        assert optimizer.skipped_steps == 1
         with pytest.raises(ValueError, match="asks for precision 'bf16-true'"):
             make(2, precision="bf16-mixed", deepspeed_config={"bf16": {"enabled": True}})
 
