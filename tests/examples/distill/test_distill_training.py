@@ -39,7 +39,9 @@ def train_both(teacher, data, outdir, lora, flags):
     before = {name: value.to("cpu", copy=True) for name, value in networks.state_dict().items()}
     scheduler = DDPMScheduler.from_pretrained(teacher, subfolder="scheduler")
     distill_plain.train(networks, scheduler, 400, batches, SGD, gan_weight=0.5)
-    frozen = {place: sum(reports[0].bytes(player="no player", kind="weights", place=place)) for place in ("device", "host")}
+    frozen = {
+        place: sum(reports[0].bytes(player="no player", kind="weights", place=place)) for place in ("device", "host")
+    }
     return full_state_dict(module), before, networks.cpu().state_dict(), frozen, torch.stack(batches).cpu()
 
 

@@ -72,6 +72,8 @@ def test_only_weights_that_the_run_neither_trains_nor_changes_are_left_out(ranks
 
     ranks(2).run(job)
     start(networks(), stage=2, precision="bf16-true").load(tmp_path / "3")  # On one rank, too.
+    with pytest.warns(UserWarning, match="It keeps its own"):
+        start(networks(), stage=2, precision="16-true").load(tmp_path / "3", strict=False)
 
 
 def test_other_frozen_weights_are_refused_before_anything_is_loaded(ranks, tmp_path):
@@ -140,3 +142,13 @@ def test_a_load_that_is_not_strict_takes_what_fits_and_lists_the_rest(ranks, tmp
         '  "generator" has no optimizer state for generator.gain.',
         '  No saved optimizer fits "critic", so it keeps its own state.',
     ]
+
+
+def test_a_load_that_is_not_strict_takes_weights_alone_but_no_other_shape(tmp_path):
+    GANZero(saved := networks(teacher_seed=1), {}).save(tmp_path / "weights")
+    zero = start(model := networks(), stage=2)
+    with pytest.warns(UserWarning, match='No saved optimizer fits "generator"'):
+        zero.load(tmp_path / "weights", strict=False)
+    torch.testing.assert_close(model.state_dict(), saved.state_dict())
+    with pytest.raises(CheckpointError, match=r"teacher\.weight is \(5, 4\) in the model"):
+        GANZero({"teacher": nn.Linear(4, 5)}, {}).load(tmp_path / "weights", strict=False)
