@@ -35,7 +35,7 @@ _HIGHEST = {
     "mapping_layers": 1000,
     "seed": 2**32 - 1,
 }
-_HIGHEST_OTHERWISE = 10**12
+_HIGHEST_OF_TYPE = {int: 10**15, float: 1e30}
 _AUTOMATIC = ("batch", "channel_base", "lr", "gamma", "ema_kimg")
 _DECIMAL = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
@@ -118,7 +118,7 @@ def _wanted(name: str, value: Any) -> str | None:
         return None
     if isinstance(value, float) and not math.isfinite(value):
         return "a finite number"
-    highest = _HIGHEST.get(name, _HIGHEST_OTHERWISE)
+    highest = _HIGHEST.get(name, _HIGHEST_OF_TYPE[types[0]])
     if name in _MAY_BE_ZERO:
         return None if 0 <= value <= highest else f"a value from 0 to {highest}"
     return None if 0 < value <= highest else f"more than 0, and at most {highest}"
@@ -149,7 +149,9 @@ def _setting(line: Line) -> Any:
         raise InputError(f"{line.where}: {shown(name)} is not a setting. {fix}")
     if (value == "auto" and name in _AUTOMATIC) or (value is None and name in ("data", "resolution", "image_channels")):
         return value
-    if _TYPES[name][0] in (int, float):
+    if name in _CHOICES and isinstance(value, str):
+        value = value.lower()
+    elif _TYPES[name][0] in (int, float):
         # To YAML, 2e-3 is text, 032 is 26, and 1:30 is 90.
         if _DECIMAL.fullmatch(line.text.strip()):
             value = float(line.text)

@@ -42,6 +42,8 @@ def shortened(text: str, limit: int = 60) -> str:
 
 def shown(value: object) -> str:
     """A value as a message quotes it. Only what is shown is visited, so size and depth cost nothing."""
+    if value is None:
+        return "empty"
     if isinstance(value, int) and abs(value) >= 10**30:
         return "a number of more than 30 digits"
     return f'"{shortened(value)}"' if isinstance(value, str) else shortened(reprlib.repr(value))

@@ -56,9 +56,9 @@ class _Given(nn.Identity):
 
 def fid(real: Tensor, fake: Tensor) -> dict[str, float]:
     """The Fréchet distance between two Gaussians (Heusel et al., 2017)."""
-    metric = FrechetInceptionDistance(_Given(real.shape[1])).to(real.device)
-    metric.update(real, real=True)
-    metric.update(fake, real=False)
+    metric = FrechetInceptionDistance(_Given(real.shape[1]))
+    metric.update(real.cpu(), real=True)
+    metric.update(fake.cpu(), real=False)
     return {"fid": metric.compute().item()}
 
 

@@ -56,7 +56,8 @@ def read_lines(path: Path) -> list[Line]:
         raise
     except yaml.MarkedYAMLError as error:
         problem = shortened(", ".join(filter(None, (error.context, error.problem))), 160)
-        raise InputError(f"{loader.where(error.problem_mark)}: not valid YAML: {problem}. {_FORM}") from None
+        fix = "Replace the file's no-break spaces with plain ones." if "\xa0" in loader.buffer else _FORM
+        raise InputError(f"{loader.where(error.problem_mark)}: not valid YAML: {problem}. {fix}") from None
     except (yaml.YAMLError, ValueError, OverflowError):
         raise InputError(
             f"{path} is not valid YAML: it has a character that can't be read. Save it as UTF-8."

@@ -16,6 +16,7 @@ from stylegan2.augment import (
     transform_colour,
     transform_geometry,
 )
+from stylegan2.hardware import tf32
 from stylegan2.ops import use_backend
 
 DRAWS = 100_000
@@ -159,6 +160,19 @@ def test_second_order_gradients_pass_through_on_both_paths(kernel_device):
             results.append((first, *torch.autograd.grad(first.square().sum(), images)))
     assert results[0][1].abs().max() > 0.1
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.gpu
+def test_every_group_can_be_captured_in_a_cuda_graph():
+    images = torch.randn(2, 3, 8, 8, device="cuda")
+    augment = torch.nn.Sequential(Augment(0, "blit"), Augment(0, "bgcfnc")).cuda()
+    with use_backend("plain"), tf32(False):
+        augment(images)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            result = augment(images)
+    images.normal_()
+    graph.replay()
+    torch.testing.assert_close(result, images, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("pipe", ["blit", "bgcfnc"])

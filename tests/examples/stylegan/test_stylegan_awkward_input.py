@@ -79,6 +79,7 @@ def test_thumbnails_and_trash_are_not_trained_on(data):
         put(data / name, (data / "cats/a.png").read_bytes())
     archive = shutil.make_archive(str(data.parent / "packed"), "zip", data)
     assert names(data) == names(archive) == sorted([*kept, "cats/a.png"])
+    assert names(data / "Mine.photoslibrary") == ["originals/0/a.jpeg"]
     assert "trash/a.png: trained on, though the folder's name suggests" in warnings(data)
 
 
@@ -259,6 +260,8 @@ SETTINGS = {
     "long key": (f"? {LONG}\n: 1", "not a setting"),
     "long alias": (f"lr: *{LONG}", "not valid YAML"),
     "escape": ('cfg: "\\UFFFFFFFF"', "not valid YAML"),
+    "no-break space": ("lr:\xa01\nbatch: 2", "no-break spaces"),
+    "no value": ("aug:", "aug is empty"),
     "large": ("#" * 70_000, "larger than 64 KiB"),
 }
 
@@ -266,13 +269,15 @@ SETTINGS = {
 @pytest.mark.parametrize("case", SETTINGS)
 def test_a_bad_settings_file_gets_a_short_error_that_names_it(data, tmp_path, case):
     text, words = SETTINGS[case]
-    (tmp_path / "mine.yaml").write_text(text)
+    (tmp_path / "mine.yaml").write_text(text, "utf-8")
     message = refusal("--data", data, "--cfg", tmp_path / "mine.yaml")
     assert "mine.yaml" in message and words in message
 
 
-def test_numbers_in_settings_are_read_as_people_mean_them(tmp_path, capsys):
-    (tmp_path / "mine.yaml").write_text("batch: 032\nseed: '7'\nkimg: 1\nkimg: 25_000\nlr: &x 2e-3\ngamma: *x")
-    expected = {"batch": 32, "seed": 7, "kimg": 25000, "lr": 0.002, "gamma": 0.002}
+def test_settings_are_read_as_people_mean_them(tmp_path, capsys):
+    (tmp_path / "mine.yaml").write_text(
+        "batch: 032\nseed: '7'\nkimg: 1\nkimg: 25_000\nlr: &x 2e-3\ngamma: *x\naug: ADA"
+    )
+    expected = {"batch": 32, "seed": 7, "kimg": 25000, "lr": 0.002, "gamma": 0.002, "aug": "ada"}
     assert read_preset(str(tmp_path / "mine.yaml")) == expected
     assert "line 4: kimg is set again" in capsys.readouterr().err

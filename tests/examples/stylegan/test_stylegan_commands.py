@@ -22,6 +22,7 @@ import train
 import yaml
 from PIL import Image
 from processes import ROOT
+from stylegan2.interrupt import SaveOnInterrupt
 from stylegan2.module import StyleGAN
 from stylegan2.networks import build_networks
 from stylegan2.runs import find_checkpoint, read_checkpoint
@@ -146,8 +147,11 @@ def test_a_killed_run_goes_on_in_its_folder_with_one_curve(ranks, run, tmp_path)
     first = copy / "network-snapshot-000000.048.ckpt"
     assert "has trained past" in fails(train, "--resume", first, "--cpu")
     shutil.rmtree(copy / "network-snapshot-000000.096.ckpt")  # as if it had died while saving that
-    with SummaryWriter(copy) as lost:
+    for events in copy.glob("events.*"):
+        events.unlink()
+    with SummaryWriter(tmp_path / "lost") as lost:
         lost.add_scalar("loss/generator", 1234, 15)
+    next(tmp_path.glob("lost/events.*")).replace(copy / "events.out.tfevents.0")
     untouched = {path: path.read_bytes() for path in (copy / "fakes_init.png", *first.rglob("*")) if path.is_file()}
 
     def train_until_signalled():
@@ -170,6 +174,19 @@ def test_a_killed_run_goes_on_in_its_folder_with_one_curve(ranks, run, tmp_path)
     assert untouched == {path: path.read_bytes() for path in untouched}
     (point,) = EventAccumulator(str(copy)).Reload().Scalars("loss/generator")
     assert point.step == 15 and point.value != 1234
+
+
+def test_a_second_ctrl_c_interrupts_at_once():
+    before = signal.getsignal(signal.SIGINT), signal.signal(signal.SIGTERM, heard := mock.Mock())
+    try:
+        SaveOnInterrupt().setup(mock.Mock(), None, "fit")
+        signal.raise_signal(signal.SIGINT)
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGINT, before[0])
+        signal.signal(signal.SIGTERM, before[1])
+    assert heard.call_count == 1
 
 
 def test_a_checkpoint_outside_a_run_needs_an_outdir(run, tmp_path):

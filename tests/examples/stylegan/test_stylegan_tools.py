@@ -177,6 +177,22 @@ def test_bad_input_names_the_fix(network, capsys, command, options, message):
     assert message in fails(command, network, options, capsys)
 
 
+@pytest.mark.gpu
+def test_the_commands_run_on_a_gpu(tmp_path, network, capsys):
+    def on_gpu(command, options):
+        command.main(["--network", str(network), *options.split()])
+
+    write_inputs(tmp_path)
+    on_gpu(generate, "--seeds 1-3 --video walk.gif --frames 2 --outdir .")
+    np.testing.assert_allclose(pixels("seed0002.png"), expected_walk(network)[2], atol=2)  # TF32 rounds
+    on_gpu(project, "--target seed0002.png --steps 30 --features none --outdir found")
+    on_gpu(generate, "--projected-w found/projected_w.npz --outdir .")
+    found, target, other = map(pixels, ("proj00.png", "seed0002.png", "seed0001.png"))
+    assert np.abs(found - target).mean() < np.abs(other - target).mean()
+    on_gpu(metrics, "--data data --metrics fid,kid,pr --fid-network stylegan_runs:Patches --fid-samples 20")
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["fid"] > 0
+
+
 def independent_scores(real, fake):
     """With SciPy and scikit-learn. KID is the estimate from all the images at once."""
     a, b = np.cov(real.T), np.cov(fake.T)

@@ -61,7 +61,7 @@ def _folders(root: Path) -> Iterator[Entry]:
         seen.add(real)
         for child in _children(path):
             name = prefix + child.name
-            if is_clutter(name):
+            if is_clutter(name, top.name):
                 continue
             if os.path.isdir(child):
                 if child.is_symlink():
