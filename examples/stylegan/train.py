@@ -73,6 +73,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     arguments.add_fid_arguments(add)
     add_hardware_arguments(parser)
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the `deepspeed` launcher passes it
 
     args = parser.parse_args(argv)
     if args.outdir is None and args.resume is None:

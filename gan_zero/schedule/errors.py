@@ -58,7 +58,7 @@ def show(value: object) -> str:
         return "a mapping"
     if isinstance(value, list | tuple):
         return "a list"
-    if isinstance(value, Rational) and max(abs(value.numerator), value.denominator) >= 10**_SHOWN_CHARACTERS:
+    if isinstance(value, Rational) and max(abs(int(value.numerator)), int(value.denominator)) >= 10**_SHOWN_CHARACTERS:
         return f"a number of more than {_SHOWN_CHARACTERS} digits"  # Python refuses to print a very long one.
     text = value if isinstance(value, str) else repr(value)
     if len(text) > _SHOWN_CHARACTERS:

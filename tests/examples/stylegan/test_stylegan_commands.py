@@ -340,12 +340,14 @@ def test_dry_run_prints_the_settings_and_writes_nothing(inputs, tmp_path, capsys
             "-n",
             "--gpus=2",
             "--gamma=7",
+            "--lr=0.5",
+            "--local_rank=0",
             "--resolution=16",
             "--precision=bf16-mixed",
         ]
     )
     printed = capsys.readouterr().out
-    for expected in ("gamma: 7.0", "precision: bf16", "20 colour images at 16 x 16, 2 classes", "2 x CPU"):
+    for expected in ("gamma: 7.0", "lr: 0.5", "precision: bf16", "20 colour images at 16 x 16, 2 classes", "2 x CPU"):
         assert expected in printed
     assert not (tmp_path / "out").exists()
 
