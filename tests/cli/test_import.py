@@ -266,6 +266,30 @@ def test_bad_input_is_explained_and_nothing_is_written(saved, tmp_path, capsys, 
     assert {path.name for path in tmp_path.iterdir()} <= {"source"}
 
 
+@pytest.mark.parametrize(
+    ("configured", "decay", "expected"),
+    [
+        ({"type": "Adam"}, 0.1, "AdamW"),
+        ({"type": "Adam", "params": {"adam_w_mode": False}}, 0.1, "Adam"),
+        ({"type": "AdamW"}, 0.0, "AdamW"),
+        (None, 0.0, "Adam"),
+        (None, 0.1, None),
+    ],
+)
+def test_the_config_says_whether_deepspeeds_kernel_decoupled_the_decay(saved, tmp_path, configured, decay, expected):
+    def as_fused_adam(state):
+        for group in state["optimizer_state_dict"]["optimizer_state_dict"]["param_groups"]:
+            del group["amsgrad"], group["decoupled_weight_decay"]
+            group.update(bias_correction=True, weight_decay=decay)
+
+    source = shutil.copytree(saved[0] / "stage-3", tmp_path / "source")
+    edit("*pp_rank_0*optim*", as_fused_adam)(source)
+    edit("*pp_rank_0*model*", lambda state: state["ds_config"].update(optimizer=configured))(source)
+    assert run_import(source, tmp_path / "ours") == (0 if expected else 1)
+    if expected:
+        assert Reader(tmp_path / "ours").state("players")["generator"]["class"].endswith(f".{expected}")
+
+
 def test_an_output_is_replaced_only_by_force(saved, tmp_path):
     (output := tmp_path / "ours").write_text("mine")
     assert run_import(saved[0] / "stage-1", output) == 1
