@@ -10,8 +10,9 @@ from parity import SMALL, STAGES, assert_same, assert_same_optimizer, assert_sam
 from plain_fp16 import FP16, TINY, PlainFp16, deepspeeds_scaler, tiny_loss, tiny_optimizers, update_scale
 from plain_torch import batches
 from pytorch_lightning.plugins import HalfPrecision
+from safetensors.torch import load_file
 
-import gan_zero
+from gan_zero.cli import main
 from gan_zero.core import state_of
 from gan_zero.zero.settings import Settings
 
@@ -188,6 +189,8 @@ def test_a_run_resumes_bit_for_bit_at_another_stage_and_exports_its_masters(rank
             train(zero, model, range(2, COUNT), device)
             assert_equals(zero, model, plain)
         zero.save(tmp_path / "end")
-        assert_same(dict(gan_zero.load_weights(tmp_path / "end")), dict(plain.masters.state_dict()))
+        return dict(plain.masters.cpu().state_dict())
 
-    ranks.on(device, 2).run(job)
+    masters = ranks.on(device, 2).run(job)[0]
+    assert main(["export", str(tmp_path / "end"), str(tmp_path / "end.safetensors")]) == 0
+    assert_same(load_file(tmp_path / "end.safetensors"), masters)

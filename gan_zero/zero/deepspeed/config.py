@@ -155,7 +155,7 @@ def _validated(config_class: Any, key: str, values: Mapping[str, Any]) -> Any:
 def _zero_fields(config: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(config.get(_ZERO), bool):
         return {"stage": read_zero_config_deprecated(config)["stage"]}
-    values = {}
+    values: dict[str, Any] = {}
     for key, value in (section := _section(config, _ZERO, _ZERO_SPELLINGS)).items():
         if (name := _ZERO_SPELLINGS[key]) in _SIZES:
             least = int(name == "reduce_bucket_size")

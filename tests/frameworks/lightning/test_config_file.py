@@ -73,6 +73,16 @@ def test_an_fp16_file_trains_clips_and_resumes(ranks, stage, tmp_path):
     ranks(2).run(job)
 
 
+def test_an_auto_fp16_section_gives_16_mixed_its_loss_scale(ranks):
+    def job():
+        plugin = pl.plugins.MixedPrecision("16-mixed", "cpu")
+        config = {"fp16": {"enabled": "auto", "initial_scale_power": 5, "loss_scale_window": 2}}
+        (run := trainer_with(config, plugins=[plugin])).fit(Scheduled(), loader(batches(5)))
+        return [player.own_scale.scale for player in run.strategy.sharded.players.values()]
+
+    assert ranks(1).run(job) == [[2**7, 2**7]]  # It doubles at the third update and the fifth.
+
+
 class ClippedByHand(Manual):
     def on_before_optimizer_step(self, optimizer):
         assert torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.02) > 0.02
