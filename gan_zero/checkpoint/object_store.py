@@ -77,6 +77,14 @@ class ObjectStore:
     def refuse_dead_end(self, path: Url) -> None:
         with naming("read", path):
             path.require_bucket()
+            # In this order, since a save has its marker from before its first shard until after its manifest.
+            has_shards = any((path / shards).sizes() for shards in markers.find_shards(path))
+            is_unmarked = has_shards and not any(marker.is_for(path) for marker in markers.find_markers(path))
+            if is_unmarked and not (path / MANIFEST).is_file():
+                raise CheckpointError(
+                    f"{path} has shards but no {MANIFEST}, and no save was killed there. Finish copying it, or resume "
+                    "from another checkpoint by its path. To start from step 0, delete it."
+                )
 
     def resolve(self, path: Url) -> Url:
         return path

@@ -224,12 +224,14 @@ class Reader:
         step, file_size = self._manifest.chunk_bytes, self._manifest.files[name].size
         stop = offset + size
         with contextlib.ExitStack() as stack:
-            file, scratch = None, bytearray()
+            file: _File | None = None
+            scratch = bytearray()
             for index in range(offset // step, -(-stop // step)):
                 first, length = index * step, min(step, file_size - index * step)
                 chunk = self._recall(name, index)
                 if chunk is None:
-                    file = file or stack.enter_context(self._open(name, offset, stop))
+                    if file is None:
+                        stack.enter_context(file := self._open(name, offset, stop))
                     # A chunk that this read only partly uses holds neighbours, which are likely to be read soon.
                     shared = first < offset or first + length > stop
                     if shared or len(scratch) != length:

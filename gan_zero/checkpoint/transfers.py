@@ -87,7 +87,8 @@ class Downloads:
                 self._fetch(name, self._choose(*key, needed=-(-(stop - offset) // self._step)))
             self._chunks.move_to_end(key)
             chunk = self._chunks[key]
-            if start <= offset and offset + len(chunk) <= stop:  # No other read will want it.
+            # No other read will want a chunk that this one uses up. But a small file of state is read many times.
+            if start <= offset and offset + len(chunk) <= stop and self.size(name) > self._step:
                 del self._chunks[key]
             while len(self._chunks) > self._room:
                 self._chunks.popitem(last=False)

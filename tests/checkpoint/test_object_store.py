@@ -215,6 +215,29 @@ def test_an_error_of_the_store_on_one_rank_is_raised_on_all_and_keeps_a_checkpoi
         assert all("out of order" in str(error) and step == 1 for error, step in results[2:]), results
 
 
+def test_a_download_that_fails_on_one_rank_at_any_point_of_a_load_raises_on_all(ranks, s3):
+    def work():
+        def refuse(method, _):
+            if method == "get_object" and dist.get_rank() == 1 and next(counter) == len(errors):
+                raise RuntimeError("out of order")
+
+        errors = []
+        model = torch.nn.Linear(3, 4)
+        zero = GANZero(model, {"critic": torch.optim.Adam(model.parameters())}, stage=2)
+        zero.ema("", decay=0.5)
+        zero.run({"phases": [{"name": "critic"}]}, {"critic": lambda batch: model(batch).sum()}, torch.ones(3))
+        zero.save(s3.url)
+        while not errors or "out of order" in str(errors[-1]):
+            counter = itertools.count()
+            with requests(refuse):
+                errors.append(error_of(zero.load, s3.url))
+        zero.close()
+        return errors
+
+    for found in ranks(2).run(s3.run, work, timeout=120):
+        assert len(found) > 6 and found[-1] is None, found
+
+
 def test_a_commit_whose_answer_is_lost_keeps_its_shards(s3):
     def lose_answer(self, data, scratch, original=Url.write_at_once):
         original(self, data, scratch)

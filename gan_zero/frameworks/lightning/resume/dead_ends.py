@@ -62,6 +62,9 @@ def _places_of_the_last(trainer: Any) -> Iterator[str]:
     yield from _on_exception(trainer)
     for saver, folder in _savers(trainer):
         yield folder
+        if is_url(folder):
+            yield from on_stores.named_last(saver, folder)
+            continue
         names = f"{glob.escape(os.path.join(folder, saver.CHECKPOINT_NAME_LAST))}*{saver.FILE_EXTENSION}"
         yield from glob.glob(names)
         yield from (path.rpartition(REPLACED_SUFFIX)[0] for path in glob.glob(f"{names}{REPLACED_SUFFIX}*"))

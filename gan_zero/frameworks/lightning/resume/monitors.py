@@ -204,7 +204,8 @@ class Saver(private.SaverHooks):
         self._unwanted = [path for path in unwanted if path in self._linked]
         for path in unwanted:
             if path not in self._linked:
-                self.remove_at_once(trainer, path)
+                with trainer.strategy.group.together("removing a checkpoint", error_type=CheckpointError):
+                    self.remove_at_once(trainer, path)
 
     def link_to_last(self, trainer: Any, filepath: str, linkpath: str) -> None:
         with trainer.strategy.group.together("linking the last checkpoint"):

@@ -10,13 +10,11 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-import fsspec
-
 from gan_zero.checkpoint import is_checkpoint
 from gan_zero.checkpoint.errors import naming
 from gan_zero.checkpoint.manifest import MANIFEST
 from gan_zero.checkpoint.paths import locate
-from gan_zero.checkpoint.url import is_url
+from gan_zero.checkpoint.url import Url, is_url
 
 _SLURM_NAME = re.compile(r"hpc_ckpt_(\d+)\.ckpt")
 
@@ -39,16 +37,19 @@ def matching(folder: str, pattern: str) -> list[str]:
         return [str(path) for path in locate(folder).glob(pattern)]
 
 
+def named_last(saver: Any, folder: str) -> list[str]:
+    return matching(folder, f"{glob.escape(saver.CHECKPOINT_NAME_LAST)}*{glob.escape(saver.FILE_EXTENSION)}")
+
+
 def last_paths(saver: Any, folder: str) -> set[str]:
-    pattern = f"{glob.escape(saver.CHECKPOINT_NAME_LAST)}*{glob.escape(saver.FILE_EXTENSION)}"
-    return set(filter(is_taken, matching(folder, pattern)))
+    return set(filter(is_taken, named_last(saver, folder)))
 
 
 def newest(paths: Iterable[str]) -> str | None:
     def saved_at(path: str) -> float:
-        fs, key = fsspec.url_to_fs(os.path.join(path, MANIFEST) if is_checkpoint(path) else path)
-        fs.invalidate_cache()
-        return fs.modified(key).timestamp()
+        with naming("read", path):
+            file = locate(path) / MANIFEST if is_checkpoint(path) else locate(path)
+            return file.modified().timestamp() if isinstance(file, Url) else file.stat().st_mtime
 
     # A store's times have whole seconds. Of two from the same second, last-v1.ckpt is later than last.ckpt.
     return max(paths, key=lambda path: (saved_at(path), len(path), path), default=None)

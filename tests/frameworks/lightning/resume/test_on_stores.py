@@ -13,11 +13,11 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.plugins.environments import SLURMEnvironment
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 from resume_kit import EXACT, GAN, Run, assert_continues, plain_loader, trainer
-from s3_server import s3, s3_server  # noqa: F401
+from s3_server import requests, s3, s3_server  # noqa: F401
 
 from gan_zero import CheckpointError, load_metadata, load_weights
-
-KILLED = "shards-0123456789abcdef/rank-0.pt"  # What a first save leaves if it is killed.
+from gan_zero.checkpoint.paths import locate
+from gan_zero.checkpoint.storage import storage_of
 
 
 class Scored(GAN):
@@ -33,6 +33,12 @@ class Stopped(GAN):
         super().on_train_batch_end(*args)
         if self.global_step == 2:
             signal.raise_signal(signal.SIGTERM)
+
+
+def begin_save(url):
+    """Returns what a first save leaves if it is killed."""
+    (shard := storage_of(path := locate(url)).begin(path).shards / "rank-0.pt").write_bytes(b"half")
+    return shard
 
 
 def names(s3, folder=None):
@@ -52,9 +58,9 @@ def test_top_k_and_last_resume_exactly_from_a_store(ranks, s3, tmp_path):
         assert resumed.trainer.ckpt_path == f"{s3.url}/last.ckpt"
         return resumed.state()["weights"]
 
-    s3.fs.pipe_file(f"{s3.url}/last.ckpt/{KILLED}", b"half")
+    killed = begin_save(f"{s3.url}/last.ckpt")
     weights = ranks(2).run(s3.run, check, timeout=120)[0]
-    assert names(s3) == ["last.ckpt", "step=2.ckpt", "step=4.ckpt"] and f"last.ckpt/{KILLED}" not in s3.objects()
+    assert names(s3) == ["last.ckpt", "step=2.ckpt", "step=4.ckpt"] and not killed.exists()
     assert not list(tmp_path.iterdir())
 
     def load():
@@ -111,7 +117,7 @@ def test_a_signal_saves_to_the_root_and_slurm_resumes_from_the_newest_whole_chec
         with pytest.raises(SIGTERMException):
             Run(s3.url, module=Stopped, max_steps=3)
         assert load_metadata(f"{s3.url}/last.ckpt")["global_step"] == 2
-        s3.fs.pipe_file(f"{s3.url}/hpc_ckpt_2.ckpt/{KILLED}", b"half")
+        begin_save(f"{s3.url}/hpc_ckpt_2.ckpt")
         paths = []
         for _ in range(2):
             fresh = trainer(s3.url, max_steps=1)
@@ -124,12 +130,22 @@ def test_a_signal_saves_to_the_root_and_slurm_resumes_from_the_newest_whole_chec
     assert ranks(1).run(s3.run, check, disposable=True) == [[None, f"{s3.url}/hpc_ckpt_1.ckpt"]]
 
 
-def test_a_missing_bucket_stops_the_run_before_its_first_step(ranks, s3, tmp_path):
-    def check():
-        for resume in (None, "last"):
-            run = trainer(tmp_path, callbacks=[ModelCheckpoint("s3://missing/run", save_last=True)], max_steps=1)
-            with pytest.raises(CheckpointError, match=r'The bucket "missing" .* does not exist'):
-                run.fit(GAN(), plain_loader(), ckpt_path=resume)
-            assert run.global_step == 0
+def test_a_missing_bucket_a_partial_copy_and_a_failed_removal_raise_on_all_ranks(ranks, s3, tmp_path):
+    def refuse_removal(method, arguments):
+        if method == "delete_object" and arguments["Key"].endswith("manifest.json"):
+            raise PermissionError("may not delete")
 
+    def check():
+        for folder, resume, message, step in [
+            ("s3://missing/run", None, 'The bucket "missing" .* does not exist', 0),
+            ("s3://missing/run", "last", 'The bucket "missing" .* does not exist', 0),
+            (f"{s3.url}/copied", "last", "has shards but no manifest.json", 0),
+            (f"{s3.url}/kept", None, "Could not remove .* may not delete", 2),
+        ]:
+            run = trainer(tmp_path, callbacks=[ModelCheckpoint(folder, every_n_train_steps=1)], max_steps=3)
+            with requests(refuse_removal), pytest.raises(CheckpointError, match=message):
+                run.fit(GAN(), plain_loader(), ckpt_path=resume)
+            assert run.global_step == step
+
+    s3.fs.pipe_file(f"{s3.url}/copied/last.ckpt/shards-0123456789abcdef/rank-0.pt", b"copied")
     ranks(2).run(s3.run, check)
