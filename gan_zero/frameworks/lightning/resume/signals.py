@@ -174,6 +174,7 @@ class _ShieldedStart:
 
 
 def _start_worker(start: Callable[[int], None] | None, requeue_signal: int | None, worker: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # A terminal sends Ctrl-C to the workers too. The rank answers it.
     if requeue_signal is not None:
         signal.signal(requeue_signal, signal.SIG_IGN)
     if hasattr(signal, "sigwaitinfo"):

@@ -92,6 +92,25 @@ def test_workers_outlive_a_signal_to_the_whole_job_and_a_handler_of_the_users_st
     assert step_of(tmp_path / "last.ckpt") == 2
 
 
+def test_workers_outlive_a_ctrl_c_that_the_user_turns_into_sigterm(ranks, tmp_path):
+    def check():
+        def convert(*args):  # Late, so that the worker lacks the handler, as a spawned one does.
+            signal.signal(signal.SIGINT, lambda *_: signal.raise_signal(signal.SIGTERM))
+
+        def look(trainer, *args):
+            (worker,) = trainer.train_dataloader._iterator._workers
+            worker.join(0.5 * (trainer.global_step == 2))
+            assert worker.is_alive()
+
+        loader = DataLoader(Points(40), 2, num_workers=1, persistent_workers=True)
+        hooks = pl.callbacks.LambdaCallback(on_train_batch_start=convert, on_train_batch_end=look)
+        send = Send("on_train_batch_start", 1, rank=0, number=signal.SIGINT, workers=True)
+        stopped(tmp_path, loader=lambda: loader, callbacks=[hooks, send], max_steps=9)
+
+    ranks(1).run(check)
+    assert step_of(tmp_path / "last.ckpt") == 2
+
+
 def enter_slurm(folder, scontrol_status):
     """The environment of `srun`, with an `scontrol` that only writes down its arguments."""
     rank = str(dist.get_rank())
