@@ -18,7 +18,7 @@ QUICK := tests/test_architecture.py tests/schedule tests/comm/test_group.py test
 	tests/memory/test_out_of_memory.py tests/frameworks/lightning/test_strategy.py \
 	tests/frameworks/lightning/resume/test_format_1_run.py tests/cli/test_schedule_command.py
 
-.PHONY: install demo test test-quick test-cuda lint benchmark gpu gpu-rehearsal
+.PHONY: install s3-server demo test test-quick test-cuda lint benchmark gpu gpu-rehearsal
 
 install: $(VENV)/installed
 
@@ -28,6 +28,12 @@ $(VENV)/installed: pyproject.toml
 	$(BIN)/pip install "$(TORCH)"
 	DS_BUILD_OPS=0 $(BIN)/pip install "$(TORCH)" -e ".[dev]"
 	touch $@
+
+# SeaweedFS, the S3 server that the tests of object stores start. Without it, they skip.
+s3-server: build/seaweedfs/bin/weed
+
+build/seaweedfs/bin/weed:
+	micromamba create -y -p $(CURDIR)/build/seaweedfs -c conda-forge seaweedfs
 
 demo: install
 	$(BIN)/python examples/stylegan/train.py --data digits --outdir runs/demo --stage 2 \

@@ -68,7 +68,8 @@ class OwnLoop:
             snapshot.state[_SECTION] = {"iteration": self.iteration, "averaged": averaged}
 
     def restore(self, reader: Reader) -> None:
-        saved = reader.state(_SECTION) if _SECTION in reader.sections else _from_trainer(reader)
+        with self._state.group.together("loading the iteration count", error_type=CheckpointError):
+            saved = reader.state(_SECTION) if _SECTION in reader.sections else _from_trainer(reader)
         self._turn.number, self._averaged, self._loaded = saved["iteration"], saved["averaged"], reader
         for average in self._averages:
             average.restore(reader, self._averaged.get(average.label or "", 0))

@@ -20,7 +20,7 @@ import s3fs
 from processes import ROOT
 
 BUCKET = "runs"
-INSTALL = "micromamba create -y -p build/seaweedfs -c conda-forge seaweedfs"
+INSTALL = "micromamba create -y -p ./build/seaweedfs -c conda-forge seaweedfs"
 _KEY, _SECRET = "dummy-key", "dummy-secret"
 _PORTS = [f"{service}.port{kind}" for service in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
 
