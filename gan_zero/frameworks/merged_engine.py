@@ -125,7 +125,7 @@ class MergedEngine:
             if coordinator_of(model) is None:
                 for param in itertools.islice(filter(is_shardable, model.parameters()), 1):
                     self._coordinator.add(param, "the first parameter", offloaded=False)
-        options = self._options | _present_names(self.settings, model)
+        options: dict[str, Any] = self._options | _present_names(self.settings, model)
         self._zero = GANZero(model, players, device=self._device, **options)
         state_of(self._zero).use_loss_scale(self.loss_scale)
 

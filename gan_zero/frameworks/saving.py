@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gan_zero import torch_private
-from gan_zero.checkpoint import CheckpointError, Reader, optimizer_states
+from gan_zero.checkpoint import CheckpointError, Reader, is_checkpoint, optimizer_states
 from gan_zero.checkpoint.paths import PathLike
 from gan_zero.core import loop_of, state_of
 from gan_zero.frameworks.merged_engine import MergedEngine
@@ -97,11 +97,14 @@ class Checkpoint:
             loop_of(engine.current()).restore(reader)
 
 
-def wait_for_save(engine: MergedEngine, what: str) -> None:
-    """Collective, before looking at the disk."""
+def find(engine: MergedEngine, what: str, choose: Callable[[], PathLike]) -> tuple[PathLike, bool]:
+    """Collective: the path to load, chosen once any save has ended, and whether that is a checkpoint of ours."""
     with engine.group.together(what):
         if (state := engine.state) is not None:
             state.writer.wait()
+    with engine.group.together(what):
+        is_ours = is_checkpoint(path := choose())
+    return path, bool(engine.group.agree(what, is_ours))
 
 
 @contextlib.contextmanager
@@ -126,7 +129,7 @@ def _joined(networks: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
         if not isinstance(name, str) or not name or "." in name:
             raise ValueError(f"A network is saved under a string without dots, not under {name!r}. Rename that key.")
         entries.update((f"{name}.{key}", value) for key, value in part.items())
-        own = {"": {}} | dict(torch_private.metadata_of(part) or {})
+        own: dict[str, Any] = {"": {}} | dict(torch_private.metadata_of(part) or {})
         metadata.update((f"{name}.{path}" if path else name, entry) for path, entry in own.items())
     torch_private.set_metadata(entries, metadata)
     return entries

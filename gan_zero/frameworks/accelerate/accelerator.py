@@ -161,8 +161,8 @@ class Accelerator(Checkpointing):
 
     def _by_optimizer(self, parameters: Iterable[Tensor] | Tensor) -> dict[Any, list[Tensor]]:
         """`None` stands for those in no optimizer, of which the frozen ones are left out."""
-        state, found = self._engine.state, collections.defaultdict(list)
-        if state is not None:
+        found: dict[Any, list[Tensor]] = collections.defaultdict(list)
+        if (state := self._engine.state) is not None:
             state.follow()
         for param in [parameters] if isinstance(parameters, Tensor) else parameters:
             if state is not None and (slot := state.slots.get(param)) is not None and slot.player is not None:

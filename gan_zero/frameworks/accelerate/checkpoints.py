@@ -14,7 +14,8 @@ import accelerate
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gan_zero.checkpoint import CheckpointError, is_checkpoint
+from gan_zero.checkpoint import CheckpointError
+from gan_zero.checkpoint.url import is_url
 from gan_zero.frameworks import saving
 from gan_zero.frameworks.accelerate.numbered_checkpoints import NumberedCheckpoints
 from gan_zero.frameworks.merged_engine import MergedEngine
@@ -33,6 +34,10 @@ class Checkpointing(accelerate.Accelerator):
     """All that accelerate spreads over several files goes into one checkpoint, which is committed at once."""
 
     _engine: MergedEngine
+    _models: list[nn.Module]
+    _optimizers: list[Any]
+    _schedulers: list[Any]
+    gradient_accumulation_steps: int
     _is_in_hook = False  # There, one rank may read sharded weights alone.
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
@@ -68,12 +73,12 @@ class Checkpointing(accelerate.Accelerator):
             if numbered is not None and project.total_limit is not None and self.is_main_process:
                 numbered.prune(project.total_limit, project.iteration)
         project.iteration += 1
-        return output_dir if "://" in os.fspath(output_dir) else Path(output_dir)
+        return output_dir if is_url(output_dir) else Path(output_dir)
 
     def _contents(self, output_dir: Any) -> saving.Contents:
         weights = [state_dict_of(model) for model in self._models]
         if hooks := list(self._save_model_state_pre_hook.values()):
-            if "://" not in os.fspath(output_dir):
+            if not is_url(output_dir):
                 os.makedirs(output_dir, exist_ok=True)
             with patched(self, _is_in_hook=True):
                 for hook in hooks:
@@ -85,12 +90,11 @@ class Checkpointing(accelerate.Accelerator):
 
     def load_state(self, input_dir: Any = None, load_kwargs: dict[str, Any] | None = None, **options: Any) -> None:
         engine, project, group = self._engine, self.project_configuration, self._engine.group
-        saving.wait_for_save(engine, _LOAD)
         if input_dir is None and not project.automatic_checkpoint_naming:
             raise ValueError("Pass `input_dir`, or turn on `automatic_checkpoint_naming`.")
-        with group.together(_LOAD):
-            input_dir = NumberedCheckpoints(self.project_dir).newest() if input_dir is None else input_dir
-        if not group.agree(_LOAD, is_checkpoint(input_dir)):  # It is stock accelerate's.
+        choose = NumberedCheckpoints(self.project_dir).newest if input_dir is None else lambda: input_dir
+        input_dir, is_ours = saving.find(engine, _LOAD, choose)
+        if not is_ours:
             with contextlib.ExitStack() as stack:
                 for model in self._models:  # safetensors looks at them, and refuses a weight in a flat buffer.
                     stack.enter_context(patched(model, state_dict=functools.partial(_separately, model.state_dict)))

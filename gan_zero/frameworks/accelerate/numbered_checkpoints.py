@@ -2,29 +2,30 @@
 
 import os
 import re
+import shutil
 
-import fsspec
 from accelerate.utils import RNG_STATE_NAME
 
 from gan_zero.checkpoint import CheckpointError, is_checkpoint, remove
+from gan_zero.checkpoint.paths import Location, PathLike, locate, revalidate
+from gan_zero.checkpoint.url import Url
 
 
 class NumberedCheckpoints:
     """A folder counts only once its save is complete: a hook's files come first, and a job may be killed after them."""
 
-    def __init__(self, project_dir: str | os.PathLike[str] | None) -> None:
+    def __init__(self, project_dir: PathLike | None) -> None:
         if project_dir is None:
             raise ValueError("`automatic_checkpoint_naming` needs a folder. Pass `project_dir`.")
         self._root = os.path.join(project_dir, "checkpoints")
-        self._files, self._place = fsspec.core.url_to_fs(self._root)
 
     def path(self, number: int) -> str:
         return os.path.join(self._root, f"checkpoint_{number}")
 
     def is_complete(self, number: int) -> bool:
-        """Stock accelerate writes its random states last."""
-        path = self.path(number)
-        return is_checkpoint(path) or self._files.exists(os.path.join(path, f"{RNG_STATE_NAME}_0.pkl"))
+        """Stock accelerate's have no manifest, and get their random states after the weights and the optimizers."""
+        folder = locate(self.path(number))
+        return is_checkpoint(folder) or (folder / f"{RNG_STATE_NAME}_0.pkl").exists()
 
     def newest(self) -> str:
         if (number := next(filter(self.is_complete, reversed(self._numbers())), None)) is None:
@@ -35,13 +36,25 @@ class NumberedCheckpoints:
         """Keep the newest `limit` complete ones, and the one that has just been saved or is being saved."""
         numbers = self._numbers()
         kept = [number for number in numbers if self.is_complete(number)][-max(limit, 1) :]
-        for path in (self.path(number) for number in numbers if kept and number < kept[0] and number != saved):
-            if is_checkpoint(path):
-                remove(path)
-            if self._files.exists(path):
-                self._files.rm(path, recursive=True)
+        for folder in (locate(self.path(number)) for number in numbers if kept and saved != number < kept[0]):
+            if is_checkpoint(folder):
+                remove(folder)
+            _delete(folder)
 
     def _numbers(self) -> list[int]:
-        self._files.invalidate_cache()
-        paths = self._files.ls(self._place, detail=False) if self._files.isdir(self._place) else []
-        return sorted(int(found[1]) for path in paths if (found := re.search(r"/checkpoint_(\d+)/?$", path)))
+        revalidate((root := locate(self._root)) / "checkpoint_0")
+        names = (folder.name for folder in root.glob("checkpoint_*"))
+        return sorted(int(found[1]) for name in names if (found := re.fullmatch(r"checkpoint_(0|[1-9]\d*)", name)))
+
+
+def _delete(path: Location) -> None:
+    """Whatever the hooks have written there."""
+    if not isinstance(path, Url):
+        if path.is_dir():
+            shutil.rmtree(path)
+    elif path.is_file():
+        path.unlink()
+    else:
+        for entry in path.glob("*"):
+            _delete(entry)
+        path.rmdir()

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Literal
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gan_zero.checkpoint import is_checkpoint
 from gan_zero.core import GANZero
 from gan_zero.frameworks import saving
 from gan_zero.frameworks.lightning import private
@@ -214,7 +213,7 @@ class Strategy(DDPStrategy):
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: dict[str, _Filter] | None = None
     ) -> None:
         if storage_options is not None:
-            raise TypeError("`FabricStrategy` takes no `storage_options`. Configure the store through fsspec.")
+            raise TypeError("FabricStrategy takes no `storage_options`. Set a store's options in `fsspec.config`.")
         if self._engine.state is None:  # Nothing is set up, so this is Fabric's ordinary file.
             super().save_checkpoint(path, state, filter=filter)
         else:
@@ -223,8 +222,8 @@ class Strategy(DDPStrategy):
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        saving.wait_for_save(self._engine, what := "fabric.load(path)")
-        if not self._engine.group.agree(what, is_checkpoint(path)):
+        _, is_ours = saving.find(self._engine, what := "fabric.load(path)", lambda: path)
+        if not is_ours:
             return super().load_checkpoint(path, state, strict, weights_only)
         if not isinstance(state, Mapping | None):
             raise ValueError(f"{path} holds several entries. Name the one to load: `fabric.load(path, {{key: obj}})`.")

@@ -1,6 +1,7 @@
 """`save_state`, `load_state` and whole weights, with `gan_zero.Accelerator`."""
 
 import os
+from fractions import Fraction
 
 import pytest
 import safetensors.torch
@@ -10,6 +11,7 @@ from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration
 from accelerate_scripts import forget_accelerate, make, prepared, train  # noqa: F401
 from adapted_gans import GAN, assert_identical, values_of
 from parity import SMALL, assert_same
+from s3_server import s3, s3_server  # noqa: F401
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -65,9 +67,15 @@ def test_a_run_resumes_exactly_and_on_another_layout(ranks, tmp_path):
         with pytest.warns(UserWarning, match="loaders start from their first batch"):
             accelerator.load_state(tmp_path)
         found = go_on(accelerator, gan, 0, 0)
-        accelerator.register_for_checkpointing(Counter())
+        accelerator.register_for_checkpointing(pickled := Counter(Fraction(1, 3)))
         with pytest.raises(gan_zero.CheckpointError, match="has 1 registered objects, and this script 2"):
             accelerator.load_state(tmp_path)
+        accelerator.save_state(tmp_path)
+        pickled.count = 0
+        with pytest.raises(gan_zero.CheckpointError, match="weights_only=False"):
+            accelerator.load_state(tmp_path)
+        accelerator.load_state(tmp_path, load_kwargs={"weights_only": False})
+        assert pickled.count == Fraction(1, 3)
         return found
 
     saved = ranks(2).run(on_two)[0]
@@ -171,8 +179,28 @@ def test_automatic_naming_prunes_after_a_save_and_passes_over_a_killed_one(ranks
         with pytest.raises(ValueError, match="exists already"):
             accelerator.save_state()
 
-    ranks(2).run(script, tmp_path / "at once", [10])
+    ranks(2).run(script, tmp_path / "run[1]", [10])
     ranks(2).run(script, tmp_path / "in the background", [9, 10], async_save=True)
+
+
+def test_automatic_naming_works_on_an_object_store(ranks, s3):  # noqa: F811
+    def start(seed):
+        project = ProjectConfiguration(s3.url, automatic_checkpoint_naming=True, total_limit=1)
+        gan = prepared(accelerator := make(3, project_config=project), gan=GAN(seed))
+        accelerator.register_save_state_pre_hook(lambda models, weights, url: s3.fs.pipe_file(f"{url}/a/notes", b"x"))
+        return accelerator, gan
+
+    def script():
+        accelerator, gan = start(seed=0)
+        accelerator.save_state()
+        train(accelerator, gan, last=1)
+        assert accelerator.save_state() == f"{s3.url}/checkpoints/checkpoint_1"
+        accelerator, resumed = start(seed=1)
+        accelerator.load_state()
+        assert_identical(values_of(resumed), values_of(gan))
+
+    ranks(2).run(s3.run, script)
+    assert {name.split("/")[1] for name in s3.objects()} == {"checkpoint_1"}
 
 
 def test_whole_weights_are_saved_complete_and_stay_tied(ranks, tmp_path):

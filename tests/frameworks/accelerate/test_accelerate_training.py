@@ -42,13 +42,19 @@ def test_one_process_trains_as_plain_torch_does(ranks):
     ranks(1).run(lambda: [bool(check(make(stage), CALLS[1])) for stage in (2, 3)])
 
 
-def test_options_name_the_models_by_their_order(ranks):
+def test_the_options_of_gan_zero_apply(ranks):
     def script():
         options = {"keep_whole": ["model_1", "model_2.0"], "offload_parameters": ["model_0"], "offload_optimizer": True}
         gan = check(make(3, **options), CALLS[1])
         whole = ["Sharded" not in repr(layer.weight) for layer in (gan.g[0], gan.teacher[0], gan.d[0], gan.d[2])]
         assert whole == [False, True, True, False]
-        check(make(3, shard_size=1))
+        accelerator = make(3, shard_size=1)
+        with gan_zero.GANZero.init_sharded(accelerator.device, shard_size=1):
+            gan = GAN()
+        check(accelerator, CALLS[1], gan)
+        accelerator.free_memory()
+        with pytest.raises(RuntimeError, match="can't step after"):
+            gan.opt_g.step()
         with pytest.raises(ValueError, match='Write "model_0" for the first'):
             make(3, keep_whole=["teacher"])
         gan = prepared(accelerator := make(3, keep_whole=["model_3"]))

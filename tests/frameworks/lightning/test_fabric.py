@@ -48,7 +48,7 @@ def in_pairs(fabric, gan):
 def one_by_one(fabric, gan):
     gan.d = fabric.setup_module(gan.d)
     gan.opt_g, gan.opt_d = fabric.setup_optimizers(gan.opt_g, gan.opt_d)
-    gan.teacher, gan.g = fabric.setup_module(gan.teacher), fabric.setup_module(gan.g)
+    gan.teacher, gan.g = fabric.setup_module(gan.teacher), fabric.setup_module(gan.g, move_to_device=False)
     return gan
 
 
@@ -159,7 +159,7 @@ def test_precision_plugins_mean_what_they_do_under_ddp(ranks):
     ranks(2).run(compare)
 
 
-def fp16_beside_ddp(device):
+def fp16_beside_ddp(device, folder):
     def script(stage):
         scaler = torch.amp.GradScaler(device, init_scale=2.0**20, growth_interval=3)
         fabric = make(stage, device, plugins=MixedPrecision("16-mixed", device, scaler))
@@ -174,21 +174,25 @@ def fp16_beside_ddp(device):
             fabric.backward(gan.g_loss(z))
             gan.opt_g.step()
             scales.append(fabric.strategy.precision.scaler.get_scale())
+        fabric.save(folder / str(stage), {"opt_g": gan.opt_g})
         return scales, values_of(gan)
 
     expected = script("ddp")
     assert min(expected[0]) < 2.0**20 and all(expected[1][1])
     assert_same(script(3), expected)
+    gan = in_pairs(fabric := make(2, device, plugins=MixedPrecision("16-mixed", device)), GAN())
+    fabric.load(folder / "3", {"opt_g": gan.opt_g})
+    assert fabric.strategy.precision.scaler.get_scale() == expected[0][-1] != 2.0**16
 
 
-def test_fp16_skips_and_scales_as_under_ddp(ranks):
-    ranks(2).run(fp16_beside_ddp, "cpu")
+def test_fp16_skips_and_scales_as_under_ddp(ranks, tmp_path):
+    ranks(2).run(fp16_beside_ddp, "cpu", tmp_path)
 
 
 @pytest.mark.gpu
-def test_on_gpus(ranks):
-    ranks(2, backend="nccl").run(fp16_beside_ddp, "cuda", timeout=200)
-    ranks(2, backend="nccl").run(lambda: check(fabric := make(2, "cuda"), one_by_one(fabric, GAN())), timeout=200)
+def test_on_gpus(ranks, tmp_path):
+    ranks(2, backend="nccl").run(fp16_beside_ddp, "cuda", tmp_path, timeout=200)
+    ranks(2, backend="nccl").run(lambda: check(fabric := make(3, "cuda"), one_by_one(fabric, GAN())), timeout=200)
 
 
 def state_of_run(gan, **more):
