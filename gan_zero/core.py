@@ -49,11 +49,12 @@ class GANZero:
         offload_parameters: Keep the shards of all weights in host memory, or those of the named submodules. Stage 3.
         keep_whole: The names of submodules whose weights stay whole at stage 3.
         shard_size: Shard within each run of this many ranks, or within each "node", and replicate across them.
-        deepspeed_config: Bucket and prefetch sizes, as a mapping or a file in DeepSpeed's JSON shape.
+        deepspeed_config: A DeepSpeed config, as a file or a mapping.
         async_save: `save` returns once the shard is copied to the host, and writes it in the background.
         collective_timeout: A limit in seconds on the wait for a silent rank, or for one to enter a save, `gathered`
             and the like. By default, the process group's timeout is the only limit.
-        precision: One of "32-true", "bf16-mixed", "16-mixed", "bf16-true" and "64-true".
+        precision: One of "32-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true" and "64-true". By default,
+            that of `deepspeed_config`, or else "32-true".
         device: Where this rank trains. By default, where the model is.
         process_group: The ranks that train this model together. By default, all.
     """

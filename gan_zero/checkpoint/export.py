@@ -15,7 +15,7 @@ from gan_zero.checkpoint.storage import atomic_file
 
 def export(
     reader: Reader,
-    output: PathLike,
+    path: PathLike,
     *,
     submodule: str | None = None,
     ema: bool | str = False,
@@ -24,7 +24,7 @@ def export(
     progress: bool = False,
 ) -> None:
     """Write weights (`.safetensors`, `.pt`, `.pth`) or a Lightning checkpoint (`.ckpt`), whole or not at all."""
-    output = locate(output)
+    output = locate(path)
     if output.suffix not in (".safetensors", ".pt", ".pth", ".ckpt"):
         raise CheckpointError(
             f"Can't tell the format from the name {output.name}. End it in .safetensors or .pt for weights, "

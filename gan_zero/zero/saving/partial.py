@@ -18,7 +18,7 @@ def players_fit(state: ShardedState, reader: Reader) -> bool:
     return True
 
 
-def load_by_parameter_name(player: Player, found: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
+def load_by_parameter_name(player: Player, found: Mapping[str, Any], saved: dict[str, Any]) -> bool:
     """Collective. `found` describes the saved player, and `saved` is its state dict. Returns whether they fit.
 
     A parameter that is new to the optimizer starts without state.

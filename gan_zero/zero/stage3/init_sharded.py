@@ -129,7 +129,8 @@ class _Builder:
     def stop_watching(self) -> None:
         for _, module in self._alive():
             if type(params := own_parameters(module)) is _WatchedParameters:
-                params.on_write = params.on_copy = lambda *_: None  # A shallow copy of the module shares it.
+                # A shallow copy of the module shares it.
+                params.on_write, params.on_copy = lambda name, before: None, lambda: None
                 set_own_parameters(module, dict(params))
 
     def shard_the_rest(self) -> None:

@@ -34,11 +34,11 @@ def releasing_mapped_files() -> Iterator[Callable[[], None]]:
     if not _PAGE_MAP.exists():
         yield lambda: None
         return
-    storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+    storages: weakref.WeakSet[Any] = weakref.WeakSet()
     from_file, as_array = torch.UntypedStorage.from_file, torch.asarray
     thread, lowest = threading.current_thread(), _resident_file_bytes()
 
-    def map_file(*args: Any, **kwargs: Any) -> torch.UntypedStorage:
+    def map_file(*args: Any, **kwargs: Any) -> Any:
         storage = from_file(*args, **kwargs)
         if threading.current_thread() is thread:
             storages.add(storage)
