@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 from gan_zero.core import GANZero
 from gan_zero.frameworks.accelerate import launch_config
 from gan_zero.frameworks.accelerate.checkpoints import Checkpointing
-from gan_zero.frameworks.lightning.strategy.precision import Scaler, read_loss_scale
 from gan_zero.frameworks.merged_engine import MergedEngine, check_options
+from gan_zero.frameworks.scaler import Scaler, read_loss_scale
 from gan_zero.zero.settings import DeepSpeedConfig
 
 _MIXED_PRECISION = {"bf16-true": "bf16", "bf16-mixed": "bf16", "16-true": "fp16", "16-mixed": "fp16"}

@@ -14,8 +14,8 @@ from gan_zero.frameworks import saving
 from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.namespace import fabric, usage_note
 from gan_zero.frameworks.lightning.strategy.launcher import environment_under_deepspeed
-from gan_zero.frameworks.lightning.strategy.precision import Scaler, read_loss_scale
 from gan_zero.frameworks.merged_engine import MergedEngine, check_options
+from gan_zero.frameworks.scaler import Scaler, read_loss_scale
 from gan_zero.patching import patched
 from gan_zero.zero.optimizer import PlayerOptimizer
 from gan_zero.zero.saving.loaders import is_stateful

@@ -180,9 +180,10 @@ def fp16_beside_ddp(device, folder):
     expected = script("ddp")
     assert min(expected[0]) < 2.0**20 and all(expected[1][1])
     assert_same(script(3), expected)
-    gan = in_pairs(fabric := make(2, device, plugins=MixedPrecision("16-mixed", device)), GAN())
+    plugin = MixedPrecision("16-mixed", device, torch.amp.GradScaler(device, init_scale=3.0))
+    gan = in_pairs(fabric := make(2, device, plugins=plugin), GAN())
     fabric.load(folder / "3", {"opt_g": gan.opt_g})
-    assert fabric.strategy.precision.scaler.get_scale() == expected[0][-1] != 2.0**16
+    assert fabric.strategy.precision.scaler.get_scale() == expected[0][-1]
 
 
 def test_fp16_skips_and_scales_as_under_ddp(ranks, tmp_path):

@@ -6,42 +6,14 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import Tensor
-
 from gan_zero.frameworks.lightning.namespace import lightning
+from gan_zero.frameworks.scaler import Scaler, read_loss_scale
 from gan_zero.patching import patched
 from gan_zero.zero.loss_scale import LossScale
 from gan_zero.zero.optimizer import PlayerOptimizer
 from gan_zero.zero.settings import Settings
 
 _SCALING_STEPS = ("pre_backward", "optimizer_step")
-
-
-class Scaler:
-    """Stands where the `GradScaler` was, for loops that reach for it."""
-
-    def __init__(self, loss_scale: LossScale) -> None:
-        self.loss_scale = loss_scale
-
-    def get_scale(self) -> float:
-        return self.loss_scale.scale
-
-    def scale(self, output: Tensor) -> Tensor:
-        return output * self.loss_scale.scale
-
-    def is_enabled(self) -> bool:
-        return True
-
-    def unscale_(self, optimizer: Any) -> None:
-        """Gradients are unscaled as soon as their backward ends."""
-
-    def state_dict(self) -> dict[str, Any]:
-        state = dict(vars(self.loss_scale))
-        state["_growth_tracker"] = state.pop("good_steps")
-        return state
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.loss_scale.restore({"scale": state["scale"], "good_steps": state["_growth_tracker"]})
 
 
 def is_left_out(strategy: Any) -> bool:
@@ -65,13 +37,6 @@ def choose_loss_scale(plugin: Any, settings: Settings) -> LossScale | None:
     """The config's, or else that of the plugin's scaler. Lightning's "16-true" has no scaler."""
     own = read_loss_scale(plugin)
     return settings.new_loss_scale() if settings.precision == "16-true" or (own and settings.loss_scale) else own
-
-
-def read_loss_scale(plugin: Any) -> LossScale | None:
-    if (scaler := getattr(plugin, "scaler", None)) is None or not scaler.is_enabled():
-        return None
-    rule = scaler.get_growth_factor(), scaler.get_backoff_factor(), scaler.get_growth_interval()
-    return LossScale(scaler.get_scale(), *rule, good_steps=scaler.state_dict()["_growth_tracker"])
 
 
 @contextlib.contextmanager
