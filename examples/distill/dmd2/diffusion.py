@@ -31,7 +31,8 @@ class Diffusion:
         self.has_scheduler = bool(config)
         if config and "beta_schedule" not in config:
             raise ValueError(f"{name} has a {config.get('_class_name')}. This example needs betas, as DDPM has.")
-        self.scheduler = DDIMScheduler.from_config(config, timestep_spacing="trailing", steps_offset=0)
+        with torch.device("cpu"):  # Also when `gan-zero plan` builds on the meta device.
+            self.scheduler = DDIMScheduler.from_config(config, timestep_spacing="trailing", steps_offset=0)
         self.prediction_type = self.scheduler.config.prediction_type
         self.alphas, self.sigmas = self.scheduler.alphas_cumprod.sqrt(), (1 - self.scheduler.alphas_cumprod).sqrt()
 
