@@ -38,6 +38,7 @@ from gan_zero import GANZeroStrategy, full_state_dict, memory_report
 # and the timed steps hold five updates of the critic and one of the student.
 COUNTED, TIMED = 6, 5
 LORA = 16
+PRELOAD = ["diffusers.models.unets.unet_2d", "diffusers.pipelines.ddim.pipeline_ddim", "peft"]
 PLAIN, PLAIN_LORA, FSDP2 = "Plain PyTorch", "Plain PyTorch, LoRA", "FSDP2"
 OURS: dict[str, dict[str, Any]] = {
     "Stage 0": {"stage": 0},
@@ -121,7 +122,7 @@ def run_ours(job: Job, diffusion: Diffusion, lora: int, batches: list[Tensor], m
 
         return held("weights") + held("optimizer") + max(held("gradients", player) for player in module.players)
 
-    weights = {name: sample(value) for name, value in full_state_dict(module).items() if name not in module.frozen}
+    weights = {name: sample(value) for name, value in full_state_dict(module).items()}
     return {"device": state("device"), "host": state("host"), "weights": weights}
 
 
@@ -177,7 +178,7 @@ def main() -> None:
     plain: dict[bool, dict[str, Any]] = {}
     for name in [PLAIN, FSDP2, *list(OURS)[:-1], PLAIN_LORA, list(OURS)[-1]]:
         job = Job(contender=name, model=args.teacher, device=device, ranks=args.ranks, blocks=1, shard_size=args.ranks)
-        ranks = launch.run(job, timeout=900, measure=functools.partial(measure, batch=args.batch))
+        ranks = launch.run(job, timeout=900, measure=functools.partial(measure, batch=args.batch), preload=PRELOAD)
         reference = plain.setdefault("LoRA" in name, ranks[0])
         memory = [" / ".join(f"{rank[key] / 1e6:.0f}" for rank in ranks) for key in ("device", "host", "peak")]
         apart = "" if reference is ranks[0] else f"{difference(ranks[0], reference):.0e}"

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +23,16 @@ class Failure(Exception):
     """A contender crashed or hung. The first line of the message says how, and the rest is its output."""
 
 
-def run(job: Job, timeout: float, measure: Measure | None = None) -> list[dict[str, Any]]:
+def run(job: Job, timeout: float, measure: Measure | None = None, preload: Sequence[str] = ()) -> list[dict[str, Any]]:
     """Each rank's `measure(job, device)`, which by default is that of `zero.measure`."""
     context = multiprocessing.get_context("forkserver")
     # Importing DeepSpeed opens CUDA where there is any, and such a process can't be forked.
-    libraries = ["torch", "torch._dynamo", "pytorch_lightning", *(["deepspeed"] if job.device == "cpu" else [])]
+    libraries = [
+        "torch",
+        "torch._dynamo",
+        "pytorch_lightning",
+        *(["deepspeed", *preload] if job.device == "cpu" else []),
+    ]
     context.set_forkserver_preload(libraries)
     with tempfile.TemporaryDirectory(prefix="compare-") as name:
         folder = Path(name)

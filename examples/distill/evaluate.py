@@ -38,7 +38,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--samples", type=int, default=2000, help="of each kind")
     add("--teacher-steps", type=int, default=25, help="DDIM steps")
     add("--features", default="hf_hub:timm/resnet18.a1_in1k", help="a timm network")
-    add("--size", type=int, default=64, help="the side to which images are scaled for it")
+    add("--size", type=int, default=32, help="the side to which images are scaled for it")
     add("--batch", type=int, default=50)
     args = parser.parse_args(argv)
     try:

@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import os
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +14,7 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import TensorBoardLogger
 
-from gan_zero import EMA, GANZeroStrategy, load_metadata
+from gan_zero import EMA, CheckpointError, GANZeroStrategy, load_metadata
 
 
 def at_least(least: float) -> Callable[[str], float]:
@@ -67,8 +66,7 @@ def build(args: argparse.Namespace) -> tuple[Trainer, Distillation, Batches]:
     if args.offload_teacher and args.stage != 3:
         raise ValueError("--offload-teacher needs --stage 3.")
     options = ("lora", "timestep", "lr", "gan_weight", "teacher_steps", "checkpoint_activations", "seed")
-    teacher = os.path.abspath(args.teacher) if os.path.isdir(args.teacher) else args.teacher
-    module = Distillation(teacher, **{name: getattr(args, name) for name in options})
+    module = Distillation(args.teacher, **{name: getattr(args, name) for name in options})
     if args.data and module.diffusion.is_latent:
         raise ValueError(f"{args.teacher} draws latents, not pictures. Leave out --data.")
     if not module.diffusion.has_scheduler:
@@ -86,6 +84,7 @@ def build(args: argparse.Namespace) -> tuple[Trainer, Distillation, Batches]:
             shard_size=args.shard_size,
             offload_parameters=["teacher"] if args.offload_teacher else False,
             offload_optimizer=args.offload_optimizer,
+            exclude_frozen_parameters=True,
         ),
         max_steps=args.steps,
         callbacks=[
@@ -100,8 +99,9 @@ def build(args: argparse.Namespace) -> tuple[Trainer, Distillation, Batches]:
 
 
 def check_same_run(checkpoint: Path, module: Distillation) -> None:
+    """gan_zero itself checks that the teacher's weights are the same."""
     saved = load_metadata(checkpoint)["hyper_parameters"]
-    for name in ("teacher", "lora", "timestep", "lr"):
+    for name in ("lora", "timestep", "lr"):
         if saved[name] != module.hparams[name]:
             raise ValueError(f"{checkpoint} has --{name} {saved[name]}. Give that to resume, or another --outdir.")
 
@@ -115,13 +115,16 @@ def main(argv: list[str] | None = None) -> None:
         if resuming := last.exists():
             check_same_run(last, module)
         args.outdir.mkdir(parents=True, exist_ok=True)
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, EOFError) as error:
         parser.exit(2, f"error: {error}\n")
 
     warnings.filterwarnings("ignore", ".*(in eval mode|LeafSpec|many workers|exists and is not empty|before the epoch)")
-    trainer.fit(module, datamodule=batches, ckpt_path=last if resuming else None)
-    if trainer.global_step % args.snap:
-        trainer.save_checkpoint(last)
+    try:
+        trainer.fit(module, datamodule=batches, ckpt_path=last if resuming else None)
+        if trainer.global_step % args.snap:
+            trainer.save_checkpoint(last)
+    except CheckpointError as error:
+        parser.exit(2, f"error: {error}\n")
     if trainer.is_global_zero:
         export(last, module.diffusion, args.lora, module.hparams.timestep, args.outdir / "student")
         print(f"Sample with DiffusionPipeline.from_pretrained('{args.outdir / 'student'}')(num_inference_steps=1)")

@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 import torch
-from diffusers import DDIMScheduler, DDPMPipeline, UNet2DModel
+from diffusers import DDIMScheduler, DDPMPipeline, DDPMScheduler, UNet2DModel
 from torch import Tensor, nn
 
 
@@ -32,7 +32,9 @@ class Diffusion:
         if config and "beta_schedule" not in config:
             raise ValueError(f"{name} has a {config.get('_class_name')}. This example needs betas, as DDPM has.")
         with torch.device("cpu"):  # Also when `gan-zero plan` builds on the meta device.
-            self.scheduler = DDIMScheduler.from_config(config, timestep_spacing="trailing", steps_offset=0)
+            betas = DDPMScheduler.from_config(config).betas.tolist()  # It knows more beta schedules than DDIM does.
+            options = {"trained_betas": betas, "rescale_betas_zero_snr": False, "timestep_spacing": "trailing"}
+            self.scheduler = DDIMScheduler.from_config(config, **options)
         self.prediction_type = self.scheduler.config.prediction_type
         self.alphas, self.sigmas = self.scheduler.alphas_cumprod.sqrt(), (1 - self.scheduler.alphas_cumprod).sqrt()
 

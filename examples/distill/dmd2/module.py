@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,7 +38,6 @@ class Distillation(GANZeroModule):
             raise ValueError(f"--timestep must be from 0 to {len(self.diffusion.scheduler) - 1}, not {timestep}.")
         self.save_hyperparameters()
         self.hparams.timestep = timestep
-        self.strict_loading = False  # Checkpoints leave out the frozen weights.
         self.teacher_samples: dict[tuple[int, int], Tensor] = {}
 
     def configure_model(self) -> None:
@@ -50,7 +48,6 @@ class Distillation(GANZeroModule):
         self.teacher = self.diffusion.load_unet().requires_grad_(False)  # In eval mode, so no copy has dropout.
         self.student = trainable_copy(self.teacher, self.hparams.lora)
         self.critic = Critic(trainable_copy(self.teacher, self.hparams.lora), self.diffusion)
-        self.frozen = {name for name, p in self.named_parameters(remove_duplicate=False) if not p.requires_grad}
         if self.hparams.checkpoint_activations:
             self.student.enable_gradient_checkpointing()
             self.critic.unet.enable_gradient_checkpointing()
@@ -62,10 +59,6 @@ class Distillation(GANZeroModule):
     def on_train_start(self) -> None:
         if self.global_step == 0:  # Each rank draws its own noise. A resumed run has its generators back already.
             torch.manual_seed((self.hparams.seed << 16) + 1 + self.global_rank)
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        for name in self.frozen:
-            del checkpoint["state_dict"][name]
 
     def shared_forward(self, batch: Tensor | tuple[int, int]) -> Tensor:
         """The real images. For a seed and a count, the teacher draws them once, and they stay in host memory."""

@@ -1,6 +1,7 @@
 """The student and the critic, which both start as copies of the teacher."""
 
 import copy
+import warnings
 from pathlib import Path
 
 from diffusers import DDIMPipeline, UNet2DModel
@@ -49,9 +50,9 @@ class Critic(nn.Module):
 def export(checkpoint: Path, diffusion: Diffusion, lora: int, timestep: int, folder: Path) -> None:
     """Write a checkpoint's averaged student as a stock pipeline. It runs in one process, on the CPU."""
     student = trainable_copy(diffusion.load_unet(), lora)
-    average = load_weights(checkpoint, submodule="student", ema=True)
-    trained = {name: average[name] for name, weight in student.named_parameters() if weight.requires_grad}
-    student.load_state_dict(trained, strict=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*exclude_frozen_parameters")  # Under LoRA, the teacher provides them.
+        student.load_state_dict(load_weights(checkpoint, submodule="student", ema=True), strict=not lora)
     unet = student.merge_and_unload() if lora else student
     channels, last = diffusion.shape[0], unet.conv_out  # One step has no use for a predicted variance.
     last.weight.data, last.bias.data = last.weight[:channels].clone(), last.bias[:channels].clone()

@@ -39,9 +39,11 @@ def test_a_teacher_may_have_its_files_at_the_top_and_no_scheduler(tmp_path):
     tiny_unet(sample_size=(4, 6)).save_pretrained(tmp_path)
     bare = Diffusion(str(tmp_path))
     assert (bare.shape, bare.has_scheduler, bare.load_unet().config.dropout) == ((3, 4, 6), False, 0.1)
-    DDPMScheduler(num_train_timesteps=500, prediction_type="sample").save_pretrained(tmp_path)
+    scheduler = DDPMScheduler(num_train_timesteps=500, prediction_type="sample", beta_schedule="sigmoid")
+    scheduler.save_pretrained(tmp_path)
     flat = Diffusion(str(tmp_path))
     assert (flat.has_scheduler, len(flat.scheduler), flat.prediction_type) == (True, 500, "sample")
+    torch.testing.assert_close(flat.alphas.square(), scheduler.alphas_cumprod)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The distillation example on two ranks, beside a plain-torch loop."""
 
 import functools
+import re
 
 import distill_plain
 import pytest
@@ -94,13 +95,27 @@ def test_a_resumed_run_ends_with_the_same_pipeline(ranks, tmp_path, lora, flags)
 
     module, checkpoint = Distillation(teacher, lora=lora), tmp_path / "whole" / "last.ckpt"
     module.configure_model()
-    assert load_weights(checkpoint).keys() == module.state_dict().keys() - module.frozen
+    with pytest.warns(UserWarning, match="lacks"):
+        saved = load_weights(checkpoint, ema=True)
+    assert saved.keys() == {name for name, weight in module.named_parameters() if weight.requires_grad}
     noise = torch.randn(3, 3, 4, 4, generator=torch.Generator().manual_seed(0))
     untrained = module(noise)
-    module.student.load_state_dict(load_weights(checkpoint, submodule="student", ema=True), strict=False)
+    module.load_state_dict(saved, strict=False)
     assert (module(noise) - untrained).abs().max() > 1e-3
     images = whole(3, torch.Generator().manual_seed(0), num_inference_steps=1, output_type="pt").images
     torch.testing.assert_close(images, (module(noise) / 2 + 0.5).clamp(0, 1))
 
     with pytest.raises(ValueError, match=f"has --lora {lora}"):
         script("train")["check_same_run"](checkpoint, Distillation(teacher, lora=4))
+
+
+def test_a_run_resumes_with_its_own_teacher_alone(ranks, tmp_path, capsys):
+    teacher = save_teacher(tmp_path / "teacher")
+    command = f"--outdir {tmp_path}/run --batch 1 --teacher-steps 1 --precision bf16-mixed --ema 0 --teacher"
+    ranks(1).run(run_main, f"{command} {teacher} --steps 1", f"{command} {teacher} --steps 1", timeout=240)
+    other = UNet2DModel.from_pretrained(teacher, subfolder="unet")
+    other.conv_in.bias.data += 1
+    other.save_pretrained(tmp_path / "other")
+    (outcome,) = ranks(1).outcomes(run_main, f"{command} {tmp_path}/other --steps 2", timeout=240)
+    assert isinstance(outcome.error, SystemExit) and outcome.error.code == 2
+    assert re.search(r"error: .*teacher\.conv_in\.bias", capsys.readouterr().out, re.DOTALL)
