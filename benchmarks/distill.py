@@ -180,7 +180,7 @@ def main() -> None:
         job = Job(contender=name, model=args.teacher, device=device, ranks=args.ranks, blocks=1, shard_size=args.ranks)
         ranks = launch.run(job, timeout=900, measure=functools.partial(measure, batch=args.batch), preload=PRELOAD)
         reference = plain.setdefault("LoRA" in name, ranks[0])
-        memory = [" / ".join(f"{rank[key] / 1e6:.0f}" for rank in ranks) for key in ("device", "host", "peak")]
+        memory = [" / ".join(f"{rank[key] / 1e6:.4g}" for rank in ranks) for key in ("device", "host", "peak")]
         apart = "" if reference is ranks[0] else f"{difference(ranks[0], reference):.0e}"
         print("|", " | ".join([name, *memory, f"{ranks[0]['seconds']:.2f}", apart]), "|", flush=True)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import signal
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -57,6 +58,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--offload-teacher", action="store_true", help="keep its shards in host memory; needs stage 3")
     add("--offload-optimizer", action="store_true", help="keep Adam's state in host memory")
     add("--workers", type=at_least(0), default=0, metavar="N", help="loader processes for each rank")
+    add("--local_rank", help=argparse.SUPPRESS)  # The `deepspeed` launcher passes it.
     return parser
 
 
@@ -106,6 +108,12 @@ def check_same_run(checkpoint: Path, module: Distillation) -> None:
             raise ValueError(f"{checkpoint} has --{name} {saved[name]}. Give that to resume, or another --outdir.")
 
 
+def save_and_stop(*_: object) -> None:
+    """gan_zero saves on SIGTERM. A second Ctrl-C stops at once."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.raise_signal(signal.SIGTERM)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = make_parser()
     args = parser.parse_args(argv)
@@ -119,6 +127,7 @@ def main(argv: list[str] | None = None) -> None:
         parser.exit(2, f"error: {error}\n")
 
     warnings.filterwarnings("ignore", ".*(in eval mode|LeafSpec|many workers|exists and is not empty|before the epoch)")
+    signal.signal(signal.SIGINT, save_and_stop)
     try:
         trainer.fit(module, datamodule=batches, ckpt_path=last if resuming else None)
         if trainer.global_step % args.snap:

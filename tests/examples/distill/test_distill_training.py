@@ -2,6 +2,8 @@
 
 import functools
 import re
+import signal
+from unittest import mock
 
 import distill_plain
 import pytest
@@ -11,8 +13,9 @@ from distill_kit import save_pictures, save_teacher, script
 from dmd2.module import Distillation
 from PIL import Image
 from pytorch_lightning.callbacks import LambdaCallback
+from pytorch_lightning.utilities.exceptions import SIGTERMException
 
-from gan_zero import full_state_dict, load_weights, memory_report
+from gan_zero import full_state_dict, load_metadata, load_weights, memory_report
 
 SGD = functools.partial(torch.optim.SGD, lr=0.02, momentum=0.5)  # Adam would hide a gradient of the wrong scale.
 
@@ -109,13 +112,27 @@ def test_a_resumed_run_ends_with_the_same_pipeline(ranks, tmp_path, lora, flags)
         script("train")["check_same_run"](checkpoint, Distillation(teacher, lora=4))
 
 
-def test_a_run_resumes_with_its_own_teacher_alone(ranks, tmp_path, capsys):
+def interrupt_the_first_step(command):
+    press = mock.patch.object(Distillation, "on_train_batch_start", lambda *_: signal.raise_signal(signal.SIGINT))
+    with press, pytest.raises(SIGTERMException):
+        run_main(command)
+
+
+def expect_refusal(command):
+    with pytest.raises(SystemExit, match="2"):
+        run_main(command)
+
+
+def test_ctrl_c_saves_and_the_run_resumes_with_its_own_teacher_alone(ranks, tmp_path, capsys):
     teacher = save_teacher(tmp_path / "teacher")
     command = f"--outdir {tmp_path}/run --batch 1 --teacher-steps 1 --precision bf16-mixed --ema 0 --teacher"
-    ranks(1).run(run_main, f"{command} {teacher} --steps 1", f"{command} {teacher} --steps 1", timeout=240)
+    ranks(1).run(interrupt_the_first_step, f"{command} {teacher}", timeout=240)
+    assert load_metadata(tmp_path / "run" / "last.ckpt")["global_step"] == 1
+    ranks(1).run(run_main, f"{command} {teacher} --steps 1", timeout=240)  # Only the export is left to do.
+    assert (tmp_path / "run" / "student" / "model_index.json").exists()
+
     other = UNet2DModel.from_pretrained(teacher, subfolder="unet")
     other.conv_in.bias.data += 1
     other.save_pretrained(tmp_path / "other")
-    (outcome,) = ranks(1).outcomes(run_main, f"{command} {tmp_path}/other --steps 2", timeout=240)
-    assert isinstance(outcome.error, SystemExit) and outcome.error.code == 2
+    ranks(1).run(expect_refusal, f"{command} {tmp_path}/other --steps 2", timeout=240)
     assert re.search(r"error: .*teacher\.conv_in\.bias", capsys.readouterr().out, re.DOTALL)
