@@ -46,7 +46,7 @@ def parse_arguments() -> argparse.Namespace:
             f"{arguments.ranks} rank(s) need a GPU each, and there are {gpus}. Lower --ranks, or use --device cpu."
         )
     if importlib.util.find_spec("matplotlib") is None:
-        parser.error('The plot needs matplotlib. Run `pip install "gan-zero[plots]"`.')
+        parser.error("The plot needs matplotlib. Run `pip install matplotlib`.")
     try:
         arguments.out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
