@@ -255,17 +255,39 @@ class Late(Normalized):
         super().__init__(params, lambda _, group: clip(group, 1) if group["steps"] >= 12 else None)
 
 
+def with_names(params):
+    """A list beside the group's, which says that the last tensor learns more slowly."""
+
+    def rule(optimizer, group):
+        for name, p in zip(group["names"], group["params"], strict=False):
+            if name == "head" and p.grad is not None:
+                p.grad.mul_(0.01)
+
+    (group,) = (optimizer := Normalized(params, rule)).param_groups
+    group["names"] = ["body"] * (len(group["params"]) - 1) + ["head"]
+    return optimizer
+
+
 def with_collectives(params):
     return Normalized(params, lambda _, group: [dist.all_reduce(each, dist.ReduceOp.MAX) for each in gradients(group)])
 
 
 @pytest.mark.parametrize(
-    ("make", "stage", "count"), [(from_timm("Lamb"), 2, 3), (with_collectives, 2, 2), (Late, 1, 13), (Late, 3, 13)]
+    ("make", "stage", "count"),
+    [(from_timm("Lamb"), 2, 3), (with_names, 2, 2), (with_collectives, 2, 2), (Late, 1, 13), (Late, 3, 13)],
 )
 def test_an_optimizer_that_couples_its_tensors_keeps_its_whole_state_everywhere(ranks, make, stage, count):
     first, second = ranks(2).run(compare, make, stage, count=count, timeout=120)
     assert first[0] == second[0] == first[1]
     assert len(first[2]) == 2 and all("every rank keeps its whole state" in notice for notice in first[2])
+
+
+def test_a_rule_that_goes_by_a_tensors_place_is_found_also_in_a_later_group():
+    (optimizer := with_names(mlp(3, 4, 2).parameters())).param_groups[0]["names"] = ["body"] * 4
+    trials = rehearsal.Rehearsal(optimizer, trial.examine(optimizer, CPU), CPU)
+    assert trials.at_start() is trials.before_step() is None
+    optimizer.add_param_group(with_names(mlp(3, 4, 4, 2).parameters()).param_groups[0])
+    assert "its place" in trials.before_step()
 
 
 def test_arguments_of_a_step_may_couple_the_tensors(ranks):

@@ -26,6 +26,7 @@ _SMALL, _LARGE = 8, 67
 _SCALES = ((1.0, 1.0), (1e-4, 1e4), (1e4, 1e-4), (1e-4, 1e-3))
 _OVERFLOW = (math.inf, 1.0)
 _StandIn = tuple[Tensor, int]  # The parameter that it is modelled on, and the half that it is in.
+_Groups = list[tuple[dict[str, Any], list[_StandIn]]]
 
 
 class Rehearsal:
@@ -35,6 +36,7 @@ class Rehearsal:
         self.is_needed = not is_torchs and trial.class_name(self._class) != "transformers.optimization.Adafactor"
         self._states: dict[_StandIn, dict[str, Any]] = {}
         self._random, self._steps = torch.Generator().manual_seed(0), 0
+        self._tried_sizes: list[int] = []  # Of the groups, when each parameter last had a stand-in.
 
     def at_start(self) -> str | None:
         """How the optimizer couples its tensors, as in "it draws random numbers". `None` if it doesn't."""
@@ -48,9 +50,9 @@ class Rehearsal:
         for side in (_LARGE, _SMALL):
             self._states = {}
             for scales in _SCALES if side == _SMALL else _SCALES[:2]:
-                if coupling := self._find_coupling(side, scales):
+                if coupling := self._try_pairs(side, scales):
                     return coupling
-        return self._find_coupling(_SMALL, _OVERFLOW)
+        return self._try_pairs(_SMALL, _OVERFLOW) or self._try_places()
 
     def before_step(self) -> str | None:
         """The same for the coming step, with the options and the step counts that the optimizer has now."""
@@ -59,10 +61,21 @@ class Rehearsal:
         if trial.refers_to_parameters(self._optimizer):
             return trial.REFERS_TO_PARAMETERS
         self._steps += 1
-        return self._find_coupling(_SMALL, _SCALES[1 + self._steps % 2])
+        return self._try_pairs(_SMALL, _SCALES[1 + self._steps % 2]) or self._try_places()
 
-    def _find_coupling(self, side: int, scales: tuple[float, float]) -> str | None:
-        groups = self._choose_stand_ins()
+    def _try_pairs(self, side: int, scales: tuple[float, float]) -> str | None:
+        return self._find_coupling(self._choose_pairs(), side, scales)
+
+    def _try_places(self) -> str | None:
+        """A stand-in for every parameter, for a rule that goes by its place, as in `zip(names, group["params"])`."""
+        groups = self._optimizer.param_groups
+        if (sizes := [len(group["params"]) for group in groups]) == self._tried_sizes:
+            return None
+        everyone = [(g, [(p, place % 2) for place, p in enumerate(g["params"]) if p.numel()]) for g in groups]
+        self._tried_sizes = sizes
+        return self._find_coupling(everyone, _SMALL, _SCALES[0])
+
+    def _find_coupling(self, groups: _Groups, side: int, scales: tuple[float, float]) -> str | None:
         starts = {each: self._start(each, side, scales[each[1]]) for _, stand_ins in groups for each in stand_ins}
         random = random_state.capture(self._device)
         try:
@@ -78,14 +91,14 @@ class Rehearsal:
             return "it draws random numbers"
         for part_shared, part_outcomes in parts:
             if any(fingerprint(outcome) != fingerprint(outcomes[each]) for each, outcome in part_outcomes.items()):
-                return "the update of one tensor depends on the others"
+                return "the update of one tensor depends on the others, or on its place among them"
             if names := [name for name in shared | part_shared if shared.get(name) != part_shared.get(name)]:
                 return f"its `{names[0]}` depends on all its tensors"
         if scales is not _OVERFLOW:
-            self._states = {each: state for each, (_, state) in outcomes.items()}
+            self._states |= {each: state for each, (_, state) in outcomes.items()}
         return None
 
-    def _choose_stand_ins(self) -> list[tuple[dict[str, Any], list[_StandIn]]]:
+    def _choose_pairs(self) -> _Groups:
         """A pair for each number of dimensions in each group, but for groups that differ only in their rates."""
         chosen: dict[str, tuple[dict[str, Any], list[_StandIn]]] = {}
         for group in self._optimizer.param_groups:
@@ -117,7 +130,7 @@ class Rehearsal:
 
     def _step(
         self,
-        groups: list[tuple[dict[str, Any], list[_StandIn]]],
+        groups: _Groups,
         starts: dict[_StandIn, tuple[Tensor, Tensor, dict[str, Any]]],
         halves: tuple[int, ...],
     ) -> tuple[dict[str, str], dict[_StandIn, tuple[Tensor, dict[str, Any]]]]:
