@@ -52,6 +52,16 @@ READ = [
     ({"gradient_clipping": "auto", "gradient_accumulation_steps": "auto", "train_batch_size": "auto"}, {}),
     ({"prescale_gradients": True, "tensorboard": ON, "flops_profiler": ON, "activation_checkpointing": {}}, {}),
     ({"data_types": {"grad_accum_dtype": "fp32"}, "hybrid_engine": {"enabled": False}, "_comment": "mine"}, {}),
+    # Earlier releases of DeepSpeed took these.
+    (zero(comm_overlap=True, stage3_param_persitence_threshold=1e5, aio={"block_size": 4096}), {}),
+    (zero(stage3_max_reuse_distance=-1, offload_optimizer={"pipeline": False}), {"reuse_elements": 0}),
+    *(
+        (
+            {"fp16": ON | {"min_loss_scale": stated, "opt_level": "O2"}},
+            {"precision": "16-true", "loss_scale": dataclasses.replace(DYNAMIC, min_scale=least)},
+        )
+        for stated, least in ((1e-10, 1e-10), ("0.25", 0.25), (0, 2.0**-126))
+    ),
     # Release 0.1 took these, though DeepSpeed's classes don't.
     (zero(stage3_prefetch_bucket_size=0.9 * 33**2, sub_group_size=0.5), {"prefetch_elements": 980}),
     (zero(offload_optimizer={"device": "cpu", "buffer_size": 1e8, "max_in_cpu": 1}), {"offload_optimizer": True}),
@@ -107,6 +117,7 @@ REFUSED = [
     ({"fp16": ON | {"loss_scale": -1}}, "`fp16.loss_scale` is invalid"),
     ({"fp16": ON | {"initial_scale_power": 10**9}}, "`fp16.initial_scale_power` must be between 0 and 126"),
     ({"fp16": ON | {"loss_scale_windw": 5}}, "Did you mean `fp16.loss_scale_window`?"),
+    ({"fp16": ON | {"min_loss_scale": "low"}}, "`fp16.min_loss_scale` must be between 0 and"),
     ({"fp16": True}, "`fp16` must be a mapping"),
     ({"gradient_clipping": "1,5"}, "`gradient_clipping` must be a norm"),
     ({"zero_optimisation": {"stage": 3}}, "Did you mean `zero_optimization`?"),

@@ -159,6 +159,7 @@ def _zero_fields(config: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in (section := _section(config, _ZERO, _ZERO_SPELLINGS)).items():
         if (name := _ZERO_SPELLINGS[key]) in _SIZES:
             least = int(name == "reduce_bucket_size")
+            value = 0 if name == "max_reuse_distance" and value == -1 else value  # Older files turn it off so.
             if not least <= (size := _number(value)) < 2**63:
                 raise ValueError(f"`{_ZERO}.{key}` must be a number of elements, {least} or more, not {_shown(value)}.")
             values[name] = int(size)  # Scripts compute these, as in 0.9 * hidden_size**2.
@@ -192,11 +193,13 @@ def _precision_fields(config: Mapping[str, Any]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     asked = {}
     if not _is_off(config.get("fp16")):
-        fp16 = _validated(DeepSpeedFP16Config, "fp16", _section(config, "fp16", DeepSpeedFP16Config.model_fields))
+        values = _section(config, "fp16", DeepSpeedFP16Config.model_fields)
+        least = values.pop("min_loss_scale", 1)  # Many files have a fraction here, which only earlier releases took.
+        fp16 = _validated(DeepSpeedFP16Config, "fp16", values)
         if fp16.enabled:
             asked["fp16"] = "16-true"
         if fp16.enabled or config["fp16"].get("enabled") == "auto":
-            fields["loss_scale"] = _loss_scale(fp16)
+            fields["loss_scale"] = _loss_scale(fp16, least)
     if not _is_off(config.get("bf16")):
         # Many files repeat fp16's loss scale here, where it never had an effect.
         values = _section(config, "bf16", {*DeepSpeedBF16Config.model_fields, *DeepSpeedFP16Config.model_fields})
@@ -217,17 +220,20 @@ def _mixed_precision(dtype: Any) -> str:
         raise ValueError(f'`torch_autocast.dtype` must be "bfloat16" or "float16", not {_shown(dtype)}.') from None
 
 
-def _loss_scale(fp16: Any) -> LossScale:
+def _loss_scale(fp16: Any, min_scale: Any) -> LossScale:
     if fp16.loss_scale:
         return StaticLossScale(fp16.loss_scale)
-    limits = {"initial_scale_power": (0, 126), "loss_scale_window": (1, 2**62), "min_loss_scale": (1, 2**62)}
-    for name, (least, most) in limits.items():
-        if not least <= (value := getattr(fp16, name)) <= most:
+    for name, value, least, most in (
+        ("initial_scale_power", fp16.initial_scale_power, 0, 126),
+        ("loss_scale_window", fp16.loss_scale_window, 1, 2**62),
+        ("min_loss_scale", min_scale, 0, 2**62),
+    ):
+        if not least <= _number(value) <= most:
             raise ValueError(f"`fp16.{name}` must be between {least} and {most:.3g}, not {_shown(value)}.")
     return DynamicLossScale(
         float(fp16.initial_dynamic_scale()),
         growth_interval=fp16.loss_scale_window,
-        min_scale=float(fp16.min_loss_scale),
+        min_scale=max(float(min_scale), torch.finfo(torch.float32).tiny),
         hysteresis=fp16.hysteresis,
         consecutive_hysteresis=fp16.consecutive_hysteresis,
     )

@@ -40,7 +40,19 @@ WITHOUT_EFFECT = {
     "wandb",
     "zero_allow_untested_optimizer",
     "zero_force_ds_cpu_optimizer",
+    # Today's DeepSpeed rejects these. Earlier releases read them or passed over them, so files still have them.
+    "bf16.opt_level",
+    "fp16.fp16",
+    "fp16.opt_level",
+    "zero_optimization.aio",
+    "zero_optimization.allgather_size",
+    "zero_optimization.comm_overlap",
+    "zero_optimization.contigious_gradients",
+    "zero_optimization.grad_hooks",
+    "zero_optimization.max_elements_per_comm",
     "zero_optimization.mics_hierarchical_params_gather",
+    "zero_optimization.offload_optimizer.pipeline",
+    "zero_optimization.stage3_param_persitence_threshold",
 }
 
 _ACCUMULATION = (
