@@ -1,5 +1,6 @@
 """`gan-zero import`, on checkpoints that stock DeepSpeed writes."""
 
+import copy
 import fractions
 import shutil
 
@@ -51,21 +52,29 @@ class Workaround(pl.LightningModule):
         return g_loss(self, fake) if index % 2 else d_loss(self, batch[0], fake)
 
 
-class OwnOptimizers(Workaround):
-    def __init__(self):
+class OwnOptimizers(gan_zero.GANZeroModule):
+    def __init__(self, players):
         super().__init__()
-        self.automatic_optimization, self.epochs = False, []
+        self.players, self.counters = players, []
+        for name, network in build().named_children():
+            setattr(self, name, network)
 
     def configure_optimizers(self):
-        optimizers = [adam(groups_of(self, player)) for player in PLAYERS]
+        optimizers = [adam(groups_of(self, player)) for player in self.players]
         return optimizers, [torch.optim.lr_scheduler.CosineAnnealingLR(each, 5) for each in optimizers]
 
     def on_train_start(self):
-        self.opened = [each.state_dict() for each in self.optimizers()], self.lr_schedulers()[1].state_dict()
+        places = [self.players.index(player) for player in PLAYERS]
+        optimizers = [copy.deepcopy(self.optimizers()[place].state_dict()) for place in places]
+        self.opened = optimizers, self.lr_schedulers()[places[1]].state_dict()
         self.weights = gan_zero.full_state_dict(self)
 
-    def training_step(self, batch):
-        self.epochs.append(self.current_epoch)
+    def generator_loss(self, batch):
+        self.counters.append((self.current_epoch, self.global_step))
+        return g_loss(self, self.generator(batch[1]))
+
+    def discriminator_loss(self, batch):
+        return d_loss(self, batch[0], self.generator(batch[1]))
 
 
 def under_lightning(folder):
@@ -99,6 +108,7 @@ def write_all(root):
     found = {name: stock.one_engine(root / name, settings) for name, settings in MERGED.items()}
     found["sgd"] = stock.one_engine(root / "sgd", config(2), one_group_of_sgd, ["momentum_buffer"])
     found["pickled"] = stock.one_engine(root / "pickled", config(1), client_state={"ratio": fractions.Fraction(1, 3)})
+    found["wrapped"] = stock.one_engine(root / "wrapped", config(3), wrapper="_forward_module")
     found["two"] = stock.two_engines(root / "two", (2, 1))
     found["lightning"] = under_lightning(root / "lightning")
     return found
@@ -194,17 +204,18 @@ def test_one_group_of_another_optimizer_is_split_by_name(ranks, saved, tmp_path,
     ranks(2).run(goes_on_as_plain_torch, tmp_path / "ours", *held["sgd"], 0, 2, make)
 
 
-def test_a_trainer_goes_on_from_the_checkpoint_of_deepspeed_strategy(ranks, saved, tmp_path):
+@pytest.mark.parametrize("players", [PLAYERS])
+def test_a_trainer_goes_on_from_the_checkpoint_of_deepspeed_strategy(ranks, saved, tmp_path, players):
     root, held = saved
     assert run_import(root / "lightning", tmp_path / "ours") == 0
     assert gan_zero.load_metadata(tmp_path / "ours")["hyper_parameters"] == {"width": 3}
 
     def resume():
-        module = OwnOptimizers()
+        module = OwnOptimizers(players)
         trainer(3, max_epochs=2).fit(module, loader(batches(4)), ckpt_path=tmp_path / "ours")
-        return module.weights, *module.opened, module.epochs
+        return module.weights, *module.opened, module.counters
 
-    weights, optimizers, scheduler, epochs = ranks(2).run(resume)[0]
+    weights, optimizers, scheduler, counters = ranks(2).run(resume)[0]
     plain = build()
     expected = optimizers_of(plain)
     fill(plain, expected, *held["lightning"], 4)
@@ -212,7 +223,13 @@ def test_a_trainer_goes_on_from_the_checkpoint_of_deepspeed_strategy(ranks, save
     assert_same([each["state"] for each in optimizers], [each.state_dict()["state"] for each in expected.values()])
     assert (scheduler["base_lrs"], scheduler["last_epoch"]) == ([0.02, 0.01], 1)
     assert [group["lr"] for group in optimizers[1]["param_groups"]] == scheduler["_last_lr"]
-    assert epochs == [1] * 4
+    assert counters == [(1, step) for step in range(4, 8)]
+
+
+def test_the_wrapper_of_older_lightning_leaves_the_names(ranks, saved, tmp_path):
+    root, held = saved
+    assert run_import(root / "wrapped", tmp_path / "ours", *(f"--player={name}={name}" for name in PLAYERS)) == 0
+    ranks(2).run(goes_on_as_plain_torch, tmp_path / "ours", *held["wrapped"], 4, 2)
 
 
 def test_a_pickled_object_is_opened_only_with_trust(saved, tmp_path, capsys):
@@ -274,6 +291,7 @@ def test_bad_input_is_explained_and_nothing_is_written(saved, tmp_path, capsys, 
         ({"type": "AdamW"}, 0.0, "AdamW"),
         (None, 0.0, "Adam"),
         (None, 0.1, None),
+        ("ds_config.json", 0.0, "Adam"),
     ],
 )
 def test_the_config_says_whether_deepspeeds_kernel_decoupled_the_decay(saved, tmp_path, configured, decay, expected):
@@ -284,7 +302,8 @@ def test_the_config_says_whether_deepspeeds_kernel_decoupled_the_decay(saved, tm
 
     source = shutil.copytree(saved[0] / "stage-3", tmp_path / "source")
     edit("*pp_rank_0*optim*", as_fused_adam)(source)
-    edit("*pp_rank_0*model*", lambda state: state["ds_config"].update(optimizer=configured))(source)
+    ds_config = configured if isinstance(configured, str) else {"optimizer": configured}
+    edit("*pp_rank_0*model*", lambda state: state.update(ds_config=ds_config))(source)
     assert run_import(source, tmp_path / "ours") == (0 if expected else 1)
     if expected:
         assert Reader(tmp_path / "ours").state("players")["generator"]["class"].endswith(f".{expected}")

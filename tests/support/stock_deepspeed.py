@@ -84,11 +84,14 @@ def held(model, engines, slots=("exp_avg", "exp_avg_sq")):
     return weights, moments
 
 
-def one_engine(folder, settings, make_optimizer=merged_adam, slots=("exp_avg", "exp_avg_sq"), client_state=()):
+def one_engine(
+    folder, settings, make_optimizer=merged_adam, slots=("exp_avg", "exp_avg_sq"), client_state=(), wrapper=None
+):
     model = build().to(torch.bfloat16 if "bf16" in settings else torch.float16 if "fp16" in settings else torch.float32)
     optimizer = make_optimizer(model)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 100)
-    engine = start().initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=settings)[0]
+    outer = nn.ModuleDict({wrapper: model}) if wrapper else model
+    engine = start().initialize(model=outer, optimizer=optimizer, lr_scheduler=scheduler, config=settings)[0]
     for _, loss in turns(model, dtype=next(model.parameters()).dtype):
         step(engine, loss)
     engine.save_checkpoint(folder, client_state={"epoch": 7, **dict(client_state)})  # The discriminator is frozen now.

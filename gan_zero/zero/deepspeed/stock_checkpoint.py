@@ -96,9 +96,11 @@ class StockCheckpoint:
         self._check(models, len(ranks), optimizer)
         self._read_optimizer({file: each[keys.OPTIMIZER_STATE_DICT] for file, each in ranks.items()})
         self._read_module(models)
+        self._unwrap()
         scaler = optimizer.get(keys.LOSS_SCALER)
         self.loss_scale: float | None = scaler.cur_scale if isinstance(scaler, DynamicLossScaler) else None
-        self.optimizer_config: dict[str, Any] = (model.get("ds_config") or {}).get("optimizer") or {}
+        config = model.get("ds_config")  # Older releases kept only the path of a file.
+        self.optimizer_config: dict[str, Any] = (isinstance(config, dict) and config.get("optimizer")) or {}
         self.client_state = {key: value for key, value in model.items() if key not in _ENGINE_KEYS}
 
     def _open(self, kind: str) -> dict[Path, Any]:
@@ -199,10 +201,25 @@ class StockCheckpoint:
         self.names = [name for name in names if name in known or name in self.aliases]
         self.lost = [name for name in names if name not in known and name not in self.aliases]
 
+    def _unwrap(self) -> None:
+        """Name everything as the user's module does."""
+        for table in (self.weights, self.buffers, self.extra, self.moments, self.counters, self.metadata, self.aliases):
+            entries = {_unwrapped(name): value for name, value in table.items()}
+            table.clear()
+            table.update(entries)
+        self.aliases = {name: _unwrapped(first) for name, first in self.aliases.items()}
+        for names in (self.names, self.lost, *(group.names for group in self.groups)):
+            names[:] = map(_unwrapped, names)
+
     def _refusal(self, reason: str) -> CheckpointError:
         return CheckpointError(
             f"Can't import {self.path}: {reason}. For its weights alone, try DeepSpeed's zero_to_fp32.py."
         )
+
+
+def _unwrapped(name: str) -> str:
+    """Lightning 1.8 to 2.0 gave DeepSpeed a wrapper around the module."""
+    return f"{name}.".removeprefix("_forward_module.").removesuffix(".")
 
 
 def _options(group: dict[str, Any]) -> dict[str, Any]:

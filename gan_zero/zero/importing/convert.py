@@ -11,6 +11,7 @@ from gan_zero.zero.deepspeed.stock_checkpoint import Scattered, StockCheckpoint
 from gan_zero.zero.importing.players import ImportedPlayer
 from gan_zero.zero.importing.streaming import pieces_of
 from gan_zero.zero.loss_scale import LossScale
+from gan_zero.zero.saving.optimizer_loading import SCHEDULER_PLAYERS
 
 
 def convert(
@@ -74,5 +75,10 @@ def _trainer_sections(client: Mapping[str, Any], players: Sequence[ImportedPlaye
     trainer = {key: value for key, value in client.items() if key != "lr_scheduler"}
     schedulers = client.get("lr_schedulers", [])
     trainer["lr_schedulers"] = [player.scheduler_state(each) for player in players for each in schedulers]
+    trainer[SCHEDULER_PLAYERS] = [player.name for player in players for _ in schedulers]
+    # Lightning counts `global_step` apart for manual optimization, which several optimizers need.
+    for key, progress in trainer.get("loops", {}).get("fit_loop", {}).items():
+        if key.endswith(".optim_step_progress"):
+            progress["total"] = dict.fromkeys(progress["total"], trainer["global_step"])
     names = [key for key in trainer if key.endswith(("hyper_parameters", "hparams_name", "hparams_type"))]
     return {"hyper_parameters": {key: trainer.pop(key) for key in names}, "trainer": trainer}

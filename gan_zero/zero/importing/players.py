@@ -85,7 +85,7 @@ def optimizer_class(player: ImportedPlayer) -> str:
 
 def _kind_of_adam(options: Mapping[str, Any], config: Mapping[str, Any]) -> str | None:
     is_kernel = options.get("bias_correction") is True and "max_coeff" not in options  # LAMB has that.
-    if "amsgrad" not in options and not is_kernel:
+    if ("amsgrad" not in options and not is_kernel) or options.get("bias_correction") is False:
         return None
     if "decoupled_weight_decay" in options:
         return "AdamW" if options["decoupled_weight_decay"] else "Adam"

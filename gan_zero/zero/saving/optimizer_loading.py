@@ -13,6 +13,7 @@ from gan_zero.zero.saving.stored import fingerprint_of_stored
 from gan_zero.zero.state import ShardedState
 from gan_zero.zero.stepping.trial import class_name
 
+SCHEDULER_PLAYERS = "lr_scheduler_players"  # In an imported checkpoint: whose each of the `lr_schedulers` is.
 _LISTED = 20
 _SAME_OPTIMIZERS = "Resume with the same optimizers, or take only the weights with `gan_zero.load_weights(path)`."
 
@@ -48,6 +49,20 @@ def paired(state: ShardedState, saved: Mapping[str, Any]) -> list[tuple[Player, 
     """Each player and its saved name: its own, or the one at its position if the players have been renamed."""
     names = state.players if saved.keys() == state.players.keys() else saved
     return list(zip(state.players.values(), names, strict=False))
+
+
+def order_schedulers(
+    state: ShardedState, reader: Reader, checkpoint: Mapping[str, Any], schedulers: Sequence[Any]
+) -> None:
+    """Lightning pairs schedulers with their states by position, and an import can't know the module's order."""
+    states, owners = checkpoint.get("lr_schedulers", []), checkpoint.get(SCHEDULER_PLAYERS)
+    if not owners or len(owners) != len(states):
+        return
+    by_player = collections.defaultdict(list)
+    for owner, each in zip(owners, states, strict=True):
+        by_player[owner].append(each)
+    waiting = {id(player.optimizer): by_player[name] for player, name in paired(state, reader.state("players"))}
+    states[:] = [(waiting.get(id(each.optimizer)) or [each.state_dict()]).pop(0) for each in schedulers]
 
 
 def weights_only_error(reader: Reader) -> CheckpointError:
