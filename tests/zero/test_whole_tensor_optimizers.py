@@ -398,6 +398,22 @@ def test_it_resumes_on_any_layout_and_exports_the_plain_state(ranks, tmp_path):
         assert_same([each["state"] for each in exported], plain, **EXACT)
 
 
+def test_state_that_the_optimizer_keeps_in_bf16_resumes_in_bf16(ranks, tmp_path):
+    """Torch's loading widens it, and this optimizer's `__setstate__` casts it back."""
+    optimizers = both(from_timm("AdafactorBigVision"))
+
+    def resume(stage):
+        run, model = start(stage, optimizers=optimizers)
+        steps(run, model, 2)
+        run.save(tmp_path / str(stage))
+        run, model = start(stage, optimizers=optimizers)
+        run.load(tmp_path / str(stage))
+        steps(run, model, 2)
+        return tensors_of(model)
+
+    ranks(2).run(lambda: [assert_same(resume(stage), resume(None), **EXACT) for stage in (0, 3)])
+
+
 def test_bf16_weights_with_offloaded_masters(ranks):
     def job():
         zero, model = shard(3, optimizers=two_kinds, precision="bf16-true", offload_optimizer=True)

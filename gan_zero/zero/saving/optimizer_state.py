@@ -24,6 +24,7 @@ from gan_zero.zero.weights.drift import checksums_in
 from gan_zero.zero.weights.replicated import Source, fill
 
 _Spares = dict[Slot, dict[str, tuple[Tensor, Callable[[], Tensor | None]]]]
+_Dtype = tuple[int, torch.dtype]  # The `id` of a parameter, and the dtype of one of its entries.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,8 +167,16 @@ def loading_plain(player: Player, *, recycling: bool = False) -> Iterator[None]:
             optimizer.state = gather(player, lazily=True)
         earlier = id(optimizer.state)  # A reference would keep it in memory beside the new one.
         spares = _spares(player) if recycling and not is_watched else {}
+        may_cast = is_watched or not player.optimizer_class.__setstate__.__module__.startswith(("torch.", "deepspeed."))
+        saved_dtypes: set[_Dtype] = set()
+
+        def place(param: Tensor, value: Tensor) -> Tensor:
+            if may_cast:
+                saved_dtypes.add((id(param), value.dtype))
+            return _beside(param, value) if may_cast else value
+
         try:
-            with presenter.bypassed(), torch_private.loading_uncast(_beside if is_watched else lambda _, value: value):
+            with presenter.bypassed(), torch_private.loading_uncast(place):
                 yield
         finally:
             if optimizer.param_groups is not groups and len(optimizer.param_groups) == len(groups):
@@ -176,7 +185,7 @@ def loading_plain(player: Player, *, recycling: bool = False) -> Iterator[None]:
                 optimizer.param_groups = groups
             if is_watched or id(optimizer.state) != earlier:
                 with torch.no_grad():
-                    _slice(player, None, spares, maybe_sliced=False)
+                    _slice(player, None, spares, maybe_sliced=False, saved_dtypes=saved_dtypes)
         player.follow()  # The user's code may have added a group.
 
 
@@ -226,13 +235,21 @@ def _spares(player: Player) -> _Spares:
     }
 
 
-def _slice(player: Player, slots: Container[Slot] | None, spares: _Spares, *, maybe_sliced: bool) -> None:
+def _slice(
+    player: Player,
+    slots: Container[Slot] | None,
+    spares: _Spares,
+    *,
+    maybe_sliced: bool,
+    saved_dtypes: Container[_Dtype] = (),
+) -> None:
+    """An entry gets the dtype of the masters, unless the user's loading code has cast it back to a saved one."""
     state = player.optimizer.state = collections.defaultdict(dict, player.optimizer.state)
     for group in player.optimizer.param_groups:
         for slot in (player.slots[id(param)] for param in group["params"] if id(param) in player.slots):
             if (slots is None or slot in slots) and (found := state.pop(slot.param, None)):
                 spare = {key: memory for key, (memory, held) in spares.pop(slot, {}).items() if held() is None}
-                _restore(player, slot, group, _describe(player, slot, found, maybe_sliced), spare)
+                _restore(player, slot, group, _describe(player, slot, found, maybe_sliced), spare, saved_dtypes)
 
 
 def restore_options(group: dict[str, Any], saved: Mapping[str, Any]) -> None:
@@ -244,13 +261,22 @@ def restore_options(group: dict[str, Any], saved: Mapping[str, Any]) -> None:
 
 
 def _restore(
-    player: Player, slot: Slot, group: Mapping[str, Any], saved: Mapping[str, Any], spare: dict[str, Tensor]
+    player: Player,
+    slot: Slot,
+    group: Mapping[str, Any],
+    saved: Mapping[str, Any],
+    spare: dict[str, Tensor],
+    saved_dtypes: Container[_Dtype],
 ) -> None:
     """Set one parameter's state, on the devices and in the dtypes that torch's own loading would choose."""
     presenter = player.presenter
     if not (saved := presenter.kept_entries(slot, gather_slices_in(dict(saved)))):
         return
     sliced, empty = presenter.slices_state(slot), presenter.empty_master(slot)
+
+    def dtype_for(found: torch.dtype) -> torch.dtype:
+        return empty.dtype if found.is_floating_point and (id(slot.param), found) not in saved_dtypes else found
+
     like = slot.master  # For its memory format.
     if like is None or slot.sliced:
         like = empty.new_empty(()).expand((slot.size,) if sliced else slot.shape)
@@ -258,7 +284,7 @@ def _restore(
     presenter.note_per_element(slot, {key for key, value in saved.items() if isinstance(value, PerElement)})
     for key, value in saved.items():
         if isinstance(value, PerElement):
-            dtype, old = empty.dtype if value.dtype.is_floating_point else value.dtype, spare.pop(key, None)
+            dtype, old = dtype_for(value.dtype), spare.pop(key, None)
             fits = old is not None and (old.shape, old.device, old.dtype) == (like.shape, like.device, dtype)
             state[key] = old if fits else torch.empty_like(like, dtype=dtype)
             if like.numel():
@@ -266,7 +292,7 @@ def _restore(
         elif isinstance(value, Tensor):
             on_host = key in ("step", "mu_product") and not (group.get("fused") or group.get("capturable"))
             on_host &= not issubclass(player.optimizer_class, torch.optim.ASGD)
-            dtype = empty.dtype if value.ndim and value.is_floating_point() and key != "step" else value.dtype
+            dtype = dtype_for(value.dtype) if value.ndim and key != "step" else value.dtype
             state[key] = value.to("cpu" if on_host else empty.device, dtype, copy=True)
         else:
             state[key] = _moved(value, empty.device)
