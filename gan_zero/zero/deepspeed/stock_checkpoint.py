@@ -203,11 +203,9 @@ class StockCheckpoint:
 
     def _unwrap(self) -> None:
         """Name everything as the user's module does."""
-        for table in (self.weights, self.buffers, self.extra, self.moments, self.counters, self.metadata, self.aliases):
-            entries = {_unwrapped(name): value for name, value in table.items()}
-            table.clear()
-            table.update(entries)
-        self.aliases = {name: _unwrapped(first) for name, first in self.aliases.items()}
+        for table in ("weights", "buffers", "extra", "moments", "counters", "metadata"):
+            setattr(self, table, {_unwrapped(name): value for name, value in getattr(self, table).items()})
+        self.aliases = {_unwrapped(name): _unwrapped(first) for name, first in self.aliases.items()}
         for names in (self.names, self.lost, *(group.names for group in self.groups)):
             names[:] = map(_unwrapped, names)
 
