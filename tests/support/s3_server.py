@@ -35,7 +35,9 @@ class Store:
     def connected(self, **options):
         """Use s3:// only in here, where no client can turn to a cloud, its metadata address or the user's own keys."""
         settings = {"endpoint_url": self.endpoint, "key": _KEY, "secret": _SECRET} | options
-        settings["config_kwargs"] = {"proxies": {}, "retries": {"total_max_attempts": 1, "mode": "standard"}}
+        # A request that timed out on a busy machine, and was sent again, would be carried out twice.
+        retries = {"total_max_attempts": 1, "mode": "standard"}
+        settings["config_kwargs"] = {"proxies": {}, "retries": retries, "read_timeout": 200, "connect_timeout": 200}
         environment = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")} | {
             "AWS_EC2_METADATA_DISABLED": "true",
             "AWS_ENDPOINT_URL": self.endpoint,
@@ -108,7 +110,6 @@ def serving(weed, folder):
         "master.telemetry": "false",
         "master.electionTimeout": "200ms",
         "master.heartbeatInterval": "50ms",
-        "master.volumeSizeLimitMB": 512,
         "volume.max": 32,
         "volume.minFreeSpace": "1MiB",
         "filer.localSocket": "filer.sock",
@@ -121,6 +122,7 @@ def serving(weed, folder):
     command = [weed, "server", *(f"-{name}={value}" for name, value in options.items())]
     endpoint, log = f"http://127.0.0.1:{ports['s3.port']}", folder / "log"
     environment = {"HOME": str(folder), "TMPDIR": str(folder)}  # No proxy, and none of the user's settings.
+    environment["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"  # One volume is enough, and it is ready at once.
     with (
         log.open("w") as output,
         subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output) as server,
@@ -132,7 +134,8 @@ def serving(weed, folder):
                 time.sleep(0.1)
             with Store(endpoint).connected() as store:
                 store.fs.mkdir(BUCKET)
-                store.fs.pipe_file(f"{BUCKET}/ready", b"The first write waits for a volume.")
+                for _ in range(2):  # A new server takes one write, and holds the next back for 15 to 20 s.
+                    store.fs.pipe_file(f"{store.url}/ready", b"ready")
             yield endpoint
         finally:
             server.kill()
