@@ -134,10 +134,13 @@ def read_preset(name: str) -> dict[str, Any]:
     if not os.path.isfile(path):
         raise InputError(f'--cfg "{name}" is neither a preset nor a file. Use one of {", ".join(preset_names())}.')
     settings: dict[str, Any] = {}
+    repeated = {}
     for line in read_lines(path):
         if line.name in settings:
-            print(f"Warning: {line.where}: {line.name} is set again, and this value counts.", file=sys.stderr)
+            repeated[line.name] = line.where
         settings[line.name] = _setting(line)
+    for setting, where in repeated.items():
+        print(f"Warning: {where}: {setting} is set again, and this value counts.", file=sys.stderr)
     return settings
 
 

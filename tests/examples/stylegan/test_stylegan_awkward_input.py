@@ -69,6 +69,8 @@ CLUTTER = [
     "Catalog Previews.lrdata/0/a",
     "cats/CaptureOne/Cache/Thumbnails/a.cot",
     "cats/MVI_1.THM",
+    "cats/@thumbnail/a.png",
+    "anna/files_trashbin/files/a.png.d1700000000",
     "Mine.photoslibrary/resources/derivatives/a.jpeg",
 ]
 
@@ -141,6 +143,13 @@ def test_images_that_stay_nearly_black_are_named(tmp_path):
     assert "mask.png and 1 more: nearly black" in warnings(tmp_path)
 
 
+def test_a_hot_pixel_does_not_hide_that_an_image_is_nearly_black(tmp_path):
+    values = np.tile(RAMP * 4095, (4, 4))
+    values[0, 0] = 65535
+    put(tmp_path / "hot.tif", CONTAINERS["16-bit TIFF"](values))
+    assert "hot.tif: nearly black" in warnings(tmp_path)
+
+
 @pytest.mark.parametrize("format", ["PNG", "JPEG", "GIF", "TIFF", "WEBP", "BMP"])
 def test_a_damaged_image_is_named_whatever_it_is_called(data, format):
     whole = encoded(Image.effect_noise((64, 64), 50), format)
@@ -178,7 +187,14 @@ def test_links_between_folders_repeat_no_image(data):
     assert names(data) == ["cats/a.png", "dogs/b.png", "x/c.png"]
 
 
-@pytest.mark.parametrize("name", ["loop", "loop.png", "loop.zip", "dataset.json"])
+@pytest.mark.parametrize("target", ["latest", "gone"])
+def test_a_broken_link_that_is_not_called_an_image_is_skipped_with_a_word(data, target):
+    (data / "latest").symlink_to(target)
+    assert names(data) == ["cats/a.png"]
+    assert "data/latest: skipped" in warnings(data)
+
+
+@pytest.mark.parametrize("name", ["loop.png", "loop.zip", "dataset.json"])
 def test_a_link_to_itself_in_the_data_is_named(data, name):
     (data / name).symlink_to(name)
     assert f"data/{name}" in refusal("--data", data, "--cond")
@@ -276,8 +292,9 @@ def test_a_bad_settings_file_gets_a_short_error_that_names_it(data, tmp_path, ca
 
 def test_settings_are_read_as_people_mean_them(tmp_path, capsys):
     (tmp_path / "mine.yaml").write_text(
-        "batch: 032\nseed: '7'\nkimg: 1\nkimg: 25_000\nlr: &x 2e-3\ngamma: *x\naug: ADA"
+        "batch: 032\nseed: '7'\nkimg: 1\nkimg: 2\nkimg: 25_000\nlr: &x 2e-3\ngamma: *x\naug: ADA"
     )
     expected = {"batch": 32, "seed": 7, "kimg": 25000, "lr": 0.002, "gamma": 0.002, "aug": "ada"}
     assert read_preset(str(tmp_path / "mine.yaml")) == expected
-    assert "line 4: kimg is set again" in capsys.readouterr().err
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "line 5: kimg is set again" in warning

@@ -9,6 +9,7 @@ _NAMES = (
     r"lost\+found|~snapshot",  # Linux, NetApp
     r"@eaDir|@tmp|@sharebin|@SynologyDrive|#recycle|#snapshot|SYNO(PHOTO|FILE)_THUMB[^/]*",  # Synology
     r"@Recycle|@Recently-Snapshot|@__thumb|@Transcode",  # QNAP
+    r"[@#]thumb(?:nail)?s?|files_trashbin|files_versions|_vti_cnf",  # other servers, Nextcloud, FrontPage
     r"[^/]*\.lrdata|CaptureOne|iPod Photo Cache|[^/]*\.thm|THMBNL",  # photo programs and cameras
 )
 _CLUTTER = re.compile(rf"(?:^|/)(?:{'|'.join(_NAMES)})(?:/|$)", re.IGNORECASE)

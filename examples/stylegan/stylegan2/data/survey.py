@@ -1,13 +1,13 @@
 """Decodes every file once, so that a bad one stops the run now and not hours into it."""
 
 import itertools
-import mimetypes
 import os
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, NamedTuple
 
+import numpy as np
 from PIL import Image
 from PIL.ImageFile import ImageFile
 from tqdm import tqdm
@@ -33,6 +33,7 @@ class _Facts(NamedTuple):
     shorter_side: int
     kind: str | None
     peak: float
+    highlights: float  # as `peak`, but a few hot pixels don't count
 
 
 def survey(root: Path, entries: list[Entry]) -> Survey:
@@ -65,11 +66,10 @@ def _examine(entry: Entry) -> _Facts | str | None:
     suffix = os.path.splitext(entry.name)[1].lower()
     if pixels.CAMERA_RAW.fullmatch(suffix):
         return None
-    # Until its first bytes are known, a file may be an image unless its name says otherwise.
-    is_image = suffix in pixels.EXTENSIONS or suffix not in mimetypes.types_map
+    is_image = suffix in pixels.EXTENSIONS
     try:
         with entry.open() as file:
-            is_image = pixels.SIGNATURE.match(file.read(16)) is not None or suffix in pixels.EXTENSIONS
+            is_image = is_image or pixels.SIGNATURE.match(file.read(16)) is not None
             image = Image.open(file, formats=pixels.FORMATS)
             is_image = is_image or not suffix
             return _facts(image, file)
@@ -81,11 +81,11 @@ def _facts(image: ImageFile, file: IO[bytes]) -> _Facts:
     """Reads all the pixels, because a file that was cut short has a good header."""
     side, kind = min(image.size), depth.kind_of(image)
     if kind:
-        peak = float(depth.read_values(image, file)[..., :3].max())
+        peak, highlights = map(float, np.percentile(depth.read_values(image, file)[..., :3], (100, 99)))
     else:
         image.draft(None, (1, 1))
-        peak = max(band.getextrema()[1] for band in pixels.eight_bit(image).split())
-    return _Facts(pixels.is_grey(image), side, kind, peak)
+        peak = highlights = max(band.getextrema()[1] for band in pixels.eight_bit(image).split())
+    return _Facts(pixels.is_grey(image), side, kind, peak, highlights)
 
 
 def _warnings(images: dict[Entry, _Facts], others: list[Entry], whites: dict[str, int]) -> list[str]:
@@ -93,8 +93,9 @@ def _warnings(images: dict[Entry, _Facts], others: list[Entry], whites: dict[str
         more = f" and {len(entries) - 1:,} more" if len(entries) > 1 else ""
         return [f"{shortened(str(entries[0]), 200)}{more}: {what}."] if entries else []
 
-    def brightest(facts: _Facts) -> float:
-        return facts.peak * 255 / depth.white_of(facts.kind, facts.peak, whites) if facts.kind else facts.peak
+    def is_nearly_black(facts: _Facts) -> bool:
+        white = depth.white_of(facts.kind, facts.peak, whites) if facts.kind else 255
+        return facts.peak > 0 and facts.highlights * 255 / white <= _NEARLY_BLACK
 
     warnings = []
     for kind, white in whites.items():
@@ -106,7 +107,7 @@ def _warnings(images: dict[Entry, _Facts], others: list[Entry], whites: dict[str
     return [
         *warnings,
         *some(
-            [entry for entry, facts in images.items() if 0 < brightest(facts) <= _NEARLY_BLACK],
+            [entry for entry, facts in images.items() if is_nearly_black(facts)],
             "nearly black. If that is wrong, scale the values to fill their bit depth",
         ),
         *some(
@@ -115,6 +116,6 @@ def _warnings(images: dict[Entry, _Facts], others: list[Entry], whites: dict[str
         ),
         *some(
             [entry for entry in others if not entry.name.lower().endswith((".json", ".txt", ".md", ".csv"))],
-            "skipped, as no image that Pillow reads",
+            "skipped, because Pillow can't read it as an image",
         ),
     ]
