@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from stylegan2.arguments import add_label_arguments, add_network_argument, at_least, number_list
+from stylegan2.arguments import Parser, add_label_arguments, add_network_argument, at_least, number_list
 from stylegan2.errors import InputError, exit_on_input_error
 from stylegan2.generator import Generator, Noise
 from stylegan2.hardware import one_device
@@ -23,7 +23,7 @@ FRAMES, FPS = 50, 25
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser = Parser(__doc__)
     add = parser.add_argument
     add_network_argument(parser)
     add("--outdir", type=Path, help="for the images; --video needs none")
@@ -89,7 +89,8 @@ def render_projection(args: argparse.Namespace, generator: Generator) -> list[Pa
 
 
 def render_seeds(args: argparse.Namespace, generator: Generator) -> list[Path]:
-    names = ["style-mixing.png"] if args.mix else [f"seed{seed:04d}.png" for seed in args.seeds]
+    seeds = list(dict.fromkeys(args.seeds))  # only a video comes back to a seed
+    names = ["style-mixing.png"] if args.mix else [f"seed{seed:04d}.png" for seed in seeds]
     images = [args.outdir / name for name in names] if args.outdir else []
     paths = [args.video, *images] if args.video else images
     if not args.overwrite:
@@ -112,10 +113,10 @@ def render_seeds(args: argparse.Namespace, generator: Generator) -> list[Path]:
     if args.outdir:
         make_folder(args.outdir)
     if args.mix:
-        rows, columns = ([styles_of(seed) for seed in seeds] for seeds in (args.seeds, args.mix))
+        rows, columns = ([styles_of(seed) for seed in side] for side in (seeds, dict.fromkeys(args.mix)))
         save_png(mixing_grid(generator, rows, columns, styles, args.noise_mode), images[0])
     elif images:
-        for seed, path in zip(tqdm(args.seeds, unit="img", delay=1), images, strict=True):
+        for seed, path in zip(tqdm(seeds, unit="img", delay=1), images, strict=True):
             save_png(render(styles_of(seed)), path)
     if args.video:
         frames = args.frames or FRAMES

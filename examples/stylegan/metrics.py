@@ -32,7 +32,7 @@ def metric_names(text: str) -> list[str]:
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser = arguments.Parser(__doc__)
     add = parser.add_argument
     arguments.add_network_argument(parser)
     add("--data", metavar="PATH", help="a folder or zip of images, IDX files, or `digits` (what the run trained on)")

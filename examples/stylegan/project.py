@@ -22,7 +22,7 @@ OUTPUTS = "projected_w.npz", "target.png", "proj.png", "comparison.png"
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser = arguments.Parser(__doc__)
     add = parser.add_argument
     arguments.add_network_argument(parser)
     add("--target", type=Path, required=True, metavar="IMAGE", help="cropped and resized as a training image is")

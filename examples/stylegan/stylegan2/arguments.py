@@ -1,15 +1,26 @@
-"""Types for command-line options."""
+"""The parser, and the options and types that the commands share."""
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 from .architecture import DTYPES
-from .errors import shown
+from .errors import shortened, shown
 
 _LIGHTNING_PRECISIONS = {"32": "fp32", "32-true": "fp32", "bf16-mixed": "bf16", "16": "fp16", "16-mixed": "fp16"}
 _MOST_NUMBERS = 10**6
+
+
+class Parser(ArgumentParser):
+    """Takes no abbreviations, which a new option could break, and keeps its errors to one line."""
+
+    def __init__(self, description: str | None) -> None:
+        super().__init__(description=description, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {shortened(message, 300)}. --help lists the options.\n")
 
 
 def at_least(lowest: int, most: int = 10**9) -> Callable[[str], int]:
@@ -47,7 +58,7 @@ def number_list(text: str) -> list[int]:
         if len(numbers) + len(span) > _MOST_NUMBERS:
             raise ArgumentTypeError(f"these are more than {_MOST_NUMBERS:,} numbers; give them in parts")
         numbers += span
-    return list(dict.fromkeys(numbers))
+    return numbers
 
 
 def add_network_argument(parser: ArgumentParser) -> None:

@@ -1,6 +1,7 @@
 """The error for input that the user can fix. Its message is short, whatever the input."""
 
 import reprlib
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -22,7 +23,7 @@ class InputError(ValueError):
 
 @contextmanager
 def exit_on_input_error() -> Iterator[None]:
-    """Ends a command with the message about bad input and no traceback."""
+    """Ends a command with the message about bad input, or after Ctrl-C, with no traceback."""
     try:
         yield
     except (InputError, CheckpointError) as error:
@@ -30,7 +31,12 @@ def exit_on_input_error() -> Iterator[None]:
     except OSError as error:
         if error.filename is None:
             raise
-        raise SystemExit(f"error: {shortened(str(error.filename), 200)}: {error.strerror}.") from None
+        raise SystemExit(
+            f"error: {shortened(str(error.filename2 or error.filename), 200)}: {error.strerror}."
+        ) from None
+    except KeyboardInterrupt:
+        print("\nStopped by Ctrl-C.", file=sys.stderr)
+        raise SystemExit(130) from None
 
 
 def shortened(text: str, limit: int = 60) -> str:

@@ -76,9 +76,10 @@ def load_features(name: str | None, size: int | None = None) -> nn.Module:
         module, _, function = name.partition(":")
         try:
             return getattr(importlib.import_module(module), function)().eval()
-        except (ImportError, AttributeError) as error:
+        except Exception as error:  # the user's code raises any type
             raise InputError(
-                f'--fid-network "{name}" can\'t be loaded: {error}. Put its module on PYTHONPATH.'
+                f'--fid-network "{name}" can\'t be loaded: {error}. '
+                "Put its module on PYTHONPATH, and name a function that takes no arguments and returns a network."
             ) from None
     if name != INCEPTION and "/" not in name:
         raise InputError(
@@ -86,7 +87,11 @@ def load_features(name: str | None, size: int | None = None) -> nn.Module:
         )
     if name != INCEPTION:
         with loading("--fid-network", name):
-            return TimmFeatures(name, size).eval()
+            network = TimmFeatures(name, size).eval()
+        if size:  # or training would stop at its first snapshot
+            with loading("--fid-network", name, f"It doesn't take --fid-size {size}. Leave that out."), torch.no_grad():
+                network(torch.zeros(1, 3, size, size))
+        return network
     fix = (
         f"Without access to GitHub, copy torch-fidelity's weights into {Path(torch.hub.get_dir(), 'checkpoints')}, "
         "or add --fid-network timm/resnet18.a1_in1k."

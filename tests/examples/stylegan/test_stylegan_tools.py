@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import sys
 from unittest import mock
 
@@ -17,6 +18,8 @@ from scipy.linalg import sqrtm
 from sklearn.metrics.pairwise import polynomial_kernel
 from sklearn.neighbors import NearestNeighbors
 from stylegan2 import scores
+from stylegan2.errors import InputError
+from stylegan2.features import load_features
 from stylegan2.generator import Generator
 from stylegan2.networks import build_networks
 from stylegan2.projector import learning_rate, noise_penalty
@@ -84,6 +87,25 @@ def test_a_gif_walks_through_the_seeds_and_back_with_pillow_alone(network, monke
     np.testing.assert_allclose(frames, expected_walk(network), atol=0.51)  # 256 pixels fit in a GIF's palette
     assert "--overwrite" in fails(generate, network, "--seeds 1-3 --video new/walk.gif", capsys)
     assert "[examples,video]" in fails(generate, network, "--seeds 1-3 --video walk.mp4", capsys)
+
+
+def test_a_video_may_come_back_to_a_seed(network):
+    call(generate, network, "--seeds 1,2,1,3 --video walk.gif --frames 1 --outdir .")
+    with Image.open("walk.gif") as gif:
+        frames = [np.asarray(frame.convert("RGB")) for frame in ImageSequence.Iterator(gif)]
+    np.testing.assert_array_equal(frames, [pixels(f"seed000{seed}.png") for seed in (1, 2, 1, 3)])
+
+
+def test_ctrl_c_ends_a_command_without_a_traceback(network, capsys):
+    with mock.patch.object(generate, "save_png", side_effect=KeyboardInterrupt):
+        assert fails(generate, network, "--seeds 1 --outdir .", capsys).split() == ["130", "Stopped", "by", "Ctrl-C."]
+
+
+def test_a_size_that_the_fid_network_does_not_take_is_refused_when_it_is_loaded(tmp_path):
+    timm = pytest.importorskip("timm")
+    timm.models._hub.save_for_hf(timm.create_model("test_vit"), tmp_path, safe_serialization=True)
+    with pytest.raises(InputError, match="doesn't take --fid-size 8"):
+        load_features(str(tmp_path), 8)  # less than one patch
 
 
 def test_an_mp4_holds_the_same_walk(tmp_path):
@@ -160,12 +182,15 @@ def test_a_file_of_styles_alone_is_rendered_with_the_networks_noise(network):
         (generate, "--projected-w huge.npz --outdir .", "not finite"),
         (generate, "--projected-w pickled.npz --outdir .", "not an .npz file with an array"),
         (generate, "--projected-w gone.npz --outdir .", "gone.npz: No such file"),
+        (generate, "--seeds 1-2 --frames 1 --video folder.gif --overwrite", "folder.gif: Is a directory"),
+        pytest.param(generate, f"--seeds 1 --outdir . --class {'9' * 5000}", "--class", id="a class of 5,000 digits"),
         (project, "--target small.npz --outdir out", "small.npz can't be read"),
         (project, "--target target.png --outdir .", "--overwrite"),
         (project, "--target target.png --outdir . --overwrite", "would replace target.png"),
         (metrics, "--metrics fid,is", "not a metric"),
         (metrics, "--metrics pr", "Add --data"),
         (metrics, "--metrics pr --data .", "need 4 images"),
+        (metrics, "--data digits --fid-network torch.nn:Linear", "takes no arguments"),
     ],
 )
 def test_bad_input_names_the_fix(network, capsys, command, options, message):
@@ -174,7 +199,9 @@ def test_bad_input_names_the_fix(network, capsys, command, options, message):
     np.savez("huge.npz", w=np.full((1, 6, 8), 1e300))
     np.savez("pickled.npz", w=np.array([{}]))
     Image.new("RGB", (8, 8)).save("target.png")
-    assert message in fails(command, network, options, capsys)
+    os.mkdir("folder.gif")
+    printed = fails(command, network, options, capsys)
+    assert message in printed and len(printed) < 400
 
 
 @pytest.mark.gpu
