@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,8 +16,9 @@ from stylegan2.config import AUGMENTATIONS, AUGPIPES, Config, preset_names
 from stylegan2.errors import InputError, exit_on_input_error
 from stylegan2.hardware import Hardware, add_hardware_arguments, hardware_from
 from stylegan2.initial import read_initial
+from stylegan2.interrupt import SaveOnInterrupt
 from stylegan2.plan import Plan, plan_new, plan_resumed
-from stylegan2.runs import create_run, find_checkpoint, link_last, own_folder, require_apart
+from stylegan2.runs import claimed, create_run, find_checkpoint, link_last, own_folder, require_apart
 from stylegan2.summary import describe
 from stylegan2.weights import StateDict
 
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser = arguments.Parser(__doc__)
     switch: dict[str, Any] = {"type": arguments.boolean, "nargs": "?", "const": True, "metavar": "0|1"}
     parser.add_argument(
         "--outdir", type=Path, help="the run gets a new numbered folder in here; without it, --resume stays in its own"
@@ -103,15 +105,14 @@ def load_fid(args: argparse.Namespace, plan: Plan, hardware: Hardware) -> "FID":
     )
 
 
-def prepare_run(args: argparse.Namespace, plan: Plan) -> Path:
+def prepare_run(args: argparse.Namespace, plan: Plan, stack: ExitStack) -> Path:
     """Makes the run's folder, or readies the one that it goes on in."""
     config = plan.config
-    if args.outdir:
-        run = create_run(args.outdir, re.sub(r"[^\w.-]+", "_", f"{Path(config.data).stem}-{Path(config.cfg).stem}"))
-    else:
-        run = args.run
-        if os.path.realpath(run / "last.ckpt") != os.path.realpath(args.resume):
-            link_last(args.resume)  # a signal replaces `last.ckpt` only if the run came from it
+    description = re.sub(r"[^\w.-]+", "_", f"{Path(config.data).stem}-{Path(config.cfg).stem}")
+    run = args.run or create_run(args.outdir, description)
+    stack.enter_context(claimed(run))
+    if args.run and os.path.realpath(run / "last.ckpt") != os.path.realpath(args.resume):
+        link_last(args.resume)  # a signal replaces `last.ckpt` only if the run came from it
     (run / "config.yaml").write_text(yaml.safe_dump(asdict(config), sort_keys=False))
     return run
 
@@ -123,11 +124,13 @@ def train(
     initial: dict[str, StateDict],
     fid: "FID | None",
     summary: str,
+    stack: ExitStack,
 ) -> None:
+    interrupt = stack.enter_context(SaveOnInterrupt())
     # Lightning and DeepSpeed take seconds to import, which a mistyped option should not wait for.
+    from pytorch_lightning.callbacks import LambdaCallback
     from pytorch_lightning.loggers import TensorBoardLogger
     from pytorch_lightning.utilities.exceptions import SIGTERMException
-    from stylegan2.interrupt import SaveOnInterrupt
     from stylegan2.module import generator_ema
     from stylegan2.progress import ImageProgress
     from stylegan2.snapshots import Snapshots
@@ -140,14 +143,14 @@ def train(
 
     run = args.outdir or args.run
     if is_first_rank(hardware):  # the others run this script too, but rank 0 says where everything is written
-        run = prepare_run(args, plan)
+        run = prepare_run(args, plan, stack)
         print(f"{summary}\nRun: {run}", flush=True)
     ema = generator_ema(plan.config)
     snapshots = Snapshots(run, plan.dataset, ema, fid)
     trainer = build_trainer(
         hardware,
         iterations=plan.iterations,
-        callbacks=[ema, *transfer, ImageProgress(), snapshots, SaveOnInterrupt()],
+        callbacks=[ema, *transfer, ImageProgress(), snapshots, LambdaCallback(setup=interrupt.ready)],
         # A run that was killed has logged past its checkpoint. TensorBoard drops those points.
         logger=TensorBoardLogger(
             run, name="", version="", default_hp_metric=False, purge_step=plan.done.iterations + 1
@@ -155,6 +158,8 @@ def train(
         log_every_n_steps=16,
         default_root_dir=run,  # where a signal saves last.ckpt
     )
+    if hardware.nodes == 1:  # another machine may never come, and Ctrl-C must end that wait
+        interrupt.shield_new_ranks()
     try:
         fit(trainer, module, plan.dataset, hardware, args.resume)
     except SIGTERMException:
@@ -168,7 +173,7 @@ def train(
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
     changes = {field.name: value for field in fields(Config) if (value := getattr(args, field.name, None)) is not None}
-    with exit_on_input_error():
+    with exit_on_input_error(), ExitStack() as stack:
         hardware = hardware_from(args)
         initial = read_initial(args.init) if args.init else None
         if args.resume:
@@ -186,7 +191,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             return
         states = initial.fitting(plan.config) if initial else {}
         del initial  # the weights are freed as they are loaded
-        train(args, plan, hardware, states, fid, summary)
+        train(args, plan, hardware, states, fid, summary, stack)
 
 
 if __name__ == "__main__":

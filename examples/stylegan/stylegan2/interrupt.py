@@ -2,23 +2,37 @@
 
 import os
 import signal
-from typing import Any
-
-from pytorch_lightning import Callback, Trainer
 
 
-class SaveOnInterrupt(Callback):
-    """A second Ctrl-C stops at once. The strategy puts the earlier handler back when `fit` ends."""
+class SaveOnInterrupt:
+    """A Ctrl-C that comes before `ready` waits for it. A second Ctrl-C stops at once."""
 
-    def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
-        rank = os.getpid()
+    def __enter__(self) -> "SaveOnInterrupt":
+        self._rank, self._ready, self._pressed = os.getpid(), False, False
+        self._earlier = signal.signal(signal.SIGINT, self._handle)
+        return self
 
-        def terminate(*_: object) -> None:
-            if os.getpid() != rank:  # a forked loader, which the terminal signals too
-                return
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-            if trainer.is_global_zero:
-                os.write(2, b"\nCtrl-C: stopping as on SIGTERM. Press it again to stop without saving.\n")
+    def __exit__(self, *_: object) -> None:
+        signal.signal(signal.SIGINT, self._earlier)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+
+    def shield_new_ranks(self) -> None:
+        """The ranks that this process starts inherit the mask, so Ctrl-C can't kill them while they import torch."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+
+    def ready(self, *_: object, **__: object) -> None:
+        """Call it once the strategy listens for SIGTERM."""
+        self._ready = True
+        if self._pressed:
             signal.raise_signal(signal.SIGTERM)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
 
-        signal.signal(signal.SIGINT, terminate)
+    def _handle(self, *_: object) -> None:
+        if os.getpid() != self._rank:  # a forked loader, which the terminal signals too
+            return
+        self._pressed = True
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            os.write(2, b"\nCtrl-C: stopping as on SIGTERM. Press it again to stop without saving.\n")
+        if self._ready:
+            signal.raise_signal(signal.SIGTERM)

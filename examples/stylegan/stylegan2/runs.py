@@ -1,7 +1,11 @@
 """Run directories: a new run gets a new one, and a resumed run only adds to its own."""
 
+import errno
+import fcntl
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,6 +57,18 @@ def own_folder(checkpoint: Path, done: Progress) -> Path:
                 f"Resume {other}, or add --outdir to branch off in a new folder."
             )
     return run
+
+
+@contextmanager
+def claimed(run: Path) -> Iterator[None]:
+    """Keeps a second trainer out of the folder, where it would replace this one's snapshots."""
+    with (run / ".lock").open("w") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):  # any other is from a file system that has no locks
+                raise InputError(f"{run} is still training. Stop it first, or add --outdir to branch off.") from None
+        yield
 
 
 def link_last(snapshot: Path) -> bool:

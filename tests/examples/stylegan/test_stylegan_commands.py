@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import multiprocessing
 import os
 import pickle
 import runpy
@@ -22,10 +23,11 @@ import train
 import yaml
 from PIL import Image
 from processes import ROOT
+from stylegan2.errors import InputError
 from stylegan2.interrupt import SaveOnInterrupt
 from stylegan2.module import StyleGAN
 from stylegan2.networks import build_networks
-from stylegan2.runs import find_checkpoint, read_checkpoint
+from stylegan2.runs import claimed, find_checkpoint, read_checkpoint
 from stylegan_runs import resume_in_place, run_train, write_inputs
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.tensorboard import SummaryWriter
@@ -114,26 +116,28 @@ def test_sigterm_saves_into_the_run(ranks, inputs, tmp_path, snapshots):
         with mock.patch.object(StyleGAN, "on_train_batch_start", signalling), pytest.raises(SystemExit):
             run_train(tmp_path / "stopped", *inputs, *snapshots)
 
-    ranks(1).run(train_until_signalled, timeout=120, disposable=True)
+    ranks(1).run(train_until_signalled, timeout=120)
     assert read_checkpoint(tmp_path / "stopped/00000-data-small/last.ckpt")[1] == (3, 24)
     kept = [read_checkpoint(path)[1] for path in tmp_path.glob("stopped/*/network-snapshot-*")]
     assert kept == [(2, 16)] * bool(snapshots)
 
 
-def test_ctrl_c_in_a_terminal_saves_on_two_ranks_and_the_run_goes_on_in_its_folder(ranks, inputs, tmp_path):
+def test_ctrl_c_while_two_ranks_start_saves_and_the_run_goes_on_in_its_folder(ranks, inputs, tmp_path):
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    options = *inputs, "--outdir", tmp_path, "--devices", 2, "--stage", 2, "--workers", 1
+    options = *inputs, "--outdir", tmp_path, "--devices", 2, "--stage", 2, "--workers", 1, "--kimg", 1
     command = [sys.executable, ROOT / "examples/stylegan/train.py", *map(str, options)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    run = tmp_path / "00000-data-small"
     with subprocess.Popen(command, env=os.environ | loopback, start_new_session=True, **pipes) as process:
         try:
-            assert any("G=" in line for line in process.stdout)  # the progress bar shows a loss
+            assert any("MEMBER: 1/2" in line for line in process.stdout)  # the second rank is still importing torch
+            with pytest.raises(InputError, match="still training"), claimed(run):
+                pass
             os.killpg(process.pid, signal.SIGINT)
             output, _ = process.communicate(timeout=120)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-    run = tmp_path / "00000-data-small"
     assert process.returncode == 0 and "Traceback" not in output, output
     assert f"To go on, use --resume {run}" in output
     done = read_checkpoint(run / "last.ckpt")[1]
@@ -160,14 +164,17 @@ def test_a_killed_run_goes_on_in_its_folder_with_one_curve(ranks, run, tmp_path)
         def signalling(module, *arguments):
             start(module, *arguments)
             if module.global_step == 16:
+                (worker,) = multiprocessing.active_children()
+                os.kill(worker.pid, signal.SIGINT)  # as a terminal does
                 signal.raise_signal(signal.SIGINT)
 
         before = signal.getsignal(signal.SIGINT)
+        options = "--kimg 1 --snap 50 --micro-batch 8 --augpipe cutout --workers 1"
         with mock.patch.object(StyleGAN, "on_train_batch_start", signalling), pytest.raises(SystemExit):
-            resume_in_place(first, "--kimg", 1, "--snap", 50, "--micro-batch", 8, "--augpipe", "cutout")
+            resume_in_place(first, *options.split())
         assert signal.getsignal(signal.SIGINT) is before
 
-    ranks(1).run(train_until_signalled, timeout=180, disposable=True)
+    ranks(1).run(train_until_signalled, timeout=180)
     assert {path.name for path in copy.glob("*.ckpt")} == {first.name, "last.ckpt"}
     assert read_checkpoint(copy / "last.ckpt")[1] == (17, 136)
     assert yaml.safe_load((copy / "config.yaml").read_text())["augpipe"] == "cutout"
@@ -176,16 +183,21 @@ def test_a_killed_run_goes_on_in_its_folder_with_one_curve(ranks, run, tmp_path)
     assert point.step == 15 and point.value != 1234
 
 
-def test_a_second_ctrl_c_interrupts_at_once():
-    before = signal.getsignal(signal.SIGINT), signal.signal(signal.SIGTERM, heard := mock.Mock())
+@pytest.mark.parametrize("early", [False, True])
+def test_a_first_ctrl_c_waits_for_the_strategy_and_a_second_interrupts_at_once(early):
+    before = signal.signal(signal.SIGTERM, heard := mock.Mock())
     try:
-        SaveOnInterrupt().setup(mock.Mock(), None, "fit")
-        signal.raise_signal(signal.SIGINT)
-        with pytest.raises(KeyboardInterrupt):
+        with SaveOnInterrupt() as interrupt:
+            if not early:
+                interrupt.ready()
             signal.raise_signal(signal.SIGINT)
+            with pytest.raises(KeyboardInterrupt):
+                signal.raise_signal(signal.SIGINT)
+            if early:
+                assert not heard.called
+                interrupt.ready()
     finally:
-        signal.signal(signal.SIGINT, before[0])
-        signal.signal(signal.SIGTERM, before[1])
+        signal.signal(signal.SIGTERM, before)
     assert heard.call_count == 1
 
 
@@ -231,7 +243,7 @@ def test_transfer_takes_the_generator_and_its_average_apart(ranks, run, inputs, 
         with mock.patch.object(StyleGAN, "on_train_batch_start", save_and_stop), pytest.raises(SystemExit):
             run_train(tmp_path / "runs", *inputs, "--init", run, "--stage", stage)
 
-    ranks(2).run(first_state, timeout=180, disposable=True)
+    ranks(2).run(first_state, timeout=180)
     for part in ({"submodule": "generator"}, {"submodule": "generator", "ema": True}, {"submodule": "discriminator"}):
         expected = load_weights(run / "last.ckpt", **part)
         torch.testing.assert_close(load_weights(tmp_path / "first.ckpt", **part), expected, rtol=0, atol=0)
@@ -252,7 +264,7 @@ def test_transfer_takes_the_architecture_and_what_fits_another_size_without_labe
             run_train(tmp_path / "runs", "--data", folder / "data", "--init", run, *options.split())
         return printed.getvalue()
 
-    [printed] = ranks(1).run(first_state, timeout=180, disposable=True)
+    [printed] = ranks(1).run(first_state, timeout=180)
     assert "left out: mapping.embed, mapping.fc0.weight; starts afresh: synthesis.b16, mapping.fc0.weight" in printed
     assert "left out: b8.fromrgb, mapping, b4.out; starts afresh: b16, b4.out" in printed
     config, _ = read_checkpoint(tmp_path / "first.ckpt")
