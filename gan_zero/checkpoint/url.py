@@ -16,6 +16,9 @@ import fsspec
 from gan_zero.checkpoint.errors import CheckpointError
 
 _SCHEME = re.compile(r"(?!file://)([A-Za-z][\w+.:-]*)://")
+# fsspec drops its clients in a forked process, such as a loader's worker. If that process collected one, it would take
+# the client's sockets out of the event loop that it shares with its parent, whose next request would then time out.
+_CLIENTS: set[Any] = set()
 
 
 def is_url(path: Any) -> bool:
@@ -55,6 +58,7 @@ class Url:
             fs, key = fsspec.url_to_fs(text, **options)
         except Exception as error:
             raise CheckpointError(f"Can't open {text}: {error}") from error
+        _CLIENTS.add(fs)
         return cls(text, key, fs)
 
     def __str__(self) -> str:

@@ -125,7 +125,8 @@ def test_a_rank_downloads_its_own_ranges_in_few_requests(s3):
 @pytest.mark.parametrize("action", ["first save", "overwrite", "remove"])
 def test_a_kill_at_any_request_leaves_the_old_or_the_new_and_a_later_save_clears_up(ranks, s3, action):
     def doomed(path, point):
-        with at_change(point, die):
+        # As a loader's worker may, while it reads from a store. The parent's connections must survive that.
+        with requests(lambda *_: gc.collect() if not point else None), at_change(point, die):
             remove(path) if action == "remove" else save(path, 2)
 
     def kill_at_every_point():
