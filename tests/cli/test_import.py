@@ -204,7 +204,7 @@ def test_one_group_of_another_optimizer_is_split_by_name(ranks, saved, tmp_path,
     ranks(2).run(goes_on_as_plain_torch, tmp_path / "ours", *held["sgd"], 0, 2, make)
 
 
-@pytest.mark.parametrize("players", [PLAYERS])
+@pytest.mark.parametrize("players", [PLAYERS, PLAYERS[::-1]])
 def test_a_trainer_goes_on_from_the_checkpoint_of_deepspeed_strategy(ranks, saved, tmp_path, players):
     root, held = saved
     assert run_import(root / "lightning", tmp_path / "ours") == 0

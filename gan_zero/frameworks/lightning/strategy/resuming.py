@@ -94,6 +94,8 @@ class Resuming(StrategyBase):
         self.follow_optimizers()
         if (opened := self._opened) is not None and opened.reader is not None:
             restore.restore_snapshot(self.sharded, opened.reader, opened.handout, checkpoint["optimizer_states"])
+            schedulers = [config.scheduler for config in self.lr_scheduler_configs]
+            optimizer_loading.order_schedulers(self.sharded, opened.reader, checkpoint, schedulers)
         else:
             with self.group.together("loading the optimizers", error_type=storage.CheckpointError):
                 optimizer_loading.load_by_position(self.sharded, checkpoint["optimizer_states"])
