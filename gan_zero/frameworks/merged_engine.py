@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -20,9 +19,7 @@ from gan_zero.zero import assembly, checks
 from gan_zero.zero.loss_scale import LossScale
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3 import placement
-from gan_zero.zero.stage3.coordinator import Coordinator
 from gan_zero.zero.stage3.init_sharded import sharding_new_parameters
-from gan_zero.zero.stage3.weights import coordinator_of, is_shardable
 from gan_zero.zero.state import ShardedState
 
 _NAMING_OPTIONS = ("keep_whole", "offload_parameters")
@@ -45,7 +42,6 @@ class MergedEngine:
         self._zero: GANZero | None = None
         self._is_training = False
         self._batch: tuple[list[nn.Module], list[Optimizer]] | None = None
-        self._coordinator: Coordinator | None = None  # Of the networks that `building` has sharded.
         self._unsynced: frozenset[nn.Module] = frozenset()
         self._is_settled = True
 
@@ -107,24 +103,16 @@ class MergedEngine:
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
-        """Collective: a context in which stage 3 shards new modules. Those of all such blocks can join one engine."""
+        """Collective: a context in which stage 3 shards new modules."""
         if self.settings.stage < 3:
             yield
             return
         settings = dataclasses.replace(self.settings, keep_whole=())  # `_start` passes the names as they come true.
-        if (coordinator := self._coordinator or coordinator_of(nn.ModuleList(self._networks))) is None:
-            coordinator = Coordinator(settings, hybrid.divide(self.group, settings.shard_size), self._device)
-        self._coordinator = coordinator
-        with sharding_new_parameters(settings, coordinator.group, self._device, coordinator):
+        group = hybrid.divide(Group(settings.collective_timeout), settings.shard_size)
+        with sharding_new_parameters(settings, group, self._device):
             yield
 
     def _start(self, model: nn.Module, players: dict[str, Optimizer]) -> None:
-        if self._coordinator is not None:
-            # The engine takes its coordinator from the weights. It must be that of the networks that are yet to come.
-            self.close()  # On one rank, this makes the weights plain again.
-            if coordinator_of(model) is None:
-                for param in itertools.islice(filter(is_shardable, model.parameters()), 1):
-                    self._coordinator.add(param, "the first parameter", offloaded=False)
         options: dict[str, Any] = self._options | _present_names(self.settings, model)
         self._zero = GANZero(model, players, device=self._device, **options)
         state_of(self._zero).use_loss_scale(self.loss_scale)

@@ -1,5 +1,6 @@
 """`from_pretrained` inside `init_sharded` and `configure_model` loads into shards."""
 
+import contextlib
 import copy
 import io
 import os
@@ -33,6 +34,41 @@ def assert_loaded(sharded, plain):
     assert [name for name, _ in sharded.named_parameters()] == [name for name, _ in plain.named_parameters()]
     for (name, ours), theirs in zip(sharded.state_dict().items(), plain.state_dict().values(), strict=True):
         assert ours.dtype == theirs.dtype and torch.equal(ours.cpu(), theirs), name
+
+
+def test_models_of_several_blocks_are_converted_after_them_and_train_together(two_ranks, tmp_path):
+    unet().save_pretrained(tmp_path / "unet")
+    llama().save_pretrained(tmp_path / "llama")
+
+    def load(building):
+        with building():
+            teacher = UNet.from_pretrained(tmp_path / "unet").requires_grad_(False)
+        with building():
+            student = Llama.from_pretrained(tmp_path / "llama")
+        loss_of(student, 0)
+        teacher.half().float()
+        torch.manual_seed(0)
+        student.resize_token_embeddings(20, mean_resizing=False)
+        assert torch.isfinite(loss_of(student, 0))
+        return teacher, student, torch.optim.SGD(student.parameters(), 0.1)
+
+    def job():
+        plain_teacher, plain_student, plain_optimizer = load(contextlib.nullcontext)
+        (loss_of(plain_student, 0) * loss_of(plain_teacher, 0)).backward()
+        plain_optimizer.step()
+        teacher, student, optimizer = load(lambda: GANZero.init_sharded("cpu"))
+        assert_loaded(teacher, plain_teacher)
+        zero = GANZero({"teacher": teacher, "student": student}, {"student": optimizer}, stage=3)
+        zero.backward(loss_of(student, 0) * loss_of(teacher, 0))
+        optimizer.step()
+        torch.testing.assert_close(student.state_dict(), plain_student.state_dict())
+        with pytest.raises(RuntimeError, match="Convert the model before you pass it to `GANZero`"):
+            teacher.half()
+        GANZero({"other": (other := nn.Linear(4, 4))}, {}, stage=3)
+        with pytest.raises(ValueError, match="each by another `GANZero`"):
+            GANZero({"teacher": teacher, "other": other}, {}, stage=3)
+
+    two_ranks.run(job)
 
 
 def test_both_libraries_load_what_they_load_without_sharding(two_ranks, tmp_path):

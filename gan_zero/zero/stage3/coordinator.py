@@ -86,6 +86,12 @@ class Coordinator:
         shard.param.data, shard.stepped = values, None
         shard.param = nn.Parameter()  # The shard keeps its place in the list, but must not keep these values alive.
 
+    def take_over(self, shard: Shard, values: Tensor) -> None:
+        """Collective: shard a parameter anew with these values, whichever coordinator has held it."""
+        param = shard.param
+        holder_of(shard).remove(shard, values)
+        self.add(param, shard.name, offloaded=shard.offloaded)
+
     def configure(self, settings: Settings, device: torch.device, shards: Sequence[Shard]) -> None:
         """Collective: release these, for a new engine."""
         kept = [] if self.building else [shard for shard in shards if shard.kept_whole and not shard.private]
@@ -272,14 +278,15 @@ class Coordinator:
     def replace(self, shard: Shard, values: Tensor) -> None:
         """Serve `param.data = values`."""
         if (values.shape, values.dtype, values.device) != (shard.stub.shape, shard.stub.dtype, shard.stub.device):
-            if not self.building:
+            if not self.building and (shard.is_taken or shard.binds or values.device != shard.stub.device):
                 raise RuntimeError(
                     f"Parameter {shard.name} is sharded, so its shape, dtype and device can't change. Convert the "
-                    "model before training starts, or load `gan_zero.full_state_dict(module)` into a new one."
+                    "model before you pass it to `GANZero`, `fit`, `prepare` or `setup`, or load "
+                    "`gan_zero.full_state_dict(module)` into a new one."
                 )
-            param = shard.param
-            self.remove(shard, values)
-            self.add(param, shard.name, offloaded=shard.offloaded)
+            self.take_over(shard, values)
+            if not self.building:
+                self.forget_traces()
             return
         if not shard.binds:
             self.lend(shard)

@@ -44,6 +44,7 @@ class Shard:
     start: int
     size: int
     offloaded: bool = False  # Its partition is in host memory.
+    is_taken: bool = False  # A `GANZero` has laid it out, so it can no longer be converted or moved.
     kept_whole: bool = False  # It is persistent: pinned for as long as this engine runs.
     is_compiled: bool = False  # Compiled code has used it.
     whole: Tensor | None = None

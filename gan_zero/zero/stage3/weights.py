@@ -34,16 +34,34 @@ def shards_of(params: Iterable[Tensor]) -> list[Shard]:
 
 
 def coordinator_of(model: nn.Module) -> Coordinator | None:
-    coordinators = {holder_of(shard) for shard in shards_of(model.parameters())}
-    if len(coordinators) > 1:
-        raise ValueError("Parts of this model were sharded separately. Build them in one `GANZero.init_sharded` block.")
-    return next(iter(coordinators), None)
+    """Each `init_sharded` block has its own. This is the one that `_unite` will give all the weights to."""
+    shards = shards_of(model.parameters())
+    return next((holder_of(shard) for shard in [each for each in shards if each.is_taken] or shards), None)
+
+
+def _unite(model: nn.Module, coordinator: Coordinator | None = None) -> Coordinator | None:
+    """Collective: give all the model's shards to one coordinator, a tensor at a time, and return it."""
+    if (coordinator := coordinator or coordinator_of(model)) is None:
+        return None
+    others = [shard for shard in shards_of(model.parameters()) if shard.owner is not coordinator]
+    if any(shard.is_taken for shard in others):
+        raise ValueError(
+            "Parts of this model were sharded separately, each by another `GANZero`. Pass them all to the first one, "
+            "or load `gan_zero.full_state_dict(module)` into a new network."
+        )
+    for holder in dict.fromkeys(map(holder_of, others)):
+        holder.configure(holder.settings, holder.device, shards := [each for each in others if each.owner is holder])
+        coordinator.names_to_keep_whole += holder.names_to_keep_whole
+        for shard in shards:
+            coordinator.take_over(shard, holder.fetch(shard))
+        holder.forget_traces()
+    return coordinator
 
 
 @contextlib.contextmanager
 def converting(model: nn.Module) -> Iterator[None]:
     """Let sharded parameters change their dtype, which they may only while no engine holds them."""
-    if (coordinator := coordinator_of(model)) is None:
+    if (coordinator := _unite(model)) is None:
         yield
         return
     coordinator.configure(coordinator.settings, coordinator.device, shards_of(model.parameters()))
@@ -53,7 +71,7 @@ def converting(model: nn.Module) -> Iterator[None]:
 
 def unshard(model: nn.Module) -> None:
     """Collective: make a sharded model plain again, as a lower stage needs it."""
-    if (coordinator := coordinator_of(model)) is not None:
+    if (coordinator := _unite(model)) is not None:
         coordinator.configure(coordinator.settings, coordinator.device, shards := shards_of(model.parameters()))
         for shard in shards:
             coordinator.remove(shard, coordinator.fetch(shard))
@@ -79,7 +97,7 @@ class PartitionedWeights(Weights):
     """Frozen networks and parameters in no optimizer are partitioned like the players'."""
 
     def __init__(self, model: nn.Module, settings: Settings, group: Group, device: torch.device) -> None:
-        self._coordinator = coordinator = coordinator_of(model) or Coordinator(settings, group, device)
+        self._coordinator = coordinator = _unite(model) or Coordinator(settings, group, device)
         settings = dataclasses.replace(settings, keep_whole=settings.keep_whole or coordinator.names_to_keep_whole)
         placement.check_names(model, settings)
         built = {name: shard for name, param in model.named_parameters() if (shard := shard_of(param))}
@@ -93,7 +111,7 @@ class PartitionedWeights(Weights):
         self._is_starting = True
 
     def add(self, slots: Sequence[Slot]) -> None:
-        coordinator_of(self._model)  # It refuses a network that was sharded apart from the rest.
+        _unite(self._model, self._coordinator)
         coordinator, is_training = self._coordinator, bool(self._shards)
         places = placement.place(self._model, self._settings, coordinator.group.shards.size)
         slots = [slot for slot in slots if is_shardable(slot.param)]
@@ -104,7 +122,7 @@ class PartitionedWeights(Weights):
         for slot, shard, gradient in zip(slots, shards_of(slot.param for slot in slots), gradients, strict=True):
             self._shards[slot], shard.name, slot.param.grad = shard, slot.name, gradient
             slot.managed, slot.start, slot.size = shard.partition.twin, shard.start, shard.size
-            slot.offloaded = slot.param in places.offloaded
+            slot.offloaded, shard.is_taken = slot.param in places.offloaded, True
             coordinator.place(shard, offloaded=slot.offloaded)
         self._whole.update(slot.param for slot in slots if slot.param in places.whole)
 
