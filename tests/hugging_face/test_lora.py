@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from hf_models import llama, loss_of, unet, whole_parameters
+from lightning_fabric import Fabric
 from plain_torch import Plain
 from stage3_meters import sizes, watching_gathers
 from torch import nn
@@ -156,6 +157,21 @@ def test_save_pretrained_at_stage_3(two_ranks, folder):
     for way in ("whole", "host"):
         torch.testing.assert_close(UNet.from_pretrained(folder / f"{way}-image").state_dict(), unet().state_dict())
         torch.testing.assert_close(Llama.from_pretrained(folder / f"{way}-text").state_dict(), llama().state_dict())
+
+
+def test_an_adapter_that_fabric_saved_goes_by_the_key_of_its_network(two_ranks, tmp_path):
+    def job():
+        fabric = Fabric(accelerator="cpu", devices=2, strategy=gan_zero.FabricStrategy())
+        fabric.launch()
+        config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+        student, critic = (fabric.setup(peft.get_peft_model(nn.Sequential(nn.Linear(2, 2)), config)) for _ in range(2))
+        fabric.save(tmp_path / "saved", {"critic": critic, "student": student})
+        return student.base_model.model[0].lora_B["default"].weight.detach()
+
+    expected = two_ranks.run(job)[0]
+    assert not cli.main(["export", str(tmp_path / "saved"), str(tmp_path), "--adapter", "--submodule", "student"])
+    saved = safetensors.torch.load_file(tmp_path / "adapter_model.safetensors")
+    assert torch.equal(saved["base_model.model.0.lora_B.weight"], expected)
 
 
 def test_the_average_of_an_adapter_is_exported(tmp_path):

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -48,6 +49,15 @@ def find_adapters(model: nn.Module) -> list[Adapter]:
             except Exception as error:
                 warnings.warn(f'The adapter "{name}" of "{path}" can\'t be exported alone: {error!r}', stacklevel=2)
     return found
+
+
+def as_saved(adapter: Adapter, renamed: Mapping[str, str]) -> Adapter:
+    """With its network called as the checkpoint's keys call it. Under Fabric, the user picks that name at each save."""
+    names = set(adapter["tensors"].values())
+    for key, name in renamed.items():
+        if name in names and key.endswith(inside := name.removeprefix(adapter["network"])):
+            return adapter | {"network": key.removesuffix(inside).rstrip(".")}
+    return adapter
 
 
 def _describe(model: nn.Module, path: str, name: str) -> Adapter:

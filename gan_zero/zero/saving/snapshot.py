@@ -10,7 +10,7 @@ from gan_zero.checkpoint import Snapshot, ema_key
 from gan_zero.zero.layout import Slot
 from gan_zero.zero.player import Player
 from gan_zero.zero.saving import random_state
-from gan_zero.zero.saving.adapters import find_adapters
+from gan_zero.zero.saving.adapters import as_saved, find_adapters
 from gan_zero.zero.saving.model_entries import add_model
 from gan_zero.zero.saving.optimizer_entries import OptimizerEntries, outline
 from gan_zero.zero.state import AveragedWeights, ShardedState
@@ -34,7 +34,8 @@ def take_snapshot(
     snapshot = Snapshot([], rank_state={"random": random_state.capture(state.device)})
     omitted = add_model(state, state_dict, snapshot, exclude_frozen=exclude_frozen)
     if adapters := find_adapters(state.model):
-        snapshot.state["model"]["adapters"] = adapters
+        model = snapshot.state["model"]
+        model["adapters"] = [as_saved(adapter, model["renamed"]) for adapter in adapters]
     for label, average in state.averages.items():
         needless = {ema_key(label, slot.name) for slot in _equal_to_their_average(state, omitted, average)}
         snapshot.pieces.extend(piece for piece in average.pieces() if piece.key not in needless)
