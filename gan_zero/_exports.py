@@ -29,7 +29,7 @@ NAMES = sorted({*_ON_LIGHTNING, *_HOMES} - _UNAVAILABLE.keys())
 
 def load(package: str, name: str, lightning_classes: str) -> Any:
     if extra := _UNAVAILABLE.get(name):
-        raise ImportError(f'`{package}.{name}` needs {extra}. Run `pip install "gan-zero[{extra}]"`.')
+        raise ImportError(f"`{package}.{name}` needs {extra}. Run `pip install {extra}`.")
     if name not in NAMES:
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES.get(name, lightning_classes)), name)

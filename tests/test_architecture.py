@@ -58,7 +58,7 @@ def test_every_other_name_imports_without_accelerate(tmp_path):
         "sys.modules['accelerate'] = None\n"
         "from gan_zero import *\n"
         "assert FabricStrategy(stage=1) and 'Accelerator' not in dir()\n"
-        "with pytest.raises(ImportError, match=r'pip install .gan-zero.accelerate.'):\n"
+        "with pytest.raises(ImportError, match='pip install accelerate`'):\n"
         "    from gan_zero import Accelerator\n"
     )
     run_python("program.py", cwd=tmp_path)

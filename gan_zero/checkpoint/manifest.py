@@ -182,7 +182,7 @@ class Manifest:
             if _natural(body["version"]) > FORMAT_VERSION:
                 raise CheckpointError(
                     f"{path} is of checkpoint format {body['version']}, and this gan-zero reads formats up to "
-                    f"{FORMAT_VERSION}. Upgrade it: `pip install --upgrade gan-zero`."
+                    f"{FORMAT_VERSION}. Upgrade it: run `pip install .` in a newer clone."
                 )
             if body.pop("checksum") != body_checksum(body):
                 raise ValueError("its checksum does not match")
