@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 from accelerate.optimizer import AcceleratedOptimizer
-from accelerate.utils import DDPCommunicationHookType
+from accelerate.utils import AORecipeKwargs, DDPCommunicationHookType, TERecipeKwargs
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -56,15 +56,15 @@ class Accelerator(Checkpointing):
         self._options = options = launch_config.take_over(arguments, options)
         steps = (options["deepspeed_config"] or {}).pop("gradient_accumulation_steps", 1)
         precision = check_options(options).precision
+        asked = str(arguments.get("mixed_precision") or os.environ.get("ACCELERATE_MIXED_PRECISION", "no"))
+        _refuse_incompatible(asked, arguments.get("kwargs_handlers") or ())
         if half := _MIXED_PRECISION.get(precision):
-            asked = str(arguments.get("mixed_precision") or os.environ.get("ACCELERATE_MIXED_PRECISION", "no"))
             if asked not in ("no", half):
                 raise ValueError(
                     f'The DeepSpeed config enables {half}, but `mixed_precision` is "{asked}". Remove one.'
                 )
             arguments["mixed_precision"] = half
         super().__init__(**arguments)
-        self._refuse_incompatible()
         if steps not in ("auto", 1, self.gradient_accumulation_steps):
             if self.gradient_accumulation_steps != 1:
                 raise ValueError(
@@ -82,15 +82,6 @@ class Accelerator(Checkpointing):
     def _start_engine(self) -> None:
         self._engine = engine = MergedEngine("`accelerator.prepare`", self._options, self.device, self._scale)
         self.scaler = None if engine.loss_scale is None else Scaler(engine.loss_scale)
-
-    def _refuse_incompatible(self) -> None:
-        if self.fp8_enabled:
-            raise ValueError('gan_zero does not train in fp8. Use `mixed_precision="bf16"`.')
-        if self.ddp_handler is not None and self.ddp_handler.comm_hook is not DDPCommunicationHookType.NO:
-            raise ValueError(
-                "gan_zero averages the gradients itself, so DDP's `comm_hook` would never run. Remove it. To send "
-                'bf16, pass `deepspeed_config={"communication_data_type": "bf16"}`.'
-            )
 
     @property
     def zero(self) -> GANZero:
@@ -191,6 +182,17 @@ class Accelerator(Checkpointing):
         self._engine.close()
         self._start_engine()
         return super().free_memory(*objects)
+
+
+def _refuse_incompatible(mixed_precision: str, handlers: Sequence[Any]) -> None:
+    """Before accelerate starts, or it would first ask for the packages that fp8 needs."""
+    if mixed_precision == "fp8" or any(isinstance(each, TERecipeKwargs | AORecipeKwargs) for each in handlers):
+        raise ValueError('gan_zero does not train in fp8. Use `mixed_precision="bf16"`, with no fp8 recipe.')
+    if any(getattr(each, "comm_hook", None) not in (None, DDPCommunicationHookType.NO) for each in handlers):
+        raise ValueError(
+            "gan_zero averages the gradients itself, so DDP's `comm_hook` would never run. Remove it. To send "
+            'bf16, pass `deepspeed_config={"communication_data_type": "bf16"}`.'
+        )
 
 
 class _PreparedOptimizer(AcceleratedOptimizer):

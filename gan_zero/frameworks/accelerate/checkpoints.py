@@ -125,8 +125,8 @@ class Checkpointing(accelerate.Accelerator):
         restore.restore_random_state(checkpoint.reader, group, self.device)
 
     def _open_to_hooks(self, entries: list[_T]) -> list[_T]:
-        """A hook removes those that it saves itself. It would miss any masters, so then it gets none."""
-        return entries if self._engine.settings.weight_dtype is None else []
+        """A hook removes those that it saves itself. It would miss any masters, so then it only gets a copy."""
+        return entries if self._engine.settings.weight_dtype is None else list(entries)
 
     def _plain_optimizers(self) -> dict[str, Optimizer]:
         return _numbered("optimizer", [each.optimizer for each in self._optimizers])

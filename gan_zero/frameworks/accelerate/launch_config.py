@@ -21,6 +21,8 @@ _OTHER_PARALLELISM = {
     "torch_tp_plugin": "",
     "fsdp_plugin": "",
 }
+# In place of "true": accelerate reads it as false, and a second `Accelerator` of ours still finds the launch config.
+_TAKEN_OVER = "OFF"
 
 
 def take_over(arguments: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
@@ -37,7 +39,7 @@ def take_over(arguments: dict[str, Any], options: dict[str, Any]) -> dict[str, A
     plugin = arguments.pop("deepspeed_plugin", None) or arguments.pop("deepspeed_plugins", None)
     if isinstance(plugin, dict):
         raise ValueError("One engine trains all the networks. Pass one `deepspeed_plugin`, or `stage=` in its place.")
-    if plugin is None and parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
+    if _take_flag("ACCELERATE_USE_DEEPSPEED") and plugin is None:
         plugin = DeepSpeedPlugin()
     if PartialState._shared_state.get("distributed_type") in ("DEEPSPEED", "FSDP"):  # noqa: SLF001
         raise RuntimeError(
@@ -51,10 +53,15 @@ def take_over(arguments: dict[str, Any], options: dict[str, Any]) -> dict[str, A
         options = options | {"deepspeed_config": dict(plugin.deepspeed_config)}
     elif config is not None:
         options = options | {"deepspeed_config": _read(config)}
-    if parse_flag_from_env("ACCELERATE_USE_FSDP"):
+    if _take_flag("ACCELERATE_USE_FSDP"):
         options = _with_fsdp(options)
-    os.environ.update(ACCELERATE_USE_DEEPSPEED="false", ACCELERATE_USE_FSDP="false")
     return options
+
+
+def _take_flag(variable: str) -> bool:
+    if parse_flag_from_env(variable):
+        os.environ[variable] = _TAKEN_OVER
+    return os.environ.get(variable) == _TAKEN_OVER
 
 
 def _read(config: Any) -> dict[str, Any]:

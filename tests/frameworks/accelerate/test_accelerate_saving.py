@@ -85,8 +85,8 @@ def test_a_run_resumes_exactly_and_on_another_layout(ranks, tmp_path):
 def test_bf16_weights_resume_with_their_masters_whatever_the_hooks_take(ranks, tmp_path):
     def start():
         gan = prepared(accelerator := make(2, deepspeed_config=SMALL | {"bf16": {"enabled": True}}))
-        accelerator.register_save_state_pre_hook(lambda models, weights, folder: weights.clear())
-        accelerator.register_load_state_pre_hook(lambda models, folder: models.clear())
+        accelerator.register_save_state_pre_hook(lambda models, weights, folder: [weights.pop() for _ in models])
+        accelerator.register_load_state_pre_hook(lambda models, folder: [models.pop() for _ in range(3)])
         return accelerator, gan
 
     def script():

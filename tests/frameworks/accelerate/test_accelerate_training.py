@@ -6,7 +6,13 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate.utils import DDPCommunicationHookType, DeepSpeedPlugin, DistributedDataParallelKwargs, GradScalerKwargs
+from accelerate.utils import (
+    DDPCommunicationHookType,
+    DeepSpeedPlugin,
+    DistributedDataParallelKwargs,
+    FullyShardedDataParallelPlugin,
+    GradScalerKwargs,
+)
 from accelerate_scripts import check, forget_accelerate, make, prepared, train  # noqa: F401
 from adapted_gans import GAN, Codebook, assert_same_gan, values_of, windows
 from cluster_processes import free_port
@@ -178,6 +184,9 @@ def test_what_cannot_be_exact_is_refused(ranks):
                 "`comm_hook` would never run",
             ),
             ({"parallelism_config": object()}, "can't be combined with `parallelism_config`"),
+            ({"megatron_lm_plugin": object()}, "can't be combined with `megatron_lm_plugin`"),
+            ({"fsdp_plugin": FullyShardedDataParallelPlugin()}, "can't be combined with `fsdp_plugin`"),
+            ({"mixed_precision": "fp8"}, "does not train in fp8"),
             ({"deepspeed_plugin": DeepSpeedPlugin()}, "Remove one of them"),
         ]:
             with pytest.raises((ValueError, RuntimeError), match=message):
@@ -212,7 +221,8 @@ def test_the_launch_config_gives_the_options(ranks, tmp_path):
     def launched(variables, stage=None, **options):
         os.environ.update(variables)
         try:
-            accelerator = make(stage, **{"deepspeed_config": None, "gradient_accumulation_steps": 1} | options)
+            for _ in range(2):  # GAN scripts often make one for each network.
+                accelerator = make(stage, **{"deepspeed_config": None, "gradient_accumulation_steps": 1} | options)
             assert accelerator.distributed_type == "MULTI_CPU" and accelerator.state.deepspeed_plugin is None
             accelerator.prepare(nn.Linear(2, 2))
             return accelerator, state_of(accelerator.zero).settings
@@ -235,6 +245,8 @@ def test_the_launch_config_gives_the_options(ranks, tmp_path):
         settings = launched(fsdp | {"FSDP_VERSION": "2", "FSDP_OFFLOAD_PARAMS": "true"})[1]
         assert (settings.stage, settings.offload_parameters) == (3, True)
         for variables, options, message in [
+            ({"ACCELERATE_USE_MEGATRON_LM": "true"}, {}, "can't be combined with `megatron_lm_plugin`"),
+            ({"ACCELERATE_MIXED_PRECISION": "fp8"}, {}, "does not train in fp8"),
             (fsdp, {"stage": 1}, "which is `stage=3`, but `stage` is 1"),
             (fsdp | {"FSDP_ACTIVATION_CHECKPOINTING": "true"}, {}, "Turn it off in the launch config"),
             (deepspeed | {"ACCELERATE_DEEPSPEED_ZERO_STAGE": "3"}, {"stage": 1}, "asks for stage 3"),
