@@ -1,4 +1,4 @@
-"""A YAML file of `name: value` lines. Nothing nested is built, so no alias can multiply it."""
+"""A YAML file of `name: value` lines. No value may be nested, so no alias can multiply it."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ import yaml
 from .errors import InputError, shortened, shown
 
 MAX_BYTES = 64 * 1024
+_DEEPEST, _MOST_MERGED = 20, 200
 _FORM = "Write one setting on each line, such as `batch: 32`."
 
 
@@ -21,7 +22,7 @@ class Line(NamedTuple):
 class _FlatLoader(yaml.SafeLoader):
     def __init__(self, content: bytes, path: Path) -> None:
         super().__init__(content)
-        self.path = path
+        self.path, self.depth = path, 0
         if self.buffer.lstrip("\ufeff \t\r\n").startswith("{"):  # JSON may be indented with tabs, and YAML may not
             self.buffer = self.buffer.replace("\t", " ")
 
@@ -29,12 +30,33 @@ class _FlatLoader(yaml.SafeLoader):
         return f"{self.path}, line {mark.line + 1}"
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        """Only YAML's merge key, `<<`, may hold a mapping, or a list of mappings."""
         event = self.peek_event()
-        node = None if parent and isinstance(event, yaml.CollectionStartEvent) else super().compose_node(parent, index)
-        if parent and not isinstance(node, yaml.ScalarNode):
+        merges = _is_merge(index) or (isinstance(parent, yaml.SequenceNode) and self.depth > 1)
+        kinds = (yaml.MappingNode, yaml.SequenceNode) if _is_merge(index) else yaml.MappingNode
+        node = None
+        if not parent or (merges and self.depth < _DEEPEST) or not isinstance(event, yaml.CollectionStartEvent):
+            self.depth += 1
+            node = super().compose_node(parent, index)
+            self.depth -= 1
+        if parent and not isinstance(node, kinds if merges else yaml.ScalarNode):
             problem = "not valid YAML for a setting, which can't be a list or a mapping"
             raise InputError(f"{self.where(event.start_mark)}: {problem}. {_FORM}")
+        if isinstance(event, yaml.MappingStartEvent):
+            self.merge(node)
         return node
+
+    def merge(self, mapping: Any) -> None:
+        """Unlike PyYAML's own, this keeps each name once, so merges of merges don't multiply."""
+        own = [(key, value) for key, value in mapping.value if not _is_merge(key)]
+        merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+        for held in reversed([value for key, value in mapping.value if _is_merge(key)]):
+            for source in dict.fromkeys(held.value if isinstance(held, yaml.SequenceNode) else [held]):
+                merged = {pair[0].value: pair for pair in source.value if not _is_merge(pair[0])} | merged
+                if len(merged) > _MOST_MERGED:
+                    raise InputError(f"{self.where(mapping.start_mark)}: merges too many settings. {_FORM}")
+        names = {key.value for key, _ in own}
+        mapping.value = [pair for name, pair in merged.items() if name not in names] + own
 
     def read_line(self, key: yaml.Node, value: yaml.Node) -> Line:
         where = self.where(key.start_mark)
@@ -42,6 +64,10 @@ class _FlatLoader(yaml.SafeLoader):
             return Line(where, key.value, value.value, self.construct_object(value, deep=True))
         except Exception:  # a tag, a date or a number that can't be built raises nearly every type
             raise InputError(f"{where}: the value {shown(value.value)} can't be read. {_FORM}") from None
+
+
+def _is_merge(key: Any) -> bool:
+    return isinstance(key, yaml.ScalarNode) and key.tag == "tag:yaml.org,2002:merge"
 
 
 def read_lines(path: Path) -> list[Line]:

@@ -10,6 +10,7 @@ import zlib
 import numpy as np
 import pytest
 import train
+import yaml
 from PIL import Image
 from stylegan2.config import read_preset
 from stylegan2.data import open_dataset, read_image
@@ -258,9 +259,12 @@ def test_a_vector_may_hold_tiny_numbers_beside_others(data):
 
 
 BOMB = ", ".join(f"&a{n + 1} [{', '.join([f'*a{n}'] * 9)}]" for n in range(30))
+MERGES = ", ".join(f"&m{n + 1} {{<<: [{', '.join([f'*m{n}'] * 9)}]}}" for n in range(30))
 SETTINGS = {
     "alias bomb": (f"batch: [&a0 1, {BOMB}]", "can't be a list"),
     "alias of the whole": ("&a {batch: *a}", "can't be a list"),
+    "deep merges": ("{<<: " * 10_000, "can't be a list"),
+    "merge bomb": (f"<<: [&m0 {{x: 1}}, {MERGES}]", "not a setting"),
     "deep": ("batch: " + "[" * 20_000, "can't be a list"),
     "deep from the top": ("- " * 20_000, "can't be a list"),
     "digits": (f"batch: {DIGITS}", "can't be read"),
@@ -288,6 +292,19 @@ def test_a_bad_settings_file_gets_a_short_error_that_names_it(data, tmp_path, ca
     (tmp_path / "mine.yaml").write_text(text, "utf-8")
     message = refusal("--data", data, "--cfg", tmp_path / "mine.yaml")
     assert "mine.yaml" in message and words in message
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<<: {batch: 8, seed: 1}\nseed: 2",
+        "seed: 2\n<<: [&a {batch: 8, seed: 1}, {<<: *a, batch: 16, snap: 3}]",
+        "&a {<<: *a, batch: 8}",
+    ],
+)
+def test_merged_settings_mean_what_they_do_in_yaml(tmp_path, text):
+    (tmp_path / "mine.yaml").write_text(text)
+    assert read_preset(str(tmp_path / "mine.yaml")) == yaml.safe_load(text)
 
 
 def test_settings_are_read_as_people_mean_them(tmp_path, capsys):
