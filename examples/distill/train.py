@@ -65,6 +65,8 @@ def make_parser() -> argparse.ArgumentParser:
 def build(args: argparse.Namespace) -> tuple[Trainer, Distillation, Batches]:
     if args.batch % (ranks := args.devices * args.nodes):
         raise ValueError(f"--batch {args.batch} doesn't divide among {ranks} ranks. Give a multiple of {ranks}.")
+    if args.outdir.parts and args.outdir.parts[0].endswith(":"):
+        raise ValueError("--outdir must be a folder, not a URL.")
     if args.offload_teacher and args.stage != 3:
         raise ValueError("--offload-teacher needs --stage 3.")
     options = ("lora", "timestep", "lr", "gan_weight", "teacher_steps", "checkpoint_activations", "seed")

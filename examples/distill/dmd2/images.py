@@ -23,7 +23,7 @@ class Images(Dataset[Tensor]):
             data = gzip.decompress(path.read_bytes())
             self.items = np.frombuffer(data, np.uint8, offset=16).reshape(np.frombuffer(data, ">u4", 3, offset=4))
         else:
-            files = (file for file in path.rglob("*") if file.suffix.lower() in SUFFIXES)
+            files = (file for file in path.rglob("*") if file.suffix.lower() in SUFFIXES and not file.is_dir())
             # Systems keep their thumbnails under such names as .thumbnails, @eaDir and __MACOSX.
             hidden = (".", "@", "__")
             self.items = sorted(f for f in files if not any(p.startswith(hidden) for p in f.relative_to(path).parts))

@@ -54,6 +54,7 @@ def test_a_teacher_may_have_its_files_at_the_top_and_no_scheduler(tmp_path):
         ("--teacher sde", "ScoreSdeVeScheduler"),
         ("--teacher latent --data empty", "draws latents"),
         ("--data empty", "has no pictures"),
+        ("--outdir memory://bucket/run", "not a URL"),
         ("--batch 3 --devices 2", "multiple of 2"),
         ("--offload-teacher --stage 2", "needs --stage 3"),
         ("--timestep 1000", "from 0 to 999"),
@@ -76,6 +77,7 @@ def test_bad_input_is_refused_before_anything_is_written(tmp_path, monkeypatch, 
 
 def test_pictures_are_read_as_people_keep_them(tmp_path):
     (tmp_path / "@eaDir").mkdir()
+    (tmp_path / "folder.png").mkdir()
     Image.new("L", (4, 4)).save(tmp_path / "@eaDir" / "thumbnail.jpg")
     Image.new("RGB", (9, 5), (255, 0, 51)).save(tmp_path / "a.PNG")
     Image.fromarray(np.full((4, 4), 51 * 257, np.uint16)).save(tmp_path / "b.png")
