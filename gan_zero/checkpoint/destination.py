@@ -13,7 +13,7 @@ from gan_zero.checkpoint.directory import is_checkpoint, is_real_directory, swap
 from gan_zero.checkpoint.errors import CheckpointError, foreign_manifest, naming, overtaken
 from gan_zero.checkpoint.interface import noticing_other_jobs
 from gan_zero.checkpoint.manifest import MANIFEST, Manifest
-from gan_zero.checkpoint.paths import revalidate, sync_directory
+from gan_zero.checkpoint.paths import refuse_flattened_url, revalidate, sync_directory
 from gan_zero.checkpoint.shards import Create, create_file
 
 
@@ -37,6 +37,7 @@ class Destination:
     @classmethod
     def create(cls, path: Path) -> "Destination":
         with naming("create", path):
+            refuse_flattened_url(path)
             revalidate(path / MANIFEST)
             _refuse_foreign(path)
             _make_directories(path.parent)

@@ -237,7 +237,11 @@ def read_head(path: Location) -> dict[str, Any]:
         if not path.is_file():
             return {}
         return json.loads(read_start(path, _HEAD_BYTES).partition(b',"sections":')[0] + b"}")
-    except (OSError, ValueError, RecursionError):
+    except (FileNotFoundError, ValueError, RecursionError):
+        return {}
+    except OSError:
+        if isinstance(path, Url):  # A request that failed says nothing about the file.
+            raise
         return {}
 
 

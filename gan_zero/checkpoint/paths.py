@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from gan_zero.checkpoint.errors import CheckpointError
-from gan_zero.checkpoint.url import Url, is_url
+from gan_zero.checkpoint.url import Url, is_scheme, is_url
 
 PathLike = str | os.PathLike[str]
 Location = Path | Url
@@ -25,6 +25,16 @@ def local_path(path: PathLike) -> Path:
         raise CheckpointError(f'"{text}" is not a local path. Use a path on a file system that this node has mounted.')
     whole = Path(os.path.expanduser(text)).absolute()
     return Path(os.path.realpath(whole)) if whole.name == ".." else Path(os.path.realpath(whole.parent), whole.name)
+
+
+def refuse_flattened_url(path: PathLike) -> None:
+    """A checkpoint that was meant for a store would be lost with the node."""
+    for part in Path(path).parts:
+        if part.endswith(":") and is_scheme(part[:-1]):
+            raise CheckpointError(
+                f'{path} is on this node\'s disk, because `pathlib.Path` turns "{part}//" into "{part}/". Give a URL '
+                "as a string, or save to a local folder of another name."
+            )
 
 
 def require_absent(path: Location) -> None:

@@ -9,6 +9,7 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterator
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 import fsspec
@@ -23,6 +24,10 @@ _CLIENTS: set[Any] = set()
 
 def is_url(path: Any) -> bool:
     return isinstance(path, str | os.PathLike) and _SCHEME.match(os.fspath(path)) is not None
+
+
+def is_scheme(name: str) -> bool:
+    return name in fsspec.available_protocols()
 
 
 def is_unfit(url: str) -> bool:
@@ -59,7 +64,7 @@ class Url:
         except Exception as error:
             raise CheckpointError(f"Can't open {text}: {error}") from error
         _CLIENTS.add(fs)
-        return cls(text, key, fs)
+        return cls(text, str(PurePosixPath(key)), fs)  # Stores differ in what they make of "a//b" and "a/./b".
 
     def __str__(self) -> str:
         return self.text

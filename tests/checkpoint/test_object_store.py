@@ -96,6 +96,11 @@ def test_a_checkpoint_can_be_copied_between_a_disk_and_a_store(s3, tmp_path):
     assert (step_of(f"{s3.url}/up/"), step_of(tmp_path / "down")) == (1, 2)
 
 
+def test_a_doubled_slash_counts_as_one_and_other_characters_are_kept(s3):
+    save(f"{s3.url}//./é %2F+?#/last.ckpt", 1)
+    assert step_of(path := f"{s3.url}/é %2F+?#/last.ckpt") == 1 and not spare_objects(s3, path)
+
+
 def test_a_rank_downloads_its_own_ranges_in_few_requests(s3):
     values = torch.randn(12 * MB)  # 48 MiB, which is two files.
     small = [Piece(f"small {i}", (MB // 16,), 0, each) for i, each in enumerate(values.split(MB // 16))]

@@ -298,7 +298,7 @@ class SaverHooks(ModelCheckpoint):
 
     agree_on_candidates: Callable[[Any, dict[str, Tensor]], dict[str, Tensor]]
     choosing_the_best: Callable[[Any, dict[str, Tensor]], AbstractContextManager[None]]
-    after_saving_last: Callable[[Any], None]
+    replacing_the_last: Callable[[Any], AbstractContextManager[None]]
     remove_now_or_later: Callable[[Any, str], None]
     link_to_last: Callable[[Any, str, str], None]
 
@@ -325,8 +325,8 @@ class SaverHooks(ModelCheckpoint):
             super()._save_topk_checkpoint(trainer, monitor_candidates)
 
     def _save_last_checkpoint(self, trainer: Any, monitor_candidates: dict[str, Tensor]) -> None:
-        super()._save_last_checkpoint(trainer, monitor_candidates)
-        self.after_saving_last(trainer)
+        with self.replacing_the_last(trainer):
+            super()._save_last_checkpoint(trainer, monitor_candidates)
 
     def _remove_checkpoint(self, trainer: Any, filepath: str) -> None:
         self.remove_now_or_later(trainer, filepath)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from gan_zero.checkpoint import CheckpointError
+from gan_zero.checkpoint.paths import refuse_flattened_url
 from gan_zero.checkpoint.storage import refuse_dead_end
 from gan_zero.checkpoint.url import is_url
 from gan_zero.frameworks.lightning import private
@@ -76,9 +77,11 @@ def _search_disk(trainer: Any, savers: list["Saver"]) -> list[dict[str, Any]]:
 
 
 def _last_paths(saver: "Saver", trainer: Any) -> set[str]:
+    """A bad folder is refused now, and not hours later at the first save."""
     if not is_url(folder := str(saver.dirpath)):
+        refuse_flattened_url(folder)
         return saver.find_last_paths(trainer)
-    refuse_dead_end(folder)  # Now, and not hours later at the first save.
+    refuse_dead_end(folder)
     return on_stores.last_paths(saver, folder)
 
 
@@ -152,7 +155,8 @@ class Saver(private.SaverHooks):
         beaten = self._top_k.rank(self, step := self._top_k.run.first_step)
         self._top_k.forget(beaten, before=step)
         self._unwanted += (path for path in beaten if self._may_remove(trainer, path))
-        self._remove_unwanted(trainer)
+        with _sharing_failures(trainer):
+            self._remove_unwanted(trainer)
 
     @contextlib.contextmanager
     def choosing_the_best(self, trainer: Any, candidates: dict[str, Tensor]) -> Iterator[None]:
@@ -161,9 +165,10 @@ class Saver(private.SaverHooks):
             beaten = self._top_k.rank(self, trainer.global_step, score)
             self._top_k.forget(beaten, before=trainer.global_step + 1)
             self._unwanted += (path for path in beaten if self._may_remove(trainer, path))
-        yield
-        self._top_k.forget(kept_by(self))
-        self._remove_unwanted(trainer)
+        with _sharing_failures(trainer):
+            yield
+            self._top_k.forget(kept_by(self))
+            self._remove_unwanted(trainer)
 
     def describe_origin(self, trainer: Any, path: str) -> dict[str, Any]:
         origin = self._top_k.origin(self, path, trainer.global_step)
@@ -184,8 +189,13 @@ class Saver(private.SaverHooks):
             self._unwanted.append(filepath)
         self._remove_unwanted(trainer)
 
-    def after_saving_last(self, trainer: Any) -> None:
-        if self.save_last:
+    @contextlib.contextmanager
+    def replacing_the_last(self, trainer: Any) -> Iterator[None]:
+        if not self.save_last:
+            yield
+            return
+        with _sharing_failures(trainer):
+            yield
             self._linked = {self.path_last_saved} if self.save_last == "link" else set()
             self._remove_unwanted(trainer)
             if trainer.is_global_zero:
@@ -204,8 +214,7 @@ class Saver(private.SaverHooks):
         self._unwanted = [path for path in unwanted if path in self._linked]
         for path in unwanted:
             if path not in self._linked:
-                with trainer.strategy.group.together("removing a checkpoint", error_type=CheckpointError):
-                    self.remove_at_once(trainer, path)
+                self.remove_at_once(trainer, path)
 
     def link_to_last(self, trainer: Any, filepath: str, linkpath: str) -> None:
         with trainer.strategy.group.together("linking the last checkpoint"):
@@ -218,6 +227,11 @@ class Stopper(private.StopperHooks):
         values = trainer.callback_metrics
         own = {self.monitor: values[self.monitor]} if self.monitor in values else {}
         return _agreed(trainer, "EarlyStopping's check", own)
+
+
+def _sharing_failures(trainer: Any) -> contextlib.AbstractContextManager[None]:
+    """Collective. A removal itself can't be: ranks that resumed from their own copies disagree on what to spare."""
+    return trainer.strategy.group.together("updating ModelCheckpoint's files", error_type=CheckpointError)
 
 
 def _ask_rank_0(trainer: Any, question: Callable[[str], bool], path: str) -> bool:

@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import shutil
 import signal
 import threading
 from unittest import mock
@@ -92,6 +93,36 @@ def test_the_link_to_the_last_checkpoint_never_dangles_and_resumes(ranks, tmp_pa
     assert ranks(2).run(check)[0] == [2, 3]
     assert names(tmp_path) == ["last.ckpt", "step=5.ckpt"]
     assert os.readlink(tmp_path / "last.ckpt") == "step=5.ckpt"
+
+
+def test_ranks_that_resume_from_their_own_copies_go_on_past_a_removal(ranks, tmp_path):
+    def fit(steps, resume=None):
+        saver = ModelCheckpoint(tmp_path / "run", "{step}", every_n_train_steps=1)
+        Run(tmp_path, callbacks=[saver], max_steps=steps, resume=resume)
+
+    def check():
+        fit(1)
+        path = tmp_path / "run/step=1.ckpt"
+        fit(3, shutil.copytree(path, tmp_path / "copy.ckpt") if dist.get_rank() else path)
+
+    ranks(2).run(check)
+    assert names(tmp_path / "run") == ["step=1.ckpt", "step=3.ckpt"]
+
+
+def test_a_url_that_went_through_pathlib_is_not_taken_for_a_local_folder(ranks, tmp_path):
+    def check():
+        folder, message = tmp_path / "s3://bucket/run", 'turns "s3://" into "s3:/"'
+        run = trainer(tmp_path, callbacks=[ModelCheckpoint(folder)], max_steps=1)
+        with pytest.raises(CheckpointError, match=message):
+            run.fit(GAN(), DataLoader(Points(), batch_size=2))
+        assert run.global_step == 0
+        finished = Run(tmp_path, max_steps=1).trainer
+        with pytest.raises(CheckpointError, match=message):
+            finished.save_checkpoint(folder / "last.ckpt")
+        finished.save_checkpoint(tmp_path / "note:" / "last.ckpt")
+
+    ranks(2).run(check)
+    assert names(tmp_path) == ["note:"]
 
 
 def test_weights_only_keeps_the_ema_for_evaluation_and_refuses_to_resume(ranks, tmp_path):

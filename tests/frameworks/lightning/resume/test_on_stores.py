@@ -77,9 +77,20 @@ def test_a_resumed_run_ranks_what_the_killed_one_saved_after_its_last(ranks, s3,
         Run(tmp_path, module=Scored, callbacks=[last, best], resume="last", max_steps=steps, stage=0)
         return names(s3)
 
+    def fit_after_an_outage(steps, name):
+        """A failed read must not make the run forget its own checkpoints."""
+
+        def refuse(method, arguments):
+            if method == "get_object" and arguments["Key"].endswith(name):
+                raise RuntimeError("out of order")
+
+        with requests(refuse), pytest.raises(CheckpointError, match="out of order"):
+            fit(steps)
+        return fit(steps)
+
     def check():
         with mock.patch.object(ModelCheckpoint, "on_train_end"):  # As if killed.
-            return [fit(steps) for steps in (2, 4, 5)]
+            return [fit(2), fit_after_an_outage(4, ".gan-zero-run"), fit_after_an_outage(5, "4.ckpt/manifest.json")]
 
     assert ranks(1).run(s3.run, check, timeout=120)[0] == [
         [".gan-zero-run", "step=1.ckpt", "step=2.ckpt"],
