@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -99,8 +100,7 @@ def downloaded(seen, suffix=".safetensors"):
 @contextlib.contextmanager
 def serving(weed, folder):
     """Yields the endpoint."""
-    with contextlib.ExitStack() as stack:
-        ports = {name: stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for name in _PORTS}
+    ports = dict(zip(_PORTS, _free_ports(), strict=False))
     identity = {"name": "tests", "credentials": [{"accessKey": _KEY, "secretKey": _SECRET}], "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     options = ports | {
@@ -141,6 +141,14 @@ def serving(weed, folder):
             server.kill()
             for name, port in ports.items():  # It makes these sockets whatever it is told.
                 Path(f"/tmp/seaweedfs-{name.partition('.')[0]}-grpc-{port}.sock").unlink(missing_ok=True)
+
+
+def _free_ports():
+    """From below the range that the system hands out, or a rank of another test might get one before the server."""
+    for port in random.Random(os.getpid()).sample(range(10_000, 30_000), 1000):
+        with contextlib.suppress(OSError):
+            socket.create_server(("127.0.0.1", port)).close()
+            yield port
 
 
 def _answers(opener, url):

@@ -298,7 +298,7 @@ def test_a_bad_settings_file_gets_a_short_error_that_names_it(data, tmp_path, ca
     "text",
     [
         "<<: {batch: 8, seed: 1}\nseed: 2",
-        "seed: 2\n<<: [&a {batch: 8, seed: 1}, {<<: *a, batch: 16, snap: 3}]",
+        "seed: 2\n<<: [{batch: 8, seed: 1}, {<<: {kimg: 5}, batch: 16, snap: 3}]",
         "&a {<<: *a, batch: 8}",
     ],
 )
