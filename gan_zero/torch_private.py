@@ -247,7 +247,7 @@ def new_group_among(ranks: list[int], name: str, backend: str, timeout: Any) -> 
     need every rank of the job, or else the user's next `new_group` would hang.
     """
     order: Any = {} if ranks == sorted(ranks) else {"sort_ranks": False}  # A torch that lacks it makes no such group.
-    with patched(dist.distributed_c10d, _process_group_name=lambda *_, **__: name, _get_split_source=lambda _: None):
+    with patched(dist.distributed_c10d, _process_group_name=lambda *_, **__: name, _get_split_source=lambda *_: None):
         return dist.new_group(ranks, timeout, backend, use_local_synchronization=True, **order)
 
 

@@ -1,18 +1,20 @@
-"""The start-up check: this package relies on private names, so only tested versions of DeepSpeed are accepted."""
+"""The start-up check: this package relies on private names, so only one minor version of DeepSpeed is accepted."""
 
 import importlib
 import importlib.metadata
 import logging
 from types import ModuleType
 
-TESTED_VERSIONS = ("0.20.3",)
+from packaging.specifiers import SpecifierSet
+
+VERSIONS = ">=0.20.3,<0.21"  # As in `pyproject.toml`.
 
 
 def check_version(version: str) -> None:
-    if version.partition("+")[0] not in TESTED_VERSIONS:
+    if not SpecifierSet(VERSIONS).contains(version, prereleases=True):
         raise RuntimeError(
             f"gan_zero has not been tested with DeepSpeed {version}, and can't promise exact results with it. "
-            f"Run `pip install deepspeed=={TESTED_VERSIONS[-1]}`."
+            f'Run `pip install "deepspeed{VERSIONS}"`.'
         )
 
 
@@ -21,7 +23,7 @@ def require_methods(cls: type, *names: str) -> None:
     if missing := [name for name in names if not hasattr(cls, name)]:
         raise RuntimeError(
             f"DeepSpeed's {cls.__name__} lacks {', '.join(missing)}, so this is not a build that gan_zero was tested "
-            f"with. Run `pip install --force-reinstall --no-deps deepspeed=={TESTED_VERSIONS[-1]}`."
+            f'with. Run `pip install --force-reinstall --no-deps "deepspeed{VERSIONS}"`.'
         )
 
 
