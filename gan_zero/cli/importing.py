@@ -45,6 +45,7 @@ def add_parsers(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]
     )
     parser.add_argument("--optimizer", metavar="CLASS", help="the optimizer that you will resume with, such as AdamW")
     parser.add_argument("--trust", action="store_true", help="load any pickled object, which can run code")
+    parser.add_argument("--same-save", action="store_true", help="accept files whose counters or weights disagree")
     parser.add_argument("--force", action="store_true", help="overwrite the output if it exists")
     parser.add_argument("--quiet", action="store_true", help="show no progress bar")
     parser.set_defaults(run=_import)
@@ -72,7 +73,10 @@ def _import(arguments: argparse.Namespace) -> None:
     if not arguments.force and (os.path.lexists(arguments.output) or is_checkpoint(arguments.output)):
         raise ValueError(f"{arguments.output} exists. Choose another output, or pass --force.")
     folders = named if arguments.engine else {"": arguments.source}
-    engines = {name: StockCheckpoint(Path(folder), trust=arguments.trust) for name, folder in folders.items()}
+    engines = {
+        name: StockCheckpoint(Path(folder), trust=arguments.trust, is_one_save=arguments.same_save)
+        for name, folder in folders.items()
+    }
     if arguments.engine:
         players = [split.whole(name, source) for name, source in engines.items()]
     elif arguments.player:

@@ -2,6 +2,7 @@
 
 import copy
 import fractions
+import os
 import shutil
 
 import pytest
@@ -32,6 +33,7 @@ MERGED = {
     "fp16": config(2, fp16={"enabled": True, "initial_scale_power": 5}),
     "bf16-optimizer": config(1, data_types={"grad_accum_dtype": "fp32"}, **BF16),
 }
+MIXED = ("stage-1", "bf16-stage-2", "stage-3")
 
 
 class Workaround(pl.LightningModule):
@@ -110,6 +112,8 @@ def write_all(root):
     found["pickled"] = stock.one_engine(root / "pickled", config(1), client_state={"ratio": fractions.Fraction(1, 3)})
     found["wrapped"] = stock.one_engine(root / "wrapped", config(3), wrapper="_forward_module")
     found["two"] = stock.two_engines(root / "two", (2, 1))
+    for name in MIXED:
+        stock.two_saves(root / f"another {name}", MERGED[name], seed=1)
     found["lightning"] = under_lightning(root / "lightning")
     return found
 
@@ -241,16 +245,21 @@ def test_a_pickled_object_is_opened_only_with_trust(saved, tmp_path, capsys):
 
 def edit(pattern, change):
     def apply(folder):
-        (file,) = folder.glob(f"*/{pattern}")
-        state = torch.load(file, weights_only=False)
-        change(state)
-        torch.save(state, file)
+        for file in folder.glob(f"*/{pattern}"):
+            state = torch.load(file, weights_only=False)
+            change(state)
+            torch.save(state, file)
 
     return apply
 
 
-def moments_of(state):
-    return state["optimizer_state_dict"]["optimizer_state_dict"]["state"]
+def base_of(state):
+    return state["optimizer_state_dict"]["optimizer_state_dict"]
+
+
+def rename_rank_2(folder):
+    (file,) = folder.glob("*/*rank_2*optim*")
+    file.rename(file.with_name(file.name.replace("rank_2", "rank_3")))
 
 
 def empty_the_masters(state):
@@ -262,9 +271,11 @@ def empty_the_masters(state):
     [
         (lambda folder: next(folder.glob("*/*rank_1*optim*")).unlink(), [], "saved by 3 ranks, but has 2 optimizer"),
         (lambda folder: next(folder.glob("*/*rank_1*model*")).unlink(), [], "and 2 model files"),
-        (lambda folder: next(folder.glob("*/*rank_2*optim*")).write_bytes(b"PK"), [], "Could not open"),
+        (lambda folder: next(folder.glob("*/*rank_2*optim*")).write_bytes(b"\x80\x02"), [], "torch's older format"),
+        (lambda folder: next(folder.glob("*/*rank_2*optim*")).write_bytes(b"PK\5\6" + bytes(18)), [], "Could not open"),
+        (rename_rank_2, [], "zero_pp_rank_3_mp_rank_00_optim_states.pt in place of rank 2's file"),
         (shutil.rmtree, [], "is no DeepSpeed checkpoint"),
-        (edit("*rank_1*optim*", lambda state: moments_of(state)[0]["step"].add_(1)), [], "from different saves"),
+        (edit("*rank_1*optim*", lambda state: base_of(state)["state"][0]["step"].add_(1)), [], "from different saves"),
         (edit("*rank_1*optim*", empty_the_masters), [], "its partitions lack a part"),
         (edit("*pp_rank_0*model*", lambda state: state.update(mp_world_size=2)), [], "tensor, pipeline or expert"),
         (edit("*pp_rank_0*model*", dict.clear), [], "not laid out as DeepSpeed's are"),
@@ -281,6 +292,96 @@ def test_bad_input_is_explained_and_nothing_is_written(saved, tmp_path, capsys, 
     assert run_import(source, tmp_path / "ours", *words) == 1
     assert message in capsys.readouterr().err
     assert {path.name for path in tmp_path.iterdir()} <= {"source"}
+
+
+def refusal(source, capsys, *words):
+    assert run_import(source, source.parent / "ours", *words) == 1
+    assert not (source.parent / "ours").exists()
+    return capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["stage-1", "bf16-stage-2", "stage-3", "lightning"])
+def test_each_file_that_is_cut_or_empty_is_named(saved, tmp_path, capsys, name):
+    source = shutil.copytree(saved[0] / name, tmp_path / "source")
+    files = [*source.glob("*/*.pt"), source / "latest"]
+    assert len(files) == (7 if name == "stage-3" else 5)
+    for file in files:
+        whole = file.read_bytes()
+        for size in (len(whole) - 1, len(whole) // 2, 1, 0):
+            os.truncate(file, size)
+            said = refusal(source, capsys)
+            assert f"{file} " in said and "incomplete" in said and ("is empty" in said) == (size == 0)
+        file.write_bytes(bytes(len(whole)))  # What a crash can leave of a file whose data never reached the disk.
+        assert f"{file} " in refusal(source, capsys)
+        file.write_bytes(whole)
+
+
+@pytest.mark.parametrize("name", MIXED)
+@pytest.mark.parametrize("other", ["the same run", "another run at the same step"])
+def test_each_file_from_another_save_is_named(saved, tmp_path, capsys, name, other):
+    source = shutil.copytree(saved[0] / f"another {name}" / "2", tmp_path / "source")
+    foreign = saved[0] / (f"another {name}/1" if other == "the same run" else f"{name}/global_step4")
+    files = list(source.glob("*.pt"))
+    # A kill leaves the last of these: all ranks write their model files first.
+    for mixed in (*([file] for file in files), list(source.glob("*optim*"))):
+        for file in mixed:
+            shutil.copy(foreign / file.name, file)
+        said = refusal(source, capsys)
+        assert "are from different saves" in said and any(str(file) in said for file in mixed)
+        shutil.copytree(saved[0] / f"another {name}" / "2", source, dirs_exist_ok=True)
+    assert len(files) >= 4 and run_import(source, tmp_path / "ours") == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "change", "evidence"),
+    [
+        ("stage-3", "*rank_1*optim*", lambda state: base_of(state)["param_groups"][1].update(lr=1), "`lr` of group 1"),
+        ("stage-3", "*rank_1*optim*", lambda state: state.update(ds_version="0.19.0"), "DeepSpeed's version"),
+        ("stage-3", "*model*", lambda state: state["ds_config"].update(gradient_clipping=1), '"gradient_clipping"'),
+        ("stage-3", "*model*", lambda state: state.update(global_steps=9), "counts 9 updates and the second 4"),
+        ("stage-3", "*model*", lambda state: state["param_shapes"][0].popitem(), "the size of partition 0"),
+        ("stage-2", "*model*", lambda state: state["module"]["generator.1.bias"].add_(1), '"generator.1.bias"'),
+        (
+            "fp16",
+            "*rank_2*optim*",
+            lambda state: setattr(state["optimizer_state_dict"]["loss_scaler"], "cur_iter", 5),
+            "`cur_iter` is 4 in the first and 5 in the second",
+        ),
+    ],
+)
+def test_the_refusal_of_a_mix_gives_its_evidence(saved, tmp_path, capsys, name, pattern, change, evidence):
+    edit(pattern, change)(source := shutil.copytree(saved[0] / name, tmp_path / "source"))
+    said = refusal(source, capsys)
+    assert evidence in said and "--same-save" in said
+
+
+def clip_weights(state):
+    for name in state["param_shapes"][2]:
+        state["module"][name].clamp_(-0.05, 0.05)
+
+
+def count_as_an_old_release(state):
+    state["ds_version"] = "0.9.5"
+    if "global_steps" in state:
+        state["global_steps"] -= 1
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "change", "words"),
+    [
+        ("bf16-stage-2", "*model*", clip_weights, []),
+        ("stage-2", "*model*", lambda state: state["module"]["generator.1.bias"].add_(1), ["--same-save"]),
+        ("stage-3", "*model*", lambda state: state.update(global_steps=6, skipped_steps=2), []),
+        ("stage-3", "*states.pt", count_as_an_old_release, []),
+        ("stage-3", "*rank_1*", lambda state: state["ds_config"].update(tensorboard={"job_name": "rank 1"}), []),
+    ],
+)
+def test_one_save_may_differ_within_itself(saved, tmp_path, name, pattern, change, words):
+    edit(pattern, change)(source := shutil.copytree(saved[0] / name, tmp_path / "source"))
+    assert run_import(source, tmp_path / "ours", *words) == 0
+    weights = gan_zero.load_weights(tmp_path / "ours")
+    for key in ("discriminator.0.weight", "generator.1.bias"):
+        assert torch.equal(weights[key], saved[1][name][0][key].to(weights[key].dtype))
 
 
 @pytest.mark.parametrize(
@@ -301,9 +402,9 @@ def test_the_config_says_whether_deepspeeds_kernel_decoupled_the_decay(saved, tm
             group.update(bias_correction=True, weight_decay=decay)
 
     source = shutil.copytree(saved[0] / "stage-3", tmp_path / "source")
-    edit("*pp_rank_0*optim*", as_fused_adam)(source)
+    edit("*optim*", as_fused_adam)(source)
     ds_config = configured if isinstance(configured, str) else {"optimizer": configured}
-    edit("*pp_rank_0*model*", lambda state: state.update(ds_config=ds_config))(source)
+    edit("*states.pt", lambda state: state.update(ds_config=ds_config))(source)
     assert run_import(source, tmp_path / "ours") == (0 if expected else 1)
     if expected:
         assert Reader(tmp_path / "ours").state("players")["generator"]["class"].endswith(f".{expected}")

@@ -98,6 +98,16 @@ def one_engine(
     return held(model, [engine], slots)
 
 
+def two_saves(folder, settings, seed):
+    """Tags "1" and "2", after so many iterations."""
+    model = build(seed).to(torch.bfloat16 if "bf16" in settings else torch.float32)
+    engine = start().initialize(model=model, optimizer=merged_adam(model), config=settings)[0]
+    for tag in ("1", "2"):
+        for _, loss in turns(model, 1, next(model.parameters()).dtype):
+            step(engine, loss)
+        engine.save_checkpoint(folder, tag)
+
+
 def two_engines(folder, stages):
     model, engines = build(), {}
     del model.teacher

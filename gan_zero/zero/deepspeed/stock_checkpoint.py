@@ -5,10 +5,14 @@ optimizer's state, join every partition in memory, and run whatever the pickles 
 """
 
 import dataclasses
+import functools
 import glob
 import itertools
 import math
+import operator
 import pickle
+import re
+import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +27,8 @@ from torch import Tensor
 
 from gan_zero import torch_private
 from gan_zero.checkpoint import CheckpointError
+from gan_zero.text import printable, readable_size
+from gan_zero.zero.deepspeed import same_save
 
 _RECORDS: list[Any] = [DynamicLossScaler, LossScaler, ZeroStageEnum, fragment_address]
 # What an engine writes beside the client's state, and a run under gan_zero has no use for.
@@ -32,6 +38,7 @@ _ENGINE_KEYS = {
     *(keys.FROZEN_PARAM_SHAPES, keys.FROZEN_PARAM_FRAGMENTS, keys.DS_VERSION, keys.UNIVERSAL_CHECKPOINT_INFO),
     keys.CHECKPOINT_PARALLEL_DIMS,
 }
+_PICKLE_START = b"\x80"  # Of a file in torch's format from before zip archives.
 
 
 class Run(NamedTuple):
@@ -40,6 +47,11 @@ class Run(NamedTuple):
     file: Path
     trail: tuple[Any, ...]
     elements: range
+
+    def read(self, content: Any) -> Tensor:
+        """These elements, from what `load` has returned for the file."""
+        values = functools.reduce(operator.getitem, self.trail, content)
+        return values.detach().reshape(-1)[self.elements.start : self.elements.stop]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +70,8 @@ class ParamGroup:
 
 
 def load(file: Path, *, trust: bool) -> Any:
-    """Its tensors are mapped, and take no memory until they are read."""
+    """Open one of DeepSpeed's files. Its tensors are mapped, and take no memory until they are read."""
+    _require_whole(file)
     try:
         with torch.serialization.safe_globals(_RECORDS):
             return torch.load(file, map_location="cpu", mmap=True, weights_only=not trust)
@@ -67,22 +80,54 @@ def load(file: Path, *, trust: bool) -> Any:
             f"{file} is a pickle that holds more than tensors, plain data and DeepSpeed's own records. Opening it can "
             "run any code. If you trust whoever wrote it, pass --trust."
         ) from error
-    except (RuntimeError, ImportError, AttributeError) as error:
+    except (RuntimeError, ImportError, AttributeError, OSError, EOFError, ValueError) as error:
         raise CheckpointError(f"Could not open {file}: {str(error)[:300]}") from error
 
 
-class StockCheckpoint:
-    """What `engine.save_checkpoint` wrote at stage 1, 2 or 3. `path` is its `save_dir`, or the folder of one tag."""
+def _require_whole(file: Path) -> None:
+    """Raise unless the file ends with the index of a zip archive, which `torch.save` writes last."""
+    with file.open("rb") as stream:
+        start = stream.read(1)
+        if zipfile.is_zipfile(stream):
+            return
+    if start == _PICKLE_START:
+        raise CheckpointError(
+            f"{file} is in torch's older format, which can't be read a part at a time. Convert each file with "
+            "`torch.save(torch.load(file, weights_only=False), file)`, if you trust whoever wrote it."
+        )
+    fault = f"is cut off or damaged, at {readable_size(file.stat().st_size)}" if start else "is empty"
+    raise CheckpointError(f"{file} {fault}, so this save is incomplete. Copy the file again, or import another tag.")
 
-    def __init__(self, path: Path, *, trust: bool) -> None:
-        self.path = path / latest.read_text().strip() if (latest := path / "latest").is_file() else path
+
+def _folder_of_tag(path: Path) -> Path:
+    """The folder that the file `latest` names, or `path` itself if it has no such file."""
+    if not (latest := path / "latest").is_file():
+        return path
+    tag = latest.read_text(errors="replace").strip("\0").strip()
+    if tag and (path / tag).is_dir():
+        return path / tag
+    fault = f'names the tag "{printable(tag, 100)}", which has no folder' if tag else "is empty"
+    raise CheckpointError(
+        f"{latest} {fault}, so this save is incomplete. Copy it again, or import the folder of one tag in {path}."
+    )
+
+
+class StockCheckpoint:
+    """What `engine.save_checkpoint` wrote at stage 1, 2 or 3. `path` is its `save_dir`, or the folder of one tag.
+
+    With `is_one_save`, the user vouches for the files, and they are not compared.
+    """
+
+    def __init__(self, path: Path, *, trust: bool, is_one_save: bool = False) -> None:
+        self.path = _folder_of_tag(path)
         self.weights: dict[str, Scattered] = {}
         self.buffers: dict[str, Scattered] = {}
         self.extra: dict[str, Any] = {}  # The state dict's values that are not tensors.
         self.groups: list[ParamGroup] = []
         self.moments: dict[str, dict[str, Scattered]] = {}  # By parameter: the state with a value for each element.
         self.counters: dict[str, dict[str, Any]] = {}  # By parameter: the rest of its state, such as `step`.
-        self._trust = trust
+        self.copies: dict[Run, Run] = {}  # For runs of masters, the same elements in a model file, to compare with.
+        self._trust, self._compares = trust, not is_one_save
         try:
             self._read()
         except (LookupError, TypeError, AttributeError) as error:
@@ -93,8 +138,15 @@ class StockCheckpoint:
         self._model = model = next(iter(models.values()))
         optimizer = next(iter(ranks.values()))[keys.OPTIMIZER_STATE_DICT]
         self._is_stage_3 = keys.FP32_FLAT_GROUPS in optimizer
-        self._check(models, len(ranks), optimizer)
+        self._check(models, list(ranks), optimizer)
+        if self._compares:
+            same_save.require_same_records(models, ranks, is_stage_3=self._is_stage_3)
         self._read_optimizer({file: each[keys.OPTIMIZER_STATE_DICT] for file, each in ranks.items()})
+        if self._compares:
+            self._find_copies(models, list(ranks))
+        if self._compares and self._is_stage_3:
+            steps = {int(each["step"]) for each in self.counters.values() if "step" in each}
+            same_save.require_same_steps(next(iter(models)), model, next(iter(ranks)), steps)
         self._read_module(models)
         self._unwrap()
         scaler = optimizer.get(keys.LOSS_SCALER)
@@ -114,18 +166,36 @@ class StockCheckpoint:
             ) from None
         return {Path(file): load(Path(file), trust=self._trust) for file in files}
 
-    def _check(self, models: dict[Path, Any], ranks: int, optimizer: dict[str, Any]) -> None:
+    def _check(self, models: dict[Path, Any], ranks: list[Path], optimizer: dict[str, Any]) -> None:
         model = self._model
         has_experts = any("expert" in file.name for file in models) or model.get(keys.AUTOEP_LAYERS_KEY)
         if has_experts or model["mp_world_size"] > 1 or model["module"] is None:
             raise self._refusal("it was trained with tensor, pipeline or expert parallelism")
-        count = optimizer[keys.PARTITION_COUNT]
-        count = max(count) if isinstance(count, list) else count
-        if ranks != count or len(models) != (count if self._is_stage_3 else 1):
+        count = same_save.count_ranks(optimizer)
+        if len(ranks) != count or len(models) != (count if self._is_stage_3 else 1):
             raise CheckpointError(
-                f"{self.path} was saved by {count} ranks, but has {ranks} optimizer and {len(models)} model files. Put "
-                "the files of every node in it, and none from another save."
+                f"{self.path} was saved by {count} ranks, but has {len(ranks)} optimizer and {len(models)} model "
+                "files. Put the files of every node in it, and none from another save."
             )
+        for rank, file in (*enumerate(ranks), *enumerate(models)):
+            if (found := re.search(r"pp_rank_(\d+)", file.name)) and int(found[1]) != rank:
+                raise CheckpointError(
+                    f"{self.path} has {file.name} in place of rank {rank}'s file, so its files are from different "
+                    "saves. Copy one save into an empty folder, or import another tag."
+                )
+
+    def _find_copies(self, models: dict[Path, Any], ranks: list[Path]) -> None:
+        """Stage 3 has a rank's own part of a weight, and only of a network that was frozen for the other's turn."""
+        table = keys.FROZEN_PARAM_FRAGMENTS if self._is_stage_3 else "module"
+        beside = dict(zip(ranks, itertools.cycle(models), strict=False))
+        for name, weight in self.weights.items():
+            start = 0
+            for run in weight.runs:
+                copy = (models[beside[run.file]].get(table) or {}).get(name)
+                elements = range(start, start + len(run.elements))
+                if isinstance(copy, Tensor) and copy.is_floating_point() and copy.numel() >= elements.stop:
+                    self.copies[run] = Run(beside[run.file], (table, name), elements)
+                start = 0 if self._is_stage_3 else elements.stop
 
     def _read_optimizer(self, ranks: dict[Path, Any]) -> None:
         masters, base = keys.SINGLE_PARTITION_OF_FP32_GROUPS, keys.BASE_OPTIMIZER_STATE
@@ -139,13 +209,11 @@ class StockCheckpoint:
                 raise self._refusal("DeepSpeed's Muon keeps its state in a form of its own")
             self.groups.append(found := ParamGroup(_options(group), []))
             for flat in group["params"]:  # The optimizer saw only flat partitions: one for each group, or sub-group.
-                states = [rank[base]["state"].get(flat, {}) for rank in ranks.values()]
-                slots = {slot: value.dtype for slot, value in states[0].items() if _is_per_element(value)}
-                counters = {key: value for key, value in states[0].items() if key not in slots}
+                state = first[base]["state"].get(flat, {})
+                slots = {slot: value.dtype for slot, value in state.items() if _is_per_element(value)}
+                counters = {key: value for key, value in state.items() if key not in slots}
                 if slots and "step" in group:  # Some of DeepSpeed's kernels count by group.
                     counters.setdefault("step", group["step"])
-                if len({float(state.get("step", 0)) for state in states}) > 1:
-                    raise CheckpointError(f"The files in {self.path} are from different saves. Import another tag.")
                 sizes = {file: rank[masters][flat].numel() for file, rank in ranks.items()}
                 paddings = first.get(keys.PARAM_ALIGNMENT_PADDINGS)
                 for name, shape, parts in self._parts(flat, sizes, paddings and paddings[flat]):

@@ -9,7 +9,7 @@ from gan_zero.checkpoint.plain import byte_bar
 from gan_zero.comm.group import Group
 from gan_zero.zero.deepspeed.stock_checkpoint import Scattered, StockCheckpoint
 from gan_zero.zero.importing.players import ImportedPlayer
-from gan_zero.zero.importing.streaming import pieces_of
+from gan_zero.zero.importing.streaming import compare_weights, pieces_of
 from gan_zero.zero.loss_scale import LossScale
 from gan_zero.zero.saving.optimizer_loading import SCHEDULER_PLAYERS
 
@@ -28,6 +28,7 @@ def convert(
     tensors: dict[str, Scattered] = {}
     model: dict[str, Any] = {"keys": [], "aliases": {}, "extra": {}, "metadata": {}}
     for source, prefix in prefixes.items():
+        compare_weights(source.copies, trust=trust)
         tensors |= {weight_key(prefix + name): tensor for name, tensor in source.weights.items()}
         tensors |= {buffer_key(0, prefix + name): tensor for name, tensor in source.buffers.items()}
         for name, moments in source.moments.items():
