@@ -12,7 +12,7 @@ from torch._C import DispatchKey
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from cuda_emulator import graphs, native, triton_kernels
+from cuda_emulator import graphs, native, races, triton_kernels
 from cuda_emulator.host import HostCall, leaves, map_leaves, on_host
 from cuda_emulator.sparse import SPARSE_STAND_INS
 from cuda_emulator.stand_ins import STAND_INS
@@ -23,6 +23,8 @@ NO_ARITHMETIC = {
     "_local_scalar_dense", "_pin_memory", "_unsafe_view", "empty", "empty_like", "empty_strided", "is_pinned",
     "is_same_size", "is_set_to", "new_empty", "new_empty_strided", "record_stream", "resize_", "set_",
 }
+# Given a CPU tensor, these of them read its values.
+READS_ON_HOST = {"_local_scalar_dense", "_pin_memory"}
 # These call cuBLAS, cuDNN, cuFFT, cuSOLVER or NVRTC, which need a real driver. In-place forms are included.
 NEEDS_LIBRARY = {
     "_addmm_activation", "addbmm", "addmm", "addmv", "baddbmm", "bmm", "dot", "mm", "mv", "vdot",
@@ -133,10 +135,13 @@ def _generator(args: Args, kwargs: Kwargs, device: torch.device) -> torch.Genera
     return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
 
 
+def _launch(device: torch.device) -> None:
+    native.emulator_launch(ctypes.c_void_p(torch.cuda.current_stream(device).cuda_stream))
+
+
 def _run_on_host(op: OpOverload, args: Args, kwargs: Kwargs, device: torch.device) -> Any:
     """The CUDA code can't run, so the CPU kernel also decides the result's shape."""
     tape = graphs.current_tape()
-    native.emulator_launch(ctypes.c_void_p(torch.cuda.current_stream(device).cuda_stream))
     call = _host_call(op, args, kwargs)
     if op._schema.is_mutable:
         written = [kwargs[argument.name] for argument in op._schema.arguments if argument.is_out] or [args[0]]
@@ -155,6 +160,21 @@ def _run_on_host(op: OpOverload, args: Args, kwargs: Kwargs, device: torch.devic
     if tape is not None:
         tape.append(call)
     return result
+
+
+def _compute(op: OpOverload, args: Args, kwargs: Kwargs, device: torch.device) -> Any:
+    if _route(op) is Route.HOST_ONLY:
+        _check_same_device(op, args, kwargs)
+        _launch(device)
+        return _run_on_host(op, args, kwargs, device)
+    if _route(op) is Route.SYNC_THEN_HOST or _selects_by_mask(op, args):
+        _launch(device)
+        torch.cuda.current_stream(device).synchronize()
+        result = _run_on_host(op, args, kwargs, device)
+        if not isinstance(result, bool):
+            _launch(device)  # Another kernel fills the output, now that its size is known.
+        return result
+    return _run_on_both(op, args, kwargs, device)
 
 
 def _check_same_device(op: OpOverload, args: Args, kwargs: Kwargs) -> None:
@@ -178,7 +198,15 @@ class Arithmetic(TorchDispatchMode):
         if any(kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl for kind in types):
             return NotImplemented  # A subclass such as DTensor goes first, and comes back with plain tensors.
         device = _cuda_device(args, kwargs)
-        if device is None or _route(op) is Route.CUDA_ONLY or str(kwargs.get("device")) == "meta":
+        if device is None:
+            result = op(*args, **kwargs)
+            if _route(op) is not Route.CUDA_ONLY or _name(op) in READS_ON_HOST:
+                races.note_on_host(op, args, kwargs, result)
+            return result
+        if (_route(op) is Route.CUDA_ONLY and op.is_view) or str(kwargs.get("device")) == "meta":
+            return op(*args, **kwargs)
+        races.begin(op)
+        if _route(op) is Route.CUDA_ONLY:
             return op(*args, **kwargs)
         if _is_sparse(op, args):
             with self:
@@ -187,13 +215,9 @@ class Arithmetic(TorchDispatchMode):
         if _route(op) is Route.BY_PARTS:
             with self:
                 return op._op_dk(_implementation(op), *args, **kwargs)
-        if _route(op) is Route.HOST_ONLY:
-            _check_same_device(op, args, kwargs)
-            return _run_on_host(op, args, kwargs, device)
-        if _route(op) is Route.SYNC_THEN_HOST or _selects_by_mask(op, args):
-            torch.cuda.current_stream(device).synchronize()
-            return _run_on_host(op, args, kwargs, device)
-        return _run_on_both(op, args, kwargs, device)
+        result = _compute(op, args, kwargs, device)
+        races.note_on_device(op, args, kwargs, result)
+        return result
 
 
 def _enter_in_new_threads() -> None:
@@ -215,6 +239,8 @@ def activate() -> None:
     for enable in ("enable_flash_sdp", "enable_mem_efficient_sdp", "enable_cudnn_sdp"):
         getattr(torch.backends.cuda, enable)(False)  # Fused attention has no CPU twin.
     graphs.patch_cuda_graph()
+    races.patch_host_reads()
+    races.patch_ddp()
     triton_kernels.patch_interpreter()
     _enter_in_new_threads()
     torch._C._push_on_torch_dispatch_stack(Arithmetic())
