@@ -1,11 +1,13 @@
-"""Every private name of torch that gan_zero uses. Importing this file checks that they all exist.
+"""Every private name of torch that gan_zero uses. Importing this file checks their names and their parameters.
 
-A name that is gone is caught here. A name whose meaning has changed is not, so run the tests on each new torch.
+Functions that torch writes in plain C show no parameters, and no check sees a change of meaning. So `pyproject.toml`
+admits only versions that the tests have passed on.
 """
 
 import contextlib
 import functools
 import importlib
+import pickle
 import sys
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
@@ -16,23 +18,28 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gan_zero.patching import patched
+from gan_zero.signatures import describe_change
 
-OLDEST_TESTED, NEWEST_TESTED = "2.11", "2.16"
+VERSIONS = ">=2.11,<2.17"  # As in `pyproject.toml`.
 
 
-def find(path: str, root: Any = torch) -> Any:
-    """The attribute at a dotted path, or an error that names the torch to install."""
+def find(path: str, *parameters: str, root: Any = torch) -> Any:
+    """The attribute at a dotted path, or an error that names the torch to install.
+
+    For a function, `parameters` are the lists that it may have; see `describe_change`.
+    """
+    fix = f'Run `pip install "torch{VERSIONS}"`.'
     try:
-        return functools.reduce(getattr, path.split("."), root)
+        found = functools.reduce(getattr, path.split("."), root)
     except AttributeError:
-        raise ImportError(
-            f"gan_zero needs `{path}`, which torch {torch.__version__} lacks. "
-            f'Run `pip install "torch>={OLDEST_TESTED},<={NEWEST_TESTED}"`.'
-        ) from None
+        raise ImportError(f"gan_zero needs `{path}`, which torch {torch.__version__} lacks. {fix}") from None
+    if parameters and (change := describe_change(found, *parameters)):
+        raise ImportError(f"gan_zero needs `{path}`, which in torch {torch.__version__} {change}. {fix}")
+    return found
 
 
 def _getter(name: str, sample: Any) -> Callable[[Any], Any]:
-    find(name, sample)
+    find(name, root=sample)
     return lambda owner: getattr(owner, name)
 
 
@@ -40,8 +47,10 @@ def _getter(name: str, sample: Any) -> Callable[[Any], Any]:
 foreach_clamp_max_, foreach_clamp_min_ = find("_foreach_clamp_max_"), find("_foreach_clamp_min_")
 foreach_copy_, foreach_lerp_, foreach_norm = find("_foreach_copy_"), find("_foreach_lerp_"), find("_foreach_norm")
 foreach_mul, foreach_mul_, chunk_cat = find("_foreach_mul"), find("_foreach_mul_"), find("_chunk_cat")
-tree_leaves, tree_map_only = find("utils._pytree.tree_leaves"), find("utils._pytree.tree_map_only")
-tree_map, register_pytree_node = find("utils._pytree.tree_map"), find("utils._pytree.register_pytree_node")
+tree_leaves = find("utils._pytree.tree_leaves", "tree, is_leaf, ...")
+tree_map = find("utils._pytree.tree_map", "func, tree, ...")
+tree_map_only = find("utils._pytree.tree_map_only", "type_or_types_or_pred, func, tree, ...")
+register_pytree_node = find("utils._pytree.register_pytree_node", "cls, flatten_fn, unflatten_fn, ...")
 
 # Operators.
 TorchDispatchMode: Any = find("utils._python_dispatch.TorchDispatchMode")
@@ -57,13 +66,17 @@ no_torch_function, without_subclasses = (
     find("_C.DisableTorchFunctionSubclass"),
 )
 has_compatible_shallow_copy_type = find("_has_compatible_shallow_copy_type")
-in_func_transform, outside_func_transforms = find("_C._are_functorch_transforms_active"), find("_C._DisableFuncTorch")
-without_func_levels = find("_functorch.pyfunctorch.temporarily_clear_interpreter_stack")
-_is_func_wrapper, _is_zeros = find("_C._functorch.is_functorch_wrapped_tensor"), find("Tensor._is_zerotensor")
+in_func_transform = find("_C._are_functorch_transforms_active", "...")
+outside_func_transforms = find("_C._DisableFuncTorch")
+without_func_levels = find("_functorch.pyfunctorch.temporarily_clear_interpreter_stack", "...")
+_is_func_wrapper = find("_C._functorch.is_functorch_wrapped_tensor", "arg0, ...")
+_is_zeros = find("Tensor._is_zerotensor")
 PROPERTIES_WITHOUT_VALUES = ("_version", "_base", "_backward_hooks", "_post_accumulate_grad_hooks")
-_storage_use_count, _storage_handle = find("_C._storage_Use_Count"), _getter("_cdata", torch.UntypedStorage)
+_storage_use_count = find("_C._storage_Use_Count", "arg0, ...")
+_storage_handle = _getter("_cdata", torch.UntypedStorage)
 count_references = find("_C.TensorBase._use_count")  # Those that C++ holds.
-forbid_raw_access = find("_C._set_throw_on_mutable_data_ptr")  # C++ then raises, where it would follow a null pointer.
+# After this, C++ raises where it would follow a null pointer.
+forbid_raw_access = find("_C._set_throw_on_mutable_data_ptr", "arg0, ...")
 
 
 def pass_for_parameter(tensor: Tensor) -> None:
@@ -85,10 +98,10 @@ def count_sharers(tensor: Tensor) -> int:
 will_engine_execute_node, current_backward = find("_C._will_engine_execute_node"), find("_C._current_graph_task_id")
 at_end_of_backward = find("autograd.Variable._execution_engine.queue_callback")
 accumulation_hooks = _getter("_post_accumulate_grad_hooks", Tensor)  # By their handles' ids, in order; or `None`.
-push_saved_tensors_hooks = find("_C._autograd._push_saved_tensors_default_hooks")
-pop_saved_tensors_hooks = find("_C._autograd._pop_saved_tensors_default_hooks")
-top_saved_tensors_hooks = functools.partial(find("_C._autograd._top_saved_tensors_default_hooks"), False)
-allows_saved_tensors_hooks = find("_C._autograd._saved_tensors_hooks_is_enabled")  # `torch.func.grad` does not.
+push_saved_tensors_hooks = find("_C._autograd._push_saved_tensors_default_hooks", "arg0, arg1, ...")
+pop_saved_tensors_hooks = find("_C._autograd._pop_saved_tensors_default_hooks", "...")
+top_saved_tensors_hooks = functools.partial(find("_C._autograd._top_saved_tensors_default_hooks", "arg0, ..."), False)
+allows_saved_tensors_hooks = find("_C._autograd._saved_tensors_hooks_is_enabled", "...")  # Not in `torch.func.grad`.
 
 
 def in_backward() -> bool:
@@ -148,7 +161,7 @@ def is_exporting() -> bool:
 def in_torch_export() -> bool:
     """`torch.compiler.is_exporting` is still false while the parameters are being inspected."""
     export = sys.modules.get("torch.export._trace")
-    return torch.compiler.is_exporting() or (export is not None and find("_EXPORT_FLAGS", export) is not None)
+    return torch.compiler.is_exporting() or (export is not None and find("_EXPORT_FLAGS", root=export) is not None)
 
 
 def metadata_of(state_dict: Any) -> Any:
@@ -166,9 +179,10 @@ _STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 _GLOBAL_STEP_HOOKS = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
 _STATE_DICT_HOOKS = [f"_optimizer_{verb}state_dict_{when}_hooks" for verb in ("", "load_") for when in ("pre", "post")]
 _CAST_ON_LOADING = "_process_value_according_to_param_policy"
-for _name in (*_GLOBAL_STEP_HOOKS, f"Optimizer.{_CAST_ON_LOADING}"):
-    find(_name, _OPTIMIZER)
-allow_foreach = find("_foreach_supported_types", _OPTIMIZER).append  # For a subclass of `Tensor`.
+for _name in _GLOBAL_STEP_HOOKS:
+    find(_name, root=_OPTIMIZER)
+find(f"optim.Optimizer.{_CAST_ON_LOADING}", "param, value, param_id, param_groups, key")
+allow_foreach = find("_foreach_supported_types", root=_OPTIMIZER).append  # For a subclass of `Tensor`.
 WRAPPED_BY_SCHEDULER = "_wrapped_by_lr_sched"  # A mark on `step`.
 
 
@@ -202,24 +216,26 @@ def loading_uncast(place: Callable[[Tensor, Tensor], Tensor]) -> contextlib.Abst
     It calls `place(parameter, value)` instead.
     """
 
-    def cast(param: Tensor, value: Tensor, number: Any = None, groups: Any = None, key: Any = None) -> Tensor:
+    def cast(param: Tensor, value: Tensor, param_id: Any, param_groups: Any, key: Any = None) -> Tensor:
         return value if key == "step" else place(param, value)
 
     return patched(Optimizer, **{_CAST_ON_LOADING: staticmethod(cast)})
 
 
 # Process groups.
-default_store, broadcast_coalesced = (
-    find("distributed_c10d._get_default_store", dist),
-    find("_broadcast_coalesced", dist),
+default_store = find("distributed.distributed_c10d._get_default_store", "...")
+broadcast_coalesced = find("distributed._broadcast_coalesced", "process_group, tensors, buffer_size, src, ...")
+backend_of = find("distributed.ProcessGroup._get_backend", "device, ...")
+device_types_of = _getter("_device_types", dist.ProcessGroup)
+_dump_flight_recorder = find(
+    "_C._distributed_c10d._dump_fr_trace", "includeCollectives, includeStackTraces, onlyActive, ..."
 )
-backend_of, device_types_of = find("ProcessGroup._get_backend", dist), _getter("_device_types", dist.ProcessGroup)
-backend_name = find("ProcessGroup._get_backend_name", dist)
-for _name in ("_get_sequence_number_for_group", "_register_backend", "_set_default_backend"):
-    find(_name, dist.ProcessGroup)
-find("distributed_c10d._world.pg_names", dist)
-find("distributed_c10d._process_group_name", dist)
-find("distributed_c10d._get_split_source", dist)
+find("_C._distributed_c10d.Backend._get_sequence_number_for_group", "...")
+find("distributed.ProcessGroup._register_backend", "device, backend_type, backend, ...")
+find("distributed.ProcessGroup._set_default_backend", "backend_type, ...")
+find("distributed.distributed_c10d._world.pg_names")
+find("distributed.distributed_c10d._process_group_name", "ranks, use_hashed_name, ...")
+find("distributed.distributed_c10d._get_split_source", "pg", "pg, requested_backend, ...")
 
 
 def process_groups() -> dict[dist.ProcessGroup, str]:
@@ -240,15 +256,23 @@ def new_gloo_group(store: dist.Store, rank: int, size: int, timeout: Any) -> dis
     return group
 
 
-def new_group_among(ranks: list[int], name: str, backend: str, timeout: Any) -> Any:
-    """Collective among these global ranks alone, which must agree on a `name` that was never used before.
+def new_named_group(ranks: list[int], name: str, backend: str, timeout: Any) -> Any:
+    """Make a process group under this name. Only these global ranks call it.
 
     Torch names a group after the count of groups made so far, and splits NCCL's communicator off the default one. Both
     need every rank of the job, or else the user's next `new_group` would hang.
     """
     order: Any = {} if ranks == sorted(ranks) else {"sort_ranks": False}  # A torch that lacks it makes no such group.
-    with patched(dist.distributed_c10d, _process_group_name=lambda *_, **__: name, _get_split_source=lambda *_: None):
+    with patched(
+        dist.distributed_c10d, _process_group_name=lambda *_, **__: name, _get_split_source=lambda *_, **__: None
+    ):
         return dist.new_group(ranks, timeout, backend, use_local_synchronization=True, **order)
+
+
+def groups_with_unfinished_gloo_collectives() -> set[str]:
+    """Their names, from torch's flight recorder. Sends and receives don't count."""
+    entries = pickle.loads(_dump_flight_recorder(True, False, True)).get("entries", ())
+    return {entry["process_group"][0] for entry in entries if not (entry["retired"] or entry["is_p2p"])}
 
 
 def count_collectives(group_or_backend: Any) -> int:
@@ -257,7 +281,7 @@ def count_collectives(group_or_backend: Any) -> int:
 
 
 def timeout_of(group: dist.ProcessGroup) -> Any:
-    return find("options._timeout", backend_of(group, device_types_of(group)[0]))
+    return find("options._timeout", root=backend_of(group, device_types_of(group)[0]))
 
 
 # CUDA. A build without CUDA lacks these, so they are looked up when they are called.
@@ -271,7 +295,7 @@ def clear_cublas_workspaces() -> None:
 
 # The compiler takes seconds to import, so these too are looked up when they are called.
 def _compiler(module: str, name: str) -> Any:
-    return find(name, importlib.import_module(f"torch.{module}"))
+    return find(name, root=importlib.import_module(f"torch.{module}"))
 
 
 def compiler_backend(name: Any) -> Callable[..., Any]:

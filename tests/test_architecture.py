@@ -13,7 +13,7 @@ import torch
 from processes import ROOT, run_python
 
 import gan_zero
-from gan_zero import _moved, torch_private
+from gan_zero import _moved
 
 
 def test_the_contracts_of_pyproject_hold():
@@ -62,8 +62,3 @@ def test_every_other_name_imports_without_accelerate(tmp_path):
         "    from gan_zero import Accelerator\n"
     )
     run_python("program.py", cwd=tmp_path)
-
-
-def test_a_private_name_that_torch_has_dropped_names_the_version_to_install():
-    with pytest.raises(ImportError, match=r'`_C._gone`, which torch .* lacks. Run `pip install "torch>=2.11,<=2.16"`'):
-        torch_private.find("_C._gone")

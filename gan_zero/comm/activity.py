@@ -1,7 +1,5 @@
 """What the training code is doing, as far as another thread can tell."""
 
-import contextlib
-import dis
 import sys
 import threading
 import traceback
@@ -12,8 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from gan_zero import torch_private
-
-_BLOCKING_MODULES = ("torch.distributed.", "torch.nn.parallel.", "gan_zero.comm.collectives")
+from gan_zero.comm import backends
 
 
 class Activity:
@@ -46,28 +43,6 @@ class Activity:
                 return frame.f_locals.get("group") in (None, dist.group.WORLD)
         return False
 
-    def ahead_of(self, counts: Mapping[str, int]) -> list[Any]:
-        """The backends on which this rank waits in a collective that a rank with these `counts` has not entered."""
-        # Gloo also counts sends and receives, of which healthy ranks make different numbers. But its collectives block.
-        is_blocked = self._waits_in_a_collective()
-        return [
-            backend
-            for name, backend in backends().items()
-            if name in counts
-            and torch_private.count_collectives(backend) > counts[name]
-            and (is_blocked or backend.name() == "nccl")
-        ]
-
-    def _waits_in_a_collective(self) -> bool:
-        if not (frames := self._frames()):
-            return False
-        code, line = frames[0].f_code, frames[0].f_lineno
-        if str(frames[0].f_globals.get("__name__")).startswith(_BLOCKING_MODULES):
-            return code.co_name not in ("send", "recv")
-        # As in `work.wait()`, after `async_op=True`.
-        steps = (step for step in dis.get_instructions(code) if step.positions and step.positions.lineno == line)
-        return any(step.argval == "wait" for step in steps)
-
     def _frames(self) -> list[FrameType]:
         """The innermost first."""
         frame = sys._current_frames().get(self.thread)  # noqa: SLF001
@@ -76,19 +51,21 @@ class Activity:
 
 def count_collectives() -> dict[str, int]:
     """How many this rank has entered in each of its process groups, under names that all members share."""
-    return {name: torch_private.count_collectives(backend) for name, backend in backends().items()}
+    return {name: torch_private.count_collectives(backend) for name, backend in backends.watched().items()}
+
+
+def ahead_of(counts: Mapping[str, int]) -> list[Any]:
+    """The backends on which this rank is in a collective that a rank with these `counts` has not entered."""
+    ahead = {
+        name: backend
+        for name, backend in backends.watched().items()
+        if name in counts and torch_private.count_collectives(backend) > counts[name]
+    }
+    # Gloo also counts sends and receives, of which healthy ranks make different numbers.
+    unfinished = torch_private.groups_with_unfinished_gloo_collectives() if ahead else set()
+    return [each for name, each in ahead.items() if backends.is_nccl(each) or name.rpartition("/")[0] in unfinished]
 
 
 def has_other_threads() -> bool:
     """Any that the interpreter would wait for, such as that of a background save."""
     return any(not thread.daemon and thread is not threading.main_thread() for thread in threading.enumerate())
-
-
-def backends() -> dict[str, Any]:
-    found = {}
-    for group, name in torch_private.process_groups().items():
-        for device in torch_private.device_types_of(group):
-            with contextlib.suppress(RuntimeError):
-                if (backend := torch_private.backend_of(group, device)).name() in ("gloo", "nccl"):
-                    found[f"{name}/{backend.name()}"] = backend
-    return found

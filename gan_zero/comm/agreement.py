@@ -24,7 +24,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from gan_zero.comm.calls import ADVICE, IN_A_PASS, STUCK, Call, disagreement, has_stray_collective
+from gan_zero.comm.calls import IN_A_PASS, STUCK, Call, advise, disagreement, has_stray_collective
 from gan_zero.comm.errors import CollectiveError, did_not_reach, is_timeout, name_ranks
 from gan_zero.comm.liveness import Liveness
 from gan_zero.comm.trace import Step, Trace
@@ -86,14 +86,17 @@ class Agreement:
             try:
                 self._attempt(dataclasses.replace(call, collectives=self.trace.count_foreign()), 0, None)
             except CollectiveError as error:
-                self._liveness.interrupt(str(error))
-                if self._mismatch is not None and self.trace.count_foreign() is None:
+                self._liveness.exit_under_nccl(str(error))
+                if self._mismatch is not None:
                     self._liveness.deadlocks.give_up_all(str(error))
             finally:
                 self._series.what = None
 
     def lost(self, error: RuntimeError, call: Call, series: str) -> CollectiveError:
-        """A connection has closed, in a round or a step. Ranks that have none to the lost one learn of it from ours."""
+        """The error for a connection that has closed, in a round or a step. Under NCCL, training ends the process.
+
+        Ranks that have no connection to the lost one learn of it from ours, which this closes.
+        """
         if is_timeout(error):
             self._liveness.blame_the_late(series)
         self.tree.hang_up()
@@ -101,10 +104,14 @@ class Agreement:
             self._liveness.hang_up_subgroups()
         if self._mismatch is not None:
             return CollectiveError(self._mismatch)
-        alone = f"If no rank failed, call {call.what} on every rank: it is collective."
-        found = self._liveness.diagnose(advice=ADVICE if call.timeout is None else alone)
+        if (found := self._liveness.diagnose()).has_left:
+            alone = f"If no rank failed, call {call.what} on every rank: it is collective."
+            found = found.followed_by(advise([call.what]) if call.timeout is None else alone)
         during = "while" if call.timeout is call.silence is None else "during"
-        return CollectiveError(f"Rank {self._rank} lost another rank {during} {call.what}. {found.text}", found.ranks)
+        message = f"Rank {self._rank} lost another rank {during} {call.what}. {found.text}"
+        if self.name == MAIN:
+            self._liveness.exit_under_nccl(message)
+        return CollectiveError(message, found.ranks)
 
     def _attempt(self, call: Call, payload: int | bytes, deadline: float | None) -> Any:
         """One round. `_AGAIN` if this rank should wait on, as the others have left or will raise."""
@@ -154,7 +161,8 @@ class Agreement:
         error = disagreement(call, calls) if call in raising else None
         if has_stray_collective(calls):
             if error is not None:
-                self._liveness.breakdown = self._mismatch = str(error)
+                self._liveness.exit_under_nccl(str(error))
+                self._liveness.is_diagnosed, self._mismatch = True, str(error)
         # If only the ranks that are furthest behind raise, they may yet come back to the trace.
         elif max(other.steps for other in raising) > min(other.steps for other in calls) or (
             raising == calls and all(other.what != STUCK for other in calls)
@@ -229,8 +237,6 @@ def _ends_soon(work: Any) -> bool:
     """A wait that times out raises, but leaves the exchange running."""
     try:
         work.wait(_GLANCE)
-    except CollectiveError:  # From an `Interruption`.
-        raise
     except RuntimeError:
         return work.is_completed()
     return True

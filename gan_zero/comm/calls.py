@@ -1,18 +1,26 @@
 """What a rank says in an agreement, and the error for ranks that say different things."""
 
 import dataclasses
+import re
 import zlib
+from collections.abc import Sequence
 
 from gan_zero.comm.errors import CollectiveError, by_text, did_not_reach
 
-ADVICE = (
-    "Every rank must make the same calls to backward, step and clipping, and at stage 3 run the same modules in the "
-    "same order. To use weights on one rank alone, to sample pictures for instance, enter `with "
-    "gan_zero.gathered(module):` on every rank, or call `gan_zero.full_state_dict(module)` on every rank. Read "
-    "`p.grad`, and log with `sync_dist=True`, on every rank or on none."
-)
 STUCK = "waiting in a collective of its own, such as a barrier"
 IN_A_PASS = "gathering weights or reducing gradients"
+
+_ON_OWN_COLLECTIVES = "Enter a barrier or other collective, or log with `sync_dist=True`, on every rank or on none."
+_ON_STEPS = "Every rank must make the same calls to backward, step and clipping."
+# What some rank is doing, and the advice for that.
+_ADVICE = {
+    r"gathering \S+|.* outside its module's forward": (
+        "At stage 3, every rank must run the same modules in the same order. To use weights on one rank alone, to "
+        "sample pictures for instance, enter `with gan_zero.gathered(module):` on every rank, or call "
+        "`gan_zero.full_state_dict(module)` on every rank."
+    ),
+    r".* the gradient of \S+": "Read `p.grad` on every rank or on none.",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +65,7 @@ def disagreement(mine: Call, calls: list[Call]) -> CollectiveError:
         return CollectiveError(
             f"The ranks are out of step: {reached}. Make the same collective calls, in the same order, on every rank."
         )
+    advice = advise(doings, has_own_collective=STUCK in doings or has_stray_collective(calls))
     if has_stray_collective(calls):
         counts = (f", after {call.collectives} collectives" if call.collectives else "" for call in calls)
         doings = [doing + count for doing, count in zip(doings, counts, strict=True)]
@@ -64,8 +73,14 @@ def disagreement(mine: Call, calls: list[Call]) -> CollectiveError:
         ways = [call.key if call.steps == last.steps else None for call in calls]
         doings = [doings[0] + ("" if way == ways[0] else ", along with other weights") for way in ways]
     summary = "; ".join(f"{ranks}: {text}" for ranks, text in by_text(doings))
-    ending = f" after an error on {cause}" if cause else f". {ADVICE}"
+    ending = f" after an error on {cause}" if cause else f". {advice}"
     return CollectiveError(f"The ranks are out of step ({summary}){ending}")
+
+
+def advise(doings: Sequence[str], *, has_own_collective: bool = False) -> str:
+    """The advice for ranks that are at these different calls, and for no other cause."""
+    found = [advice for pattern, advice in _ADVICE.items() if any(re.fullmatch(pattern, each) for each in doings)]
+    return " ".join(found + [_ON_OWN_COLLECTIVES] * has_own_collective) or _ON_STEPS
 
 
 def has_stray_collective(calls: list[Call]) -> bool:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gan_zero import torch_private
+from gan_zero import launch_order, torch_private
 from gan_zero.comm.group import Group
 from gan_zero.comm.subgroups import Ranks
 
@@ -19,6 +19,16 @@ def _function(name: str, older_name: str) -> Callable[..., Any]:
     return getattr(dist, name, None) or getattr(dist, older_name)
 
 
+def in_launch_order(work: Any, tensor: Tensor) -> Any:
+    """Return a collective that has just been started on `tensor`, once no later one can overtake it on the GPU.
+
+    If NCCL does not see to that, the current stream waits for it. The host goes on, but the GPU loses the overlap.
+    """
+    if tensor.is_cuda and not launch_order.is_kept_by_nccl():
+        work.wait()
+    return work
+
+
 def all_reduce(group: Ranks, tensor: Tensor, operation: Any = SUM) -> Tensor:
     """In place."""
     if group.size > 1:
@@ -28,7 +38,7 @@ def all_reduce(group: Ranks, tensor: Tensor, operation: Any = SUM) -> Tensor:
 
 def start_all_reduce(group: Ranks, tensor: Tensor) -> Any:
     """Begin to sum in place. Call `wait()` on the result."""
-    return dist.all_reduce(tensor, group=group.process_group, async_op=True)
+    return in_launch_order(dist.all_reduce(tensor, group=group.process_group, async_op=True), tensor)
 
 
 def start_reduce_scatter(group: Ranks, rows: Tensor, dtype: torch.dtype) -> Callable[[], Tensor]:
@@ -49,7 +59,7 @@ def start_reduce_scatter(group: Ranks, rows: Tensor, dtype: torch.dtype) -> Call
 
         return add_rows
     total, reduce_scatter = torch.empty_like(rows[0]), _function("reduce_scatter_single", "reduce_scatter_tensor")
-    work = reduce_scatter(total, rows.view(-1), group=group.process_group, async_op=True)
+    work = in_launch_order(reduce_scatter(total, rows.view(-1), group=group.process_group, async_op=True), rows)
 
     def wait() -> Tensor:
         work.wait()
@@ -65,7 +75,8 @@ def start_all_gather(group: Ranks, flat: Tensor) -> list[Any]:
     # crosses between nodes less often than broadcasts do.
     if flat.is_cpu and group.size == 2:
         return [dist.broadcast(row, group=ranks, async_op=True, group_src=rank) for rank, row in enumerate(rows)]
-    return [_function("all_gather_single", "all_gather_into_tensor")(flat, rows[group.rank], ranks, async_op=True)]
+    all_gather = _function("all_gather_single", "all_gather_into_tensor")
+    return [in_launch_order(all_gather(flat, rows[group.rank], ranks, async_op=True), flat)]
 
 
 def gather_uneven(group: Ranks, piece: Tensor, start: int, shape: torch.Size, device: torch.device) -> Tensor:

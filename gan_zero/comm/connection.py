@@ -12,12 +12,12 @@ from typing import ClassVar
 import torch.distributed as dist
 
 from gan_zero import torch_private
-from gan_zero.comm import network, threads, waits
+from gan_zero.comm import backends, network, threads, waits
 from gan_zero.comm.agreement import Agreement
 from gan_zero.comm.calls import Call
-from gan_zero.comm.greeting import greet
 from gan_zero.comm.lifelines import Lifelines
 from gan_zero.comm.liveness import Liveness
+from gan_zero.comm.rendezvous import Rendezvous
 from gan_zero.comm.tree import Tree
 
 
@@ -45,14 +45,16 @@ class Connection:
         # Our own connection to the store: torch blocks its one while it sets up a communicator.
         prefix = f"gan_zero/{world.group_name}/{dist.get_global_rank(world, 0)}"
         store = dist.PrefixStore(prefix, torch_private.default_store().clone())
-        is_nccl = torch_private.backend_name(world) == "nccl"
+        is_nccl = (nccl := backends.nccl_of(world)) is not None
+        if is_nccl and not backends.counts_collectives(nccl):
+            raise ValueError(f'gan_zero can\'t watch the backend "{nccl.name()}". Start the process group with "nccl".')
         route = network.route_to_master() if is_nccl else None
         seconds = patience if timeout is None or math.isinf(timeout) else timeout
-        greeting = greet(store, world, network.if_routable(route), what, seconds)
+        meeting = Rendezvous(store, self._rank, self._size, what, patience).meet(seconds, network.if_routable(route))
 
         # Under gloo, the default group has shown that gloo finds its way, and a lost rank breaks its collectives.
-        self._interface = network.find_interface(route, greeting.route) if is_nccl else None
-        store = dist.PrefixStore(greeting.name, store)
+        self._interface = network.find_interface(route, meeting.route) if is_nccl else None
+        store = dist.PrefixStore(meeting.name, store)
         self._store = store.clone()  # And one more, which gloo blocks in the same way.
         lifelines = self._interface and Lifelines(store, world, self._interface.address, patience)
         self.liveness = Liveness(store, world, lifelines)

@@ -13,12 +13,12 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
-from gan_zero.comm import activity
+from gan_zero.comm import activity, backends
+from gan_zero.comm.backends import hang_up
 from gan_zero.comm.errors import CollectiveError, is_lost_connection, quote
 from gan_zero.comm.heartbeats import LEFT, Heartbeats, Verdict
-from gan_zero.comm.interruption import hang_up
 from gan_zero.comm.trace import STEPS, Trace
 from gan_zero.comm.waits import MAIN, Series, Waits
 
@@ -32,12 +32,12 @@ class Notice(NamedTuple):
 
 
 class Deadlocks:
-    def __init__(self, heartbeats: Heartbeats, waits: Waits, trace: Trace, interrupt: Callable[[str], None]) -> None:
-        """`interrupt` ends a wait on the GPU, for the reason that it is given."""
+    def __init__(self, heartbeats: Heartbeats, waits: Waits, trace: Trace, exit: Callable[[str], NoReturn]) -> None:
+        """`exit` prints a cause and ends the process, which is the only way out of a wait on the GPU."""
         self.activity = activity.Activity()
         self.answer: Callable[[int, bool], object] = lambda rounds, is_ahead: None
         self._trace = trace
-        self._heartbeats, self._store, self._waits, self._interrupt = heartbeats, heartbeats.store, waits, interrupt
+        self._heartbeats, self._store, self._waits, self._exit = heartbeats, heartbeats.store, waits, exit
         self._stopped_at: dict[str, int] | None = None  # The counts of collectives, until this rank goes on.
         self._is_posted = self._stopped_by_itself = False
         self._lock = threading.RLock()
@@ -84,10 +84,16 @@ class Deadlocks:
                 self._store.set("stopped", Notice(rounds, self._stopped_at, self._heartbeats.describe_self()))
 
     def give_up_all(self, cause: str) -> None:
-        """Collectives that don't match have been started. Those of gloo will raise errors of its own."""
-        if backends := [backend for backend in activity.backends().values() if backend.name() == "gloo"]:
+        """End all of gloo's collectives, as some that don't match have been started."""
+        self._give_up([backend for backend in backends.watched().values() if not backends.is_nccl(backend)], cause)
+
+    def _give_up(self, stuck: list[Any], cause: str) -> None:
+        """End the waits in these backends. Gloo then raises an error of its own, so the cause is logged."""
+        if any(map(backends.is_nccl, stuck)):
+            self._exit(cause)
+        if stuck:
             _log.error("gan_zero: rank %d is giving up a collective. %s", self._heartbeats.rank, cause)
-        for backend in backends:
+        for backend in stuck:
             hang_up(backend)
 
     def recent_error(self) -> str | None:
@@ -136,7 +142,7 @@ class Deadlocks:
                 self.answer(rounds, False)
 
     def _is_in_a_stray_collective(self, other: Notice) -> bool:
-        return not self._trace.is_waiting and bool(self.activity.ahead_of(other.collectives))
+        return not self._trace.is_waiting and bool(activity.ahead_of(other.collectives))
 
     def _own_notice(self) -> Notice:
         return Notice(dict(self._heartbeats.rounds), activity.count_collectives())
@@ -154,15 +160,10 @@ class Deadlocks:
         if (cause := Verdict(*notice.cause)).ranks == [self._heartbeats.rank]:
             return
         awaited = [each for each in waiting if rounds[each.name] > notice.rounds.get(each.name, rounds[each.name])]
-        backends = self.activity.ahead_of(notice.collectives) if before == activity.count_collectives() else []
-        if not awaited and not backends:
+        stuck = activity.ahead_of(notice.collectives) if before == activity.count_collectives() else []
+        if not awaited and not stuck:
             return
         text = self._heartbeats.propose(cause).text
         for series in awaited:
             series.hang_up()
-        for backend in backends:
-            if backend.name() == "nccl":
-                self._interrupt(text)
-            else:  # It will raise an error of gloo's own.
-                _log.error("gan_zero: rank %d is giving up a collective. %s", self._heartbeats.rank, text)
-                hang_up(backend)
+        self._give_up(stuck, text)

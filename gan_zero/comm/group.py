@@ -175,7 +175,7 @@ class Group:
         return None if (connection := self._existing()) is None else connection.liveness.diagnose().text
 
     def draining(self) -> contextlib.AbstractContextManager[None]:
-        """Around a run's last wait for the device, so that a collective that a rank never joins can't make it endless.
+        """Around a run's last wait for the device, after which the end of another rank no longer stops this one.
 
         A run that is closed in an `except` or `finally` block has ended with that block's error.
         """

@@ -28,13 +28,10 @@ class Beat(NamedTuple):
 class Verdict(NamedTuple):
     ranks: list[int]
     text: str
-
-    @property
-    def names_a_cause(self) -> bool:
-        return " failed with " in self.text or _DIED in self.text or SILENT in self.text
+    has_left: bool = False  # Whether these ranks ended without an error, and so may have skipped a call.
 
     def followed_by(self, sentence: str) -> "Verdict":
-        return Verdict(self.ranks, f"{self.text} {sentence}".strip())
+        return self._replace(text=f"{self.text} {sentence}".strip())
 
 
 class Heartbeats:
@@ -158,4 +155,4 @@ def describe(ranks: list[int], beats: list[Beat] | dict[int, Beat], wordless: st
             sentences.append(f"{who} failed with {words.rstrip('.')}.")
         else:
             sentences.append(f"{who} {wordless}.")
-    return Verdict(ranks, " ".join(sentences))
+    return Verdict(ranks, " ".join(sentences), {words for _, words in groups} == {LEFT})

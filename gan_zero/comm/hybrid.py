@@ -8,9 +8,11 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import torch
 import torch.distributed as dist
 
 from gan_zero import torch_private
+from gan_zero.comm import backends
 from gan_zero.comm.group import Group
 from gan_zero.comm.subgroups import Alone, Subgroup
 
@@ -33,20 +35,32 @@ def divide(group: Group, shard_size: int | Literal["node"] | None) -> Group:
     parent = group.process_group
     known = _made.setdefault(parent, {})
     if size not in known:
-        members, (run, place) = dist.get_process_group_ranks(parent), divmod(group.rank, size)
-        token = group.collect("making the shard groups", uuid.uuid4().hex if group.rank == 0 else None)[0]
-        runs = {f"shards-{run}": members[run * size : (run + 1) * size]}
+        ranks = range(group.size)
+        partitions = [[ranks[first : first + size] for first in ranks[::size]]]
         if size < group.size:
-            runs[f"replicas-{place}"] = members[place::size]
-        timeout = torch_private.timeout_of(parent)
-        known[size] = [
-            # A store may outlive a process group, so the names are new.
-            weakref.ref(torch_private.new_group_among(ranks, f"gan_zero-{token}-{name}", group.backend, timeout))
-            for name, ranks in runs.items()
-        ]
+            partitions.append([ranks[place::size] for place in range(size)])
+        known[size] = [weakref.ref(_split(group, parts)) for parts in partitions]
         group.connect().liveness.subgroups.update(filter(None, (reference() for reference in known[size])))
     shards, *replicas = (Subgroup(group, reference) for reference in known[size])
     return group.divided(shards, replicas[0] if replicas else Alone())
+
+
+def _split(group: Group, parts: list[range]) -> Any:
+    """Collective: make a process group of each part of the group's ranks, and return the one that this rank is in.
+
+    Torch's public calls need every rank of the job. Unless they split NCCL's communicator, they also connect under
+    names that a restarted job has used before, on a store that still holds the dead ranks' addresses.
+    """
+    parent = group.process_group
+    timeout = torch_private.timeout_of(parent)
+    token = group.collect("making the shard groups", uuid.uuid4().hex if group.rank == 0 else None)[0]
+    is_nccl_alone = backends.nccl_of(parent) is not None and len(torch_private.device_types_of(parent)) == 1
+    if is_nccl_alone and group.size == dist.get_world_size() and parent.bound_device_id is not None:
+        torch.cuda.synchronize(parent.bound_device_id)  # NCCL splits only a communicator that is idle.
+        return dist.split_group(parent, [list(part) for part in parts], timeout)
+    members, own = dist.get_process_group_ranks(parent), next(part for part in parts if group.rank in part)
+    name = f"gan_zero-{token}-{own[0]}"
+    return torch_private.new_named_group([members[rank] for rank in own], name, group.backend, timeout)
 
 
 def resolve_shard_size(group: Group, shard_size: int | Literal["node"] | None) -> int:

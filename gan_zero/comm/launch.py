@@ -1,15 +1,19 @@
 """Choosing this rank's device, and joining the ranks that a launcher has started."""
 
+import contextlib
 import datetime
-import functools
 import os
 import re
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from gan_zero import torch_private
 from gan_zero.comm.group import Group
+from gan_zero.comm.rendezvous import Rendezvous
+from gan_zero.patching import patched
 
 ProcessGroup = dist.ProcessGroup  # For annotations in the packages that may not import `torch.distributed`.
 # The rank, the number of ranks, and the same two on this node: of Open MPI, and of MPICH and Intel MPI.
@@ -17,6 +21,7 @@ _MPI = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 )
+_STARTING = "the start of the process group"
 _LOCAL_RANKS = ("LOCAL_RANK", "SLURM_LOCALID", *(names[2] for names in _MPI))
 
 
@@ -55,20 +60,47 @@ def join(
     if not dist.is_initialized():
         backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
         limit = None if patience is None else datetime.timedelta(seconds=patience)
-        start = functools.partial(dist.init_process_group, backend, timeout=limit, device_id=device_id)
+        options: dict[str, Any] = {"timeout": limit, "device_id": device_id}
         tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))
         if tasks == 1 and any(os.environ.get(names[1], "1") != "1" for names in _MPI):
             adopt_mpi_variables()
         if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-            start()
+            with ignoring_earlier_attempts():
+                dist.init_process_group(backend, **options)
         elif tasks > 1:
             rank = int(os.environ["SLURM_PROCID"])
-            start(_slurm_address(), rank=rank, world_size=tasks)
+            dist.init_process_group(backend, _slurm_address(), rank=rank, world_size=tasks, **options)
         else:
-            start(store=dist.HashStore(), rank=0, world_size=1)
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, **options)
     if (group := Group(timeout, process_group)).size > 1:
         group.connect()
     return group
+
+
+@contextlib.contextmanager
+def ignoring_earlier_attempts() -> Iterator[None]:
+    """A context in which the default process group is started on keys that no earlier attempt of the job has used.
+
+    torchrun's store outlives a restart, and gloo and NCCL would read the dead ranks' addresses from it. Lightning and
+    accelerate have no argument for a store, so this stands in for the function of torch's that they call.
+    """
+    start = dist.init_process_group
+
+    def start_afresh(*args: Any, **kwargs: Any) -> None:
+        is_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        if is_torchruns and kwargs.get("init_method") in (None, "env://") and kwargs.get("store") is None:
+            limit = kwargs.get("timeout") or dist.default_pg_timeout
+            rank, size = kwargs.get("rank", -1), kwargs.get("world_size", -1)
+            store, rank, size = next(dist.rendezvous("env://", rank, size, timeout=limit))
+            store.set_timeout(limit)
+            seconds = limit.total_seconds()
+            rendezvous = Rendezvous(dist.PrefixStore("gan_zero/start", store), rank, size, _STARTING, seconds)
+            store = dist.PrefixStore(rendezvous.meet(seconds).name, store)
+            kwargs.update(init_method=None, store=store, rank=rank, world_size=size)
+        start(*args, **kwargs)
+
+    with patched(dist, init_process_group=start_afresh):
+        yield
 
 
 def adopt_mpi_variables() -> None:

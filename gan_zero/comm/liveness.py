@@ -8,26 +8,33 @@
 | It has left the trace  | It waits in an agreement, and has taken fewer steps.   | This rank's watcher answers.     |
 | It is slow             | It has begun fewer agreements or steps.                | Warns, and waits.                |
 | It is silent           | Its heartbeat on the store stops.                      | Warns. With a time limit, exits. |
+
+Under NCCL it prints the cause and ends the process in place of raising, as NCCL's own watchdog does. A collective that
+a rank never joins can't be ended without leaving arbitrary numbers in its results, which the program might then save.
 """
 
 import contextlib
 import logging
 import math
 import os
+import sys
 import threading
+import time
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
 
 from gan_zero import torch_private
 from gan_zero.comm import threads
+from gan_zero.comm.backends import hang_up, nccl_of
 from gan_zero.comm.deadlocks import Deadlocks
 from gan_zero.comm.errors import is_lost_connection
 from gan_zero.comm.heartbeats import BEAT_SECONDS, LEFT, Heartbeats, Verdict, describe, wait_until_fetched
-from gan_zero.comm.interruption import Interruption, abort_communicators, hang_up
-from gan_zero.comm.lifelines import Lifelines
+from gan_zero.comm.lifelines import NO_COLLECTIVE, Lifelines
 from gan_zero.comm.silence import Silences
 from gan_zero.comm.store import SilentStoreError, Store
 from gan_zero.comm.trace import Trace
@@ -36,9 +43,9 @@ from gan_zero.comm.waits import Waits
 _log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.1
 _GRACE_SECONDS = 15.0  # Beyond `collective_timeout`, so that an agreement, which can raise, gives up first.
-_DRAIN_SECONDS = 5.0
+_DRAIN_SECONDS = 5.0  # For the GPU of a rank that has failed to finish its collectives.
 _LEAST_SILENCE = 8 * BEAT_SECONDS
-_STUCK = "Its GPU is stuck in a collective."
+_exiting = threading.Lock()  # Several threads may find the same cause.
 
 
 class Liveness:
@@ -49,25 +56,24 @@ class Liveness:
         self.heartbeats = Heartbeats(Store(store), self.rank, self.size)
         self.waits = Waits(self.heartbeats, torch_private.timeout_of(world).total_seconds())
         self.trace = Trace(self.heartbeats.rounds, self._count_queued)
-        self.deadlocks = Deadlocks(self.heartbeats, self.waits, self.trace, self.interrupt)
+        self.deadlocks = Deadlocks(self.heartbeats, self.waits, self.trace, self._exit)
         self.subgroups: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()  # Those that gan_zero has made.
         self.at_end: Callable[[], None] = lambda: None
-        self.breakdown: str | None = None  # Why collectives that are queued may never end.
+        self.is_diagnosed = False  # Whether an error has already said why the collectives fail.
         self._world, self._lifelines, self._process = weakref.ref(world), lifelines, os.getpid()
         self._silences = Silences(self.heartbeats)
         self._clock = self._watched_since = 0.0  # It stops when the whole job is suspended, as real time would not.
         self._allowed_silences: list[float] = []  # Of those who are watching.
         self._guard: tuple[Callable[[], bool], float] | None = None
-        self._is_interrupted = False
         self._parting_words, self._parting = "", threading.RLock()
         # Rank 0's store would go down with the process group, as in a `finally` block, before the error is on it.
         self._finalizer = weakref.finalize(world, lambda store: self._part(), torch_private.default_store())
         self._finalizer.atexit = False
         self._closing = threading.Event()
-        self._interruption = None if lifelines is None else Interruption(self._explain_interruption)
         # NCCL's backend still knows its count of collectives once the process group has been destroyed.
-        self._nccl = None if lifelines is None else torch_private.backend_of(world, torch.device("cuda"))
-        self._drained = 0  # `_count_all` when the device was last known to be idle.
+        self._nccl = nccl_of(world)
+        self._drained = NO_COLLECTIVE  # `_count_all` when the device was last known to be idle.
+        self._drain_deadline = math.inf
         # Two threads, because a silent store holds up its caller.
         self._store_thread = threads.start(self._use_the_store)
         self._clock_thread = threads.start(self._keep_time)
@@ -108,42 +114,21 @@ class Liveness:
         allowed = max(seconds, _LEAST_SILENCE)
         return self._silences.find(self._clock, allowed) if self._clock - self._watched_since > allowed else []
 
-    def diagnose(self, advice: str = "") -> Verdict:
-        """A collective has just lost its connection: say which ranks are gone, and why.
-
-        `advice` is added unless a death or an error explains it, as the ranks may then have done different things.
-        """
-        if self._interruption is not None:
-            self._interruption.is_noticed.set()
-        verdict = self.heartbeats.find_verdict()
-        self.breakdown = verdict.text
-        return verdict if verdict.names_a_cause else verdict.followed_by(advice)
+    def diagnose(self) -> Verdict:
+        """Say which ranks are gone, and why, after a connection has closed."""
+        self.is_diagnosed = True
+        return self.heartbeats.find_verdict()
 
     @contextlib.contextmanager
     def draining(self) -> Iterator[None]:
-        if self._nccl is None:
-            yield
-            return
-        timers = [
-            threading.Timer(_DRAIN_SECONDS, abort_communicators),
-            threading.Timer(2 * _DRAIN_SECONDS, self._exit, [f"{_STUCK} {self.breakdown}"]),
-        ]
-        for timer in timers if self.breakdown is not None else ():
-            timer.start()
-        try:
-            yield
-        finally:
-            for timer in timers:
-                timer.cancel()
+        """Around a wait for the whole device. The collectives so far then need no other rank."""
+        yield
         self._drained = self._count_all()
 
-    def interrupt(self, cause: str | None = None) -> None:
-        """From a thread of ours, under NCCL: raise in the main thread and abort, or failing that end the process."""
-        if (interruption := self._interruption) is None or self._is_interrupted:
-            return
-        self._is_interrupted, self.breakdown = True, self.breakdown or cause
-        if not (interruption.request() and interruption.is_noticed.wait(_DRAIN_SECONDS)):
-            self._exit(f"{_STUCK} {self.breakdown or self.heartbeats.find_verdict().text}")
+    def exit_under_nccl(self, cause: str) -> None:
+        """End the process if its GPU may hold a collective that never ends. Under gloo, return."""
+        if self._nccl is not None:
+            self._exit(cause)
 
     def hang_up_subgroups(self) -> None:
         """Under gloo, a rank that waits for this one in a gather would not notice that it has given up."""
@@ -155,9 +140,19 @@ class Liveness:
             return
         self._finalizer.detach()
         self._part()
+        self._drain_after_a_failure()
         self._closing.set()
         for thread in (self._store_thread, self._clock_thread):
             thread.join(timeout=2)
+
+    def _drain_after_a_failure(self) -> None:
+        """Let the GPU finish its collectives. The others, which may be handling the same error, then need not stop."""
+        if self._nccl is not None and self._is_running() and self.deadlocks.activity.fatal_error() is not None:
+            self._drain_deadline = time.monotonic() + _DRAIN_SECONDS
+            with contextlib.suppress(RuntimeError), self.draining():  # The failure may be CUDA's.
+                if torch.cuda.is_initialized():
+                    torch.cuda.synchronize()
+            self._drain_deadline = math.inf
 
     # The thread that uses the store.
 
@@ -184,9 +179,10 @@ class Liveness:
                 self._closing.wait(_TICK_SECONDS)
             else:
                 self._lifelines.listen(_TICK_SECONDS)
-                completable = max(self._lifelines.limit, self._drained)
-                if self._count_all() > completable:
-                    self.interrupt()
+                if self._count_all() > max(self._lifelines.limit, self._drained):
+                    self._exit(self.diagnose().text)
+                if time.monotonic() > self._drain_deadline:
+                    self._exit("It has failed, and its GPU waits in a collective.")
             if self._store_thread.is_alive():  # Once rank 0 has closed the store, silence says nothing of the others.
                 self._clock += _TICK_SECONDS
                 self._exit_if_a_node_is_silent()
@@ -229,7 +225,7 @@ class Liveness:
             error = self.deadlocks.activity.fatal_error() or self.deadlocks.activity.error_in_flight()
             if self._parting_words and (error is None or self._parting_words != LEFT):
                 return
-            if is_lost_connection(error) and self.breakdown is None:  # In a collective of the user's own.
+            if is_lost_connection(error) and not self.is_diagnosed:  # In a collective of the user's own.
                 _log.error("gan_zero: rank %d lost another rank. %s", self.rank, self.diagnose().text)
             if error is not None or not self.heartbeats.words:
                 self.deadlocks.stop(error)
@@ -244,10 +240,16 @@ class Liveness:
         guarded = [guard[1]] if (guard := self._guard) is not None and guard[0]() else []
         return min(filter(math.isfinite, [*self._allowed_silences, *guarded]), default=None)
 
-    def _explain_interruption(self) -> str:
-        return f"Rank {self.rank} had to give up a collective on its GPU. {self.breakdown or self.diagnose().text}"
-
-    def _exit(self, cause: str) -> None:
-        """For a wait that can't be interrupted: end the process, as NCCL's own watchdog does."""
-        os.write(2, f"gan_zero: rank {self.rank} is stopping. {cause}\n".encode())
-        os._exit(1)
+    def _exit(self, cause: str) -> NoReturn:
+        """Print the cause and end the process, without running the program's handlers."""
+        with _exiting:
+            try:
+                if (error := self.deadlocks.activity.error_in_flight()) and not is_lost_connection(error):
+                    os.write(2, "".join(traceback.format_exception(error)).encode(errors="replace"))
+                os.write(2, f"gan_zero: rank {self.rank} is stopping. {cause}\n".encode(errors="replace"))
+                self.heartbeats.propose(Verdict([], cause))  # Or the others would blame this rank.
+                if self.rank == 0:
+                    wait_until_fetched()
+                sys.stdout.flush()
+            finally:
+                os._exit(1)

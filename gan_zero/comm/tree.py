@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from gan_zero.comm.interruption import hang_up
+from gan_zero.comm.backends import hang_up
 
 FAN_OUT = 8
 _LENGTH_BYTES = 8

@@ -38,6 +38,7 @@ def test_survivors_name_a_killed_rank(ranks, victim, stage):
     for outcome in outcomes:
         assert isinstance(outcome.error, gan_zero.CollectiveError)
         assert re.search(r"Rank 2 on \S+ died" if victim else "Rank 0, or the launcher on its node", str(outcome.error))
+        assert not re.search("gathered|sync_dist|[Ee]very rank", str(outcome.error))
 
 
 @pytest.mark.parametrize("victim", [0, 1])

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import re
 import time
 from unittest import mock
 
@@ -167,6 +168,10 @@ def test_a_stray_collective_in_a_pass_is_an_error_on_all_ranks(ranks, device, ca
             train(zero, model, device=device)
 
     first, second = ranks.on(device, 2).outcomes(work, disposable=True)
+    if device == "cuda":
+        assert first.exitcode == second.exitcode == 1
+        assert len(re.findall(r"rank \d is stopping.*The ranks are out of step", capsys.readouterr().out)) == 2
+        return
     assert isinstance(first.error, CollectiveError) and "The ranks are out of step" in str(first.error)
     assert "The ranks are out of step" in str(second.error) + capsys.readouterr().out
 

@@ -4,7 +4,7 @@ import gc
 import importlib
 import os
 
-MODULES = ["torch", "torch._dynamo", "pytorch_lightning", "ranks_harness"]
+MODULES = ["gan_zero", "torch", "torch._dynamo", "pytorch_lightning", "ranks_harness"]
 if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # Importing DeepSpeed opens any GPU, and then no process can fork.
     MODULES += ["gan_zero.frameworks.lightning.pytorch_lightning", "torchdata.stateful_dataloader"]
 

@@ -110,7 +110,7 @@ def test_an_untested_deepspeed(ranks):
 
         with (
             mock.patch.object(deepspeed, "__version__", "0.99.0"),
-            pytest.raises(RuntimeError, match=r"0\.99\.0.*pip install deepspeed=="),
+            pytest.raises(RuntimeError, match=r'0\.99\.0.*pip install "deepspeed>='),
         ):
             shard(2)
 

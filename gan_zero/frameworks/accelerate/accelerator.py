@@ -12,6 +12,7 @@ from accelerate.utils import AORecipeKwargs, DDPCommunicationHookType, TERecipeK
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gan_zero.comm import launch
 from gan_zero.core import GANZero
 from gan_zero.frameworks.accelerate import launch_config
 from gan_zero.frameworks.accelerate.checkpoints import Checkpointing
@@ -64,7 +65,8 @@ class Accelerator(Checkpointing):
                     f'The DeepSpeed config enables {half}, but `mixed_precision` is "{asked}". Remove one.'
                 )
             arguments["mixed_precision"] = half
-        super().__init__(**arguments)
+        with launch.ignoring_earlier_attempts():
+            super().__init__(**arguments)
         if steps not in ("auto", 1, self.gradient_accumulation_steps):
             if self.gradient_accumulation_steps != 1:
                 raise ValueError(

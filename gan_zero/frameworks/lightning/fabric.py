@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gan_zero.comm import launch
 from gan_zero.core import GANZero
 from gan_zero.frameworks import saving
 from gan_zero.frameworks.lightning import private
@@ -89,6 +90,10 @@ class Strategy(DDPStrategy):
     def __deepcopy__(self, memo: dict[int, Any]) -> "Strategy":
         """A module that is set up refers to its strategy, and users copy such modules for a moving average."""
         return self
+
+    def setup_environment(self) -> None:
+        with launch.ignoring_earlier_attempts():
+            super().setup_environment()
 
     @property
     def zero(self) -> GANZero:

@@ -1,7 +1,7 @@
 """Every private name of Lightning that gan_zero uses: accessors, and the points at which our overrides hook in.
 
-Importing the public classes runs `check` on their namespace. It catches a name that is gone, but not one whose meaning
-has changed, so run the tests on each new Lightning.
+Importing the public classes runs `check` on their namespace. It catches a name that is gone or has other parameters,
+but not one whose meaning has changed, so run the tests on each new Lightning.
 """
 
 import dis
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from gan_zero.frameworks.lightning.namespace import FABRIC, lightning
 from gan_zero.patching import patched
+from gan_zero.signatures import describe_change
 from gan_zero.zero.saving.loaders import WRAPPED_SAMPLER
 
 if TYPE_CHECKING:
@@ -28,98 +29,107 @@ else:
     EarlyStopping = ModelCheckpoint = _CheckpointConnector = _FitLoop = _TrainingEpochLoop = object
 
 TESTED = ">=2.6,<2.7"
-# `resume.loops` overrides these. They have no underscore, but their classes do.
-_LOOP_STEPS = ("reset", "run", "advance", "on_run_start", "on_advance_end", "on_save_checkpoint", "teardown")
-# For each class or module, the names that it has or that its functions assign.
-NAMES = {
-    "{package}:LightningModule": ("_trainer", "_current_fx_name", "_compiler_ctx"),
-    "{package}:Trainer": ("_signal_connector", "_checkpoint_connector", "_logger_connector", "_teardown"),
-    "{package}.callbacks:EarlyStopping": ("_run_early_stopping_check", "_validate_condition_metric"),
-    "{package}.callbacks:ModelCheckpoint": (
-        "_ModelCheckpoint__resolve_ckpt_dir",
-        "_defer_save_until_validation",
-        "_every_n_train_steps",
-        "_find_last_checkpoints",
-        "_last_checkpoint_saved",
-        "_last_time_checked",
-        "_link_checkpoint",
-        "_monitor_candidates",
-        "_remove_checkpoint",
-        "_save_last_checkpoint",
-        "_save_topk_checkpoint",
-        "_should_remove_checkpoint",
-        "_should_skip_saving_checkpoint",
-        "_train_time_interval",
-    ),
-    "{package}.core.optimizer": ("_configure_optimizers", "_configure_schedulers_automatic_opt"),
-    "{package}.core.saving": ("pl_load",),
-    "{package}.loops:_FitLoop": (
-        *_LOOP_STEPS,
-        "setup_data",
-        "on_advance_start",
-        "on_run_end",
-        "on_iteration_done",
-        "is_resuming",
-        "_can_stop_early",
-        "_combined_loader",
-        "_data_fetcher",
-        "_last_train_dl_reload_epoch",
-        "_load_combined_loader_states",
-        "_should_reload_train_dl",
-    ),
-    "{package}.loops:_TrainingEpochLoop": (
-        *_LOOP_STEPS,
-        "update_lr_schedulers",
-        "_broadcast_sigterm_tensor",
-        "_num_ready_batches_reached",
-        "_on_before_fetch",
-        "_results",
-        "_should_accumulate",
-        "_should_check_val_fx",
-    ),
-    "{package}.loops.fetchers:_DataFetcher": ("_start_profiler", "length"),
-    "{package}.loops.fetchers:_PrefetchDataFetcher": ("prefetch_batches",),
-    "{package}.strategies:DDPStrategy": ("_layer_sync",),
-    "{package}.trainer.call": ("_interrupt",),
-    "{package}.trainer.connectors.checkpoint_connector:_CheckpointConnector": (
-        "_hpc_resume_path",
-        "_loaded_checkpoint",
-        "_parse_ckpt_path",
-        "_restore_modules_and_callbacks",
-        "dump_checkpoint",
-        "hpc_save_path",
-        "resume_end",
-    ),
-    "{package}.trainer.connectors.logger_connector:_LoggerConnector": ("_callback_metrics",),
-    "{package}.trainer.connectors.signal_connector:_SignalConnector": (
-        "received_sigterm",
-        "register_signal_handlers",
-        "teardown",
-    ),
-    "{package}.trainer.setup": ("_val_check_time_interval",),
-    "{package}.utilities:CombinedLoader": ("_mode",),
-    "{fabric}.plugins.io.torch_io": ("pl_load",),
-    "{fabric}.strategies:DDPStrategy": ("_backward_sync_control",),
-    "{fabric}.utilities.distributed:_DatasetSamplerWrapper": (WRAPPED_SAMPLER, "_sampler_list", "reset"),
+_ATTRIBUTE = None
+# For each class or module: its functions with their parameters, and the other names that it has or assigns. Some have
+# no underscore, but their classes do.
+NAMES: dict[str, dict[str, str | None]] = {
+    "{package}:LightningModule": dict.fromkeys(("_trainer", "_current_fx_name", "_compiler_ctx"), _ATTRIBUTE),
+    "{package}:Trainer": {
+        **dict.fromkeys(("_signal_connector", "_checkpoint_connector", "_logger_connector"), _ATTRIBUTE),
+        "_teardown": "...",
+    },
+    "{package}.callbacks:EarlyStopping": {"_run_early_stopping_check": "trainer", "_validate_condition_metric": "logs"},
+    "{package}.callbacks:ModelCheckpoint": {
+        "_ModelCheckpoint__resolve_ckpt_dir": "trainer, ...",
+        "_defer_save_until_validation": _ATTRIBUTE,
+        "_every_n_train_steps": _ATTRIBUTE,
+        "_find_last_checkpoints": "trainer, ...",
+        "_last_checkpoint_saved": _ATTRIBUTE,
+        "_last_time_checked": _ATTRIBUTE,
+        "_link_checkpoint": "trainer, filepath, linkpath",
+        "_monitor_candidates": "trainer",
+        "_remove_checkpoint": "trainer, filepath",
+        "_save_last_checkpoint": "trainer, monitor_candidates",
+        "_save_topk_checkpoint": "trainer, monitor_candidates",
+        "_should_remove_checkpoint": "trainer, previous, current, ...",
+        "_should_skip_saving_checkpoint": "trainer, ...",
+        "_train_time_interval": _ATTRIBUTE,
+    },
+    "{package}.core.optimizer": {
+        "_configure_optimizers": "optim_conf, ...",
+        "_configure_schedulers_automatic_opt": "schedulers, monitor, ...",
+    },
+    "{package}.core.saving": {"pl_load": "path_or_url, map_location, ..."},
+    "{package}.loops:_FitLoop": {
+        **dict.fromkeys(("reset", "run", "advance", "on_run_start", "on_advance_start", "on_advance_end"), ""),
+        **dict.fromkeys(("on_run_end", "on_iteration_done", "on_save_checkpoint", "setup_data", "teardown"), ""),
+        "is_resuming": _ATTRIBUTE,
+        "_can_stop_early": _ATTRIBUTE,
+        "_combined_loader": _ATTRIBUTE,
+        "_data_fetcher": _ATTRIBUTE,
+        "_last_train_dl_reload_epoch": _ATTRIBUTE,
+        "_load_combined_loader_states": "",
+        "_should_reload_train_dl": _ATTRIBUTE,
+    },
+    "{package}.loops:_TrainingEpochLoop": {
+        **dict.fromkeys(("run", "advance", "on_run_start", "on_advance_end", "_should_check_val_fx"), "data_fetcher"),
+        **dict.fromkeys(("reset", "on_save_checkpoint", "teardown"), ""),
+        "update_lr_schedulers": "interval, update_plateau_schedulers",
+        "_broadcast_sigterm_tensor": "",
+        "_num_ready_batches_reached": "...",
+        "_on_before_fetch": "",
+        "_results": _ATTRIBUTE,
+        "_should_accumulate": "...",
+    },
+    "{package}.loops.fetchers:_DataFetcher": dict.fromkeys(("_start_profiler", "length"), _ATTRIBUTE),
+    "{package}.loops.fetchers:_PrefetchDataFetcher": {"prefetch_batches": _ATTRIBUTE},
+    "{package}.strategies:DDPStrategy": {"_layer_sync": _ATTRIBUTE},
+    "{package}.trainer.call": {"_interrupt": "trainer, exception, ..."},
+    "{package}.trainer.connectors.checkpoint_connector:_CheckpointConnector": {
+        "_hpc_resume_path": _ATTRIBUTE,
+        "_loaded_checkpoint": _ATTRIBUTE,
+        "_parse_ckpt_path": "state_fn, ckpt_path, model_provided, model_connected, ...",
+        "_restore_modules_and_callbacks": "checkpoint_path, ...",
+        "dump_checkpoint": "...",
+        "hpc_save_path": "folderpath, ...",
+        "resume_end": "",
+    },
+    "{package}.trainer.connectors.logger_connector:_LoggerConnector": {"_callback_metrics": _ATTRIBUTE},
+    "{package}.trainer.connectors.signal_connector:_SignalConnector": {
+        "received_sigterm": _ATTRIBUTE,
+        "register_signal_handlers": "",
+        "teardown": "",
+    },
+    "{package}.trainer.setup": {"_val_check_time_interval": _ATTRIBUTE},
+    "{package}.utilities:CombinedLoader": {"_mode": _ATTRIBUTE},
+    "{fabric}.plugins.io.torch_io": {"pl_load": "path_or_url, map_location, ..."},
+    "{fabric}.strategies:DDPStrategy": {"_backward_sync_control": _ATTRIBUTE},
+    "{fabric}.utilities.distributed:_DatasetSamplerWrapper": {
+        **dict.fromkeys((WRAPPED_SAMPLER, "_sampler_list"), _ATTRIBUTE),
+        "reset": "",
+    },
 }
 
 
 def check(package: str) -> None:
-    """Raise an error that names the Lightning to install, unless this one has every name."""
+    """Raise an error that names the Lightning to install, unless this one has every name, with its parameters."""
+    project = package.partition(".")[0].replace("_", "-")
+    release = f"{project} {importlib.import_module(package).__version__}"
+    fix = f'Run `pip install "{project}{TESTED}"`.'
     for template, names in NAMES.items():
         path = template.format(package=package, fabric=FABRIC[package])
         try:
             owner = pkgutil.resolve_name(path)
         except (ImportError, AttributeError):
             owner = None
-        for name in names:
-            if owner is None or not (hasattr(owner, name) or _assigns(owner, name)):
-                project = package.partition(".")[0].replace("_", "-")
-                version = importlib.import_module(package).__version__
-                raise ImportError(
-                    f"gan_zero needs `{path.replace(':', '.')}.{name}`, which {project} {version} lacks. "
-                    f'Run `pip install "{project}{TESTED}"`.'
-                )
+        for name, parameters in names.items():
+            need = f"gan_zero needs `{path.replace(':', '.')}.{name}`"
+            if owner is None or not (hasattr(owner, name) or (parameters is None and _assigns(owner, name))):
+                raise ImportError(f"{need}, which {release} lacks. {fix}")
+            if parameters is not None:
+                found = getattr(owner, name)
+                if change := describe_change(getattr(found, "without_gan_zero", found), parameters):
+                    raise ImportError(f"{need}, which in {release} {change}. {fix}")
 
 
 def _assigns(owner: Any, name: str) -> bool:

@@ -191,7 +191,8 @@ def _start_all_gather(partitions: list[Partition], group: Ranks, device: torch.d
     if rows.is_cpu:
         works = collectives.start_all_gather(group, rows.view(-1))
     else:
-        works = [allgather_fn(rows.view(-1), row, group=group.process_group, async_op=True)]
+        work = allgather_fn(rows.view(-1), row, group=group.process_group, async_op=True)
+        works = [collectives.in_launch_order(work, rows)]
 
     def wait() -> Iterable[tuple[Partition, Tensor]]:
         for work in works:

@@ -33,6 +33,13 @@ def test_an_attribute_that_is_read_but_no_longer_set_is_noticed(monkeypatch):
         private.check("pytorch_lightning")
 
 
+@pytest.mark.parametrize("changed", [lambda self, trainer, filepath, why=None: None, lambda self, filepath: None])
+def test_an_overridden_method_with_other_parameters_is_noticed(monkeypatch, changed):
+    monkeypatch.setattr(pl.callbacks.ModelCheckpoint, "_remove_checkpoint", changed)
+    with pytest.raises(ImportError, match=r"_remove_checkpoint`, which in .* takes .* and not \(trainer, filepath\)"):
+        private.check("pytorch_lightning")
+
+
 def test_a_dropped_class_is_noticed(monkeypatch):
     monkeypatch.delattr(pl.loops, "_FitLoop")
     with pytest.raises(ImportError, match="_FitLoop"):

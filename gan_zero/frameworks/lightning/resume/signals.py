@@ -14,7 +14,7 @@ import signal
 import subprocess
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -37,19 +37,32 @@ class Listener:
         self._trainer, self._replaced = trainer, private.signal_connector(trainer)
         self._earlier: dict[int, Any] = {}
         self.flags, self.received_sigterm = 0, False
+        self._sigterm_flag, self._is_training = TERMINATE, False
 
-    def register_signal_handlers(self) -> None:
-        """Outside `fit` there is nothing to save, and signals keep their usual effect."""
-        if self._earlier or self._trainer.state.fn != "fit" or not _in_main_thread():
+    def start(self) -> None:
+        """Note SLURM's notice from now on. Outside `fit` there is nothing to save, and signals keep their effect."""
+        if self._trainer.state.fn != "fit" or not _in_main_thread():
             return
-        numbers = {signal.SIGTERM: TERMINATE}
+        # After Ctrl-C, Lightning ignores SIGINT.
+        self._earlier = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
         number = _requeue_signal(self._trainer)
         if number is not None and signal.getsignal(number) in (None, signal.SIG_DFL):
-            numbers[number] = REQUEUE
-        self._earlier[signal.SIGINT] = signal.getsignal(signal.SIGINT)  # After Ctrl-C, Lightning ignores it.
-        for number, flag in numbers.items():
             self._earlier[number] = signal.getsignal(number)
-            signal.signal(number, functools.partial(self._note, flag))
+            if number == signal.SIGTERM:
+                self._sigterm_flag = REQUEUE
+            else:
+                signal.signal(number, functools.partial(self._note, REQUEUE))
+
+    def defer_sigterm(self, defers: bool) -> None:
+        """Have SIGTERM set a flag, or give it its usual effect. Once training has begun, it always sets the flag."""
+        if self._earlier and not self._is_training and _in_main_thread():
+            usual = self._earlier[signal.SIGTERM] or signal.SIG_DFL
+            signal.signal(signal.SIGTERM, functools.partial(self._note, self._sigterm_flag) if defers else usual)
+
+    def register_signal_handlers(self) -> None:
+        """Lightning calls this as training begins."""
+        self.defer_sigterm(True)
+        self._is_training = True
 
     def teardown(self) -> None:
         """A SIGTERM that came when training was over has its usual effect now."""
@@ -72,12 +85,25 @@ class Listener:
 
 
 def listen(trainer: Any) -> None:
-    """Sooner than Lightning would: loading a checkpoint may take minutes."""
+    """Take over the trainer's signals, sooner than Lightning would: loading a checkpoint may take minutes."""
     if isinstance(earlier := private.signal_connector(trainer), Listener):  # A run failed while tearing down.
         earlier.flags = 0
         earlier.teardown()
     private.set_signal_connector(trainer, listener := Listener(trainer))
-    listener.register_signal_handlers()
+    listener.start()
+
+
+@contextlib.contextmanager
+def waiting(trainer: Any) -> Iterator[None]:
+    """Around a barrier. Before training, SIGTERM ends a rank that waits here, since the others may never come.
+
+    The first barrier follows `prepare_data`. Until its end, SIGTERM has its usual effect too.
+    """
+    listener = trainer and private.signal_connector(trainer)
+    defer = listener.defer_sigterm if isinstance(listener, Listener) else lambda defers: None
+    defer(False)
+    yield
+    defer(True)
 
 
 def received(trainer: Any) -> int:

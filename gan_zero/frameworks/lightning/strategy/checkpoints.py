@@ -41,6 +41,11 @@ class Checkpointing(Resuming):
         signals.listen(self._module.trainer)
         super().setup_environment()
 
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        module = self.lightning_module
+        with signals.waiting(None if module is None else private.trainer_of(module)):
+            super().barrier(*args, **kwargs)
+
     def setup_precision_plugin(self) -> None:
         """The last step of `setup`. By now any checkpoint is open, and the callbacks are final."""
         super().setup_precision_plugin()

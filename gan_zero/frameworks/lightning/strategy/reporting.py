@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gan_zero.comm import launch
 from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.namespace import lightning
 from gan_zero.frameworks.lightning.strategy.base import StrategyBase
@@ -16,7 +17,8 @@ class Reporting(StrategyBase):
     _report_within: int | None = None  # None once the report is out, or if none is wanted.
 
     def setup_environment(self) -> None:
-        super().setup_environment()
+        with launch.ignoring_earlier_attempts():
+            super().setup_environment()
         if self.world_size > 1:
             self.group.connect()  # From now on a rank that fails, as in the `setup` hook, leaves word of why.
 

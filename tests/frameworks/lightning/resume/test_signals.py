@@ -6,15 +6,17 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
+from cluster_processes import free_port
 from processes import SUPPORT, python_path
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.plugins.environments import SLURMEnvironment
 from pytorch_lightning.utilities.exceptions import SIGTERMException
-from resume_kit import Points, Run, ValidatedGAN, assert_continues
+from resume_kit import GAN, Points, Run, ValidatedGAN, assert_continues, trainer
 from torch.utils.data import DataLoader
 
 from gan_zero import load_weights
@@ -66,6 +68,37 @@ def test_sigterm_at_any_moment_saves_and_the_run_goes_on_exactly(ranks, tmp_path
                 assert_continues(Run(root, resume="last", callbacks=[ModelCheckpoint()], **options), unbroken, hook)
 
     ranks(2).run(check, timeout=180)
+
+
+@pytest.mark.parametrize("moment", ["the process group", "the first meeting", "prepare_data", "setup"])
+def test_sigterm_ends_a_rank_that_waits_for_the_others_at_the_start(ranks, tmp_path, moment):
+    def hold_up(now, waiting):
+        """On rank 0, in place of a long delay: cancel the job."""
+        if now == moment and int(os.environ["RANK"]) == 0:
+            time.sleep(2)
+            os.kill(waiting, signal.SIGTERM)
+            while psutil.pid_exists(waiting):
+                time.sleep(0.1)
+            os._exit(0)
+
+    def start(port):
+        dist.all_gather_object(processes := [None, None], os.getpid())
+
+        class Slow(GAN):
+            def prepare_data(self):
+                hold_up("prepare_data", processes[1])
+
+            def setup(self, stage):
+                hold_up("setup", processes[1])
+
+        if moment == "the process group":
+            dist.destroy_process_group()
+            os.environ["MASTER_PORT"] = port
+        hold_up("the process group", processes[1]), hold_up("the first meeting", processes[1])
+        trainer(tmp_path, devices=2, max_steps=1).fit(Slow(), DataLoader(Points(), 2))
+
+    ranks(2).close()  # New processes, whose ranks have not met yet.
+    assert ranks(2).outcomes(start, free_port(), timeout=30)[1].exitcode == -signal.SIGTERM
 
 
 def test_without_a_checkpoint_callback_another_runs_checkpoint_is_kept(ranks, tmp_path):
