@@ -22,7 +22,7 @@ def naming(action: str, path: object) -> Iterator[None]:
         raise
     except OSError as error:
         fix = " Free some space, or save somewhere else." if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
-        reason = str(error.strerror or error).rstrip(".")
+        reason = str(error.strerror or error).rstrip(".") or type(error).__name__  # fsspec's timeout has no text.
         raise CheckpointError(f"Could not {action} {path}: {reason}.{fix}") from error
 
 

@@ -5,6 +5,9 @@ before any shard. To commit, it puts a `publishing` marker, checks that the pend
 writes the manifest. To cancel a save, another job deletes its pending marker, and only then looks for markers. So one
 of the two always sees the other, and shards are deleted only when they have no marker and the manifest names others.
 
+A job may be suspended for any time after its check, and no other job can tell it from a killed one. So age never
+removes a publishing marker: it stays until its manifest has arrived, or its own save knows that it never will.
+
 Only names that match this module's patterns are ever deleted; a name read from a manifest never is.
 """
 
@@ -60,8 +63,13 @@ def find_shards(path: Url) -> set[str]:
     return set(filter(SHARD_DIRECTORY.fullmatch, path.sizes()))
 
 
+def current_shards(path: Url) -> str:
+    """Return the shard directory that the manifest names, unchecked."""
+    return str(read_head(path / MANIFEST).get("directory"))
+
+
 def cancel(path: Url, markers: Iterable[Marker]) -> None:
-    """Those saves to `path` that are not publishing yet will never commit."""
+    """Delete the pending markers of `path`. Those saves that are not publishing yet will never commit."""
     for marker in markers:
         if marker.is_for(path) and marker.state == PENDING:
             marker.beside(path).unlink()
@@ -72,7 +80,7 @@ def clear_up(path: Url, own: Marker) -> None:
     # In this order: shards that had no marker after they were listed can't be committed after the manifest is read.
     unused = find_shards(path) - {marker.shards for marker in find_markers(path) if marker != own}
     if unused and (path / MANIFEST).is_file():
-        current = str(read_head(path / MANIFEST).get("directory"))
+        current = current_shards(path)
         if not SHARD_DIRECTORY.fullmatch(current):  # There is no telling which shards matter.
             return
         unused.discard(current)
@@ -89,13 +97,17 @@ def delete_shards(shards: Url) -> None:
 
 
 def sweep(path: Url, markers: Iterable[Marker], own: Marker) -> None:
-    """Clear up after the saves and removals in this directory that have been silent for long. Best effort."""
+    """Clear up after the saves and removals in this directory that are over, or silent for long. Best effort."""
     for marker in markers:
         with contextlib.suppress(OSError, ValueError):
             name = json.loads(marker.beside(path).read(0, _MARKER_BYTES))
             if not isinstance(name, str) or "/" in name or not marker.is_for(other := path.parent / name):
                 continue
-            if _is_abandoned(other, marker, now=own.beside(path)):
+            if marker.state == PUBLISHING:
+                is_over = current_shards(other) == marker.shards
+            else:
+                is_over = _is_abandoned(other, marker, now=own.beside(path))
+            if is_over:
                 sweeper = mark(other)
                 marker.beside(path).unlink()
                 clear_up(other, sweeper)

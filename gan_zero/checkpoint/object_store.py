@@ -11,7 +11,7 @@ from gan_zero.checkpoint.manifest import MANIFEST, Manifest, names_the_format
 from gan_zero.checkpoint.markers import PUBLISHING, Marker
 from gan_zero.checkpoint.paths import Location, require_absent
 from gan_zero.checkpoint.shards import ChecksummedFile, Create
-from gan_zero.checkpoint.url import Url
+from gan_zero.checkpoint.url import ChangedError, Url
 
 
 @dataclasses.dataclass
@@ -34,6 +34,10 @@ class Upload:
     def _pending(self) -> Marker:
         return Marker.of(self.path, self.shards.name)
 
+    @property
+    def _publishing(self) -> Marker:
+        return Marker.of(self.path, self.shards.name, PUBLISHING)
+
     def is_visible(self) -> bool:
         with naming("write", self.path):
             return self._pending.beside(self.path).is_file()
@@ -46,23 +50,35 @@ class Upload:
         return transfers.uploading(self.shards)
 
     def commit(self, manifest: Manifest) -> None:
-        path, text = self.path, manifest.encode()
-        with naming("commit", path):
-            publishing = Marker.of(path, self.shards.name, PUBLISHING).put(path)
-            self.require_pending()
-            self._commit_started = True
-            (path / MANIFEST).write_at_once(text, scratch=self.shards / MANIFEST)
+        with naming("commit", self.path):
+            while not self._publish(manifest.encode()):
+                self._commit_started = False
         with contextlib.suppress(OSError):  # What stays is harmless, and a later save tries again.
-            publishing.beside(path).unlink()
-            markers.cancel(path, self._earlier)
-            markers.clear_up(path, self._pending)
+            self._publishing.beside(self.path).unlink()
+            markers.clear_up(self.path, self._pending)
 
     def abandon(self) -> None:
         """The pending marker stays, because a rank that has been given up for lost may still be uploading."""
         if not self._commit_started:  # A request that failed may yet have been carried out.
             with contextlib.suppress(OSError):
-                Marker.of(self.path, self.shards.name, PUBLISHING).beside(self.path).unlink()
+                self._publishing.beside(self.path).unlink()
                 markers.delete_shards(self.shards)
+
+    def _publish(self, text: bytes) -> bool:
+        """Upload the manifest. Returns False if another job's came in between, and the store refused this one.
+
+        A later save cancels this one before it writes its manifest. So either the check or the upload fails after that.
+        """
+        manifest = (self.path / MANIFEST).pinned()
+        self._publishing.put(self.path)
+        self.require_pending()
+        markers.cancel(self.path, self._earlier)
+        self._commit_started = True
+        try:
+            manifest.write_at_once(text, scratch=self.shards / MANIFEST)
+        except ChangedError:  # Also by this very upload, if only its answer was lost.
+            return markers.current_shards(self.path) == self.shards.name
+        return True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +112,7 @@ class ObjectStore:
         with naming("create", path):
             if path.is_bucket:
                 raise CheckpointError(f"{path} is a bucket. Save to a name inside it, such as {path / 'last.ckpt'}.")
-            path.require_bucket()
+            path.require_whole_writes()
             if path.is_file():
                 raise CheckpointError(
                     f"{path} is a file, and a store can't replace it with a directory in one step. Save to another "
@@ -116,7 +132,7 @@ class ObjectStore:
     @contextlib.contextmanager
     def atomic_file(self, path: Url, overwrite: bool) -> Iterator[ChecksummedFile]:
         with naming("write", path):
-            path.require_bucket()
+            path.require_whole_writes()
             with path.streaming() as write:
                 yield (file := ChecksummedFile(write))
                 file.flush()

@@ -1,4 +1,4 @@
-"""A path on an object store, or on any other file system of fsspec's. Every call to fsspec is here."""
+"""A path on an object store, or on any other file system of fsspec's. Every call to fsspec is made from here."""
 
 import contextlib
 import dataclasses
@@ -8,12 +8,14 @@ import fnmatch
 import os
 import posixpath
 import re
+import secrets
 from collections.abc import Callable, Iterator
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 import fsspec
 
+from gan_zero.checkpoint import clients
 from gan_zero.checkpoint.errors import CheckpointError
 
 _SCHEME = re.compile(r"(?!file://)([A-Za-z][\w+.:-]*)://")
@@ -36,6 +38,10 @@ def is_unfit(url: str) -> bool:
     return "::" in scheme or scheme in ("http", "https")
 
 
+class ChangedError(OSError):
+    """A write through a pinned `Url` failed, and the object is no longer the one that was pinned."""
+
+
 class Stat(NamedTuple):
     st_size: int
 
@@ -47,6 +53,7 @@ class Url:
     text: str
     _key: str = dataclasses.field(compare=False)
     _fs: Any = dataclasses.field(compare=False, repr=False)
+    _condition: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def parse(cls, text: str) -> "Url":
@@ -56,11 +63,11 @@ class Url:
                 f"Can't keep a checkpoint at {text}: a cache would hide new saves, and a web server can't be listed. "
                 "Use the store's own URL, such as s3://bucket/last.ckpt."
             )
+        if ".." in rest.split("/"):
+            raise CheckpointError(f'{text} has "..", which a store takes for a name. Write the URL without it.')
         text = f"{scheme}://{rest.rstrip('/')}"
         try:
-            # Other file systems hand the options that they don't know to their connection.
-            options = {"use_listings_cache": False} if fsspec.get_filesystem_class(scheme).async_impl else {}
-            fs, key = fsspec.url_to_fs(text, **options)
+            fs, key = fsspec.url_to_fs(text, **clients.options(fsspec.get_filesystem_class(scheme)))
         except Exception as error:
             raise CheckpointError(f"Can't open {text}: {error}") from error
         _CLIENTS.add(fs)
@@ -97,14 +104,34 @@ class Url:
         return "/" not in self._key
 
     def require_bucket(self) -> None:
-        """A missing bucket would look like an empty one, or be created."""
-        if self.is_object_store:
-            try:
-                with contextlib.suppress(PermissionError), self._asking() as fs:  # Access may be to one prefix alone.
-                    fs.info(bucket := self._key.partition("/")[0])
-            except FileNotFoundError:
-                message = f'The bucket "{bucket}" of {self} does not exist. Create it, or check its name.'
-                raise CheckpointError(message) from None
+        """Raise if the store says that the bucket is missing. It would look like an empty one, or be created.
+
+        Credentials for one container or prefix may not ask, and each client reports that in its own way. So any other
+        error is left for the next request to raise.
+        """
+        if not self.is_object_store:
+            return
+        try:
+            with self._asking() as fs:
+                try:
+                    fs.info(self._bucket)
+                except FileNotFoundError:  # gcsfs also says so of an empty bucket whose settings it may not read.
+                    fs.ls(self._bucket)
+        except FileNotFoundError:
+            message = f'The bucket "{self._bucket}" of {self} does not exist. Create it, or check its name.'
+            raise CheckpointError(message) from None
+        except OSError:
+            pass
+
+    def require_whole_writes(self) -> None:
+        """Raise if the bucket is missing, or if an upload that is cut short would replace a good object there."""
+        self.require_bucket()
+        with self._asking() as fs:
+            if clients.writes_in_place(fs, self._bucket):
+                raise CheckpointError(
+                    f"Can't write {self}: in a zonal bucket, or under `rcu_rapid_write`, an upload replaces the old "
+                    "file before the new one is whole. Use a regional bucket, without that option."
+                )
 
     def stat(self) -> Stat:
         with self._asking() as fs:
@@ -128,7 +155,7 @@ class Url:
         """Of the entries of this directory, by name, from one listing."""
         try:
             with self._asking() as fs:
-                entries = fs.ls(self._key, detail=True)
+                entries = clients.list_directory(fs, self._key)
         except (FileNotFoundError, NotADirectoryError):
             return {}
         paths = {entry["name"].strip("/"): entry["size"] for entry in entries}
@@ -144,41 +171,62 @@ class Url:
         with self._asking() as fs:
             return fs.cat_file(self._key, start=start, end=stop)
 
+    def pinned(self) -> "Url":
+        """Return this path, such that `write_bytes` raises `ChangedError` if the object has changed since this call.
+
+        A store that has no conditional writes, or ignores them, replaces the object all the same.
+        """
+        return dataclasses.replace(self, _condition=clients.if_unchanged(self._fs, self._info()))
+
     def write_bytes(self, data: bytes) -> None:
-        with self._asking() as fs:
-            self._make_parent()
-            fs.pipe_file(self._key, data)
+        try:
+            with self._asking() as fs:
+                self._make_parent()
+                fs.pipe_file(self._key, data, **self._condition)
+        except OSError as error:
+            if self._condition and self.pinned()._condition != self._condition:  # noqa: SLF001
+                raise ChangedError(f"{self} has changed") from error
+            if not self._condition or error.errno not in (errno.ENOSYS, errno.EINVAL):
+                raise
+            dataclasses.replace(self, _condition={}).write_bytes(data)  # Some S3 servers refuse any condition.
 
     def write_at_once(self, data: bytes, scratch: "Url") -> None:
-        """A kill leaves the old contents or the new, and perhaps a file at `scratch`."""
+        """Write so that a kill leaves the old contents or the new, and perhaps a file at `scratch`."""
         if self.is_object_store:
             self.write_bytes(data)
-            return
-        scratch.write_bytes(data)
-        with self._asking() as fs:
-            fs.mv(scratch._key, self._key)  # noqa: SLF001
+        else:
+            scratch.write_bytes(data)
+            self._replace_with(scratch)
 
     @contextlib.contextmanager
     def streaming(self) -> Iterator[Callable[[memoryview], None]]:
-        """Writes a file of any size, which appears only if the block succeeds."""
+        """Write a file of any size, which appears only if the block succeeds.
+
+        fsspec's `autocommit=False` can't do this, because adlfs and others ignore it.
+        """
 
         def write(data: memoryview) -> None:
             with self._asking():
                 file.write(data)
 
+        target = self if self.is_object_store else self.parent / f".gan-zero-{secrets.token_hex(8)}.tmp"
         with self._asking() as fs:
             self._make_parent()
-            file = fs.open(self._key, "wb", autocommit=False)
+            file = fs.open(target._key, "wb")  # noqa: SLF001
         try:
             yield write
             with self._asking():
                 file.close()
-                file.commit()
+            if target is not self:
+                self._replace_with(target)
         except BaseException:
             with contextlib.suppress(Exception):
-                file.close()
-            with contextlib.suppress(Exception):
-                file.discard()
+                if target is self:
+                    file.closed = True  # Closing would publish the cut file, and a file closes when it is collected.
+                    file.discard()
+                else:
+                    file.close()
+                    target.unlink()
             raise
 
     def unlink(self) -> None:
@@ -200,11 +248,22 @@ class Url:
         if not self.is_object_store:
             self._fs.makedirs(posixpath.dirname(self._key), exist_ok=True)
 
+    def _replace_with(self, source: "Url") -> None:
+        with self._asking() as fs:
+            fs.mv(source._key, self._key)  # noqa: SLF001
+
+    @property
+    def _bucket(self) -> str:
+        return self._key.partition("/")[0]
+
     def _type(self) -> str | None:
-        """fsspec's `exists` and `isfile` take any error, such as a lost connection, for a no."""
+        return None if (info := self._info()) is None else info["type"]
+
+    def _info(self) -> dict[str, Any] | None:
+        """Return None only for a missing path. fsspec's `exists` and `isfile` take any error for a no."""
         try:
             with self._asking() as fs:
-                return fs.info(self._key)["type"]
+                return fs.info(self._key)
         except (FileNotFoundError, NotADirectoryError):
             return None
 

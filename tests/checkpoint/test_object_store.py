@@ -1,12 +1,10 @@
-"""Checkpoints on a real S3 server, and on fsspec's other file systems."""
+"""Checkpoints on a real S3 server, and on fsspec's other file systems. test_store_commit.py has the commit."""
 
 # ruff: noqa: F811  (the fixtures are imported)
 
 import contextlib
-import gc
 import importlib
 import itertools
-import multiprocessing
 import os
 import signal
 import socket
@@ -18,22 +16,15 @@ import pytest
 import torch
 import torch.distributed as dist
 from s3_server import Store, downloaded, requests, s3, s3_server  # noqa: F401
-from small_checkpoints import error_of, save, step_of
+from small_checkpoints import error_of, save, spare_objects, step_of
 
 from gan_zero import GANZero, load_metadata, load_weights
-from gan_zero.checkpoint import CheckpointError, Piece, Reader, Snapshot, Writer, leftovers, remove, shards
-from gan_zero.checkpoint.url import Url
+from gan_zero.checkpoint import CheckpointError, Piece, Reader, Snapshot, Writer, remove
 from gan_zero.cli import main
 from gan_zero.comm.group import Group
 
 MB = 2**20
 CHANGES = ("put_object", "delete_object")
-
-
-def spare_objects(s3, *paths):
-    """Those that are part of none of these checkpoints, or are missing from one."""
-    used = {str(file) for path in paths for file in [f"{path}/manifest.json", *Reader(path).files]}
-    return {f"{s3.url}/{name}" for name in s3.objects()} ^ used
 
 
 def at_change(point, action):
@@ -127,37 +118,6 @@ def test_a_rank_downloads_its_own_ranges_in_few_requests(s3):
     assert downloaded(seen) == [MB] * 12
 
 
-@pytest.mark.parametrize("action", ["first save", "overwrite", "remove"])
-def test_a_kill_at_any_request_leaves_the_old_or_the_new_and_a_later_save_clears_up(ranks, s3, action):
-    def doomed(path, point):
-        # As a loader's worker may, while it reads from a store. The parent's connections must survive that.
-        with requests(lambda *_: gc.collect() if not point else None), at_change(point, die):
-            remove(path) if action == "remove" else save(path, 2)
-
-    def kill_at_every_point():
-        dist.destroy_process_group()
-        s3.fs.exists(s3.url)  # Warms the client up for the children.
-        gc.freeze()  # A child must not collect an earlier test's process group, whose threads it lacks.
-        seen, status = [], -signal.SIGKILL
-        while status == -signal.SIGKILL:
-            path = f"{(folder := Store(s3.endpoint)).url}/last.ckpt"
-            if action != "first save":
-                save(path, 1)
-            child = multiprocessing.get_context("fork").Process(target=doomed, args=(path, len(seen)))
-            child.start()
-            child.join()
-            status = child.exitcode
-            seen.append(step_of(path))
-            with mock.patch.object(leftovers, "ABANDONED_SECONDS", -9):
-                save(other := f"{folder.url}/other.ckpt", 3)
-            assert not spare_objects(folder, other, *[path] * (seen[-1] is not None)), seen
-        return status, seen
-
-    ((status, seen),) = ranks(1).run(s3.run, kill_at_every_point, disposable=True, timeout=240)
-    expected = {"first save": [None, 2], "overwrite": [1, 2], "remove": [1, None]}[action]
-    assert status == 0 and len(seen) > 6 and [step for step, _ in itertools.groupby(seen)] == expected
-
-
 def test_a_rank_killed_while_it_uploads_fails_the_others_and_the_next_save_clears_up(ranks, s3):
     def work():
         save(path, 1)
@@ -170,34 +130,6 @@ def test_a_rank_killed_while_it_uploads_fails_the_others_and_the_next_save_clear
     assert step_of(path) == 1 and spare_objects(s3, path)
     save(path, 3)
     assert step_of(path) == 3 and not spare_objects(s3, path)
-
-
-def test_a_save_under_another_name_leaves_a_running_save_alone(s3):
-    def write_shards(*args):
-        patch.stop()
-        save(f"{s3.url}/other.ckpt", 2)
-        shards.write_shards(*args)
-
-    (patch := mock.patch("gan_zero.checkpoint.writer.write_shards", write_shards)).start()
-    save(f"{s3.url}/last.ckpt", 1)
-    assert step_of(f"{s3.url}/last.ckpt") == 1
-
-
-def test_a_save_that_another_job_overtakes_at_any_point_is_whole_or_cancelled(s3):
-    def overtaking(self, data, original=Url.write_bytes):
-        if next(counter) == point:
-            save(path, 2)
-        original(self, data)
-
-    path, steps = f"{s3.url}/last.ckpt", []
-    for point in range(6):  # noqa: B007  (a marker, three files, a marker and the manifest)
-        counter = itertools.count()
-        with mock.patch.object(Url, "write_bytes", overtaking):
-            error = error_of(save, path, 1)
-        steps.append(step_of(path))
-        assert "Another job saved to" in str(error) if steps[-1] == 2 else error is None
-        assert not spare_objects(s3, path)
-    assert steps == [1, 2, 2, 2, 2, 1]
 
 
 def test_an_error_of_the_store_on_one_rank_is_raised_on_all_and_keeps_a_checkpoint(ranks, s3):
@@ -242,17 +174,6 @@ def test_a_download_that_fails_on_one_rank_at_any_point_of_a_load_raises_on_all(
 
     for found in ranks(2).run(s3.run, work, timeout=120):
         assert len(found) > 6 and found[-1] is None, found
-
-
-def test_a_commit_whose_answer_is_lost_keeps_its_shards(s3):
-    def lose_answer(self, data, scratch, original=Url.write_at_once):
-        original(self, data, scratch)
-        raise TimeoutError("no answer")
-
-    save(path := f"{s3.url}/last.ckpt", 1)
-    with mock.patch.object(Url, "write_at_once", lose_answer):
-        assert "no answer" in str(error_of(save, path, 2))
-    assert step_of(path) == 2
 
 
 def test_no_cached_listing_hides_a_change(s3):

@@ -47,6 +47,12 @@ def leftovers(path, *others):
     return {*path.parent.iterdir(), *path.rglob("*")} - expected
 
 
+def spare_objects(store, *paths):
+    """The objects under a store's prefix that are part of none of these checkpoints, or are missing from one."""
+    used = {str(file) for path in paths for file in [f"{path}/manifest.json", *Reader(path).files]}
+    return {f"{store.url}/{name}" for name in store.objects()} ^ used
+
+
 def error_of(function, *args, **kwargs):
     try:
         function(*args, **kwargs)
