@@ -97,11 +97,16 @@ class Checkpoint:
             loop_of(engine.current()).restore(reader)
 
 
-def find(engine: MergedEngine, what: str, choose: Callable[[], PathLike]) -> tuple[PathLike, bool]:
-    """Collective: the path to load, chosen once any save has ended, and whether that is a checkpoint of ours."""
+def finish_saving(engine: MergedEngine, what: str) -> None:
+    """Wait for a background save, and raise its failure. Collective."""
     with engine.group.together(what):
         if (state := engine.state) is not None:
             state.writer.wait()
+
+
+def find(engine: MergedEngine, what: str, choose: Callable[[], PathLike]) -> tuple[PathLike, bool]:
+    """Collective: the path to load, chosen once any save has ended, and whether that is a checkpoint of ours."""
+    finish_saving(engine, what)
     with engine.group.together(what):
         is_ours = is_checkpoint(path := choose())
     return path, bool(engine.group.agree(what, is_ours))

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from gan_zero.checkpoint import CheckpointError
 from gan_zero.checkpoint.url import is_url
 from gan_zero.frameworks import saving
+from gan_zero.frameworks.accelerate.hook_note import HookNote
 from gan_zero.frameworks.accelerate.numbered_checkpoints import NumberedCheckpoints
 from gan_zero.frameworks.merged_engine import MergedEngine
 from gan_zero.patching import patched
@@ -67,7 +68,13 @@ class Checkpointing(accelerate.Accelerator):
                     )
             elif output_dir is None:
                 raise ValueError("Pass `output_dir`, or turn on `automatic_checkpoint_naming`.")
-        contents = functools.partial(self._contents, output_dir)
+            note = HookNote(output_dir)
+        if group.agree(_SAVE, bool(self._save_model_state_pre_hook)):
+            saving.finish_saving(self._engine, _SAVE)  # If that save has failed, this one must change nothing.
+            with group.together(_SAVE):
+                if self.is_main_process:
+                    note.begin()
+        contents = functools.partial(self._contents, output_dir, note)
         saving.save(self._engine, output_dir, _SAVE, contents, exclude_frozen=exclude_frozen_parameters)
         with group.together(_SAVE):
             if numbered is not None and project.total_limit is not None and self.is_main_process:
@@ -75,7 +82,7 @@ class Checkpointing(accelerate.Accelerator):
         project.iteration += 1
         return output_dir if is_url(output_dir) else Path(output_dir)
 
-    def _contents(self, output_dir: Any) -> saving.Contents:
+    def _contents(self, output_dir: Any, note: HookNote) -> saving.Contents:
         weights = [state_dict_of(model) for model in self._models]
         if hooks := list(self._save_model_state_pre_hook.values()):
             if not is_url(output_dir):
@@ -84,6 +91,7 @@ class Checkpointing(accelerate.Accelerator):
                 for hook in hooks:
                     hook(self._models, self._open_to_hooks(weights), output_dir)
         extra: dict[str, Any] = {"step": self.step, "iteration": self.project_configuration.iteration}
+        extra[HookNote.KEY] = note.confirm() if self.is_main_process else None
         extra |= {name: [each.state_dict() for each in objects] for name, objects in self._small_objects().items()}
         loaders = [loader.state_dict() for loader in self._stateful_loaders()]
         return saving.Contents(_numbered("model", weights), self._plain_optimizers(), extra, {"loaders": loaders})
@@ -95,6 +103,7 @@ class Checkpointing(accelerate.Accelerator):
         choose = NumberedCheckpoints(self.project_dir).newest if input_dir is None else lambda: input_dir
         input_dir, is_ours = saving.find(engine, _LOAD, choose)
         if not is_ours:
+            self._require_one_save(input_dir, {})
             with contextlib.ExitStack() as stack:
                 for model in self._models:  # safetensors looks at them, and refuses a weight in a flat buffer.
                     stack.enter_context(patched(model, state_dict=functools.partial(_separately, model.state_dict)))
@@ -104,11 +113,13 @@ class Checkpointing(accelerate.Accelerator):
         with saving.opened(engine, input_dir, _LOAD, weights_only=weights_only) as checkpoint:
             extra = checkpoint.extra
             self._require_same_objects(checkpoint)
+            self._require_one_save(input_dir, extra)
             models = list(self._models)
             if hooks := list(self._load_model_state_pre_hook.values()):
                 with group.together(_LOAD):
                     for hook in hooks:
                         hook(self._open_to_hooks(models), input_dir)
+            self._require_one_save(input_dir, extra)  # Another job may have begun to save while the hooks read.
             networks = _numbered("model", models)
             if missing := [name for name in networks if name not in checkpoint]:
                 raise CheckpointError(f"{input_dir} has no {missing[0]}. Prepare the models that were saved.")
@@ -136,6 +147,11 @@ class Checkpointing(accelerate.Accelerator):
 
     def _stateful_loaders(self) -> list[Any]:
         return [loader for loader in self._dataloaders if getattr(loader, "use_stateful_dataloader", False)]
+
+    def _require_one_save(self, input_dir: Any, extra: dict[str, Any]) -> None:
+        with self._engine.group.together(_LOAD):
+            if self.is_main_process:
+                HookNote(input_dir).require(extra.get(HookNote.KEY))
 
     def _require_same_objects(self, checkpoint: saving.Checkpoint) -> None:
         path = checkpoint.reader.path

@@ -7,6 +7,7 @@ import shutil
 from accelerate.utils import RNG_STATE_NAME
 
 from gan_zero.checkpoint import CheckpointError, is_checkpoint, remove
+from gan_zero.checkpoint.manifest import SHARD_DIRECTORY
 from gan_zero.checkpoint.paths import Location, PathLike, locate, revalidate
 from gan_zero.checkpoint.url import Url
 
@@ -37,9 +38,9 @@ class NumberedCheckpoints:
         numbers = self._numbers()
         kept = [number for number in numbers if self.is_complete(number)][-max(limit, 1) :]
         for folder in (locate(self.path(number)) for number in numbers if kept and saved != number < kept[0]):
-            if is_checkpoint(folder):
+            if is_checkpoint(folder) or any(folder.glob("shards-*/*")):
                 remove(folder)
-            _delete(folder)
+            _delete(folder, spare_shards=True)
 
     def _numbers(self) -> list[int]:
         revalidate((root := locate(self._root)) / "checkpoint_0")
@@ -47,8 +48,8 @@ class NumberedCheckpoints:
         return sorted(int(found[1]) for name in names if (found := re.fullmatch(r"checkpoint_(0|[1-9]\d*)", name)))
 
 
-def _delete(path: Location) -> None:
-    """Whatever the hooks have written there."""
+def _delete(path: Location, *, spare_shards: bool = False) -> None:
+    """Delete what the hooks have written. On a store, shards that `remove` has left may still be committed."""
     if not isinstance(path, Url):
         if path.is_dir():
             shutil.rmtree(path)
@@ -56,5 +57,6 @@ def _delete(path: Location) -> None:
         path.unlink()
     else:
         for entry in path.glob("*"):
-            _delete(entry)
+            if not (spare_shards and SHARD_DIRECTORY.fullmatch(entry.name)):
+                _delete(entry)
         path.rmdir()

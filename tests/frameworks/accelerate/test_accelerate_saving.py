@@ -2,7 +2,9 @@
 
 import os
 from fractions import Fraction
+from unittest import mock
 
+import fsspec
 import pytest
 import safetensors.torch
 import torch
@@ -12,10 +14,14 @@ from accelerate_scripts import forget_accelerate, make, prepared, train  # noqa:
 from adapted_gans import GAN, assert_identical, values_of
 from parity import SMALL, assert_same
 from s3_server import s3, s3_server  # noqa: F401
+from small_checkpoints import save, step_of
 from torch import nn
 from torch.utils.data import DataLoader
 
 import gan_zero
+from gan_zero.checkpoint import Writer
+from gan_zero.checkpoint.url import Url
+from gan_zero.frameworks.accelerate.numbered_checkpoints import NumberedCheckpoints
 
 
 class Counter:
@@ -150,6 +156,84 @@ def test_hooks_as_diffusers_writes_them_read_sharded_weights_on_the_main_process
         assert_identical(values_of(gan), expected)
 
     ranks(2).run(script)
+
+
+def test_a_folder_whose_hooks_ran_for_a_save_that_did_not_finish_is_refused(ranks, s3, tmp_path):  # noqa: F811
+    def start(folder, stage=2, **options):
+        def write(models, weights, _):
+            if dist.get_rank() == 1:
+                with fsspec.open(f"{folder}/count", "w") as file:
+                    file.write(str(counter.count))
+
+        accelerator = make(stage, **options)
+        accelerator.register_for_checkpointing(counter := Counter())
+        accelerator.prepare(nn.Linear(2, 2))
+        return accelerator, counter, accelerator.register_save_state_pre_hook(write)
+
+    def counts(folder):
+        accelerator, counter, _ = start(folder)
+        accelerator.load_state(folder)
+        with fsspec.open(f"{folder}/count") as file:
+            return counter.count, int(file.read())
+
+    def script(folder, first_stage):
+        accelerator = start(folder, first_stage)[0]
+        accelerator.save_state(folder)
+        accelerator.wait_for_everyone()
+        assert counts(folder) == (0, 0)
+        accelerator, counter, hook = start(folder)
+        counter.count = 1
+        with mock.patch.object(Writer, "save"):  # As if killed after the hooks.
+            accelerator.save_state(folder)
+        with pytest.raises((gan_zero.CheckpointError, gan_zero.CollectiveError), match="ran its hooks and did not"):
+            accelerator.load_state(folder)
+        hook.remove()
+        accelerator.save_state(folder)
+        assert counts(folder) == (1, 1)
+
+        accelerator, counter, _ = start(folder, async_save=True)
+        counter.count = 2
+        accelerator.save_state(folder)
+        accelerator.save_state(foreign)
+        counter.count = 3
+        with pytest.raises(gan_zero.CheckpointError, match="The background save to"):
+            accelerator.save_state(folder)
+        assert counts(folder) == (2, 2)
+
+    (foreign := tmp_path / "foreign").mkdir()
+    (foreign / "manifest.json").write_text("{}")
+    for folder, first_stage in [(tmp_path / "ours", 2), (tmp_path / "stock", "stock"), (s3.url, 2)]:
+        ranks(2).run(s3.run, script, folder, first_stage, timeout=120)
+
+
+def test_a_save_whose_hooks_overlap_another_jobs_raises_and_the_folder_is_refused(ranks, tmp_path):
+    def script():
+        first, second = make(2), make(2)
+        for accelerator in (first, second):
+            accelerator.prepare(nn.Linear(2, 2))
+        first.register_save_state_pre_hook(lambda *_: second.save_state(tmp_path))
+        second.register_save_state_pre_hook(lambda *_: None)
+        with pytest.raises(gan_zero.CheckpointError, match="Another job saved to"):
+            first.save_state(tmp_path)
+        with pytest.raises(gan_zero.CheckpointError, match="ran its hooks and did not finish"):
+            second.load_state(tmp_path)
+        (tmp_path / ".gan-zero-hooks").unlink()
+        second.load_state(tmp_path)
+
+    ranks(1).run(script)
+
+
+def test_pruning_a_store_spares_the_shards_of_a_suspended_save(s3):  # noqa: F811
+    def suspended(self, data, scratch):
+        patch.stop()
+        save(numbered.path(1), 1)
+        numbered.prune(1, saved=1)
+        self.write_at_once(data, scratch)
+
+    numbered = NumberedCheckpoints(s3.url)
+    (patch := mock.patch.object(Url, "write_at_once", suspended)).start()
+    save(numbered.path(0), 0)
+    assert step_of(numbered.path(0)) == 0
 
 
 def test_automatic_naming_prunes_after_a_save_and_passes_over_a_killed_one(ranks, tmp_path):
