@@ -1,16 +1,20 @@
 """Writes a LoRA adapter alone, as the files that peft and diffusers load."""
 
+import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
 from torch import Tensor
 
-from gan_zero.checkpoint.errors import CheckpointError
+from gan_zero.checkpoint.errors import CheckpointError, naming
+from gan_zero.checkpoint.manifest import read_start
 from gan_zero.checkpoint.paths import PathLike, locate, require_absent
 from gan_zero.checkpoint.plain import Selection, read_tensors
 from gan_zero.checkpoint.reader import Reader
 from gan_zero.checkpoint.storage import atomic_file
+
+_CONFIG = "adapter_config.json"
 
 
 class Adapter(TypedDict):
@@ -64,8 +68,8 @@ def write_adapter(adapter: Adapter, tensors: Mapping[str, Tensor], folder: PathL
 
     config = json.loads(adapter["config"])
     files = {
+        _CONFIG: json.dumps(config | {"inference_mode": True}, indent=2, sort_keys=True).encode(),
         "adapter_model.safetensors": weights("base_model.model"),
-        "adapter_config.json": json.dumps(config | {"inference_mode": True}, indent=2, sort_keys=True).encode(),
     }
     if component := adapter["component"]:
         metadata = json.dumps({f"{component}.{key}": value for key, value in config.items()})
@@ -73,6 +77,12 @@ def write_adapter(adapter: Adapter, tensors: Mapping[str, Tensor], folder: PathL
     paths = {locate(folder) / name: contents for name, contents in files.items()}
     for path in () if overwrite else paths:
         require_absent(path)
-    for path, contents in paths.items():
-        with atomic_file(path, overwrite) as file:
-            file.write(contents)
+    # The files take their places when all are written, and the config last. peft refuses a folder that has none, but
+    # would scale the new weights by an old one.
+    with contextlib.ExitStack() as stack:
+        for path, contents in paths.items():
+            (file := stack.enter_context(atomic_file(path, overwrite))).write(contents)
+            file.flush()
+        with naming("replace", old := locate(folder) / _CONFIG):
+            if overwrite and old.is_file() and read_start(old, len(files[_CONFIG]) + 1) != files[_CONFIG]:
+                old.unlink()

@@ -1,9 +1,12 @@
 """`load_weights`, `to_lightning` and the commands, against plain torch and Lightning."""
 
 import argparse
+import itertools
+import json
 import os
 import resource
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import pytorch_lightning as pl
@@ -26,6 +29,7 @@ from gan_zero.checkpoint import (
     to_lightning,
     weight_key,
 )
+from gan_zero.checkpoint.adapter import write_adapter
 from gan_zero.cli import main
 from gan_zero.comm.group import Group
 
@@ -326,3 +330,27 @@ def test_verify_lists_every_bad_file(save, capsys):
     assert f"{shard} is damaged" in errors and f"{state} is missing" in errors
     assert command("inspect", path) == 1
     assert str(state) in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("renames", [0, 1])
+def test_an_adapter_export_that_fails_never_leaves_new_weights_beside_an_old_config(tmp_path, renames):
+    def write(value, alpha):
+        adapter = {"config": json.dumps({"lora_alpha": alpha}), "component": None, "tensors": {"a": "a"}}
+        write_adapter(adapter, {"a": torch.tensor([value])}, tmp_path, overwrite=True)
+
+    def fail(value, alpha):
+        def replace(*paths, original=os.replace):
+            if next(counter) >= renames:
+                raise OSError("out of order")
+            original(*paths)
+
+        counter = itertools.count()
+        with mock.patch("os.replace", replace), pytest.raises(CheckpointError, match="out of order"):
+            write(value, alpha)
+        return sorted(os.listdir(tmp_path))
+
+    write(1, alpha=8)
+    assert fail(2, alpha=8) == ["adapter_config.json", "adapter_model.safetensors"]
+    assert fail(3, alpha=16) == ["adapter_model.safetensors"]
+    write(4, alpha=16)
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["lora_alpha"] == 16
