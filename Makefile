@@ -1,6 +1,6 @@
 PYTHON ?= python3
-# The requirement for torch, if you want a particular build: `make test TORCH=torch==2.14.1`.
-TORCH ?= torch
+# The versions of torch and DeepSpeed to install. For others, name a file of your own.
+VERSIONS ?= requirements/newest.txt
 VENV ?= .venv
 # Test files that run at once. Each starts up to eight ranks of its own.
 JOBS ?= 2
@@ -13,20 +13,25 @@ EMULATOR := tests/emulator/run --gpus 4
 GPUS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count())")
 
 # One or two files for each package. They take under two minutes on two cores.
-QUICK := tests/test_architecture.py tests/schedule tests/comm/test_group.py tests/checkpoint/test_storage.py \
+QUICK := tests/test_architecture.py tests/test_dependencies.py tests/schedule tests/comm/test_group.py \
+	tests/comm/test_slow_ranks.py tests/checkpoint/test_storage.py \
 	tests/zero/test_gradients.py tests/zero/test_refusals.py tests/training/test_own_loop.py \
 	tests/memory/test_out_of_memory.py tests/frameworks/lightning/test_strategy.py \
 	tests/frameworks/lightning/resume/test_format_1_run.py tests/cli/test_schedule_command.py
+# The same for the tests marked `gpu`.
+QUICK_CUDA := tests/emulator tests/zero/test_cuda_training.py tests/zero/test_process_groups.py \
+	tests/comm/test_launch_order.py tests/comm/test_restarts.py \
+	tests/comm/test_lost_gpu_ranks.py::test_every_name_for_nccl_is_watched
 
-.PHONY: install s3-server demo test test-quick test-cuda lint benchmark gpu gpu-rehearsal
+.PHONY: install s3-server demo test test-quick test-cuda test-oldest lint benchmark gpu gpu-rehearsal
 
 install: $(VENV)/installed
 
 # DeepSpeed's build looks for torch, so torch goes first.
-$(VENV)/installed: pyproject.toml
+$(VENV)/installed: pyproject.toml $(VERSIONS)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install "$(TORCH)"
-	DS_BUILD_OPS=0 $(BIN)/pip install "$(TORCH)" -e ".[dev]"
+	$(BIN)/pip install -c $(VERSIONS) torch
+	DS_BUILD_OPS=0 $(BIN)/pip install -r $(VERSIONS) -e ".[dev]"
 	touch $@
 
 # SeaweedFS, the S3 server that the tests of object stores start. Without it, they skip.
@@ -46,7 +51,11 @@ test-quick: install
 	$(BIN)/python -m pytest -m "not gpu" -n $(JOBS) --dist loadfile $(QUICK)
 
 test-cuda: install
-	$(if $(filter 0,$(GPUS)),$(EMULATOR)) $(BIN)/python -m pytest -m gpu -rfEs -n $(JOBS) --dist loadfile
+	$(if $(filter 0,$(GPUS)),$(EMULATOR)) $(BIN)/python -m pytest -m gpu -rfEs -n $(JOBS) --dist loadfile $(TESTS)
+
+# The quick tests of both kinds, on the oldest torch and DeepSpeed, in an environment of their own.
+test-oldest:
+	$(MAKE) test-quick test-cuda VENV=build/oldest VERSIONS=requirements/oldest.txt TESTS="$(QUICK_CUDA)"
 
 lint: install
 	$(BIN)/ruff check .

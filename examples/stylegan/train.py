@@ -18,6 +18,7 @@ from stylegan2.hardware import Hardware, add_hardware_arguments, hardware_from
 from stylegan2.initial import read_initial
 from stylegan2.interrupt import SaveOnInterrupt
 from stylegan2.plan import Plan, plan_new, plan_resumed
+from stylegan2.restarts import checkpoint_of_earlier_attempt, remember_run
 from stylegan2.runs import claimed, create_run, find_checkpoint, link_last, own_folder, require_apart
 from stylegan2.summary import describe
 from stylegan2.weights import StateDict
@@ -114,6 +115,7 @@ def prepare_run(args: argparse.Namespace, plan: Plan, stack: ExitStack) -> Path:
     if args.run and os.path.realpath(run / "last.ckpt") != os.path.realpath(args.resume):
         link_last(args.resume)  # a signal replaces `last.ckpt` only if the run came from it
     (run / "config.yaml").write_text(yaml.safe_dump(asdict(config), sort_keys=False))
+    remember_run(run)
     return run
 
 
@@ -175,6 +177,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     changes = {field.name: value for field in fields(Config) if (value := getattr(args, field.name, None)) is not None}
     with exit_on_input_error(), ExitStack() as stack:
         hardware = hardware_from(args)
+        if (checkpoint := checkpoint_of_earlier_attempt()) is not None:
+            args.resume, args.outdir, args.init, args.cfg = checkpoint, None, None, None
         initial = read_initial(args.init) if args.init else None
         if args.resume:
             args.resume = find_checkpoint(args.resume)

@@ -1,5 +1,6 @@
 """An error about ranks gives the advice for its own cause, and for no other."""
 
+import contextlib
 import os
 import signal
 
@@ -52,7 +53,8 @@ def test_the_advice_fits_what_one_rank_did(ranks, stage, alone, expected):
         zero.backward(model.discriminator(torch.ones(WIDTH)).sum())
         if dist.get_rank() == 1:
             return alone(zero, model)
-        return zero.optimizers["discriminator"].step()
+        with contextlib.closing(zero):  # This tells a rank that waits in a barrier of the error.
+            return zero.optimizers["discriminator"].step()
 
     message = str(ranks(2).outcomes(work, timeout=30)[0].error)
     assert "rank" in message and [each for each in ADVICE if each in message] == expected

@@ -173,12 +173,11 @@ def restart_group(backend, port):
     dist.init_process_group(backend, f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
 
 
-def has_backend(name):
-    """Whether this torch can start it. Each version has other names for NCCL."""
-    return name is None or all(part.rpartition(":")[2] in dist.Backend.backend_type_map for part in name.split(","))
+# Each version of torch has other names for NCCL.
+OTHER_NAMES = list(filter(dist.is_backend_available, ["nccl2", "nccl-legacy"]))
 
 
-@pytest.mark.parametrize("backend", list(filter(has_backend, [None, "cpu:gloo,cuda:nccl", "nccl2", "nccl-legacy"])))
+@pytest.mark.parametrize("backend", [None, "cpu:gloo,cuda:nccl", *OTHER_NAMES])
 def test_every_name_for_nccl_is_watched(ranks, capsys, tmp_path, backend):
     def run(port):
         restart_group(backend, port)
@@ -189,7 +188,7 @@ def test_every_name_for_nccl_is_watched(ranks, capsys, tmp_path, backend):
     assert_stopped(outcomes, [0], r"Rank 1 on \S+ died", capsys)
 
 
-if has_backend("nccl-lazy"):
+if dist.is_backend_available("nccl-lazy"):
 
     def test_a_backend_that_does_not_count_its_collectives_is_refused(ranks):
         def run(port):

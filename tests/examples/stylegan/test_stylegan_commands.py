@@ -95,6 +95,30 @@ def test_resume_is_bit_for_bit_and_leaves_the_old_run_alone(ranks, run, folder):
     assert before == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
 
 
+def test_the_same_command_goes_on_in_its_run_when_torchrun_restarts_it(ranks, run, inputs, tmp_path):
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+
+    def attempt(port, killed_at):
+        os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", MASTER_PORT=str(port))
+        start, steps = StyleGAN.on_train_batch_start, []
+
+        def dying(module, *arguments):
+            start(module, *arguments)
+            steps.append(module.global_step)
+            if module.global_step == killed_at:
+                signal.raise_signal(signal.SIGKILL)
+
+        options = "--kimg 0.096 --snap 0.012 --stage 2 --mirror=1 --freezed 1"
+        with mock.patch.object(StyleGAN, "on_train_batch_start", dying):
+            run_train(tmp_path / "runs", *inputs, *options.split())
+        return steps
+
+    assert all(outcome.died for outcome in ranks(2).outcomes(attempt, store.port, 8, timeout=180))
+    assert ranks(2).run(attempt, store.port, None, timeout=180) == [list(range(6, 12))] * 2
+    (restarted,) = (tmp_path / "runs").iterdir()
+    torch.testing.assert_close(load_weights(restarted / "last.ckpt"), load_weights(run / "last.ckpt"), rtol=0, atol=0)
+
+
 def test_resume_keeps_the_count_with_another_batch_stage_and_ranks(ranks, run, folder):
     options = "--kimg 0.1 --batch 4 --stage 3 --aug fixed --p 0.25 --cpu"
     ranks(1).run(run_train, folder / "moved", "--resume", run, *options.split(), timeout=180)

@@ -131,15 +131,18 @@ def plain(ranks, inputs, tmp_path_factory):
 
 
 @pytest.mark.timeout(900)
-def test_the_default_path_trains_like_the_plain_one_saves_resumes_and_generates(ranks, inputs, plain, tmp_path):
+@pytest.mark.parametrize(("stage", "compiled", "replays"), [(1, 2, [5, 5, 2, 2]), (2, 2, []), (3, 0, [])])
+def test_the_default_path_trains_like_the_plain_one_saves_resumes_and_generates(
+    ranks, inputs, plain, tmp_path, stage, compiled, replays
+):
     import generate
 
     pool, runs = ranks.on("cuda", 2), tmp_path / "runs"
-    for seen in pool.run(run_train, runs, 7, *inputs, timeout=600):
-        assert (seen["compiled"], seen["replays"]) == (2, [5, 5, 2, 2])
+    for seen in pool.run(run_train, runs, 7, *inputs, "--stage", stage, timeout=600):
+        assert (seen["compiled"], seen["replays"]) == (compiled, replays)
         half = DTYPES[Hardware(gpu=True).default_precision]
         assert {(kernel, half, True) for kernel in ("fir", "bias_act", "gate")} <= seen["kernels"]
-    pool.run(run_train, runs, 9, "--resume", runs, timeout=600)
+    pool.run(run_train, runs, 9, "--resume", runs, "--stage", stage, timeout=600)
     config, progress = read_checkpoint(find_checkpoint(runs))
     assert (config.aug, progress.iterations) == ("ada", 9)
     assert load_weights(find_checkpoint(runs))["augment.p"] != config.p
