@@ -20,6 +20,7 @@ from gan_zero.zero.gradients.clipping import Clipper
 from gan_zero.zero.gradients.placeholders import Consumed, Placeholder
 from gan_zero.zero.layout import HALF, Bucket, Slot, mask_of
 from gan_zero.zero.observer import Observer
+from gan_zero.zero.streams import record_use
 
 # The gradients that a step or a clip works on: for each parameter that has one, this rank's elements, if it has any.
 Pieces = dict[Slot, Tensor | None]
@@ -60,6 +61,7 @@ class Gradients:
         if self.group.size > 1:
             self._average(slots, what)
             gradients = {slot: slot.param.grad for slot in slots}
+        record_use(gradients.values(), self.device)  # The step frees them.
         return {slot: gradient for slot, gradient in gradients.items() if gradient is not None}
 
     def precise(self, pieces: Pieces) -> Pieces:
@@ -196,6 +198,7 @@ class Gradients:
         views = _views(flat, gradients)
         values = [fp32_sums.precise(each) if slot in self._summed else each for slot, each in gradients.items()]
         torch_private.foreach_copy_(views, values)
+        record_use(gradients.values(), self.device)
         for gradient, view in zip(gradients.values(), views, strict=True):
             if gradient.dtype == dtype:
                 gradient.data = view

@@ -9,6 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gan_zero.zero.gradients.bare_backward import has_users_hook
 from gan_zero.zero.layout import Slot
+from gan_zero.zero.streams import record_use
 from gan_zero.zero.weights.masters import with_edits
 
 # By gradient, so that clearing `p.grad` frees its sum. One in bf16 that has never been added to needs none.
@@ -59,6 +60,7 @@ def accumulating(slots: Iterable[Slot]) -> Iterator[None]:
         for slot, gradient in earlier.items():
             assert gradient is not None
             new, slot.param.grad = slot.param.grad, gradient
+            record_use([new], gradient.device)
             if new is not None and _is_plain(new):
                 with torch.no_grad():
                     assign(gradient, precise(gradient).float().add_(precise(new)))

@@ -104,6 +104,7 @@ class OverlappedGradients(ShardedGradients):
         if self._scale is None or type(slot.param.grad) is Consumed:
             return
         self._unreduced |= bit
+        self.stream.note_writer()
         if index not in self._awaited:
             if index in self._sent:
                 self._refilled.add(index)
@@ -114,7 +115,8 @@ class OverlappedGradients(ShardedGradients):
             self._sent.add(index)
             self._latest = index
             if index not in self._closers:
-                self._negotiate(1 << index, running=True)
+                with self.stream.entered(wait=False):
+                    self._negotiate(1 << index, running=True)
 
     def _is_expected(self, slot: Slot, index: int) -> bool:
         if not slot.param.requires_grad or type(slot.param.grad) is Consumed:
@@ -176,10 +178,10 @@ class OverlappedGradients(ShardedGradients):
                 parts.reduced = found.reduced if parts.reduced is None else parts.reduced.add_(found.reduced)
         self._given = 0
 
-    def collect(self, slots: Sequence[Slot], what: str) -> Pieces:
+    def _collect(self, slots: Sequence[Slot], what: str) -> Pieces:
         if self._scale is not None:  # A hook reads gradients during backward.
             self._claim(self.group.agree(what, self._given))
-        return super().collect(slots, what)
+        return super()._collect(slots, what)
 
     def _stand_in(self, union: int) -> None:
         """Send zeros to reductions of the other ranks'."""

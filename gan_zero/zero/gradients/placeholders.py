@@ -17,6 +17,7 @@ from gan_zero import torch_private
 from gan_zero.torch_private import tree_map_only
 from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.layout import Slot, widened
+from gan_zero.zero.streams import BackwardStream, record_use
 
 aten = torch.ops.aten
 _SCALINGS = (aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar)
@@ -32,6 +33,8 @@ class Owner(Protocol):
 
 class ShardedOwner(Protocol):
     """What a `Pending` asks of them."""
+
+    stream: BackwardStream
 
     def make_whole(self, slot: Slot) -> Tensor: ...
 
@@ -206,15 +209,19 @@ class Pending(Placeholder):
         owner, slot = first.current()
         parts = first.parts
         if func is aten.add_.Tensor and torch_private.in_backward() and not kwargs:
+            owner.stream.note_writer()
+            record_use([parts.local], first.device)
             # Autograd may hand the same tensor to several parameters.
             parts.local = args[1].clone() if parts.local is None else parts.local.to(widened(first.dtype)).add_(args[1])
         elif func is aten.zero_.default:
             first.parts = Parts()  # A backward that raised may have left reductions on their way to the old ones.
         elif func in _SCALINGS and not getattr(args[1], "ndim", 0) and not isinstance(args[1], Placeholder):
             owner.wait_for_copies()
-            for part in (parts.local, parts.reduced):
-                if part is not None:
-                    func(part, args[1].to(part.device) if isinstance(args[1], Tensor) else args[1])
+            with owner.stream.entered():
+                record_use([parts.local, args[1] if isinstance(args[1], Tensor) else None], first.device)
+                for part in (parts.local, parts.reduced):
+                    if part is not None:
+                        func(part, args[1].to(part.device) if isinstance(args[1], Tensor) else args[1])
         elif func is aten.linalg_vector_norm.default and len(args) <= 2 and not kwargs and (*args, 2)[1] > 0:
             return owner.norm_of(slot, float((*args, 2)[1]))
         else:

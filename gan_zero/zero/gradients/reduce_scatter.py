@@ -18,6 +18,7 @@ from gan_zero.zero.gradients.placeholders import Consumed, Parts, Pending, Place
 from gan_zero.zero.layout import HALF, Bucket, Slot, mask_of, widened
 from gan_zero.zero.offload import copy_stream, spans_of
 from gan_zero.zero.settings import Settings
+from gan_zero.zero.streams import BackwardStream, record_use
 
 _BUCKETS_IN_FLIGHT = 2
 
@@ -35,7 +36,7 @@ class ShardedGradients(Gradients):
         settings: Settings,
     ) -> None:
         super().__init__(slots, whole_buckets, group, device)
-        self._buckets = buckets
+        self._buckets, self.stream = buckets, BackwardStream(device)
         self._sharded = [slot for bucket in buckets for slot in bucket.slots]
         self._halves = [slot for slot in self._sharded if slot.param.dtype in HALF]
         self._copies = copy_stream(device) if settings.offload_optimizer and device.type == "cuda" else None
@@ -44,6 +45,12 @@ class ShardedGradients(Gradients):
         self._norms: dict[tuple[Slot, float], Tensor] = {}
 
     def collect(self, slots: Sequence[Slot], what: str) -> Pieces:
+        with self.stream.entered():
+            pieces = self._collect(slots, what)
+        record_use(pieces.values(), self.device)
+        return pieces
+
+    def _collect(self, slots: Sequence[Slot], what: str) -> Pieces:
         self._norms.clear()
         gradients = self._fresh(slots, what)
         present = mask_of(slot for slot, gradient in gradients.items() if gradient is not None)
@@ -103,10 +110,12 @@ class ShardedGradients(Gradients):
     def norm_of(self, slot: Slot, order: float) -> Tensor:
         """Collective. Callers go through a player's parameters one by one, so the first call answers for all."""
         BareBackwards.refuse_reading(slot)
-        if (slot, order) not in self._norms:
-            pieces = self.collect(self._pending_beside(slot), f"taking the norm of the gradient of {slot.name}")
-            norms = self.clipper(pieces).each_norm(order)
-            self._norms = {(other, order): norm for other, norm in zip(pieces, norms.unbind(), strict=True)}
+        with self.stream.entered():
+            if (slot, order) not in self._norms:
+                pieces = self.collect(self._pending_beside(slot), f"taking the norm of the gradient of {slot.name}")
+                norms = self.clipper(pieces).each_norm(order)
+                self._norms = {(other, order): norm for other, norm in zip(pieces, norms.unbind(), strict=True)}
+        record_use([self._norms[slot, order]], self.device)
         return self._norms[slot, order].to(slot.param.dtype, copy=True)
 
     def forget_norms(self) -> None:
@@ -126,6 +135,7 @@ class ShardedGradients(Gradients):
         run()
 
     def backward(self, run: Callable[[], None], scale: float = 1.0, *, settle: bool = True) -> None:
+        self.stream.begin()
         for slot in self._halves:
             if slot.param.requires_grad and not has_users_hook(slot) and self._local(slot) is not None:
                 self._widen(slot)  # A placeholder adds in fp32, and autograd would not.
@@ -143,6 +153,7 @@ class ShardedGradients(Gradients):
 
     def _widen(self, slot: Slot) -> None:
         if (local := (parts := self._parts(slot)).local) is not None and local.dtype == torch.float16:
+            record_use([local], self.device)
             parts.local = local.float()
 
     def _settle(self) -> None:
@@ -191,6 +202,7 @@ class ShardedGradients(Gradients):
             if local is not None:
                 require_dense(slot, local)
                 parts[slot].local = None
+        record_use(gradients, self.device)
         shards = self.group.shards
         with torch.no_grad():
             rows = _pack(bucket, gradients, shards.size, self.device)

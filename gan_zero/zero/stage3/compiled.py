@@ -119,3 +119,5 @@ class _SavingTogether(SavingByReference):
         elif self._backward != torch_private.current_backward() or shard.whole is None:
             self._backward = torch_private.current_backward()
             holder_of(shard).use([each for each, network in self._networks.items() if network in self._saved])
+        else:
+            holder_of(shard).gathered.wait([shard])

@@ -121,9 +121,12 @@ class Coordinator:
 
     def use(self, shards: Sequence[Shard]) -> None:
         """Make these whole, and move the prefetch window on."""
+        if pinned := [shard for shard in shards if shard.pins]:
+            self.gathered.wait(pinned)
         if not (shards := [shard for shard in shards if not shard.pins]):
             return
         require_not_exporting()
+        self.gathered.order.join()
         for shard in shards:
             shard.uses += 1
         # The prefetcher knows only the weights of a finished model.
@@ -161,6 +164,7 @@ class Coordinator:
 
     def end_pass(self) -> None:
         """Collective: release all that is not in use."""
+        self.gathered.order.join()
         self.prefetcher.end_pass()
         self._prefetched = frozenset()
         if self._lent:
@@ -228,6 +232,7 @@ class Coordinator:
             self.gathered.obtain([shard])
             self._begin_loan(shard)
             shard.uses += 1
+        self.gathered.wait([shard])
         assert shard.whole is not None
         return shard.whole.detach()
 
@@ -262,6 +267,7 @@ class Coordinator:
     def fetch(self, shard: Shard) -> Tensor:
         """Collective: the whole values, for reading once. The coordinator does not keep them."""
         if shard.pins:
+            self.gathered.wait([shard])
             return raw_data(shard.param)  # Averaged weights may have been swapped in.
         self.gathered.obtain([shard])
         whole = shard.whole
@@ -313,6 +319,7 @@ class Coordinator:
 
     def refresh(self, shards: Iterable[Shard]) -> None:
         """Collective, after `end_pass`: the partitions have changed, so bring what is still whole up to date."""
+        self.gathered.order.join()
         stale = []
         for shard in shards:
             shard.updates += 1
@@ -326,12 +333,14 @@ class Coordinator:
 
     def finish_copies(self) -> None:
         """Wait until the device neither reads nor writes offloaded partitions. No gather may be on its way."""
-        if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()
+        if (stream := self.gathered.order.join()) is not None:
+            stream.synchronize()
 
     def _write_back(self, shards: Sequence[Shard]) -> None:
+        self.gathered.order.join()
         if not (shards := [shard for shard in shards if shard.size and shard.is_copy]):
             return
+        self.gathered.wait(shards)
         with outside_autograd():
             values = [cast(Tensor, each.whole).view(-1)[each.start : each.start + each.size] for each in shards]
             foreach_copy_([shard.owned for shard in shards], values, non_blocking=True)
@@ -340,6 +349,7 @@ class Coordinator:
 
     def _recall(self, what: str) -> None:
         """Take back the lent weights that no rank refers to any more."""
+        self.gathered.order.join()
         flags = [2 * shard.index for shard in self._lent if shard.binds or shard.is_referenced]
         flags += [2 * shard.index + 1 for shard in self._lent if shard.may_be_edited and not shard.pins]
         flags = _bits_in(self.group.agree(what, sum(1 << flag for flag in flags)))
@@ -357,6 +367,7 @@ class Coordinator:
         missing = self.group.agree("comparing edited weights", any(shard.whole is None for shard in shards))
         if missing:  # Some rank has not even read it.
             raise drifted(shards[0].name)
+        self.gathered.wait(shards)
         wholes = [shard.whole for shard in shards if shard.whole is not None]
         for shard, differs in zip(shards, differing(self.group, wholes, "comparing edited weights"), strict=True):
             self._begin_loan(shard)

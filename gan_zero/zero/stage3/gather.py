@@ -11,6 +11,7 @@ from gan_zero.comm.group import Group
 from gan_zero.comm.repeated import Repeated
 from gan_zero.zero.deepspeed.stage3 import start_gather
 from gan_zero.zero.stage3.shard import Shard
+from gan_zero.zero.streams import StreamOrder, current_stream
 
 _LARGEST_BATCH = 2**24  # Elements. A gather needs its size again as a buffer.
 
@@ -31,6 +32,8 @@ class GatheredWeights:
     def __init__(self, shards: Sequence[Shard], group: Group, device: torch.device) -> None:
         self._shards, self._group, self._device = shards, group, device
         self._gathers = Repeated(group, self._stand_in)
+        # All that touches partitions or gathered values joins this. The model's waits don't cover those.
+        self.order = StreamOrder(device)
         self.held: set[Shard] = set()  # Whole or arriving.
         self._by_address: dict[int, Shard] = {}  # Gathered values, each at the start of a storage of its own.
 
@@ -52,9 +55,15 @@ class GatheredWeights:
         self.held.update(missing)
 
     def wait(self, shards: Iterable[Shard]) -> None:
+        """Let the current stream read those that are held, even if they are released before it gets to that."""
+        stream = current_stream(self._device)
         for shard in shards:
             if shard.arriving:
                 shard.arriving()
+            if stream not in shard.readers and stream is not None and shard.whole is not None:
+                self.order.join()
+                shard.whole.record_stream(stream)
+                shard.readers.add(stream)
 
     def obtain(self, shards: Sequence[Shard]) -> None:
         """Collective: make any number of them whole now."""
@@ -77,7 +86,8 @@ class GatheredWeights:
         return shard if shard is not None and shard.whole is not None and shard.whole.data_ptr() == address else None
 
     def hold(self, shard: Shard, whole: Tensor) -> None:
-        shard.whole = whole
+        # One stream alone needs no `record_stream`, which would delay the reuse of what an offloading copy has made.
+        shard.whole, shard.readers = whole, set() if self.order.has_switched else {current_stream(self._device)}
         self.held.add(shard)
 
     def release(self, shard: Shard) -> None:
@@ -89,11 +99,12 @@ class GatheredWeights:
         self.held.discard(shard)
 
     def _start(self, shards: Sequence[Shard], what: str) -> Callable[[], list[Tensor]]:
+        stream = self.order.join()
         with self._gathers.announcing(what, tuple(shard.index for shard in shards)), outside_autograd():
             finish = start_gather(self._group.shards, [shard.partition for shard in shards], self._device)
 
         def wait() -> list[Tensor]:
-            with self._gathers.waiting(what):
+            with self._gathers.waiting(what), self.order.resuming(stream):
                 return finish()
 
         return wait

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from torch import Tensor, nn
+from torch import Stream, Tensor, nn
 
 from gan_zero import torch_private
 from gan_zero.torch_private import version_of
@@ -48,6 +48,7 @@ class Shard:
     kept_whole: bool = False  # It is persistent: pinned for as long as this engine runs.
     is_compiled: bool = False  # Compiled code has used it.
     whole: Tensor | None = None
+    readers: set[Stream | None] = dataclasses.field(default_factory=set)  # The streams that may read `whole`.
     arriving: Callable[[], None] | None = None
     binds: int = 0
     pins: int = 0  # Binds that outlast a forward. Only one rank may be using such a weight.
