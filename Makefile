@@ -23,7 +23,7 @@ QUICK_CUDA := tests/emulator tests/zero/test_cuda_training.py tests/zero/test_pr
 	tests/comm/test_launch_order.py tests/comm/test_restarts.py \
 	tests/comm/test_lost_gpu_ranks.py::test_every_name_for_nccl_is_watched
 
-.PHONY: install s3-server demo test test-quick test-cuda test-oldest lint benchmark gpu gpu-rehearsal
+.PHONY: install store-servers demo test test-quick test-cuda test-oldest lint benchmark gpu gpu-rehearsal
 
 install: $(VENV)/installed
 
@@ -34,8 +34,11 @@ $(VENV)/installed: pyproject.toml $(VERSIONS)
 	DS_BUILD_OPS=0 $(BIN)/pip install -r $(VERSIONS) -e ".[dev]"
 	touch $@
 
-# SeaweedFS, the S3 server that the tests of object stores start. Without it, they skip.
-s3-server: build/seaweedfs/bin/weed
+# The servers for S3 and Azure that the tests of object stores start. Without them, those tests skip.
+store-servers: build/seaweedfs/bin/weed build/azurite/node_modules/.bin/azurite-blob
+
+build/azurite/node_modules/.bin/azurite-blob:
+	npm install --prefix build/azurite --no-audit --no-fund --ignore-scripts azurite@3.37.0
 
 build/seaweedfs/bin/weed:
 	micromamba create -y -p $(CURDIR)/build/seaweedfs -c conda-forge seaweedfs
