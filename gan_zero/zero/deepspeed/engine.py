@@ -103,5 +103,7 @@ def start_engine(
         config = deepspeed_config(settings, device)
         engine, optimizer, _, _ = deepspeed.initialize(model=model, optimizer=MergedOptimizer(buckets), config=config)
         if settings.stage:
+            if settings.pin_memory and device.type == "cuda":
+                optimizer.pin(device)
             optimizer.describe(buckets, group.rank, separate_masters=settings.offload_optimizer)
     return engine

@@ -37,8 +37,8 @@ def deepspeed_on(group: Ranks, device: torch.device) -> Iterator[None]:
         stack.enter_context(
             patched_items(os.environ, LOCAL_RANK=str(device.index or 0), OMPI_COMM_WORLD_LOCAL_RANK=None)
         )
-        # Its native allocator would free offloaded tensors along with the engine.
-        stack.enter_context(patched_items(os.environ, DS_PIN_MEMORY_BACKEND=None))
+        # It would pin through torch's cache, also buffers that we drop. The optimizers' `pin` does so afterwards.
+        stack.enter_context(patched(accelerator, pin_memory=lambda tensor, **_: tensor))
         # To decide on a shared-memory backend it would probe all its ops, which runs gcc and nvcc and queries GPU 0.
         stack.enter_context(patched(_TORCH_BACKEND, build_shm_op=lambda: None))
         # It would clone the process group, along with its buffers.

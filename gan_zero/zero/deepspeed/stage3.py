@@ -20,6 +20,7 @@ from gan_zero.torch_private import foreach_copy_
 from gan_zero.zero.deepspeed.environment import accelerator_for, deepspeed_config, deepspeed_on, on_host_by_default
 from gan_zero.zero.deepspeed.version import require_methods
 from gan_zero.zero.layout import HALF, Bucket
+from gan_zero.zero.pinned import pinned_copy, pinned_empty
 from gan_zero.zero.settings import Settings
 
 # DeepSpeed calls torch by a name that newer versions deprecate, which users can do nothing about.
@@ -46,6 +47,18 @@ class PartitionedOptimizer(DeepSpeedZeroOptimizer_Stage3):
     def _link_all_hp_params(self) -> None:
         pass
 
+    def pin(self, device: torch.device) -> None:
+        """Move offloaded partitions and masters to pinned memory, a bucket at a time."""
+        self.param_groups_fp16_flat_cpu_memory: list[None] = []
+        flats = self.fp16_partitioned_groups_flat
+        for index, twins in enumerate(self.fp16_groups):
+            if flats[index].is_cpu:
+                flats[index] = pinned_empty(len(flats[index]), flats[index].dtype, device)
+                self._move_to_flat_buffer(twins, flats[index])
+        for masters in self.fp32_partitioned_groups_flat:
+            if masters.is_cpu:
+                masters.data = pinned_copy(masters.data, device)
+
     def describe(self, buckets: list[Bucket], rank: int, separate_masters: bool) -> None:
         for bucket, masters in zip(buckets, self.fp32_partitioned_groups_flat, strict=True):
             offset = 0
@@ -64,6 +77,7 @@ require_methods(
     "initialize_ds_offload",
     "_setup_for_real_optimizer",
     "_create_fp32_partitions",
+    "_move_to_flat_buffer",
     "create_reduce_and_remove_grad_hooks",
     "_link_all_hp_params",
 )
@@ -82,8 +96,8 @@ def partition_elements(count: int, dtype: torch.dtype, ranks: int) -> int:
 class Partition:
     """One parameter as DeepSpeed holds it: as a flat, padded twin, so the user's stays free of DeepSpeed's state."""
 
-    def __init__(self, twin: Any, shape: torch.Size) -> None:
-        self.twin, self.shape, self.length = twin, shape, len(twin.ds_tensor)
+    def __init__(self, twin: Any, shape: torch.Size, device: torch.device) -> None:
+        self.twin, self.shape, self.length, self._device = twin, shape, len(twin.ds_tensor), device
 
     @property
     def tensor(self) -> Tensor:
@@ -92,8 +106,8 @@ class Partition:
 
     def move(self, device: torch.device, *, pinned: bool = False) -> None:
         with on_host_by_default():
-            moved = self.tensor.data.to(device)
-            self.tensor.data = moved.pin_memory() if pinned else moved
+            values = self.tensor.data
+            self.tensor.data = pinned_copy(values, self._device) if pinned else values.to(device)
 
 
 class _Init(Init):
@@ -121,7 +135,7 @@ class Partitioner:
         twins = [nn.Parameter(each) for each in flat]
         with accelerator_for(self._device), on_host_by_default():
             self._init._convert_to_zero_parameters(twins)
-        return [Partition(twin, tensor.shape) for twin, tensor in zip(twins, tensors, strict=True)]
+        return [Partition(twin, tensor.shape, self._device) for twin, tensor in zip(twins, tensors, strict=True)]
 
     def _padded(self, tensor: Tensor) -> Tensor:
         count, ranks = tensor.numel(), self._group.shards.size

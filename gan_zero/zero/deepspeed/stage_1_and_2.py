@@ -1,13 +1,23 @@
 """Stages 1 and 2: DeepSpeed moves each bucket's weights into one flat buffer, and gives each rank an equal share."""
 
+from typing import Any
+
+import torch
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 from gan_zero.zero.deepspeed.version import require_methods
 from gan_zero.zero.layout import HALF, Bucket
+from gan_zero.zero.pinned import pinned_copy
 
 
 class FlatOptimizer(DeepSpeedZeroOptimizer):
     """DeepSpeed's partitions without its gradients, which it would hold for every player and fill with zeros."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Staging buffers of DeepSpeed's own offloaded step.
+        self.param_buffer_of_bit16_for_cpu_offload_groups: list[None] = []
+        self.temp_grad_buffer_for_cpu_offload = self.temp_grad_buffer_for_gpu_offload = None
 
     @property
     def nccl_start_alignment_factor(self) -> int:
@@ -36,10 +46,13 @@ class FlatOptimizer(DeepSpeedZeroOptimizer):
     def _create_optimizer_mapping(self) -> None:
         pass
 
+    def pin(self, device: torch.device) -> None:
+        """Move offloaded masters to pinned memory, a bucket at a time."""
+        for masters in self.single_partition_of_fp32_groups:
+            if masters.is_cpu:
+                masters.data = pinned_copy(masters.data, device)
+
     def describe(self, buckets: list[Bucket], rank: int, separate_masters: bool) -> None:
-        # Staging buffers of DeepSpeed's own offloaded step.
-        self.param_buffer_of_bit16_for_cpu_offload_groups: list[None] = []
-        self.temp_grad_buffer_for_cpu_offload = self.temp_grad_buffer_for_gpu_offload = None
         for index, bucket in enumerate(buckets):
             bucket.flat = flat = self.bit16_groups_flat[index]
             share = self.parallel_partitioned_bit16_groups[index][rank]
