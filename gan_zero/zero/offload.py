@@ -52,10 +52,10 @@ class CopyStream:
         self._leaving: Tensor | None = None
         self._is_busy = False
 
-    def to_host(self, tensor: Tensor, out: Tensor | None = None, *, pinned: bool = True) -> Tensor:
-        """The host may read the result after `wait`."""
+    def to_host(self, tensor: Tensor, out: Tensor | None = None) -> Tensor:
+        """Begin a copy, which the host may read after `wait`. Only a small tensor may do without `out`."""
         if out is None:
-            out = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pinned)
+            out = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
         self.release()
         self._copy(out, tensor)
         self._leaving = tensor

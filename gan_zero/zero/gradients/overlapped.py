@@ -19,7 +19,7 @@ from gan_zero.comm.group import Group
 from gan_zero.comm.repeated import Repeated
 from gan_zero.zero.gradients.all_reduce import Pieces
 from gan_zero.zero.gradients.bare_backward import hook_gradients
-from gan_zero.zero.gradients.placeholders import Consumed, Parts
+from gan_zero.zero.gradients.placeholders import Consumed, Parts, Pending
 from gan_zero.zero.gradients.reduce_scatter import ShardedGradients
 from gan_zero.zero.layout import Bucket, Slot, mask_of
 from gan_zero.zero.settings import Settings
@@ -162,6 +162,8 @@ class OverlappedGradients(ShardedGradients):
             if slot.bit & self._unreduced:
                 parts[slot] = self._parts(slot)
                 self._given |= slot.bit
+            elif self._local(slot) is None and type(slot.param.grad) is Pending:
+                parts[slot] = self._parts(slot)  # It has a gradient either way, so it needs no second sum.
             else:
                 parts[slot] = self._unclaimed.setdefault(slot, Parts())
         return parts

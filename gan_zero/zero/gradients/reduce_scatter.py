@@ -17,6 +17,7 @@ from gan_zero.zero.gradients.bare_backward import BareBackwards, has_users_hook
 from gan_zero.zero.gradients.placeholders import Consumed, Parts, Pending, Placeholder
 from gan_zero.zero.layout import HALF, Bucket, Slot, mask_of, widened
 from gan_zero.zero.offload import copy_stream, spans_of
+from gan_zero.zero.pinned import HostRows, aligned
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.streams import BackwardStream, record_use
 
@@ -41,6 +42,9 @@ class ShardedGradients(Gradients):
         self._halves = [slot for slot in self._sharded if slot.param.dtype in HALF]
         self._copies = copy_stream(device) if settings.offload_optimizer and device.type == "cuda" else None
         self._pins = settings.pin_memory
+        # A loop may start with its players frozen, and a phase freezes all but one. So look at both moments.
+        at_start = _largest_player_bytes(buckets)
+        self.host_rows = HostRows(lambda: max(at_start, _largest_player_bytes(buckets)), device, pinned=self._pins)
         self._in_flight: collections.deque[Callable[[], None]] = collections.deque()
         self._norms: dict[tuple[Slot, float], Tensor] = {}
 
@@ -82,6 +86,15 @@ class ShardedGradients(Gradients):
         if values.device != self.device:
             values = (values.pin_memory() if self._pins else values).to(self.device, non_blocking=True)
         return collectives.all_reduce(self.group, values, operation)
+
+    def take_over(self, earlier: Gradients) -> None:
+        super().take_over(earlier)
+        if isinstance(earlier, ShardedGradients) and earlier.host_rows.has_blocks:
+            self.host_rows = earlier.host_rows
+
+    def close(self) -> None:
+        super().close()
+        self.host_rows.clear()
 
     def set_to_zero(self, slot: Slot) -> None:
         if slot.sliced:
@@ -216,24 +229,35 @@ class ShardedGradients(Gradients):
             row = wait().div_(shards.size)
             if scale != 1 or self._has_fp16:
                 unscale([row], scale)
-            self._add_row(row, parts)
+            for part in parts.values():
+                part.replicas_differ = self.group.replicas.size > 1
+            self._add_row(bucket, row, parts)
 
         self._in_flight.append(finish)
 
-    def _add_row(self, row: Tensor, parts: dict[Slot, Parts]) -> None:
-        """Offloaded gradients are added on the device too, so that the host need not wait for any micro-batch."""
-        for part in parts.values():
-            part.replicas_differ = self.group.replicas.size > 1
-        owned = {slot: slice(slot.row_offset, slot.row_offset + slot.size) for slot in parts if slot.size}
-        if self._copies is not None and owned:
-            earlier = {slot: piece for slot in owned if (piece := parts[slot].reduced) is not None}
-            for slot, piece in zip(earlier, self._on_device(list(earlier.values())), strict=True):
-                row[owned[slot]].add_(piece)
-                parts[slot].reduced = None
-            row = self._at_home(row)
-        for slot, place in owned.items():
-            part = parts[slot]
-            part.reduced = row[place] if part.reduced is None else part.reduced.add_(row[place])
+    def _add_row(self, bucket: Bucket, row: Tensor, parts: dict[Slot, Parts]) -> None:
+        """Add this rank's row of a bucket to these reduced gradients."""
+        parts = {slot: part for slot, part in parts.items() if slot.size}
+        if self._copies is not None and parts:
+            parts = self._take_back(bucket, row, parts)
+            row = row[: _row_elements(bucket)]
+            row = self._copies.to_host(row, self.host_rows.take(len(row), row.dtype))
+        for slot, part in parts.items():
+            piece = _piece_in(row, slot)
+            part.reduced = piece if part.reduced is None else part.reduced.add_(piece)
+
+    def _take_back(self, bucket: Bucket, row: Tensor, parts: dict[Slot, Parts]) -> dict[Slot, Parts]:
+        """Move a bucket's offloaded sums into its new row, which frees their place. Returns all that the row now has.
+
+        They are added on the device, so that the host need not wait for any micro-batch.
+        """
+        gradients = ((slot, slot.param.grad) for slot in bucket.slots)
+        held = {slot: g.parts for slot, g in gradients if type(g) is Pending and g.slot() is slot} | parts
+        earlier = {slot: part.reduced for slot, part in held.items() if part.reduced is not None}
+        for slot, piece in zip(earlier, self._on_device(list(earlier.values())), strict=True):
+            (Tensor.add_ if slot in parts else Tensor.copy_)(_piece_in(row, slot), piece)
+            held[slot].reduced = None
+        return {slot: part for slot, part in held.items() if slot in parts or slot in earlier}
 
     @torch.no_grad()
     def _average_replicas(self, bucket: Bucket, parts: dict[Slot, Parts]) -> None:
@@ -250,9 +274,13 @@ class ShardedGradients(Gradients):
         @torch.no_grad()
         def finish() -> None:
             work.wait()
-            mean = self._at_home(flat.to(dtype).div_(replicas.size))
-            for slot, piece in zip(sizes, mean.split(list(sizes.values())), strict=True):
-                parts[slot].reduced = piece
+            means = flat.to(dtype).div_(replicas.size).split(list(sizes.values()))
+            for slot, mean in zip(sizes, means, strict=True):
+                parts[slot].reduced = mean if self._copies is None else None
+            if self._copies is not None:
+                row = means[0].new_zeros(_row_elements(bucket))
+                torch_private.foreach_copy_([_piece_in(row, slot) for slot in sizes], means)
+                self._add_row(bucket, row, parts)
 
         self._in_flight.append(finish)
 
@@ -264,14 +292,29 @@ class ShardedGradients(Gradients):
             found.update(zip(span.places, span.views(copy), strict=True))
         return [found[place] for place in range(len(pieces))]
 
-    def _at_home(self, row: Tensor) -> Tensor:
-        return row if self._copies is None else self._copies.to_host(row, pinned=self._pins)
-
     def _finish(self, left_in_flight: int) -> None:
         while len(self._in_flight) > left_in_flight:
             self._in_flight.popleft()()
         if self._copies is not None and not left_in_flight:
             self._copies.release()
+
+
+def _piece_in(row: Tensor, slot: Slot) -> Tensor:
+    return row[slot.row_offset : slot.row_offset + slot.size]
+
+
+def _row_elements(bucket: Bucket) -> int:
+    """The length of this rank's row, up to the last element that it owns."""
+    return max((slot.row_offset + slot.size for slot in bucket.slots if slot.size), default=0)
+
+
+def _largest_player_bytes(buckets: list[Bucket]) -> int:
+    """What this rank's rows of one player take on the host, at most."""
+    sizes: collections.Counter[str | None] = collections.Counter()
+    for bucket in buckets:
+        if any(slot.param.requires_grad for slot in bucket.slots):
+            sizes[bucket.player] += aligned(_row_elements(bucket) * widened(bucket.slots[0].param.dtype).itemsize)
+    return max(sizes.values(), default=0)
 
 
 def _pack(bucket: Bucket, gradients: list[Tensor | None], ranks: int, device: torch.device) -> Tensor:
