@@ -57,8 +57,10 @@ def pinned_in_a_run(folder, stage, options):
         with zero.phase("discriminator") as optimizer:
             for part in z.split(2):
                 zero.backward(d_loss(model, real, model.generator(part)))
-            # The second time, it reaches only a part of a bucket that the ranks expect to be filled.
-            zero.backward(model.discriminator(real).mean() if index == 0 else model.discriminator[2].bias.sum())
+            # These reach only a part of some buckets. The first begins as the earlier ones did, so it is not agreed.
+            critic = model.discriminator
+            zero.backward(critic[0].bias.sum() + critic[2].bias.sum() + critic[4:](real.new_ones(AWKWARD)).sum())
+            zero.backward(sum(layer.bias.sum() for layer in critic[::2]))
             optimizer.step()
         with zero.phase("generator") as optimizer:
             for part in z.split(2):
@@ -69,10 +71,10 @@ def pinned_in_a_run(folder, stage, options):
             model.generator(z)
         zero.save(folder)
         zero.load(folder)
-        if stage == 2 and index == 0:  # A parameter that joins brings a bucket, and must not bring a second block.
+        if stage == 1 and index == 0:  # A parameter that joins brings a bucket, and must not bring a second block.
             zero.optimizers["generator"].add_param_group({"params": [model.teacher[0].bias]})
     zero.close()
-    del zero, model, ema, optimizer, fake
+    del zero, model, ema, optimizer, fake, critic
     _, peak = pinned_memory()
     return (peak - before) / planned, pinned_at_rest() - before
 
@@ -94,7 +96,8 @@ def pinned_in_a_run(folder, stage, options):
 )
 def test_offloading_pins_what_the_plan_says_and_gives_it_back(ranks, tmp_path, stage, options):
     for peak, left in ranks.on("cuda", 2).run(pinned_in_a_run, tmp_path / "saved", stage, options, timeout=120):
-        assert 0.9 < peak < 1.2 and left == 0
+        # At stage 3, torch's kernels pin some kilobytes of their own, which show beside so small a model.
+        assert 0.9 < peak < (1.2 if stage == 3 else 1.05) and left == 0
 
 
 def uneven_losses(run, model, index, real, z):
