@@ -21,7 +21,7 @@ def record_use(tensors: Iterable[Tensor | None], device: torch.device) -> None:
     """Keep their memory from being reused until the current stream is done with it, whichever stream made them."""
     if (stream := current_stream(device)) is not None:
         for tensor in tensors:
-            if tensor is not None and tensor.is_cuda and not tensor.is_sparse:
+            if type(tensor) is Tensor and tensor.is_cuda and tensor.layout == torch.strided:
                 tensor.record_stream(stream)
 
 

@@ -5,7 +5,8 @@ Each test compares with plain torch. Under the emulator, a race also ends the ra
 
 import pytest
 import torch
-from parity import SMALL, STAGES, assert_same, check, shard, train
+from counted_graphs import counted_graphs
+from parity import SMALL, STAGES, assert_same, assert_same_weights, build, check, shard, train
 from plain_torch import LATENT, WIDTH, Pair, Plain, alternate, batches, d_loss, g_loss, mlp, update
 from processes import EMULATED
 from torch import nn
@@ -217,6 +218,24 @@ def test_backward_and_step_on_different_streams(ranks, stage):
         update(run, "discriminator", lambda: d_loss(model, real, model.generator(z)))
 
     run_check(ranks, stage, loop, Pair)
+
+
+def test_a_cuda_graph_replays_the_branches(ranks):
+    def job():
+        schedule = {"phases": [{"name": "discriminator", "cuda_graph": True}]}
+        losses = {"discriminator": lambda batch: model.discriminator(batch).square().mean()}
+        plain_model, optimizers = build(branched, device="cuda")
+        zero, model = shard(2, branched, device="cuda")
+        with counted_graphs() as replays:
+            for real, _ in batches(4, device="cuda"):
+                zero.run(schedule, losses, real)
+                plain = Plain(plain_model, optimizers)
+                update(plain, "discriminator", lambda real=real: plain_model.discriminator(real).square().mean())
+        assert replays == [2]
+        assert_same_weights(model, plain_model)
+        zero.close()
+
+    ranks.on("cuda", 2).run(job)
 
 
 @pytest.mark.skipif(not EMULATED, reason="reads the emulator's counters")
