@@ -40,6 +40,17 @@ def test_patch_releases_of_deepspeed_are_admitted():
             version.check_version(refused)
 
 
+def test_a_patch_release_of_deepspeed_with_other_private_methods_is_refused():
+    class Engine:
+        def _broadcast_model(self, group=None): ...
+
+    fix = f"pip install .* deepspeed=={pinned('newest.txt', 'deepspeed')}"
+    with pytest.raises(RuntimeError, match=rf"`Engine._broadcast_model` takes \(group\) and not \(\).*{fix}"):
+        version.require_methods(Engine, _broadcast_model="")
+    with pytest.raises(RuntimeError, match=f"`Engine._check_for_duplicates` is gone.*{fix}"):
+        version.require_methods(Engine, _check_for_duplicates=None)
+
+
 def import_again():
     spec = importlib.util.find_spec("gan_zero.torch_private")
     spec.loader.exec_module(importlib.util.module_from_spec(spec))

@@ -6,6 +6,7 @@ has caught up with it. So this makes the same CUDA calls as that allocator does,
 
 import ctypes
 import os
+import threading
 import weakref
 from collections.abc import Callable
 
@@ -25,6 +26,7 @@ def pinned_empty(elements: int, dtype: torch.dtype, device: torch.device) -> Ten
     cuda = ctypes.CDLL(None)  # Torch has loaded CUDA's runtime for the whole process.
     if not elements or not hasattr(cuda, "cudaHostAlloc"):  # A build for ROCm has no such call.
         return torch.empty(elements, dtype=dtype, device="cpu", pin_memory=True)
+    _free_unused(device)
     address, size = ctypes.c_void_p(), elements * dtype.itemsize
     with torch.cuda.device(device):
         if error := cuda.cudaHostAlloc(ctypes.byref(address), ctypes.c_size_t(size), 0):
@@ -45,12 +47,19 @@ def pinned_copy(flat: Tensor, device: torch.device) -> Tensor:
 
 
 def _free(address: int, device: torch.device, process: int) -> None:
-    """Unpin memory once no copy uses it. The garbage collector may call this in a data loader's fork, or a capture."""
-    if os.getpid() != process:
-        return
+    """Unpin memory, now or on a later call.
+
+    The garbage collector may call this in a data loader's fork or on a watcher's thread. Those must not wait for a GPU.
+    """
     _unused.append(address)
+    if os.getpid() == process and not threading.current_thread().daemon:
+        _free_unused(device)
+
+
+def _free_unused(device: torch.device) -> None:
+    """Wait until no copy uses that memory, and unpin it. A capture allows neither."""
     with torch.cuda.device(device):
-        if not torch.cuda.is_current_stream_capturing():
+        if _unused and not torch.cuda.is_current_stream_capturing():
             torch.cuda.synchronize()
             while _unused:
                 ctypes.CDLL(None).cudaFreeHost(ctypes.c_void_p(_unused.pop()))

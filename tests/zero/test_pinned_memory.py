@@ -1,6 +1,7 @@
 """How much host memory offloading pins. Only the emulator sees CUDA's allocation calls."""
 
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from parity import check, shard
 from plain_torch import LATENT, WIDTH, Pair, batches, d_loss, g_loss, mlp, two_optimizers, update
 from processes import EMULATED
 
+from gan_zero.comm import threads
 from gan_zero.memory.estimate import Estimator
+from gan_zero.zero import pinned
 from gan_zero.zero.pinned import HostRows, pinned_empty
 from gan_zero.zero.settings import Settings
 
@@ -154,3 +157,17 @@ def test_a_row_is_reused_only_when_no_tensor_refers_to_it():
     assert [set(each.tolist()) for each in (view, second, third)] == [{1}, {2}, {3}]
     del view
     assert rows.take(50, torch.float64).data_ptr() == address
+
+
+@pytest.mark.gpu
+def test_memory_that_a_watchers_thread_drops_is_freed_later_by_another(ranks):
+    def work():
+        device, held = torch.device("cuda", torch.cuda.current_device()), []
+        held.append(pinned_empty(1000, torch.float32, device))
+        with mock.patch.object(torch.cuda, "synchronize", wraps=torch.cuda.synchronize) as synchronize:
+            threads.start(held.clear).join()
+            assert not synchronize.called and pinned._unused
+            pinned_empty(1, torch.float32, device)
+        assert not pinned._unused
+
+    ranks.on("cuda", 2).run(work)

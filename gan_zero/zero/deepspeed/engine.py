@@ -76,10 +76,10 @@ class Engine(deepspeed.DeepSpeedEngine):
 
 require_methods(
     deepspeed.DeepSpeedEngine,
-    "_broadcast_model",
-    "_check_for_duplicates",
-    "_create_module_forward_pre_hook",
-    "_create_module_forward_post_hook",
+    _broadcast_model="",
+    _check_for_duplicates="optimizer",
+    _create_module_forward_pre_hook="",
+    _create_module_forward_post_hook="",
 )
 
 

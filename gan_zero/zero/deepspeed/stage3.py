@@ -38,7 +38,7 @@ class PartitionedOptimizer(DeepSpeedZeroOptimizer_Stage3):
     def initialize_ds_offload(self, dp_process_group: Any, **_: Any) -> Any:
         return types.SimpleNamespace(dp_process_group=dp_process_group, persistent_parameters=[], destroy=lambda: None)
 
-    def _setup_for_real_optimizer(self) -> None:
+    def _setup_for_real_optimizer(self, *, allocate_grad_partitions: bool = True) -> None:
         self._create_fp32_partitions()
 
     def create_reduce_and_remove_grad_hooks(self) -> None:
@@ -74,14 +74,19 @@ class PartitionedOptimizer(DeepSpeedZeroOptimizer_Stage3):
 
 require_methods(
     DeepSpeedZeroOptimizer_Stage3,
-    "initialize_ds_offload",
-    "_setup_for_real_optimizer",
-    "_create_fp32_partitions",
-    "_move_to_flat_buffer",
-    "create_reduce_and_remove_grad_hooks",
-    "_link_all_hp_params",
+    initialize_ds_offload=None,
+    _setup_for_real_optimizer="allocate_grad_partitions",
+    _create_fp32_partitions="...",
+    _move_to_flat_buffer="param_list, flat_buffer, ...",
+    create_reduce_and_remove_grad_hooks="",
+    _link_all_hp_params="",
 )
-require_methods(Init, "_convert_to_zero_parameters", "_zero_init_param", "_convert_to_deepspeed_param")
+require_methods(
+    Init,
+    _convert_to_zero_parameters="param_list, ...",
+    _zero_init_param="param",
+    _convert_to_deepspeed_param="param, ...",
+)
 
 
 def partition_elements(count: int, dtype: torch.dtype, ranks: int) -> int:

@@ -76,10 +76,10 @@ class FlatOptimizer(DeepSpeedZeroOptimizer):
 
 require_methods(
     DeepSpeedZeroOptimizer,
-    "create_gradient_handling_hooks",
-    "initialize_optimizer_states",
-    "_link_all_hp_params",
-    "_enable_universal_checkpoint",
-    "_create_param_mapping",
-    "_create_optimizer_mapping",
+    create_gradient_handling_hooks="",
+    initialize_optimizer_states="",
+    _link_all_hp_params="",
+    _enable_universal_checkpoint="",
+    _create_param_mapping="",
+    _create_optimizer_mapping="",
 )

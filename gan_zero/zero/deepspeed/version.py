@@ -7,7 +7,10 @@ from types import ModuleType
 
 from packaging.specifiers import SpecifierSet
 
+from gan_zero.signatures import describe_change
+
 VERSIONS = ">=0.20.3,<0.21"  # As in `pyproject.toml`.
+_NEWEST_TESTED = "0.20.4"
 
 
 def check_version(version: str) -> None:
@@ -18,13 +21,18 @@ def check_version(version: str) -> None:
         )
 
 
-def require_methods(cls: type, *names: str) -> None:
-    """An override of a method that was renamed would silently stop overriding."""
-    if missing := [name for name in names if not hasattr(cls, name)]:
-        raise RuntimeError(
-            f"DeepSpeed's {cls.__name__} lacks {', '.join(missing)}, so this is not a build that gan_zero was tested "
-            f'with. Run `pip install --force-reinstall --no-deps "deepspeed{VERSIONS}"`.'
-        )
+def require_methods(cls: type, **methods: str | None) -> None:
+    """Raise unless the class has these methods, with these parameters, or with any for `None`.
+
+    An override of a method that was renamed would silently stop overriding.
+    """
+    for name, parameters in methods.items():
+        fault = None if hasattr(cls, name) else "is gone"
+        if fault or (parameters is not None and (fault := describe_change(getattr(cls, name), parameters))):
+            raise RuntimeError(
+                f"DeepSpeed's `{cls.__name__}.{name}` {fault}, so gan_zero can't use this release. "
+                f"Run `pip install --force-reinstall --no-deps deepspeed=={_NEWEST_TESTED}`."
+            )
 
 
 def import_deepspeed() -> ModuleType:
