@@ -18,7 +18,7 @@ from stylegan2.hardware import Hardware, add_hardware_arguments, hardware_from
 from stylegan2.initial import read_initial
 from stylegan2.interrupt import SaveOnInterrupt
 from stylegan2.plan import Plan, plan_new, plan_resumed
-from stylegan2.restarts import checkpoint_of_earlier_attempt, remember_run
+from stylegan2.restarts import checkpoint_of_earlier_attempt, remember_run, require_first_attempt
 from stylegan2.runs import claimed, create_run, find_checkpoint, link_last, own_folder, require_apart
 from stylegan2.summary import describe
 from stylegan2.weights import StateDict
@@ -179,6 +179,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         hardware = hardware_from(args)
         if (checkpoint := checkpoint_of_earlier_attempt()) is not None:
             args.resume, args.outdir, args.init, args.cfg = checkpoint, None, None, None
+        elif args.outdir:
+            require_first_attempt()
         initial = read_initial(args.init) if args.init else None
         if args.resume:
             args.resume = find_checkpoint(args.resume)

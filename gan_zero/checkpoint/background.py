@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from gan_zero.checkpoint.errors import CheckpointError
+from gan_zero.comm import threads
 
 _log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ class BackgroundSave:
         self.error: BaseException | None = None
         self._lock = threading.Lock()
         self._follow_ups: list[Callable[[], None]] | None = []  # None once the thread has run them.
-        self._thread = threading.Thread(target=self._run, args=(work,), name="gan-zero-save", daemon=False)
+        self._thread = threading.Thread(target=self._run, args=(work,), name=threads.SAVING, daemon=False)
         self._thread.start()
         self.unreported.append(self)
 

@@ -1,5 +1,6 @@
 """What differs between fsspec's clients: s3fs for S3, gcsfs for Google Cloud Storage, and adlfs for Azure."""
 
+import errno
 import os
 from typing import Any
 
@@ -38,6 +39,12 @@ def if_unchanged(client: Any, info: dict[str, Any] | None) -> dict[str, Any]:
 
         return {"etag": info["etag"], "match_condition": MatchConditions.IfNotModified}
     return {}
+
+
+def refuses_conditions(error: OSError) -> bool:
+    """Whether a conditional write failed because the server, or an older gcsfs or botocore, has no such writes."""
+    is_unknown_argument = type(error.__cause__).__name__ in ("TypeError", "ParamValidationError")
+    return is_unknown_argument or error.errno in (errno.ENOSYS, errno.EINVAL)
 
 
 def list_directory(client: Any, key: str) -> list[dict[str, Any]]:

@@ -186,9 +186,9 @@ class Url:
         except OSError as error:
             if self._condition and self.pinned()._condition != self._condition:  # noqa: SLF001
                 raise ChangedError(f"{self} has changed") from error
-            if not self._condition or error.errno not in (errno.ENOSYS, errno.EINVAL):
+            if not self._condition or not clients.refuses_conditions(error):
                 raise
-            dataclasses.replace(self, _condition={}).write_bytes(data)  # Some S3 servers refuse any condition.
+            dataclasses.replace(self, _condition={}).write_bytes(data)
 
     def write_at_once(self, data: bytes, scratch: "Url") -> None:
         """Write so that a kill leaves the old contents or the new, and perhaps a file at `scratch`."""

@@ -9,6 +9,8 @@ import torch.distributed as dist
 
 from gan_zero import torch_private
 
+# Torch may name a split group differently on each rank, so those of gan_zero have a shared name as their description.
+OWN_PREFIX = "gan_zero-"
 _UNUSED_TAG = 2**31 - 7
 
 
@@ -34,7 +36,7 @@ def counts_collectives(backend: Any) -> bool:
 def watched() -> dict[str, Any]:
     """The gloo and NCCL backends of all this rank's groups, under names that all members share: "GROUP/BACKEND"."""
     return {
-        f"{name}/{backend.name()}": backend
+        f"{group.group_desc if group.group_desc.startswith(OWN_PREFIX) else name}/{backend.name()}": backend
         for group, name in torch_private.process_groups().items()
         for backend in _backends_of(group)
         if (backend.name() == "gloo" or is_nccl(backend)) and counts_collectives(backend)

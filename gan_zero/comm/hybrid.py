@@ -54,12 +54,13 @@ def _split(group: Group, parts: list[range]) -> Any:
     parent = group.process_group
     timeout = torch_private.timeout_of(parent)
     token = group.collect("making the shard groups", uuid.uuid4().hex if group.rank == 0 else None)[0]
+    own = next(part for part in parts if group.rank in part)
+    name = f"{backends.OWN_PREFIX}{token}-{own[0]}"
     is_nccl_alone = backends.nccl_of(parent) is not None and len(torch_private.device_types_of(parent)) == 1
     if is_nccl_alone and group.size == dist.get_world_size() and parent.bound_device_id is not None:
         torch.cuda.synchronize(parent.bound_device_id)  # NCCL splits only a communicator that is idle.
-        return dist.split_group(parent, [list(part) for part in parts], timeout)
-    members, own = dist.get_process_group_ranks(parent), next(part for part in parts if group.rank in part)
-    name = f"gan_zero-{token}-{own[0]}"
+        return dist.split_group(parent, [list(part) for part in parts], timeout, group_desc=name)
+    members = dist.get_process_group_ranks(parent)
     return torch_private.new_named_group([members[rank] for rank in own], name, group.backend, timeout)
 
 

@@ -203,7 +203,7 @@ class Liveness:
         else:
             cause = (self.heartbeats.verdict or describe(silent, self.heartbeats.latest)).text
         advice = "Resume from the last checkpoint. If a rank was merely paused, raise `collective_timeout`."
-        self._exit(f"No sign of life for {seconds:g} s. {cause} {advice}")
+        self._exit(f"No sign of life for {seconds:g} s. {cause} {advice}", finishes_saving=False)
 
     # On any thread.
 
@@ -240,7 +240,7 @@ class Liveness:
         guarded = [guard[1]] if (guard := self._guard) is not None and guard[0]() else []
         return min(filter(math.isfinite, [*self._allowed_silences, *guarded]), default=None)
 
-    def _exit(self, cause: str) -> NoReturn:
+    def _exit(self, cause: str, *, finishes_saving: bool = True) -> NoReturn:
         """Print the cause and end the process, without running the program's handlers."""
         with _exiting:
             try:
@@ -248,8 +248,18 @@ class Liveness:
                     os.write(2, "".join(traceback.format_exception(error)).encode(errors="replace"))
                 os.write(2, f"gan_zero: rank {self.rank} is stopping. {cause}\n".encode(errors="replace"))
                 self.heartbeats.propose(Verdict([], cause))  # Or the others would blame this rank.
+                if finishes_saving:
+                    self._finish_saving()
                 if self.rank == 0:
                     wait_until_fetched()
                 sys.stdout.flush()
             finally:
                 os._exit(1)
+
+    def _finish_saving(self) -> None:
+        """Wait for a background save. It has its own copy from before the fault, and needs no GPU."""
+        deadline = time.monotonic() + self.waits.limit
+        while threads.is_saving() and time.monotonic() < deadline:
+            with contextlib.suppress(RuntimeError):
+                self.heartbeats.beat()  # This may be the thread that beats.
+            time.sleep(BEAT_SECONDS)

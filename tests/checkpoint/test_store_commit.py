@@ -244,6 +244,16 @@ def test_a_server_that_refuses_conditions_gets_none(store):
     assert len(refused) == 2 and step_of(path) == 2
 
 
+@on("gs")
+def test_an_older_client_that_knows_no_conditions_still_replaces_a_checkpoint(store):
+    client = locate(path := f"{store.url}/last.ckpt")._fs
+    upload = client.pipe_file
+    with mock.patch.object(client, "pipe_file", lambda key, data, mode="overwrite": upload(key, data, mode=mode)):
+        for step in (1, 2):
+            save(path, step)
+    assert step_of(path) == 2 and not [name for name in store.objects() if name.endswith("publishing")]
+
+
 @on(*SERVERS, "memory")
 def test_an_export_that_fails_keeps_the_old_file(store):
     def export(data, error=None):

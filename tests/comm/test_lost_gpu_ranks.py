@@ -17,14 +17,16 @@ from processes import SUPPORT, python_path
 from ranks_harness import as_own_host
 
 import gan_zero
+from gan_zero.checkpoint import writer
+from gan_zero.comm.backends import is_nccl, watched
 
 pytestmark = pytest.mark.gpu
 SECONDS = 45  # Far below the process group's timeout.
 
 
-def trained(stage=2):
+def trained(stage=2, **options):
     model = job.networks().cuda()
-    job.train(model, zero := gan_zero.GANZero(model, job.optimizers(model), stage=stage), 2)
+    job.train(model, zero := gan_zero.GANZero(model, job.optimizers(model), stage=stage, **options), 2)
     torch.cuda.synchronize()
     return model, zero
 
@@ -165,6 +167,35 @@ def test_ranks_that_wait_on_their_gpus_quote_a_failed_one_whose_process_stays(ra
 
     outcomes = ranks.on("cuda", 2).outcomes(run, timeout=SECONDS)
     assert_stopped(outcomes, [0], r"Rank 1 on \S+ failed with OSError: image 17 is corrupt", capsys)
+
+
+def test_a_background_save_is_finished_after_an_error_on_one_rank(ranks, capsys, tmp_path):
+    def run():
+        model, zero = trained(async_save=True)
+        write = writer._write_files
+        writer._write_files = lambda *arguments: time.sleep(10) or write(*arguments)
+        zero.save(tmp_path / "saved")
+        if dist.get_rank() == 0:
+            job.train(model, zero, 1)
+        with contextlib.suppress(OSError), contextlib.closing(zero):
+            raise OSError("image 17 is corrupt")
+
+    assert_stopped(ranks.on("cuda", 2).outcomes(run, timeout=SECONDS), [0], "image 17 is corrupt", capsys)
+    assert job.distance_from_plain(gan_zero.load_weights(tmp_path / "saved"), 2) < 1e-4
+
+
+def test_the_shards_communicator_is_watched_after_a_group_that_only_some_ranks_are_in(ranks):
+    def run(port):
+        rank = dist.get_rank()
+        dist.destroy_process_group()
+        device = torch.device("cuda", torch.cuda.current_device())
+        dist.init_process_group("nccl", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2, device_id=device)
+        dist.new_group([0], backend="gloo", use_local_synchronization=True)
+        trained(3)
+        return sorted(name for name, backend in watched().items() if is_nccl(backend))
+
+    first, second = ranks.on("cuda", 2).run(run, free_port(), timeout=SECONDS, disposable=True)
+    assert first == second and len(first) == 2
 
 
 def restart_group(backend, port):

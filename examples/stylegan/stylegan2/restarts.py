@@ -8,6 +8,8 @@ from pathlib import Path
 
 from torch.distributed import TCPStore
 
+from .errors import InputError
+
 _KEY = "stylegan/run"
 
 
@@ -23,6 +25,15 @@ def checkpoint_of_earlier_attempt() -> Path | None:
         return None
     last = Path(os.fsdecode(store.get(_KEY)), "last.ckpt")
     return last if last.is_dir() else None
+
+
+def require_first_attempt() -> None:
+    """Refuse to start from nothing after a restart, if the earlier attempt had no store to note its run on."""
+    if _torchruns_store() is None and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
+        raise InputError(
+            "torchrun has restarted this job, but shares no store with it, so the run that it was training is unknown. "
+            "Continue that run with --resume, and leave TORCH_DISABLE_SHARE_RDZV_TCP_STORE unset."
+        )
 
 
 def _torchruns_store() -> TCPStore | None:

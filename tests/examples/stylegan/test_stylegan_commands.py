@@ -119,6 +119,12 @@ def test_the_same_command_goes_on_in_its_run_when_torchrun_restarts_it(ranks, ru
     torch.testing.assert_close(load_weights(restarted / "last.ckpt"), load_weights(run / "last.ckpt"), rtol=0, atol=0)
 
 
+def test_a_restart_that_cannot_find_its_run_does_not_start_from_nothing(inputs, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
+    assert "Continue that run with --resume" in fails(train, *inputs, "--outdir", tmp_path / "runs")
+    assert not (tmp_path / "runs").exists()
+
+
 def test_resume_keeps_the_count_with_another_batch_stage_and_ranks(ranks, run, folder):
     options = "--kimg 0.1 --batch 4 --stage 3 --aug fixed --p 0.25 --cpu"
     ranks(1).run(run_train, folder / "moved", "--resume", run, *options.split(), timeout=180)

@@ -22,6 +22,7 @@ from gan_zero.checkpoint import CheckpointError
 from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.namespace import fabric, lightning
 from gan_zero.frameworks.lightning.resume import on_stores
+from gan_zero.patching import patched
 
 _log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ class Listener:
         self._trainer, self._replaced = trainer, private.signal_connector(trainer)
         self._earlier: dict[int, Any] = {}
         self.flags, self.received_sigterm = 0, False
-        self._sigterm_flag, self._is_training = TERMINATE, False
+        self._sigterm_flag, self._is_training, self._is_noting = TERMINATE, False, False
 
     def start(self) -> None:
         """Note SLURM's notice from now on. Outside `fit` there is nothing to save, and signals keep their effect."""
@@ -56,8 +57,10 @@ class Listener:
     def defer_sigterm(self, defers: bool) -> None:
         """Have SIGTERM set a flag, or give it its usual effect. Once training has begun, it always sets the flag."""
         if self._earlier and not self._is_training and _in_main_thread():
+            if (current := signal.getsignal(signal.SIGTERM)) != self._note_sigterm:  # A hook may have set its own.
+                self._earlier[signal.SIGTERM] = current
             usual = self._earlier[signal.SIGTERM] or signal.SIG_DFL
-            signal.signal(signal.SIGTERM, functools.partial(self._note, self._sigterm_flag) if defers else usual)
+            signal.signal(signal.SIGTERM, self._note_sigterm if defers else usual)
 
     def register_signal_handlers(self) -> None:
         """Lightning calls this as training begins."""
@@ -75,13 +78,19 @@ class Listener:
         if unanswered and self._earlier[signal.SIGTERM] == signal.SIG_DFL:
             signal.raise_signal(signal.SIGTERM)
 
+    def _note_sigterm(self, number: int, frame: Any) -> None:
+        self._note(self._sigterm_flag, number, frame)
+
     def _note(self, flag: int, number: int, frame: Any) -> None:
+        if self._is_noting:  # A hook's handler may call the one that it replaced, which is this one.
+            return
         if not self.flags & flag:
             with contextlib.suppress(OSError):  # Not `print`, which the signal may have interrupted.
                 os.write(2, f"{signal.Signals(number).name}: saving at the end of this batch.\n".encode())
         self.flags |= flag
         if callable(earlier := self._earlier.get(number)):
-            earlier(number, frame)
+            with patched(self, _is_noting=True):
+                earlier(number, frame)
 
 
 def listen(trainer: Any) -> None:

@@ -125,6 +125,23 @@ def test_workers_outlive_a_signal_to_the_whole_job_and_a_handler_of_the_users_st
     assert step_of(tmp_path / "last.ckpt") == 2
 
 
+@pytest.mark.parametrize("hook", ["setup", "on_fit_start"])
+def test_a_handler_that_a_hook_sets_runs_once_beside_the_save(ranks, tmp_path, hook):
+    def check():
+        heard = []
+
+        def install(*args, **kwargs):
+            replaced = signal.signal(signal.SIGTERM, lambda *args: (heard.append(args[0]), replaced(*args)))
+
+        callbacks = [pl.callbacks.LambdaCallback(**{hook: install}), Send("on_train_batch_start", 1)]
+        with pytest.raises(SIGTERMException):
+            Run(tmp_path, callbacks=callbacks, max_steps=9)
+        return heard
+
+    assert ranks(2).run(check) == [[], [signal.SIGTERM]]
+    assert step_of(tmp_path / "last.ckpt") == 2
+
+
 def test_workers_outlive_a_ctrl_c_that_the_user_turns_into_sigterm(ranks, tmp_path):
     def check():
         def convert(*args):  # Late, so that the worker lacks the handler, as a spawned one does.
