@@ -22,15 +22,23 @@ from gan_zero.uncompiled import uncompiled, uncompiled_context
 from gan_zero.zero import assembly, registry
 from gan_zero.zero.freezing import input_gradients
 from gan_zero.zero.optimizer import PlayerOptimizer
-from gan_zero.zero.saving import frozen, loader_position, loaders, optimizer_loading, partial, restore, same_checkpoint
-from gan_zero.zero.saving.on_demand import OnDemand, with_values
-from gan_zero.zero.saving.optimizer_entries import OptimizerEntries
-from gan_zero.zero.saving.snapshot import take_snapshot
-from gan_zero.zero.saving.state_dict import load_into, state_dict_of
-from gan_zero.zero.saving.stored import Handout
 from gan_zero.zero.settings import DeepSpeedConfig, Settings
 from gan_zero.zero.stage3.init_sharded import sharding_new_parameters
 from gan_zero.zero.state import ShardedState
+from gan_zero.zero.state_dict import (
+    frozen,
+    loader_position,
+    loaders,
+    optimizer_loading,
+    partial,
+    restore,
+    same_checkpoint,
+)
+from gan_zero.zero.state_dict.modules import load_into, state_dict_of
+from gan_zero.zero.state_dict.on_demand import OnDemand, with_values
+from gan_zero.zero.state_dict.optimizer_entries import OptimizerEntries
+from gan_zero.zero.state_dict.snapshot import take_snapshot
+from gan_zero.zero.state_dict.stored import Handout
 
 
 class GANZero:

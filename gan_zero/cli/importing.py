@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from gan_zero.text import align, printable
 
 if TYPE_CHECKING:
-    from gan_zero.zero.importing.players import ImportedPlayer
+    from gan_zero.zero.deepspeed.importing.players import ImportedPlayer
 
 _PICKLES = "DeepSpeed's files are pickles, which can run code when they are opened."
 _WORKAROUND = (
@@ -66,9 +66,9 @@ def _import(arguments: argparse.Namespace) -> None:
         raise ValueError("Two players have the same name. Give each its own.")
 
     from gan_zero.checkpoint import is_checkpoint
+    from gan_zero.zero.deepspeed.importing import players as split
+    from gan_zero.zero.deepspeed.importing.convert import convert
     from gan_zero.zero.deepspeed.stock_checkpoint import StockCheckpoint
-    from gan_zero.zero.importing import players as split
-    from gan_zero.zero.importing.convert import convert
 
     if not arguments.force and (os.path.lexists(arguments.output) or is_checkpoint(arguments.output)):
         raise ValueError(f"{arguments.output} exists. Choose another output, or pass --force.")

@@ -6,6 +6,7 @@ import hashlib
 import math
 import pickle
 import weakref
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from gan_zero.comm.errors import CollectiveError
 from gan_zero.comm.subgroups import Alone, Ranks
 
 _FAILURE_CHARACTERS = 4000  # Every rank receives each distinct one.
+_START_ALIKE = "Start every rank with the same code and configuration."
 
 
 class Group:
@@ -128,7 +130,16 @@ class Group:
         if failures := describe_failures(finish(None)):
             raise error_type(f"{what} failed on {failures}")
 
-    def require_same(self, what: str, facts: Sequence[str]) -> None:
+    def agree_and_compare(self, what: str, mask: int, subject: str, facts: Sequence[str], fix: str) -> int:
+        """Do `agree(what, mask)` and `require_same(subject, facts, fix)`, in one message while the facts match."""
+        digest = zlib.crc32("\n".join(facts).encode())
+        # The digest travels beside its complement, so the union has a bit set in both wherever two ranks differ.
+        union = self.agree(what, mask << 64 | digest << 32 | ~digest % 2**32)
+        if (union & union >> 32) % 2**32:
+            self.require_same(subject, facts, fix)
+        return union >> 64
+
+    def require_same(self, what: str, facts: Sequence[str], fix: str = _START_ALIKE) -> None:
         """Raise on all ranks, with the first fact on which one differs from rank 0."""
         digests = self.collect(f"comparing the {what}", hashlib.sha256("\n".join(facts).encode()).digest())
         if len(set(digests)) == 1:
@@ -137,8 +148,7 @@ class Group:
         lists = self.collect(f"comparing the {what}", [*facts, "nothing more"] if self.rank in (0, rank) else None)
         first, other = next(pair for pair in zip(lists[0], lists[rank], strict=False) if pair[0] != pair[1])
         raise CollectiveError(
-            f"The ranks differ in their {what}: where rank 0 has {first}, rank {rank} has {other}. Start every rank "
-            "with the same code and configuration."
+            f"The ranks differ in their {what}: where rank 0 has {first}, rank {rank} has {other}. {fix}"
         )
 
     def for_background(self) -> "Group":

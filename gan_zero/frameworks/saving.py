@@ -17,12 +17,12 @@ from gan_zero.core import loop_of, state_of
 from gan_zero.frameworks.merged_engine import MergedEngine
 from gan_zero.patching import patched
 from gan_zero.zero.optimizer import player_of
-from gan_zero.zero.saving import optimizer_state, restore, same_checkpoint
-from gan_zero.zero.saving.on_demand import OnDemand, with_values
-from gan_zero.zero.saving.optimizer_entries import OptimizerEntries
-from gan_zero.zero.saving.snapshot import take_snapshot
-from gan_zero.zero.saving.state_dict import explaining_mismatch
-from gan_zero.zero.saving.stored import Handout
+from gan_zero.zero.state_dict import optimizer_state, restore, same_checkpoint
+from gan_zero.zero.state_dict.modules import explaining_mismatch
+from gan_zero.zero.state_dict.on_demand import OnDemand, with_values
+from gan_zero.zero.state_dict.optimizer_entries import OptimizerEntries
+from gan_zero.zero.state_dict.snapshot import take_snapshot
+from gan_zero.zero.state_dict.stored import Handout
 
 
 @dataclasses.dataclass

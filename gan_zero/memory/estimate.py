@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 from gan_zero.torch_private import persistent_buffers
 from gan_zero.zero.deepspeed.stage3 import partition_elements
 from gan_zero.zero.layout import HALF, Slot, assign_owners, fill_buckets, widened
+from gan_zero.zero.optim import trial
+from gan_zero.zero.optim.exchange import round_elements
+from gan_zero.zero.optim.rehearsal import Rehearsal
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3 import placement
-from gan_zero.zero.stepping import trial
-from gan_zero.zero.stepping.exchange import round_elements
-from gan_zero.zero.stepping.rehearsal import Rehearsal
 
 _PROBE_SHAPE = (2, 64, 96)  # One step on a matrix.
 

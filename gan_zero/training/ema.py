@@ -10,8 +10,8 @@ from gan_zero.checkpoint import CheckpointError, Reader, ema_key
 from gan_zero.checkpoint.keys import group_keys
 from gan_zero.training.average import Average
 from gan_zero.uncompiled import uncompiled, uncompiled_context
-from gan_zero.zero.saving.stored import source_of
 from gan_zero.zero.state import ShardedState
+from gan_zero.zero.state_dict.stored import source_of
 
 
 class MovingAverage:

@@ -21,22 +21,22 @@ from gan_zero.zero.gradients.all_reduce import Gradients
 from gan_zero.zero.gradients.overlapped import OverlappedGradients
 from gan_zero.zero.gradients.reduce_scatter import ShardedGradients
 from gan_zero.zero.layout import Slot, assign_owners, fill_buckets
+from gan_zero.zero.optim.fused_adam import OnFusedAdam
+from gan_zero.zero.optim.on_masters import OnMasters
+from gan_zero.zero.optim.on_owners import OnOwners
+from gan_zero.zero.optim.on_slices import OnSlices
+from gan_zero.zero.optim.on_wholes import OnWholes
+from gan_zero.zero.optim.presenter import Presenter
+from gan_zero.zero.optim.trial import CPU_ADAM, FUSED_ADAM, OptimizerTraits, examine, is_a
 from gan_zero.zero.optimizer import adopt, make_plain, player_of
 from gan_zero.zero.player import Player
-from gan_zero.zero.saving.optimizer_state import slice_existing
-from gan_zero.zero.saving.state_dict import Networks
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3 import placement
 from gan_zero.zero.stage3.parameter import shard_of
 from gan_zero.zero.stage3.weights import PartitionedWeights, converting, unshard
 from gan_zero.zero.state import ShardedState
-from gan_zero.zero.stepping.fused_adam import OnFusedAdam
-from gan_zero.zero.stepping.on_masters import OnMasters
-from gan_zero.zero.stepping.on_owners import OnOwners
-from gan_zero.zero.stepping.on_slices import OnSlices
-from gan_zero.zero.stepping.on_wholes import OnWholes
-from gan_zero.zero.stepping.presenter import Presenter
-from gan_zero.zero.stepping.trial import CPU_ADAM, FUSED_ADAM, OptimizerTraits, examine, is_a
+from gan_zero.zero.state_dict.modules import Networks
+from gan_zero.zero.state_dict.optimizer_state import slice_existing
 from gan_zero.zero.weights.flat_buffers import FlatWeights
 from gan_zero.zero.weights.replicated import Weights
 

@@ -13,14 +13,14 @@ from gan_zero.comm.group import Group
 from gan_zero.uncompiled import uncompiled, uncompiled_context
 from gan_zero.zero.gradients.bare_backward import BareBackwards
 from gan_zero.zero.registry import group_of
-from gan_zero.zero.saving.on_demand import OnDemand, weight_behind, with_values
-from gan_zero.zero.saving.state_dict import identity, state_dict_of
 from gan_zero.zero.stage3 import compiled
 from gan_zero.zero.stage3.coordinator import holder_of
 from gan_zero.zero.stage3.exporting import noticing_torchscript
 from gan_zero.zero.stage3.parameter import shard_of
 from gan_zero.zero.stage3.saved_tensors import SavingByReference
 from gan_zero.zero.stage3.weights import shards_of
+from gan_zero.zero.state_dict.modules import identity, state_dict_of
+from gan_zero.zero.state_dict.on_demand import OnDemand, weight_behind, with_values
 
 
 @uncompiled

@@ -13,11 +13,11 @@ from torch.optim import Optimizer
 
 from gan_zero import torch_private
 from gan_zero.uncompiled import uncompiled
+from gan_zero.zero.optim.on_slices import OnSlices, SlicedParameter
+from gan_zero.zero.optim.presenter import Presenter
+from gan_zero.zero.optim.trial import own_methods
 from gan_zero.zero.player import Player
-from gan_zero.zero.saving import optimizer_state
-from gan_zero.zero.stepping.on_slices import OnSlices, SlicedParameter
-from gan_zero.zero.stepping.presenter import Presenter
-from gan_zero.zero.stepping.trial import own_methods
+from gan_zero.zero.state_dict import optimizer_state
 
 _ATTRIBUTES = ("defaults", "param_groups", "state")  # We use these ourselves, even if a class makes them properties.
 

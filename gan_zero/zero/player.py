@@ -17,9 +17,9 @@ from gan_zero.zero.gradients.all_reduce import Gradients, Pieces
 from gan_zero.zero.layout import Slot
 from gan_zero.zero.loss_scale import LossScale, StaticLossScale
 from gan_zero.zero.observer import Observer
+from gan_zero.zero.optim.presenter import Presenter
+from gan_zero.zero.optim.trial import closure_parameter
 from gan_zero.zero.skips import Skips
-from gan_zero.zero.stepping.presenter import Presenter
-from gan_zero.zero.stepping.trial import closure_parameter
 from gan_zero.zero.weights.drift import differing, drifted, require_same_replicas
 from gan_zero.zero.weights.replicated import Weights
 

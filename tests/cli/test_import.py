@@ -426,7 +426,7 @@ def test_the_state_is_never_whole_in_memory(ranks, tmp_path):
         engine.save_checkpoint(tmp_path / "stock")
 
     def measure():
-        from gan_zero.zero.importing import convert, streaming  # noqa: F401
+        from gan_zero.zero.deepspeed.importing import convert, streaming  # noqa: F401
 
         streaming.WINDOW_BYTES = 2**22
         return extra_bytes(lambda: run_import(tmp_path / "stock", tmp_path / "ours"))

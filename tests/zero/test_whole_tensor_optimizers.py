@@ -19,8 +19,8 @@ from gan_zero.checkpoint import Reader, to_lightning
 from gan_zero.comm import collectives
 from gan_zero.memory.estimate import Estimator
 from gan_zero.zero.layout import Slot, assign_owners
+from gan_zero.zero.optim import rehearsal, trial
 from gan_zero.zero.settings import Settings
-from gan_zero.zero.stepping import rehearsal, trial
 
 CPU = torch.device("cpu")
 EXACT = {"rtol": 0, "atol": 0}

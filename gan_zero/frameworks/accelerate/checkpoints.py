@@ -22,10 +22,10 @@ from gan_zero.frameworks.accelerate.numbered_checkpoints import NumberedCheckpoi
 from gan_zero.frameworks.merged_engine import MergedEngine
 from gan_zero.patching import patched
 from gan_zero.zero.full_weights import full_state_dict
-from gan_zero.zero.saving import restore
-from gan_zero.zero.saving.on_demand import detaching_lazily
-from gan_zero.zero.saving.state_dict import identity, state_dict_of
 from gan_zero.zero.stage3.weights import shards_of
+from gan_zero.zero.state_dict import restore
+from gan_zero.zero.state_dict.modules import identity, state_dict_of
+from gan_zero.zero.state_dict.on_demand import detaching_lazily
 
 _SAVE, _LOAD = "accelerator.save_state()", "accelerator.load_state()"
 _T = TypeVar("_T")

@@ -19,10 +19,10 @@ from gan_zero.frameworks.merged_engine import MergedEngine, check_options
 from gan_zero.frameworks.scaler import Scaler, read_loss_scale
 from gan_zero.patching import patched
 from gan_zero.zero.optimizer import PlayerOptimizer
-from gan_zero.zero.saving.loaders import is_stateful
-from gan_zero.zero.saving.state_dict import state_dict_of
 from gan_zero.zero.settings import DeepSpeedConfig
 from gan_zero.zero.stage3.weights import converting
+from gan_zero.zero.state_dict.loaders import is_stateful
+from gan_zero.zero.state_dict.modules import state_dict_of
 
 if TYPE_CHECKING:
     from lightning_fabric.strategies import DDPStrategy

@@ -19,7 +19,7 @@ from torch import Tensor
 from gan_zero.frameworks.lightning.namespace import FABRIC, lightning
 from gan_zero.patching import patched
 from gan_zero.signatures import describe_change
-from gan_zero.zero.saving.loaders import WRAPPED_SAMPLER
+from gan_zero.zero.state_dict.loaders import WRAPPED_SAMPLER
 
 if TYPE_CHECKING:
     from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint

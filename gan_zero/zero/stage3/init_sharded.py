@@ -16,7 +16,6 @@ from gan_zero.comm.errors import CollectiveError
 from gan_zero.comm.group import Group
 from gan_zero.patching import patched
 from gan_zero.torch_private import own_parameters, set_own_parameters
-from gan_zero.zero.saving.on_demand import Detached
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3 import hooks
 from gan_zero.zero.stage3.coordinator import Coordinator
@@ -25,6 +24,7 @@ from gan_zero.zero.stage3.mapped_files import releasing_mapped_files
 from gan_zero.zero.stage3.parameter import ShardedParameter, shard_of
 from gan_zero.zero.stage3.shard import Shard
 from gan_zero.zero.stage3.weights import is_shardable, shards_of
+from gan_zero.zero.state_dict.on_demand import Detached
 
 
 @contextlib.contextmanager

@@ -7,8 +7,8 @@ import torch
 
 from gan_zero.frameworks.lightning import private
 from gan_zero.patching import patched
-from gan_zero.zero.saving import loaders
-from gan_zero.zero.saving.loader_position import LoaderPosition
+from gan_zero.zero.state_dict import loaders
+from gan_zero.zero.state_dict.loader_position import LoaderPosition
 
 
 class DataPosition(LoaderPosition):

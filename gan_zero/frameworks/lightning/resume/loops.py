@@ -14,7 +14,7 @@ from gan_zero.frameworks.lightning.extending import extend
 from gan_zero.frameworks.lightning.resume import signals
 from gan_zero.frameworks.lightning.resume.data_position import DataPosition
 from gan_zero.frameworks.lightning.resume.logged_values import LoggedValues
-from gan_zero.zero.saving import random_state
+from gan_zero.zero.state_dict import random_state
 
 # The places. Checkpoints hold these strings.
 BETWEEN_EPOCHS = "between epochs"

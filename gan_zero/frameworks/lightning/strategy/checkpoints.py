@@ -10,13 +10,13 @@ from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.extending import extend
 from gan_zero.frameworks.lightning.resume import loops, monitors, signals
 from gan_zero.frameworks.lightning.strategy.resuming import Resuming, fit_loop_state
-from gan_zero.zero.saving.lazy import LazyDict
-from gan_zero.zero.saving.model_entries import of_rank_0
-from gan_zero.zero.saving.on_demand import OnDemand, with_values
-from gan_zero.zero.saving.optimizer_entries import OptimizerEntries
-from gan_zero.zero.saving.snapshot import take_snapshot
-from gan_zero.zero.saving.state_dict import state_dict_of
 from gan_zero.zero.stage3.weights import coordinator_of
+from gan_zero.zero.state_dict.lazy import LazyDict
+from gan_zero.zero.state_dict.model_entries import of_rank_0
+from gan_zero.zero.state_dict.modules import state_dict_of
+from gan_zero.zero.state_dict.on_demand import OnDemand, with_values
+from gan_zero.zero.state_dict.optimizer_entries import OptimizerEntries
+from gan_zero.zero.state_dict.snapshot import take_snapshot
 
 _HYPERPARAMETER_KEYS = (
     "hyper_parameters",

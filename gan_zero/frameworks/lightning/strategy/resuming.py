@@ -13,11 +13,11 @@ from gan_zero.checkpoint.url import is_unfit, is_url
 from gan_zero.frameworks.lightning.namespace import lightning
 from gan_zero.frameworks.lightning.resume import on_stores
 from gan_zero.frameworks.lightning.strategy.base import StrategyBase
-from gan_zero.zero.saving import optimizer_loading, restore, same_checkpoint
-from gan_zero.zero.saving.contents import fingerprint
-from gan_zero.zero.saving.loading import Loading
-from gan_zero.zero.saving.state_dict import explaining_mismatch
-from gan_zero.zero.saving.stored import Handout
+from gan_zero.zero.state_dict import optimizer_loading, restore, same_checkpoint
+from gan_zero.zero.state_dict.contents import fingerprint
+from gan_zero.zero.state_dict.loading import Loading
+from gan_zero.zero.state_dict.modules import explaining_mismatch
+from gan_zero.zero.state_dict.stored import Handout
 
 
 @dataclasses.dataclass

@@ -21,8 +21,8 @@ from gan_zero.patching import patched
 from gan_zero.zero.gradients.all_reduce import Gradients, Pieces, require_dense
 from gan_zero.zero.gradients.placeholders import Consumed
 from gan_zero.zero.layout import HALF, Slot
+from gan_zero.zero.optim.trial import OptimizerTraits
 from gan_zero.zero.settings import Settings
-from gan_zero.zero.stepping.trial import OptimizerTraits
 from gan_zero.zero.weights.replicated import Weights
 
 

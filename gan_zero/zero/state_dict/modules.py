@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from gan_zero import torch_private
 from gan_zero.checkpoint import CheckpointError
 from gan_zero.zero.gradients.placeholders import Placeholder
-from gan_zero.zero.saving.contents import is_dense
-from gan_zero.zero.saving.on_demand import detaching_lazily, weight_behind
 from gan_zero.zero.stage3.parameter import ShardedParameter, raw_data, shard_of
+from gan_zero.zero.state_dict.contents import is_dense
+from gan_zero.zero.state_dict.on_demand import detaching_lazily, weight_behind
 
 _LISTED = 20
 _LINE_CHARACTERS = 1000

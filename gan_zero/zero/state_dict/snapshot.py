@@ -8,13 +8,13 @@ import torch
 
 from gan_zero.checkpoint import Snapshot, ema_key
 from gan_zero.zero.layout import Slot
+from gan_zero.zero.optim.trial import class_name
 from gan_zero.zero.player import Player
-from gan_zero.zero.saving import random_state
-from gan_zero.zero.saving.adapters import as_saved, find_adapters
-from gan_zero.zero.saving.model_entries import add_model
-from gan_zero.zero.saving.optimizer_entries import OptimizerEntries, outline
 from gan_zero.zero.state import AveragedWeights, ShardedState
-from gan_zero.zero.stepping.trial import class_name
+from gan_zero.zero.state_dict import random_state
+from gan_zero.zero.state_dict.adapters import as_saved, find_adapters
+from gan_zero.zero.state_dict.model_entries import add_model
+from gan_zero.zero.state_dict.optimizer_entries import OptimizerEntries, outline
 
 
 def take_snapshot(

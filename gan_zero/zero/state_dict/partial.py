@@ -5,9 +5,9 @@ from typing import Any
 
 from gan_zero.checkpoint import CheckpointError, Reader
 from gan_zero.zero.player import Player
-from gan_zero.zero.saving import optimizer_loading, optimizer_state
-from gan_zero.zero.saving.optimizer_entries import outline
 from gan_zero.zero.state import ShardedState
+from gan_zero.zero.state_dict import optimizer_loading, optimizer_state
+from gan_zero.zero.state_dict.optimizer_entries import outline
 
 
 def players_fit(state: ShardedState, reader: Reader) -> bool:

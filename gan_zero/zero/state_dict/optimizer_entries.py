@@ -14,11 +14,11 @@ from torch import Tensor
 from gan_zero import torch_private
 from gan_zero.checkpoint import Deferred, Piece, optimizer_key
 from gan_zero.zero.layout import Slot
+from gan_zero.zero.optim.slices import Slice
 from gan_zero.zero.player import Player
-from gan_zero.zero.saving import optimizer_state
-from gan_zero.zero.saving.model_entries import flat, pieces_of
-from gan_zero.zero.saving.on_demand import with_values
-from gan_zero.zero.stepping.slices import Slice
+from gan_zero.zero.state_dict import optimizer_state
+from gan_zero.zero.state_dict.model_entries import flat, pieces_of
+from gan_zero.zero.state_dict.on_demand import with_values
 
 
 class OptimizerEntries:

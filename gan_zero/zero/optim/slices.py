@@ -13,7 +13,7 @@ from torch import Tensor
 from gan_zero import torch_private
 from gan_zero.torch_private import tree_leaves, tree_map_only
 from gan_zero.zero.layout import Slot
-from gan_zero.zero.stepping import operators
+from gan_zero.zero.optim import operators
 
 
 class Owner(Protocol):

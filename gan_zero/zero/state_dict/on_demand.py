@@ -17,13 +17,13 @@ from gan_zero.comm.group import Group
 from gan_zero.comm.interception import before_collectives
 from gan_zero.patching import patched
 from gan_zero.zero.gradients.placeholders import Placeholder
-from gan_zero.zero.saving.contents import tensors_in
-from gan_zero.zero.saving.lazy import Lazy, LazyDict
+from gan_zero.zero.optim.slices import Slice
 from gan_zero.zero.stage3.coordinator import Coordinator, holder_of
 from gan_zero.zero.stage3.parameter import ShardedParameter, shard_of
 from gan_zero.zero.stage3.shard import Shard
 from gan_zero.zero.stage3.weights import shards_of
-from gan_zero.zero.stepping.slices import Slice
+from gan_zero.zero.state_dict.contents import tensors_in
+from gan_zero.zero.state_dict.lazy import Lazy, LazyDict
 
 _ASKING = "gathering what the saving or loading code reads"
 _Partial = Placeholder | ShardedParameter | Slice

@@ -16,7 +16,7 @@ from gan_zero.checkpoint.adapter import Adapter, choose_adapter, write_adapter
 from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.full_weights import copy_to_host
 from gan_zero.zero.registry import group_of
-from gan_zero.zero.saving.on_demand import OnDemand, detaching_lazily
+from gan_zero.zero.state_dict.on_demand import OnDemand, detaching_lazily
 
 
 @uncompiled

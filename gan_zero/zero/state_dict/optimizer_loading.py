@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gan_zero.checkpoint import HOOKED_OPTIMIZERS, CheckpointError, Reader
+from gan_zero.zero.optim.trial import class_name
 from gan_zero.zero.player import Player
-from gan_zero.zero.saving import optimizer_state
-from gan_zero.zero.saving.optimizer_entries import outline
-from gan_zero.zero.saving.stored import fingerprint_of_stored
 from gan_zero.zero.state import ShardedState
-from gan_zero.zero.stepping.trial import class_name
+from gan_zero.zero.state_dict import optimizer_state
+from gan_zero.zero.state_dict.optimizer_entries import outline
+from gan_zero.zero.state_dict.stored import fingerprint_of_stored
 
 SCHEDULER_PLAYERS = "lr_scheduler_players"  # In an imported checkpoint: whose each of the `lr_schedulers` is.
 _LISTED = 20

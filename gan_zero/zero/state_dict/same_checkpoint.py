@@ -10,7 +10,7 @@ import torch
 from gan_zero.checkpoint import CheckpointError
 from gan_zero.comm.errors import by_text
 from gan_zero.comm.group import Group
-from gan_zero.zero.saving.contents import fingerprint
+from gan_zero.zero.state_dict.contents import fingerprint
 
 _LISTED = 4
 _COMPARED = ("state_dict", "optimizer_states", "global_step", "epoch")

@@ -15,12 +15,12 @@ from gan_zero import torch_private
 from gan_zero.checkpoint import CheckpointError, Deferred, Piece, Snapshot, buffer_key, weight_key
 from gan_zero.comm.group import Group
 from gan_zero.zero.layout import Slot
-from gan_zero.zero.saving import frozen
-from gan_zero.zero.saving.contents import digest, fingerprint, is_dense
-from gan_zero.zero.saving.on_demand import OnDemand, weight_behind, with_values
-from gan_zero.zero.saving.state_dict import identity
 from gan_zero.zero.stage3.parameter import shard_of
 from gan_zero.zero.state import ShardedState
+from gan_zero.zero.state_dict import frozen
+from gan_zero.zero.state_dict.contents import digest, fingerprint, is_dense
+from gan_zero.zero.state_dict.modules import identity
+from gan_zero.zero.state_dict.on_demand import OnDemand, weight_behind, with_values
 from gan_zero.zero.weights.drift import differing
 
 

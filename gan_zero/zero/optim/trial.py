@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gan_zero import torch_private
-from gan_zero.zero.saving import random_state
-from gan_zero.zero.stepping import operators
+from gan_zero.zero.optim import operators
+from gan_zero.zero.state_dict import random_state
 
 _TORCH = ("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
 # Known to be elementwise. DeepSpeed's are here by name, as their kernels are no operators and so can't be judged.

@@ -8,7 +8,7 @@ from typing import Any
 
 from gan_zero.zero.gradients.all_reduce import Pieces
 from gan_zero.zero.layout import Slot
-from gan_zero.zero.stepping.on_masters import OnMasters
+from gan_zero.zero.optim.on_masters import OnMasters
 
 
 class OnFusedAdam(OnMasters):

@@ -13,10 +13,10 @@ from gan_zero.checkpoint import HOOKED_OPTIMIZERS, CheckpointError, Reader, opti
 from gan_zero.checkpoint.plain import listed
 from gan_zero.comm.group import Group
 from gan_zero.zero.player import Player
-from gan_zero.zero.saving import loader_position, loaders, optimizer_loading, partial, random_state
-from gan_zero.zero.saving.loading import Loading
-from gan_zero.zero.saving.stored import Handout, fingerprint_of_stored
 from gan_zero.zero.state import ShardedState
+from gan_zero.zero.state_dict import loader_position, loaders, optimizer_loading, partial, random_state
+from gan_zero.zero.state_dict.loading import Loading
+from gan_zero.zero.state_dict.stored import Handout, fingerprint_of_stored
 
 
 def restore_snapshot(

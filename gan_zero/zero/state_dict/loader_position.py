@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gan_zero.zero.saving import loaders, random_state
+from gan_zero.zero.state_dict import loaders, random_state
 
 
 class LoaderPosition:

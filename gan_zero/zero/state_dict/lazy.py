@@ -9,8 +9,8 @@ from torch import Tensor
 
 from gan_zero import torch_private
 from gan_zero.zero.gradients.placeholders import Placeholder
-from gan_zero.zero.saving.contents import fingerprint
 from gan_zero.zero.stage3.parameter import CONVERSIONS, WITHOUT_VALUES
+from gan_zero.zero.state_dict.contents import fingerprint
 
 _USES_OF_A_DICT = (
     "__contains__", "__delitem__", "__eq__", "__getitem__", "__ior__", "__iter__", "__len__", "__ne__", "__or__",

@@ -14,9 +14,9 @@ from gan_zero.torch_private import tree_leaves, tree_map_only
 from gan_zero.zero.gradients.all_reduce import Gradients, Pieces
 from gan_zero.zero.gradients.placeholders import Consumed
 from gan_zero.zero.layout import Slot
-from gan_zero.zero.saving.stored import source_of
-from gan_zero.zero.stepping.presenter import Presenter, as_gradient_of
-from gan_zero.zero.stepping.slices import Elements, Slice, cannot
+from gan_zero.zero.optim.presenter import Presenter, as_gradient_of
+from gan_zero.zero.optim.slices import Elements, Slice, cannot
+from gan_zero.zero.state_dict.stored import source_of
 from gan_zero.zero.weights.replicated import Weights
 
 

@@ -16,10 +16,10 @@ from torch.optim import Optimizer
 from gan_zero import torch_private
 from gan_zero.patching import patched
 from gan_zero.zero.layout import HALF, Slot
+from gan_zero.zero.optim.presenter import Presenter
+from gan_zero.zero.optim.slices import Elements, Slice
 from gan_zero.zero.player import Player
-from gan_zero.zero.saving.stored import Stored, source_of
-from gan_zero.zero.stepping.presenter import Presenter
-from gan_zero.zero.stepping.slices import Elements, Slice
+from gan_zero.zero.state_dict.stored import Stored, source_of
 from gan_zero.zero.weights.drift import checksums_in
 from gan_zero.zero.weights.replicated import Source, fill
 

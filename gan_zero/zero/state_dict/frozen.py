@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from gan_zero import torch_private
 from gan_zero.checkpoint import CheckpointError
 from gan_zero.zero.layout import Slot
-from gan_zero.zero.saving.contents import digest, is_dense
-from gan_zero.zero.saving.lazy import Lazy
 from gan_zero.zero.stage3.parameter import shard_of
 from gan_zero.zero.state import ShardedState
+from gan_zero.zero.state_dict.contents import digest, is_dense
+from gan_zero.zero.state_dict.lazy import Lazy
 
 _ELEMENTS_AT_ONCE = 2**20
 _MULTIPLIER, _MODULUS = 0x2545F4914F6CDD1D, 2**64

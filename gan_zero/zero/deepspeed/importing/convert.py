@@ -7,11 +7,11 @@ from typing import Any
 from gan_zero.checkpoint import Snapshot, Writer, buffer_key, optimizer_key, weight_key
 from gan_zero.checkpoint.plain import byte_bar
 from gan_zero.comm.group import Group
+from gan_zero.zero.deepspeed.importing.players import ImportedPlayer
+from gan_zero.zero.deepspeed.importing.streaming import compare_weights, pieces_of
 from gan_zero.zero.deepspeed.stock_checkpoint import Scattered, StockCheckpoint
-from gan_zero.zero.importing.players import ImportedPlayer
-from gan_zero.zero.importing.streaming import compare_weights, pieces_of
 from gan_zero.zero.loss_scale import LossScale
-from gan_zero.zero.saving.optimizer_loading import SCHEDULER_PLAYERS
+from gan_zero.zero.state_dict.optimizer_loading import SCHEDULER_PLAYERS
 
 
 def convert(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gan_zero.zero.gradients.all_reduce import Gradients, Pieces
 from gan_zero.zero.layout import Slot
-from gan_zero.zero.stepping.presenter import Presenter, as_gradient_of
+from gan_zero.zero.optim.presenter import Presenter, as_gradient_of
 from gan_zero.zero.weights.replicated import Weights
 
 

@@ -15,9 +15,9 @@ from torch import Tensor
 from gan_zero import torch_private
 from gan_zero.checkpoint import Reader, TensorInfo, buffer_key, weight_key
 from gan_zero.comm.group import Group
-from gan_zero.zero.saving.contents import digest, fingerprint, is_dense
-from gan_zero.zero.saving.frozen import LeftOut
-from gan_zero.zero.saving.lazy import Lazy
+from gan_zero.zero.state_dict.contents import digest, fingerprint, is_dense
+from gan_zero.zero.state_dict.frozen import LeftOut
+from gan_zero.zero.state_dict.lazy import Lazy
 from gan_zero.zero.weights.replicated import Source
 
 _CPU = torch.device("cpu")

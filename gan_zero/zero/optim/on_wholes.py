@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from gan_zero.zero.gradients.all_reduce import Pieces
 from gan_zero.zero.layout import HALF, Slot, mask_of
+from gan_zero.zero.optim.presenter import Presenter
 from gan_zero.zero.stage3.parameter import raw_data, set_data, shard_of
-from gan_zero.zero.stepping.presenter import Presenter
 
 
 class OnWholes(Presenter):

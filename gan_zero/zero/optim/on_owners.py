@@ -20,11 +20,11 @@ from gan_zero.text import readable_size
 from gan_zero.torch_private import tree_leaves, tree_map_only
 from gan_zero.zero.gradients.all_reduce import Gradients, Pieces
 from gan_zero.zero.layout import Slot, mask_of
-from gan_zero.zero.saving.lazy import LazyDict
+from gan_zero.zero.optim.exchange import Exchange, of_own_shards
+from gan_zero.zero.optim.on_wholes import OnWholes, holding
+from gan_zero.zero.optim.rehearsal import PER_PARAMETER, Rehearsal, is_scalar, shared_state
 from gan_zero.zero.stage3.parameter import raw_data
-from gan_zero.zero.stepping.exchange import Exchange, of_own_shards
-from gan_zero.zero.stepping.on_wholes import OnWholes, holding
-from gan_zero.zero.stepping.rehearsal import PER_PARAMETER, Rehearsal, is_scalar, shared_state
+from gan_zero.zero.state_dict.lazy import LazyDict
 from gan_zero.zero.weights.replicated import Weights
 
 

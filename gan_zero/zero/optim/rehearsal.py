@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 
 from gan_zero import torch_private
 from gan_zero.zero.layout import widened
-from gan_zero.zero.saving import random_state
-from gan_zero.zero.saving.contents import fingerprint
-from gan_zero.zero.stepping import trial
+from gan_zero.zero.optim import trial
+from gan_zero.zero.state_dict import random_state
+from gan_zero.zero.state_dict.contents import fingerprint
 
 PER_PARAMETER = ("params", "param_names")  # The keys of a group that hold a list, with an item for each parameter.
 # The longest side of a stand-in. Some optimizers treat large tensors differently, so those are tried too, at the start.

@@ -22,16 +22,16 @@ from gan_zero.comm.group import Group
 from gan_zero.patching import patched
 from gan_zero.zero.gradients.placeholders import Placeholder
 from gan_zero.zero.layout import Slot
-from gan_zero.zero.saving import frozen
-from gan_zero.zero.saving.contents import fingerprint, is_dense
-from gan_zero.zero.saving.lazy import Lazy
-from gan_zero.zero.saving.on_demand import OnDemand, detaching_lazily, weight_behind
-from gan_zero.zero.saving.state_dict import identity
-from gan_zero.zero.saving.stored import Stored, origin_of, source_of
 from gan_zero.zero.stage3.coordinator import holder_of
 from gan_zero.zero.stage3.parameter import WITHOUT_VALUES, shard_of
 from gan_zero.zero.stage3.weights import shards_of
 from gan_zero.zero.state import ShardedState
+from gan_zero.zero.state_dict import frozen
+from gan_zero.zero.state_dict.contents import fingerprint, is_dense
+from gan_zero.zero.state_dict.lazy import Lazy
+from gan_zero.zero.state_dict.modules import identity
+from gan_zero.zero.state_dict.on_demand import OnDemand, detaching_lazily, weight_behind
+from gan_zero.zero.state_dict.stored import Stored, origin_of, source_of
 from gan_zero.zero.weights.replicated import fill
 
 _SET_DATA = torch_private.data_property.__set__
