@@ -105,7 +105,7 @@ class GANZero:
         frozen.note_start(state)
         registry.register(state)
         reference = weakref.ref(state)
-        state.group.guard(lambda: (alive := reference()) is not None and not alive.closed)
+        state.group.exit_on_silence(lambda: (alive := reference()) is not None and not alive.closed)
 
     @staticmethod
     @contextlib.contextmanager

@@ -158,7 +158,7 @@ class Group:
             twin.background = self.connect().background()
         return twin
 
-    def on_parting(self, method: Callable[[], None]) -> None:
+    def on_desync(self, method: Callable[[], None]) -> None:
         """Have a method, held weakly, called before the error that says that the ranks are out of step."""
         if self.size > 1:
             trace = self.connect().main.trace
@@ -170,12 +170,12 @@ class Group:
         """Collective on the first call in a process group of several ranks. From then on a lost rank is noticed."""
         return Connection.of(self.process_group, what, timeout)
 
-    def guard(self, is_training: Callable[[], bool]) -> None:
+    def exit_on_silence(self, is_training: Callable[[], bool]) -> None:
         """While `is_training()`, end this process if another has been silent for somewhat over a timeout given."""
         if self.size > 1:
-            self.connect().liveness.guard(is_training, self.timeout)
+            self.connect().liveness.exit_on_silence(is_training, self.timeout)
 
-    def leave_words(self, error: BaseException) -> None:
+    def report_failure(self, error: BaseException) -> None:
         """This error has ended the run: ranks that wait for this one will quote it, and give up. Never collective."""
         if (connection := self._existing()) is not None:
             connection.liveness.deadlocks.stop(error)
@@ -192,7 +192,7 @@ class Group:
         if (connection := self._existing()) is None:
             return contextlib.nullcontext()
         if (error := connection.liveness.deadlocks.activity.error_in_flight()) is not None:
-            self.leave_words(error)
+            self.report_failure(error)
         return connection.liveness.draining()
 
     def _existing(self) -> Connection | None:

@@ -80,7 +80,7 @@ class Liveness:
 
     # What the rest of `comm` asks.
 
-    def guard(self, is_training: Callable[[], bool], timeout: float) -> None:
+    def exit_on_silence(self, is_training: Callable[[], bool], timeout: float) -> None:
         self._guard = (is_training, timeout + _GRACE_SECONDS) if math.isfinite(timeout) else None
         self._watched_since = self._clock
 

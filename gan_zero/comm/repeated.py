@@ -55,10 +55,10 @@ class Repeated:
         with agreement.trace.starting(step):
             yield step.key, followed is None
 
-    def end_backward(self, *, has_strayed: bool) -> None:
-        """On every rank. After one that `has_strayed`, the next that begins like it is negotiated afresh."""
+    def end_backward(self, *, was_mispredicted: bool) -> None:
+        """On every rank. After one that `was_mispredicted`, the next that begins like it is negotiated afresh."""
         if self._group.size > 1:
-            self._group.connect().main.trace.end_backward(has_strayed=has_strayed)
+            self._group.connect().main.trace.end_backward(was_mispredicted=was_mispredicted)
 
     @contextlib.contextmanager
     def waiting(self, what: str) -> Iterator[None]:

@@ -95,9 +95,9 @@ class Trace:
             self._earlier_path = self._path or self._earlier_path
             self._path, self._last, self._has_failed = 0, None, False
 
-    def end_backward(self, *, has_strayed: bool) -> None:
-        """On every rank. `has_strayed` if the reductions that were expected were not the ones that it needed."""
-        for clue in self._learnt if has_strayed else ():
+    def end_backward(self, *, was_mispredicted: bool) -> None:
+        """On every rank. `was_mispredicted` if the reductions that were expected were not the ones that it needed."""
+        for clue in self._learnt if was_mispredicted else ():
             self._next.pop(clue, None)
         self._learnt = []
         self.agreed(ends_pass=True)

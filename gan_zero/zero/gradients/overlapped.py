@@ -145,7 +145,7 @@ class OverlappedGradients(ShardedGradients):
         if not is_agreed:
             self._has_strayed |= chosen != self._chosen(buckets) or any(b.mask & self._unreduced for b in chosen)
         if not union & _RUNNING:
-            self._reductions.end_backward(has_strayed=bool(union & _STRAYED))
+            self._reductions.end_backward(was_mispredicted=bool(union & _STRAYED))
         return bool(union & _RUNNING)
 
     def _chosen(self, buckets: int) -> list[Bucket]:

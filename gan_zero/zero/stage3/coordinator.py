@@ -46,7 +46,7 @@ class Coordinator:
         self._in_use: set[Shard] = set()  # What the latest use and its prefetch asked for.
         self._prefetched: frozenset[int] = frozenset()
         self.forget_traces()
-        group.on_parting(self._forget_pass)
+        group.on_desync(self._forget_pass)
 
     def add(self, param: nn.Parameter, name: str, *, offloaded: bool) -> Shard:
         """Collective: shard a plain parameter, with rank 0's values."""

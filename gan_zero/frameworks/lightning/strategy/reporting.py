@@ -62,7 +62,7 @@ class Reporting(StrategyBase):
         else:
             where = f"outside the phases, in Lightning's {stage.value if stage else 'main'} loop"
         explain(exception, where, self.settings, self.root_device, sharded, activations=False)
-        self.group.leave_words(exception)
+        self.group.report_failure(exception)
 
     def _print_report(self) -> None:
         self._report_within = None
