@@ -38,7 +38,7 @@ from gan_zero.zero.state_dict.modules import load_into, state_dict_of
 from gan_zero.zero.state_dict.on_demand import OnDemand, with_values
 from gan_zero.zero.state_dict.optimizer_entries import OptimizerEntries
 from gan_zero.zero.state_dict.snapshot import take_snapshot
-from gan_zero.zero.state_dict.stored import Handout
+from gan_zero.zero.state_dict.stored import StoredTensors
 
 
 class GANZero:
@@ -255,7 +255,7 @@ class GANZero:
                 loaders.require_stateful(loader)
             reader = Reader(path, weights_only=weights_only)
         same_checkpoint.require_same(state.group, path, reader.fingerprint)
-        handout = Handout()
+        handout = StoredTensors()
         with restore.loading_model(state.model, state.group, state) as loading:
             extra = reader.state("extra") if "extra" in reader.sections else None
             loading.strict = strict

@@ -22,7 +22,7 @@ from gan_zero.zero.state_dict.modules import explaining_mismatch
 from gan_zero.zero.state_dict.on_demand import OnDemand, with_values
 from gan_zero.zero.state_dict.optimizer_entries import OptimizerEntries
 from gan_zero.zero.state_dict.snapshot import take_snapshot
-from gan_zero.zero.state_dict.stored import Handout
+from gan_zero.zero.state_dict.stored import StoredTensors
 
 
 @dataclasses.dataclass
@@ -57,7 +57,7 @@ def save(
 class Checkpoint:
     """One that is open on every rank. The tensors of `networks` and `optimizers` are still on disk."""
 
-    def __init__(self, engine: MergedEngine, reader: Reader, handout: Handout) -> None:
+    def __init__(self, engine: MergedEngine, reader: Reader, handout: StoredTensors) -> None:
         self._engine, self.reader = engine, reader
         self._players = reader.state("players") if "players" in reader.sections else {}
         states = optimizer_states(reader, functools.partial(handout.tensor, reader)).get("optimizer_states", [])
@@ -117,7 +117,7 @@ def opened(engine: MergedEngine, path: PathLike, what: str, *, weights_only: boo
     """Collective. Tensors that anything still holds at the end are read whole."""
     if engine.state is not None:
         state_of(engine.begin_training()).follow()
-    group, handout = engine.group, Handout()
+    group, handout = engine.group, StoredTensors()
     with group.together(what):
         checkpoint = Checkpoint(engine, Reader(path, weights_only=weights_only), handout)
     same_checkpoint.require_same(group, path, checkpoint.reader.fingerprint)

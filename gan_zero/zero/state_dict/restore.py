@@ -16,13 +16,13 @@ from gan_zero.zero.player import Player
 from gan_zero.zero.state import ShardedState
 from gan_zero.zero.state_dict import loader_position, loaders, optimizer_loading, partial, random_state
 from gan_zero.zero.state_dict.loading import Loading
-from gan_zero.zero.state_dict.stored import Handout, fingerprint_of_stored
+from gan_zero.zero.state_dict.stored import StoredTensors, fingerprint_of_stored
 
 
 def restore_snapshot(
     state: ShardedState,
     reader: Reader,
-    handout: Handout,
+    handout: StoredTensors,
     hooked: Sequence[Any] | None = None,
     *,
     weights_only: bool = False,
@@ -47,7 +47,7 @@ def restore_snapshot(
             state.shared_scale.restore(reader.state("loss_scale"))
 
 
-def restore_what_fits(state: ShardedState, reader: Reader, handout: Handout) -> list[str]:
+def restore_what_fits(state: ShardedState, reader: Reader, handout: StoredTensors) -> list[str]:
     """Collective: `restore_snapshot` for other optimizers than were saved. Returns what did not fit, as sentences."""
     players = reader.state("players") if "players" in reader.sections else {}
     faults = [f'Unexpected player "{name}".' for name in players if name not in state.players]

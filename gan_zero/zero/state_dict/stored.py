@@ -29,7 +29,7 @@ class Stored(Lazy):
     key: str
     source: Source
     per_rank: bool  # Whether each rank has one of its own.
-    handout: "Handout | None" = None
+    handout: "StoredTensors | None" = None
     _digest = ""
 
     @classmethod
@@ -66,7 +66,7 @@ class Stored(Lazy):
         return self.handout.add(self.unread())
 
 
-class Handout:
+class StoredTensors:
     """The stored tensors that one load gives to the user's code."""
 
     def __init__(self) -> None:

@@ -17,14 +17,14 @@ from gan_zero.zero.state_dict import optimizer_loading, restore, same_checkpoint
 from gan_zero.zero.state_dict.contents import fingerprint
 from gan_zero.zero.state_dict.loading import Loading
 from gan_zero.zero.state_dict.modules import explaining_mismatch
-from gan_zero.zero.state_dict.stored import Handout
+from gan_zero.zero.state_dict.stored import StoredTensors
 
 
 @dataclasses.dataclass
 class _Opened:
     """The checkpoint that is being loaded, as it was before the hooks."""
 
-    handout: Handout
+    handout: StoredTensors
     reader: storage.Reader | None = None  # `None` for an ordinary file.
     keys: frozenset[str] = frozenset()
     callbacks: frozenset[str] = frozenset()
@@ -64,7 +64,7 @@ class Resuming(StrategyBase):
         if self._zero is not None:
             self.sharded.writer.wait()
         self._own_paths |= {os.path.abspath(checkpoint_path)}
-        self._opened = opened = _Opened(Handout())
+        self._opened = opened = _Opened(StoredTensors())
         with self.group.together("opening a checkpoint", error_type=storage.CheckpointError):
             if self._is_for_lightning(checkpoint_path):
                 checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
