@@ -33,7 +33,7 @@ from gan_zero.zero.player import Player
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3 import placement
 from gan_zero.zero.stage3.parameter import shard_of
-from gan_zero.zero.stage3.weights import PartitionedWeights, converting, unshard
+from gan_zero.zero.stage3.weights import PartitionedWeights, converting, unshard_model
 from gan_zero.zero.state import ShardedState
 from gan_zero.zero.state_dict.modules import Networks
 from gan_zero.zero.state_dict.optimizer_state import slice_existing
@@ -111,7 +111,7 @@ def _follow(state: ShardedState) -> None:
 def _place(model: nn.Module, settings: Settings, device: torch.device) -> None:
     """At stage 3 the parameters go to the device later, one at a time, as they are partitioned."""
     if settings.stage < 3:
-        unshard(model)
+        unshard_model(model)
         model.to(device)
     if (dtype := settings.weight_dtype) is not None:
         with converting(model):

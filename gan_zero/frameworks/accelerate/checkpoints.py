@@ -43,7 +43,7 @@ class Checkpointing(accelerate.Accelerator):
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
         """If it takes a gather, only the main process gets the weights, unless each node is to save them."""
-        if not self._is_in_hook and any(not shard.pins for shard in shards_of(model.parameters())):
+        if not self._is_in_hook and any(not shard.is_pinned for shard in shards_of(model.parameters())):
             self._engine.group.meet("accelerator.get_state_dict(model) or save_model")
             if not self.project_configuration.save_on_each_node:
                 return full_state_dict(model)

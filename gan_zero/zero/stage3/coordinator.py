@@ -219,6 +219,9 @@ class Coordinator:
             self._lent.discard(shard)
             self.pin([shard])
 
+    def read(self, shard: Shard) -> Tensor:
+        return self.lend(shard)
+
     def lend(self, shard: Shard) -> Tensor:
         """Collective, unless it is lent already: a new tensor on the whole values. Edits through it are kept."""
         require_not_exporting()

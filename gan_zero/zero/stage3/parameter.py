@@ -6,7 +6,7 @@ outside the module's forward can see that NaN, and no edit is lost.
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -40,6 +40,39 @@ WITHOUT_VALUES: set[Any] = {
     torch.empty_like, torch.zeros_like, torch.ones_like, torch.full_like, torch.rand_like, torch.randn_like,
 }  # fmt: skip
 CONVERSIONS: set[Any] = {Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.float, Tensor.bfloat16, Tensor.half, Tensor.double}
+
+
+_detach_hooks: list[Callable[[nn.Parameter], Tensor]] = []
+_assignment_hooks: list[Callable[[nn.Parameter], None]] = []
+
+
+@contextlib.contextmanager
+def on_detach(hook: Callable[[nn.Parameter], Tensor]) -> Iterator[None]:
+    """A context in which `param.detach()` of a resharded parameter returns `hook(param)`, and gathers nothing."""
+    _detach_hooks.append(hook)
+    try:
+        yield
+    finally:
+        _detach_hooks.pop()
+
+
+@contextlib.contextmanager
+def before_assignment(hook: Callable[[nn.Parameter], None]) -> Iterator[None]:
+    """A context in which `param.data = values` first calls `hook(param)`, while the old values can still be read."""
+    _assignment_hooks.append(hook)
+    try:
+        yield
+    finally:
+        _assignment_hooks.pop()
+
+
+def _assign(param: nn.Parameter, values: Tensor) -> None:
+    """Serve `param.data = values`."""
+    if values is not param:  # `module.to` assigns what it did not convert.
+        values = values.detach()
+        for hook in _assignment_hooks:
+            hook(param)
+        param.__dict__[SHARD].owner.replace(param.__dict__[SHARD], values)
 
 
 def shard_of(param: Tensor) -> Shard | None:
@@ -150,6 +183,10 @@ class ShardedParameter(_Partitioned):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return nn.Parameter, (_borrow(self), self.requires_grad)
 
+    @uncompiled
+    def detach(self) -> Tensor:
+        return _detach_hooks[-1](self) if _detach_hooks else super().detach()
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Sharded parameter of shape {tuple(self.shape)}; see its values inside `gan_zero.gathered(module)`"
 
@@ -163,8 +200,7 @@ class ShardedParameter(_Partitioned):
     @data.setter
     @uncompiled
     def data(self, value: Tensor) -> None:
-        if value is not self:  # `module.to` assigns what it did not convert.
-            self.__dict__[SHARD].owner.replace(self.__dict__[SHARD], value.detach())
+        _assign(self, value)
 
 
 class BoundParameter(_Partitioned):
@@ -180,8 +216,7 @@ class BoundParameter(_Partitioned):
     @data.setter
     @uncompiled
     def data(self, value: Tensor) -> None:
-        if value is not self:
-            self.__dict__[SHARD].owner.replace(self.__dict__[SHARD], value.detach())
+        _assign(self, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         if id(self) not in memo:

@@ -20,6 +20,8 @@ class Owner(Protocol):
 
     def find(self, tensor: Tensor) -> "Shard | None": ...
 
+    def read(self, shard: "Shard") -> Tensor: ...
+
     def lend(self, shard: "Shard") -> Tensor: ...
 
     def lend_to_forward(self, shard: "Shard") -> Tensor: ...
@@ -59,6 +61,10 @@ class Shard:
     updates: int = 0
     uses: int = 0  # How often it was needed while it was not pinned.
     stepped: Tensor | None = None  # The view of the partition that its player updates.
+
+    @property
+    def is_pinned(self) -> bool:
+        return bool(self.pins)
 
     @property
     def owned(self) -> Tensor:

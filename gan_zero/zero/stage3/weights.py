@@ -69,7 +69,7 @@ def converting(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def unshard(model: nn.Module) -> None:
+def unshard_model(model: nn.Module) -> None:
     """Collective: make a sharded model plain again, as a lower stage needs it."""
     if (coordinator := _unite(model)) is not None:
         coordinator.configure(coordinator.settings, coordinator.device, shards := shards_of(model.parameters()))
@@ -226,7 +226,7 @@ class PartitionedWeights(Weights):
     def release(self) -> None:
         """One rank has nothing to gain from a sharded model, so it gets a plain one back."""
         if self._coordinator.group.size == 1 and not any(slot.offloaded for slot in self._shards):
-            unshard(self._model)
+            unshard_model(self._model)
             for slot in self._shards:
                 slot.master = None if slot.master is slot.weight else slot.master
                 slot.weight = None

@@ -19,7 +19,7 @@ from gan_zero.patching import patched
 from gan_zero.zero.gradients.placeholders import Placeholder
 from gan_zero.zero.optim.slices import Slice
 from gan_zero.zero.stage3.coordinator import Coordinator, holder_of
-from gan_zero.zero.stage3.parameter import ShardedParameter, shard_of
+from gan_zero.zero.stage3.parameter import ShardedParameter, before_assignment, on_detach, shard_of
 from gan_zero.zero.stage3.shard import Shard
 from gan_zero.zero.stage3.weights import shards_of
 from gan_zero.zero.state_dict.contents import tensors_in
@@ -47,7 +47,7 @@ class Detached(Lazy):
             return self.loaded
         if (shard := shard_of(self.param)) is None:
             return self.param.detach()
-        return shard.whole.detach() if shard.pins and shard.whole is not None else shard.owner.lend(shard)
+        return shard.whole.detach() if shard.is_pinned and shard.whole is not None else shard.owner.read(shard)
 
     @property
     def data(self) -> Tensor:
@@ -65,7 +65,14 @@ class Detached(Lazy):
 
 def detaching_lazily() -> contextlib.AbstractContextManager[None]:
     """A context in which `state_dict` gathers nothing."""
-    return patched(ShardedParameter, detach=lambda param: Detached.of(param))
+    return on_detach(Detached.of)
+
+
+def keep_old_values(param: nn.Parameter) -> None:
+    """Before `param.data = values`, give the old values to what was detached earlier."""
+    for detached in list(Detached.alive.values()):
+        if detached.param is param:
+            detached.loaded = detached.values_or_raise()
 
 
 def weight_behind(value: Any) -> Any:
@@ -111,8 +118,8 @@ class OnDemand:
             for holder in {holder_of(shard) for shard in self._shards}:
                 self._gathers |= {(holder, "lend"): holder.lend, (holder, "fetch"): holder.fetch}
                 asking = {way: functools.partial(self._ask_for_weight, way) for way in ("lend", "fetch")}
-                replace, use = functools.partial(_replace, holder.replace), functools.partial(self._use, holder.use)
-                stack.enter_context(patched(holder, **asking, replace=replace, use=use))
+                stack.enter_context(patched(holder, **asking, use=functools.partial(self._use, holder.use)))
+            stack.enter_context(before_assignment(keep_old_values))
             if self._shards or self._whole_state:
                 stack.enter_context(before_collectives(self._group, self._serve))
             yield
@@ -152,11 +159,3 @@ class OnDemand:
         self._before_gather()
         shard = self._shards[which]
         return self._gathers[holder_of(shard), way](shard)
-
-
-def _replace(replace: Callable[[Shard, Tensor], None], shard: Shard, values: Tensor) -> None:
-    """After `param.data = values`, what was detached earlier keeps the old values."""
-    for detached in list(Detached.alive.values()):
-        if detached.param is shard.param:
-            detached.loaded = detached.values_or_raise()
-    replace(shard, values)
