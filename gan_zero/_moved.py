@@ -23,7 +23,7 @@ MOVED: dict[str, dict[str, str]] = {
     "zero.averaging": dict.fromkeys(("Average", "_Shadow"), "training.average"),  # In an `EMA` that has trained.
     "zero.core": {"GANZero": "core"},
     "zero.usage": {},
-    "zero.usage.census": {"Account": "memory.census"},
+    "zero.usage.census": {"Account": "memory.accounting"},
     "zero.weights.hooks": dict.fromkeys(("_enter", "_leave"), "zero.stage3.hooks"),  # On a copy of a sharded module.
 }
 

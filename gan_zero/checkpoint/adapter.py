@@ -7,7 +7,7 @@ from typing import TypedDict
 
 from torch import Tensor
 
-from gan_zero.checkpoint.errors import CheckpointError, naming
+from gan_zero.checkpoint.errors import CheckpointError, as_checkpoint_error
 from gan_zero.checkpoint.manifest import read_start
 from gan_zero.checkpoint.paths import PathLike, locate, require_absent
 from gan_zero.checkpoint.plain import Selection, read_tensors
@@ -83,6 +83,6 @@ def write_adapter(adapter: Adapter, tensors: Mapping[str, Tensor], folder: PathL
         for path, contents in paths.items():
             (file := stack.enter_context(atomic_file(path, overwrite))).write(contents)
             file.flush()
-        with naming("replace", old := locate(folder) / _CONFIG):
+        with as_checkpoint_error("replace", old := locate(folder) / _CONFIG):
             if overwrite and old.is_file() and read_start(old, len(files[_CONFIG]) + 1) != files[_CONFIG]:
                 old.unlink()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gan_zero.checkpoint import leftovers, shards
 from gan_zero.checkpoint.directory import is_checkpoint, is_real_directory, swap_in
-from gan_zero.checkpoint.errors import CheckpointError, foreign_manifest, naming, overtaken
+from gan_zero.checkpoint.errors import CheckpointError, as_checkpoint_error, cancelled_save, foreign_manifest
 from gan_zero.checkpoint.interface import noticing_other_jobs
 from gan_zero.checkpoint.manifest import MANIFEST, Manifest
 from gan_zero.checkpoint.paths import refuse_flattened_url, revalidate, sync_directory
@@ -36,7 +36,7 @@ class Destination:
 
     @classmethod
     def create(cls, path: Path) -> "Destination":
-        with naming("create", path):
+        with as_checkpoint_error("create", path):
             refuse_flattened_url(path)
             revalidate(path / MANIFEST)
             _refuse_foreign(path)
@@ -44,7 +44,7 @@ class Destination:
             temporaries, earlier = leftovers.sweep_temporaries(path), set()
             if not is_real_directory(root := path):
                 (root := leftovers.temporary_beside(path)).mkdir()
-            with _as_overtaken(path, errno.ENOENT, errno.ESTALE):
+            with _as_cancelled(path, errno.ENOENT, errno.ESTALE):
                 if root == path:
                     earlier = leftovers.find_shards(path) - {leftovers.current_shards(path)}
                     # Before writing more: a killed save's shards may be what filled the disk.
@@ -61,7 +61,7 @@ class Destination:
     def require_pending(self) -> None:
         revalidate(pending := leftovers.pending_manifest(self.shards))
         if not os.path.exists(pending):
-            raise overtaken(self.path)
+            raise cancelled_save(self.path)
 
     def creating(self) -> contextlib.AbstractContextManager[Create]:
         return contextlib.nullcontext(lambda name: create_file(self.shards / name))
@@ -69,14 +69,14 @@ class Destination:
     def commit(self, manifest: Manifest) -> None:
         """Make the checkpoint current, once every rank's files are on the disk, then delete what it replaces."""
         root, pending = self.shards.parent, leftovers.pending_manifest(self.shards)
-        with noticing_other_jobs(self), naming("commit", self.path):
+        with noticing_other_jobs(self), as_checkpoint_error("commit", self.path):
             with create_file(pending, existing=True) as file:
                 file.write(manifest.encode())
             sync_directory(self.shards)
             sync_directory(root)
             self._commit_started = True
             os.replace(pending, root / MANIFEST)
-        with naming("commit", self.path):
+        with as_checkpoint_error("commit", self.path):
             if root == self.path:
                 with contextlib.suppress(FileNotFoundError):  # Another job has removed it already.
                     sync_directory(root)
@@ -94,7 +94,7 @@ class Destination:
             leftovers.delete(self.shards)
 
     def _move_into_place(self, root: Path) -> None:
-        with _as_overtaken(self.path, errno.ENOENT, errno.ESTALE, errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
+        with _as_cancelled(self.path, errno.ENOENT, errno.ESTALE, errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
             sync_directory(root)
             revalidate(self.path)
             if os.path.lexists(self.path) and not is_real_directory(self.path):
@@ -113,12 +113,12 @@ class Destination:
 
 
 @contextlib.contextmanager
-def _as_overtaken(path: Path, *numbers: int) -> Iterator[None]:
+def _as_cancelled(path: Path, *numbers: int) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         if error.errno in numbers:
-            raise overtaken(path) from error
+            raise cancelled_save(path) from error
         raise
 
 

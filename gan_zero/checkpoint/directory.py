@@ -10,7 +10,7 @@ import stat
 from pathlib import Path
 
 from gan_zero.checkpoint import leftovers
-from gan_zero.checkpoint.errors import CheckpointError, naming, not_removed
+from gan_zero.checkpoint.errors import CheckpointError, as_checkpoint_error, not_removed
 from gan_zero.checkpoint.manifest import MANIFEST, names_the_format
 from gan_zero.checkpoint.paths import PathLike, local_path, revalidate, sync_directory
 
@@ -34,7 +34,7 @@ def is_real_directory(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
 
 
-def refuse_dead_end(path: PathLike) -> None:
+def raise_if_lost(path: PathLike) -> None:
     """Raise if there is nothing at `path`, but there are signs that there should be."""
     path = Path(path).absolute()
     revalidate(path)
@@ -52,7 +52,10 @@ def refuse_dead_end(path: PathLike) -> None:
 
 def remove(path: PathLike) -> None:
     path = local_path(path)
-    with naming("remove", path), contextlib.suppress(FileNotFoundError):  # Another job may be removing it too.
+    with (
+        as_checkpoint_error("remove", path),
+        contextlib.suppress(FileNotFoundError),
+    ):  # Another job may be removing it too.
         revalidate(path / MANIFEST)
         if not stat.S_ISDIR(path.lstat().st_mode):
             path.unlink()
@@ -75,7 +78,7 @@ def link(target: Path, path: Path) -> None:
     """Point `path` at `target`, so that it never names nothing. It may be a link, a file or a checkpoint now."""
     if target == path:
         return
-    with naming("link", path):
+    with as_checkpoint_error("link", path):
         revalidate(target)
         if not target.exists():
             _log.warning("Something has removed %s, so %s was not linked to it.", target, path)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gan_zero.checkpoint import directory, leftovers
 from gan_zero.checkpoint.destination import Destination
-from gan_zero.checkpoint.errors import naming
+from gan_zero.checkpoint.errors import as_checkpoint_error
 from gan_zero.checkpoint.interface import Item, Result
 from gan_zero.checkpoint.manifest import damaged
 from gan_zero.checkpoint.paths import require_absent, sync_directory
@@ -33,7 +33,7 @@ class DiskFiles:
 
 class Disk:
     is_checkpoint = staticmethod(directory.is_checkpoint)
-    refuse_dead_end = staticmethod(directory.refuse_dead_end)
+    raise_if_lost = staticmethod(directory.raise_if_lost)
     remove = staticmethod(directory.remove)
     link = staticmethod(directory.link)
 
@@ -52,7 +52,7 @@ class Disk:
     @contextlib.contextmanager
     def atomic_file(self, path: Path, overwrite: bool) -> Iterator[ChecksummedFile]:
         temporary = leftovers.temporary_beside(path)
-        with naming("write", path):
+        with as_checkpoint_error("write", path):
             path.parent.mkdir(parents=True, exist_ok=True)
             leftovers.sweep_temporaries(path)
             try:

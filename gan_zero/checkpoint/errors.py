@@ -14,7 +14,7 @@ class ReplacedError(CheckpointError):
 
 
 @contextlib.contextmanager
-def naming(action: str, path: object) -> Iterator[None]:
+def as_checkpoint_error(action: str, path: object) -> Iterator[None]:
     """Put the path into the operating system's errors, which leave it out for `write` and `fsync`."""
     try:
         yield
@@ -26,7 +26,7 @@ def naming(action: str, path: object) -> Iterator[None]:
         raise CheckpointError(f"Could not {action} {path}: {reason}.{fix}") from error
 
 
-def overtaken(path: object) -> CheckpointError:
+def cancelled_save(path: object) -> CheckpointError:
     return CheckpointError(
         f"Another job saved to {path}, or removed it, during this save, so this save was cancelled. Stop one of the "
         "two jobs, or give each its own directory."

@@ -70,7 +70,7 @@ class Storage(Protocol):
 
     def is_checkpoint(self, path: Any) -> bool: ...
 
-    def refuse_dead_end(self, path: Any) -> None:
+    def raise_if_lost(self, path: Any) -> None:
         """Raise if there is nothing at `path`, but there are signs that there should be."""
 
     def resolve(self, path: Any) -> Location:

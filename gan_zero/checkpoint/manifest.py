@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 import xxhash
 
-from gan_zero.checkpoint.errors import CheckpointError, naming
+from gan_zero.checkpoint.errors import CheckpointError, as_checkpoint_error
 from gan_zero.checkpoint.paths import Location
 from gan_zero.checkpoint.url import Url
 from gan_zero.text import printable
@@ -278,7 +278,7 @@ def _open(path: Location, most: int) -> BinaryIO:
 
 def _read_json(path: Location) -> Any:
     text = bytearray()
-    with naming("read", path):
+    with as_checkpoint_error("read", path):
         if (size := path.stat().st_size) > MAX_MANIFEST_BYTES:
             raise damaged(path, f"it has {size:,} bytes, and the limit for a manifest is {MAX_MANIFEST_BYTES:,}")
         with _open(path, MAX_MANIFEST_BYTES) as file:

@@ -5,7 +5,13 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 
 from gan_zero.checkpoint import markers, transfers
-from gan_zero.checkpoint.errors import CheckpointError, foreign_manifest, naming, not_removed, overtaken
+from gan_zero.checkpoint.errors import (
+    CheckpointError,
+    as_checkpoint_error,
+    cancelled_save,
+    foreign_manifest,
+    not_removed,
+)
 from gan_zero.checkpoint.interface import Item, Result
 from gan_zero.checkpoint.manifest import MANIFEST, Manifest, names_the_format
 from gan_zero.checkpoint.markers import PUBLISHING, Marker
@@ -39,18 +45,18 @@ class Upload:
         return Marker.of(self.path, self.shards.name, PUBLISHING)
 
     def is_visible(self) -> bool:
-        with naming("write", self.path):
+        with as_checkpoint_error("write", self.path):
             return self._pending.beside(self.path).is_file()
 
     def require_pending(self) -> None:
         if not self.is_visible():
-            raise overtaken(self.path)
+            raise cancelled_save(self.path)
 
     def creating(self) -> contextlib.AbstractContextManager[Create]:
         return transfers.uploading(self.shards)
 
     def commit(self, manifest: Manifest) -> None:
-        with naming("commit", self.path):
+        with as_checkpoint_error("commit", self.path):
             while not self._publish(manifest.encode()):
                 self._commit_started = False
         with contextlib.suppress(OSError):  # What stays is harmless, and a later save tries again.
@@ -86,12 +92,15 @@ class ObjectStore:
     _store: Url  # Any path on it.
 
     def is_checkpoint(self, path: Url) -> bool:
-        with naming("read", path), contextlib.suppress(FileNotFoundError):  # Another job may be removing it.
+        with (
+            as_checkpoint_error("read", path),
+            contextlib.suppress(FileNotFoundError),
+        ):  # Another job may be removing it.
             return not path.is_file() and (path / MANIFEST).is_file() and _has_our_manifest(path)
         return False
 
-    def refuse_dead_end(self, path: Url) -> None:
-        with naming("read", path):
+    def raise_if_lost(self, path: Url) -> None:
+        with as_checkpoint_error("read", path):
             path.require_bucket()
             # In this order, since a save has its marker from before its first shard until after its manifest.
             has_shards = any((path / shards).sizes() for shards in markers.find_shards(path))
@@ -109,7 +118,7 @@ class ObjectStore:
         return transfers.Downloads(shards, chunk_bytes, world_size)
 
     def begin(self, path: Url) -> Upload:
-        with naming("create", path):
+        with as_checkpoint_error("create", path):
             if path.is_bucket:
                 raise CheckpointError(f"{path} is a bucket. Save to a name inside it, such as {path / 'last.ckpt'}.")
             path.require_whole_writes()
@@ -131,7 +140,7 @@ class ObjectStore:
 
     @contextlib.contextmanager
     def atomic_file(self, path: Url, overwrite: bool) -> Iterator[ChecksummedFile]:
-        with naming("write", path):
+        with as_checkpoint_error("write", path):
             path.require_whole_writes()
             with path.streaming() as write:
                 yield (file := ChecksummedFile(write))
@@ -140,7 +149,7 @@ class ObjectStore:
                     require_absent(path)
 
     def remove(self, path: Url) -> None:
-        with naming("remove", path):
+        with as_checkpoint_error("remove", path):
             if path.is_file():
                 path.unlink()
             elif markers.find_shards(path) or self.is_checkpoint(path):

@@ -18,7 +18,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from gan_zero.checkpoint.errors import CheckpointError, ReplacedError, naming
+from gan_zero.checkpoint.errors import CheckpointError, ReplacedError, as_checkpoint_error
 from gan_zero.checkpoint.manifest import MANIFEST, Manifest, TensorInfo, damaged, read_head
 from gan_zero.checkpoint.paths import Location, PathLike, locate, revalidate
 from gan_zero.checkpoint.sections import is_well_formed
@@ -276,7 +276,7 @@ class Reader:
     @contextlib.contextmanager
     def _reading(self, name: str) -> Iterator[None]:
         """On NFS, a file that another node deletes fails even if it is open, and with other errors."""
-        with naming("read", self._folder / name):
+        with as_checkpoint_error("read", self._folder / name):
             try:
                 yield
             except OSError as error:
@@ -304,7 +304,7 @@ class Reader:
 
 
 def _require_manifest(path: Location) -> None:
-    with naming("read", path):
+    with as_checkpoint_error("read", path):
         if (path / MANIFEST).is_file():
             return
         if path.is_dir():
@@ -317,5 +317,5 @@ def _require_manifest(path: Location) -> None:
                 f"{path} is a file, and a gan-zero checkpoint is a directory. Pass the directory that holds "
                 f"{MANIFEST}, or open an ordinary checkpoint with `torch.load`."
             )
-        storage_of(path).refuse_dead_end(path)
+        storage_of(path).raise_if_lost(path)
     raise CheckpointError(f"There is no checkpoint at {path}. Check the path, and that every node can see it.")

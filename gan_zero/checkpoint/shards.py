@@ -15,7 +15,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from gan_zero.checkpoint.errors import CheckpointError, naming
+from gan_zero.checkpoint.errors import CheckpointError, as_checkpoint_error
 from gan_zero.checkpoint.manifest import ALIGNMENT, CHUNK_BYTES, FileInfo, Fragment, Manifest, TensorInfo
 from gan_zero.checkpoint.snapshot import Deferred, Piece
 
@@ -114,7 +114,7 @@ class _DiskSink:
 @contextlib.contextmanager
 def create_file(path: Path, *, shown_as: Path | None = None, existing: bool = False) -> Iterator[ChecksummedFile]:
     """A new file, or new contents for an `existing` one. They are on the disk when the block ends."""
-    with naming("write", shown_as or path):
+    with as_checkpoint_error("write", shown_as or path):
         descriptor = os.open(path, os.O_WRONLY | (os.O_TRUNC if existing else os.O_CREAT | os.O_EXCL), 0o666)
         try:
             file = ChecksummedFile(_DiskSink(descriptor))

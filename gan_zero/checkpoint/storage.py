@@ -25,9 +25,9 @@ def is_checkpoint(path: PathLike | Url) -> bool:
     return storage_of(path).is_checkpoint(path)
 
 
-def refuse_dead_end(path: PathLike) -> None:
+def raise_if_lost(path: PathLike) -> None:
     """Raise if there is nothing at `path`, but there are signs that there should be."""
-    storage_of(location := locate(path) if is_url(path) else Path(path)).refuse_dead_end(location)
+    storage_of(location := locate(path) if is_url(path) else Path(path)).raise_if_lost(location)
 
 
 def remove(path: PathLike | Url) -> None:

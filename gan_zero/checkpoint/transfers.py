@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from gan_zero.checkpoint.errors import naming
+from gan_zero.checkpoint.errors import as_checkpoint_error
 from gan_zero.checkpoint.interface import Item, Result
 from gan_zero.checkpoint.shards import ChecksummedFile, Create
 from gan_zero.checkpoint.url import Url
@@ -36,7 +36,7 @@ def uploading(shards: Url) -> Iterator[Create]:
     workers = TRANSFERS if shards.is_object_store else 1
 
     def upload(path: Url, data: bytes) -> None:
-        with naming("write", path):
+        with as_checkpoint_error("write", path):
             path.write_bytes(data)
 
     @contextlib.contextmanager

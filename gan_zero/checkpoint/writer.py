@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from gan_zero.checkpoint.background import BackgroundSave
-from gan_zero.checkpoint.errors import CheckpointError, naming, overtaken
+from gan_zero.checkpoint.errors import CheckpointError, as_checkpoint_error, cancelled_save
 from gan_zero.checkpoint.interface import Save, noticing_other_jobs
 from gan_zero.checkpoint.manifest import ALIGNMENT, Manifest
 from gan_zero.checkpoint.paths import Location, PathLike, locate, revalidate
@@ -143,7 +143,7 @@ def _write_files(save: Save, group: Group, payload: _Payload) -> Manifest:
 
 def _merge_parts(manifest: Manifest, save: Save, group: Group) -> None:
     def take_part(rank: int) -> Manifest:
-        with naming("find", part := save.shards / _part_name(rank)):
+        with as_checkpoint_error("find", part := save.shards / _part_name(rank)):
             for is_late in _polling(part, group):
                 if part.exists():
                     break
@@ -151,7 +151,7 @@ def _merge_parts(manifest: Manifest, save: Save, group: Group) -> None:
                 if is_late:
                     raise _unseen(part, 0, rank)
         found = Manifest.read(part)
-        with naming("remove", part):
+        with as_checkpoint_error("remove", part):
             part.unlink()
         return found
 
@@ -160,7 +160,7 @@ def _merge_parts(manifest: Manifest, save: Save, group: Group) -> None:
         manifest.merge(part)
     files = storage.files(save.shards, manifest.chunk_bytes, group.size)
     for name, file in manifest.files.items():
-        with naming("find", path := save.shards / name):
+        with as_checkpoint_error("find", path := save.shards / name):
             if (size := files.size(name)) != file.size:
                 raise CheckpointError(f"{path} has {size} of the {file.size} bytes written. Check the disk.")
 
@@ -178,7 +178,7 @@ def _require_seen_by_all(save: Save, group: Group) -> None:
         if all(seen):
             return
         if not seen[0]:
-            raise overtaken(save.path)
+            raise cancelled_save(save.path)
         if any(late):
             raise _unseen(save.shards, seen.index(False), 0)
 

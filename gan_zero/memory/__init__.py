@@ -1,5 +1,5 @@
 """Memory: measuring it, estimating it, and showing both.
 
-`census` counts the model state and `peaks` watches the phases; start at `report`, which joins them. `estimate` and
-`plan` work from shapes alone, for `gan-zero plan`. `out_of_memory` adds advice to that error.
+`accounting` counts the model state and `peaks` watches the phases; start at `report`, which joins them. `estimate`
+and `plan` work from shapes alone, for `gan-zero plan`. `out_of_memory` adds advice to that error.
 """

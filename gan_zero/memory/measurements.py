@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Sequence
 
-from gan_zero.memory.census import KINDS, Account
+from gan_zero.memory.accounting import KINDS, Account
 from gan_zero.zero.settings import Settings
 
 

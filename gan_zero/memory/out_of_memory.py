@@ -8,7 +8,7 @@ from torch import nn
 
 from gan_zero.comm.errors import CollectiveError, is_lost_connection
 from gan_zero.comm.group import Group
-from gan_zero.memory.census import count_state
+from gan_zero.memory.accounting import count_state
 from gan_zero.text import readable_size
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.state import ShardedState

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gan_zero.memory.census import Account, count_gradients
+from gan_zero.memory.accounting import Account, count_gradients
 from gan_zero.memory.gauge import read_gauge
 from gan_zero.memory.out_of_memory import explain
 from gan_zero.zero.observer import Observer

@@ -7,7 +7,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from gan_zero.memory.census import KINDS, NO_PLAYER
+from gan_zero.memory.accounting import KINDS, NO_PLAYER
 from gan_zero.memory.measurements import Measurements
 from gan_zero.memory.table import places_of, title_of
 from gan_zero.text import printable

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from gan_zero.memory.census import NO_PLAYER, count_state
+from gan_zero.memory.accounting import NO_PLAYER, count_state
 from gan_zero.memory.measurements import Measurements, RankMeasurements
 from gan_zero.memory.peaks import peaks_of
 from gan_zero.memory.table import format_report

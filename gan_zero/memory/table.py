@@ -1,6 +1,6 @@
 """A memory report as text."""
 
-from gan_zero.memory.census import KINDS
+from gan_zero.memory.accounting import KINDS
 from gan_zero.memory.measurements import Measurements
 from gan_zero.text import align, printable, readable_size
 

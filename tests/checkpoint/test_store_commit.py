@@ -24,7 +24,7 @@ from store_servers import BUCKET, Prefix, free_ports, shared
 
 from gan_zero.checkpoint import CheckpointError, leftovers, remove, shards
 from gan_zero.checkpoint.paths import locate
-from gan_zero.checkpoint.storage import atomic_file, refuse_dead_end
+from gan_zero.checkpoint.storage import atomic_file, raise_if_lost
 from gan_zero.checkpoint.url import Url
 
 SERVERS = {"s3": s3_server, "gs": gcs_server, "az": azure_server}
@@ -312,7 +312,7 @@ def test_credentials_for_one_container_or_prefix_are_enough(store):
     with with_access_to_one_folder(store):
         with pytest.raises(Exception, match=r"Denied|Forbidden|not authorized"):
             store.fs.info(BUCKET)
-        refuse_dead_end(store.url)  # As Lightning does, in the empty folder.
+        raise_if_lost(store.url)  # As Lightning does, in the empty folder.
         for step in (1, 2):
             save(path, step)
         with atomic_file(locate(f"{store.url}/weights.pt"), overwrite=False) as file:

@@ -2,7 +2,7 @@
 
 import secrets
 
-from gan_zero.checkpoint.errors import CheckpointError, naming, overtaken
+from gan_zero.checkpoint.errors import CheckpointError, as_checkpoint_error, cancelled_save
 from gan_zero.checkpoint.manifest import read_start
 from gan_zero.checkpoint.paths import PathLike, locate, refuse_flattened_url, revalidate
 from gan_zero.checkpoint.storage import atomic_file
@@ -36,7 +36,7 @@ class HookNote:
         found = self._read()
         if self._name not in (None, found):
             self.begin()  # These hooks may have written over the other job's files, so its checkpoint must not match.
-            raise overtaken(self._path.parent)
+            raise cancelled_save(self._path.parent)
         return found
 
     def require(self, name: str | None) -> None:
@@ -48,6 +48,6 @@ class HookNote:
             )
 
     def _read(self) -> str | None:
-        with naming("read", self._path):
+        with as_checkpoint_error("read", self._path):
             revalidate(self._path)
             return read_start(self._path, _NAME_BYTES).decode(errors="replace") if self._path.is_file() else None

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gan_zero.checkpoint.directory import REPLACED_SUFFIX
-from gan_zero.checkpoint.storage import refuse_dead_end
+from gan_zero.checkpoint.storage import raise_if_lost
 from gan_zero.checkpoint.url import is_url
 from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.namespace import lightning
@@ -33,13 +33,13 @@ def _choose(choose: Callable[[Any], Any], trainer: Any, request: Any) -> Any:
     on_slurm = request is None and lightning(trainer, "plugins.environments").SLURMEnvironment.detect()
     with contextlib.ExitStack() as stack:
         if on_slurm or request == "hpc":
-            refuse_dead_end(root)
+            raise_if_lost(root)
             if is_url(root):
                 slurm_path = on_stores.newest_slurm_path(root)
                 stack.enter_context(private.with_newest_slurm_path(trainer, slurm_path))
         if request == "last" or (request is None and _on_exception(trainer) and trainer.state.fn == "fit"):
             for path in (places := list(_places_of_the_last(trainer))):
-                refuse_dead_end(path)
+                raise_if_lost(path)
             if any(map(is_url, places)) and slurm_path is None:
                 return _choose_last(trainer)
         return choose(request)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gan_zero.checkpoint import CheckpointError
 from gan_zero.checkpoint.paths import refuse_flattened_url
-from gan_zero.checkpoint.storage import refuse_dead_end
+from gan_zero.checkpoint.storage import raise_if_lost
 from gan_zero.checkpoint.url import is_url
 from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.extending import extended
@@ -81,7 +81,7 @@ def _last_paths(saver: "Saver", trainer: Any) -> set[str]:
     if not is_url(folder := str(saver.dirpath)):
         refuse_flattened_url(folder)
         return saver.find_last_paths(trainer)
-    refuse_dead_end(folder)
+    raise_if_lost(folder)
     return on_stores.last_paths(saver, folder)
 
 

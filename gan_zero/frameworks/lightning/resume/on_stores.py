@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from gan_zero.checkpoint import is_checkpoint
-from gan_zero.checkpoint.errors import naming
+from gan_zero.checkpoint.errors import as_checkpoint_error
 from gan_zero.checkpoint.manifest import MANIFEST
 from gan_zero.checkpoint.paths import locate
 from gan_zero.checkpoint.url import Url, is_url
@@ -23,17 +23,17 @@ def is_taken(path: Any) -> bool:
     """On a store, by a finished save or a file. On a disk, by anything."""
     if not is_url(path):
         return os.path.lexists(path)
-    with naming("read", path):
+    with as_checkpoint_error("read", path):
         return is_checkpoint(path) or locate(path).is_file()
 
 
 def is_file(path: Any) -> bool:
-    with naming("read", path):
+    with as_checkpoint_error("read", path):
         return locate(path).is_file()
 
 
 def matching(folder: str, pattern: str) -> list[str]:
-    with naming("read", folder):
+    with as_checkpoint_error("read", folder):
         return [str(path) for path in locate(folder).glob(pattern)]
 
 
@@ -47,7 +47,7 @@ def last_paths(saver: Any, folder: str) -> set[str]:
 
 def newest(paths: Iterable[str]) -> str | None:
     def saved_at(path: str) -> float:
-        with naming("read", path):
+        with as_checkpoint_error("read", path):
             file = locate(path) / MANIFEST if is_checkpoint(path) else locate(path)
             return file.modified().timestamp() if isinstance(file, Url) else file.stat().st_mtime
 

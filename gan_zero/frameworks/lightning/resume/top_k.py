@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gan_zero.checkpoint import CheckpointError, Writer
-from gan_zero.checkpoint.errors import naming
+from gan_zero.checkpoint.errors import as_checkpoint_error
 from gan_zero.checkpoint.manifest import MANIFEST, read_head, read_start
 from gan_zero.checkpoint.paths import Location, locate
 from gan_zero.checkpoint.url import is_url
@@ -62,7 +62,10 @@ class RunNote:
 
     def read(self) -> Run:
         # On a store, a failed request must not pass for a new run.
-        with naming("read", self.folder), contextlib.suppress(FileNotFoundError if is_url(self.folder) else OSError):
+        with (
+            as_checkpoint_error("read", self.folder),
+            contextlib.suppress(FileNotFoundError if is_url(self.folder) else OSError),
+        ):
             if self.folder is not None and self._path.is_file():
                 name = read_start(self._path, 16).decode(errors="replace")
                 return Run(name, has_past=True) if name else Run()
@@ -177,5 +180,5 @@ def _origin_of(path: str) -> Any:
         manifest = locate(path) / MANIFEST
     except CheckpointError:  # A URL that only Lightning can read.
         return None
-    with naming("read", manifest):
+    with as_checkpoint_error("read", manifest):
         return read_head(manifest).get("origin")
