@@ -87,7 +87,7 @@ def test_the_interface_page_has_every_public_name():
 
 
 def test_every_idiom_has_a_test_at_every_stage():
-    section = (ROOT / "docs/migrating.md").read_text().split("\n## What works at which stage\n")[1].split("\n## ")[0]
+    section = (ROOT / "docs/limits.md").read_text().split("\n## What works at which stage\n")[1].split("\n## ")[0]
     rows = re.findall(r"^\| [^*|-].*\| (.*) \|$", section, re.MULTILINE)
     at_every_stage = {
         f"`{node.name}`"

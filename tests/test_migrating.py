@@ -1,4 +1,4 @@
-"""The page "Coming from...": each program ends with the same weights before and after its change, on two ranks."""
+"""The page on moving a GAN over: each program ends with the same weights before and after its change, on two ranks."""
 
 import os
 import re
@@ -10,9 +10,9 @@ from processes import ROOT
 
 import gan_zero
 
-PAGE = (ROOT / "docs/coming-from.md").read_text()
+PAGE = (ROOT / "docs/migrating.md").read_text()
 START, RANK_0, FROM_DATA = re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
-CHANGES = dict(re.findall(r"^## (\w+)\n[^#]*?^```diff\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE))
+CHANGES = dict(re.findall(r"^### (\w+)\n[^#]*?^```diff\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE))
 
 
 def run(program, folder):
