@@ -18,4 +18,5 @@ def request() -> None:
 
 
 def is_kept_by_nccl() -> bool:
+    """Whether NCCL has been asked to keep that order."""
     return os.environ.get(_VARIABLE) == "1"

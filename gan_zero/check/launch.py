@@ -15,7 +15,7 @@ _FAILED = 1
 
 
 def run(folder: Path, devices: int | None, cpu: bool) -> int:
-    """The exit status."""
+    """Run the check on all ranks, saving under `folder`, and return the exit status."""
     gpus = 0 if cpu else torch.cuda.device_count()
     device_type = "cuda" if gpus else "cpu"
     adopt_mpi_variables()

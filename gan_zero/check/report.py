@@ -29,11 +29,11 @@ _ROW = "{:<20}{:<21}{:<16}{:<9}{}"
 
 
 def check(folder: Path, device_type: str) -> bool:
-    """Collective: whether everything passed on every rank."""
+    """Run every trial, print the table, and return whether all passed on every rank. Collective."""
     device = launch.resolve_device(device_type)
     facts = _facts(device)
     try:
-        group = launch.join(device, patience=_START_SECONDS)
+        group = launch.join(device, group_timeout=_START_SECONDS)
     except Exception:
         print(*(f"{name:<20}{value}" for name, value in facts.items()), "The ranks could not start.", sep="\n")
         raise
@@ -54,9 +54,9 @@ def check(folder: Path, device_type: str) -> bool:
             mine = trials.run(settings, None if save_error else scratch / "check.ckpt")
             outcomes = group.meet("comparing results", mine)
             save_error = save_error or outcomes[0].save_error
-            cells, is_sound = _judge(outcomes)
-            say(_ROW.format(name, *cells, f"{time.monotonic() - began:.1f}", "ok" if is_sound else "FAILED"))
-            passed &= is_sound
+            cells, is_ok = _summarize(outcomes)
+            say(_ROW.format(name, *cells, f"{time.monotonic() - began:.1f}", "ok" if is_ok else "FAILED"))
+            passed &= is_ok
     finally:
         if group.rank == 0:
             shutil.rmtree(scratch, ignore_errors=True)
@@ -67,7 +67,8 @@ def check(folder: Path, device_type: str) -> bool:
     return passed
 
 
-def _judge(outcomes: list[Outcome]) -> tuple[list[str], bool]:
+def _summarize(outcomes: list[Outcome]) -> tuple[list[str], bool]:
+    """The cells of one row for the worst of the ranks' outcomes, and whether it passes."""
     distance = max((outcome.distance for outcome in outcomes), key=lambda value: (math.isnan(value), value))
     resumed = all(outcome.resumed_exactly for outcome in outcomes)
     resume = "not saved" if outcomes[0].resumed_exactly is None else "bit for bit" if resumed else "differs"
@@ -75,6 +76,7 @@ def _judge(outcomes: list[Outcome]) -> tuple[list[str], bool]:
 
 
 def _facts(device: torch.device) -> dict[str, str]:
+    """This rank's versions, device and network settings."""
     facts = {
         "gan-zero": gan_zero.__version__,
         "Python": f"{platform.python_version()} on {platform.platform()}",
@@ -92,7 +94,7 @@ def _facts(device: torch.device) -> dict[str, str]:
 
 
 def _describe(group: Group, facts: dict[str, str]) -> list[str]:
-    """Collective. A fact on which the ranks differ gets a line for each of its values."""
+    """The lines that describe the job, with one for each value of a fact on which the ranks differ. Collective."""
     hosts, found = zip(*group.meet("describing the job", [socket.gethostname(), facts]), strict=True)
     lines = [f"{'Ranks':<20}{group.size} on {len(set(hosts))} node(s)"]
     for name in dict.fromkeys(name for each in found for name in each):

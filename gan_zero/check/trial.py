@@ -17,7 +17,7 @@ from gan_zero.core import GANZero
 from gan_zero.zero.full_weights import gathered
 
 TOLERANCE = 1e-3  # Rounding gives about 1e-6, and one lost update about 0.1.
-PATIENCE_SECONDS = 20.0
+_TIMEOUT_SECONDS = 20.0
 _ITERATIONS, _SAVED_AFTER = 6, 3
 _ROWS, _FEATURES, _WIDTH = 8, 9, 61  # Odd sizes, so that partitions cut through tensors.
 _SEVERAL_BUCKETS = {"zero_optimization": {"reduce_bucket_size": 2048}}
@@ -25,14 +25,18 @@ _SEVERAL_BUCKETS = {"zero_optimization": {"reduce_bucket_size": 2048}}
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
+    """What one rank found under one setting."""
+
     distance: float  # From plain PyTorch's weights, over the distance that training moved them.
     resumed_exactly: bool | None  # None if nothing was saved.
     save_error: str | None
 
 
 class Trials:
+    """Trains the GAN once in plain PyTorch, and compares each setting with that."""
+
     def __init__(self, group: Group, device: torch.device) -> None:
-        """The plain run takes all ranks' batches at once, so that it relies on no collective."""
+        """Make the plain run. It takes all ranks' batches at once, so that it relies on no collective."""
         self._group, self._device = group, device
         model, optimizers = self._build(seed=0)
         self._start = _flattened(model)
@@ -44,7 +48,7 @@ class Trials:
         self._expected = _flattened(model)
 
     def run(self, settings: dict[str, Any], checkpoint: Path | None) -> Outcome:
-        """Collective."""
+        """Train under these settings. Given a path, also save halfway, and resume from there. Collective."""
         model, zero = self._shard(settings, seed=0)
         self._train(model, zero, range(_SAVED_AFTER))
         save_error = None
@@ -69,7 +73,7 @@ class Trials:
         return Outcome(distance, torch.equal(self._finish(model, zero), weights), None)
 
     def _build(self, seed: int) -> tuple[nn.ModuleDict, dict[str, Optimizer]]:
-        """Adam would hide a wrong scale of the gradients, and SGD has no step count."""
+        """Make the networks, one with Adam and one with SGD: Adam hides a wrong scale, and SGD has no step count."""
         torch.manual_seed(seed)
         model = nn.ModuleDict({"generator": _network(_FEATURES), "discriminator": _network(1)}).to(self._device)
         return model, {
@@ -79,11 +83,11 @@ class Trials:
 
     def _shard(self, settings: dict[str, Any], seed: int) -> tuple[nn.ModuleDict, GANZero]:
         model, optimizers = self._build(seed)
-        options = {"deepspeed_config": _SEVERAL_BUCKETS, "collective_timeout": PATIENCE_SECONDS, **settings}
+        options = {"deepspeed_config": _SEVERAL_BUCKETS, "collective_timeout": _TIMEOUT_SECONDS, **settings}
         return model, GANZero(model, optimizers, **options)
 
     def _batches(self, iteration: int) -> Tensor:
-        """[real or latent, rank, row, feature]"""
+        """All ranks' data for an iteration, shaped [real or latent, rank, row, feature]."""
         random = torch.Generator().manual_seed(iteration)
         return torch.randn(2, self._group.size, _ROWS, _FEATURES, generator=random).to(self._device)
 
@@ -95,6 +99,7 @@ class Trials:
                     optimizer.step()
 
     def _finish(self, model: nn.ModuleDict, zero: GANZero) -> Tensor:
+        """Train the second half, close, and return the flat weights."""
         self._train(model, zero, range(_SAVED_AFTER, _ITERATIONS))
         with gathered(model):
             weights = _flattened(model)

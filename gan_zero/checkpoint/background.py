@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from gan_zero.checkpoint.errors import CheckpointError
-from gan_zero.comm import threads
+from gan_zero.comm.watcher import SAVE_THREAD
 
 _log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class BackgroundSave:
         self.error: BaseException | None = None
         self._lock = threading.Lock()
         self._follow_ups: list[Callable[[], None]] | None = []  # None once the thread has run them.
-        self._thread = threading.Thread(target=self._run, args=(work,), name=threads.SAVING, daemon=False)
+        self._thread = threading.Thread(target=self._run, args=(work,), name=SAVE_THREAD, daemon=False)
         self._thread.start()
         self.unreported.append(self)
 

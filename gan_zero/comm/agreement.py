@@ -5,8 +5,8 @@ because every rank first sends a message of fixed size. It runs over gloo, so it
 
 A round has up to three parts, and the first tells every rank which of the others follow:
 
-1. The head: a tag for what the rank is doing, a digest of its value, and its mask if that is short.
-2. A vote, if any rank may leave. A rank whose time is up, or that gets Ctrl-C, queues "I have left" behind its head
+1. The header: a tag for what the rank is doing, a digest of its value, and its mask if that is short.
+2. A vote, if any rank may leave. A rank whose time is up, or that gets Ctrl-C, queues "I have left" behind its header
    and raises. Those who come later read that, and begin a new round.
 3. The calls, values or long masks themselves, only if the ranks' differ.
 """
@@ -24,71 +24,75 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from gan_zero.comm import backends
 from gan_zero.comm.calls import IN_A_PASS, STUCK, Call, advise, disagreement, has_stray_collective
 from gan_zero.comm.errors import CollectiveError, did_not_reach, is_timeout, name_ranks
-from gan_zero.comm.liveness import Liveness
 from gan_zero.comm.trace import Step, Trace
 from gan_zero.comm.tree import Tree, Wait
-from gan_zero.comm.waits import MAIN, Series
+from gan_zero.comm.watcher import MAIN, Series, Watcher
 
-# The bits of a head. A tag or digest is followed by its complement, so that their union shows any difference.
+# The bits of a header. A tag or digest is followed by its complement, so that their union shows any difference.
 _MAY_LEAVE, _HAS_LEFT, _IS_LONG = 1, 2, 4
 _WIDTH, _TAG, _DIGEST, _MASK = 64, 8, 136, 264
-_HEAD_BYTES, _VOTE_BYTES = 128, 1
-_GLANCE = datetime.timedelta(milliseconds=50)
-_AGAIN = object()
+_HEADER_BYTES, _VOTE_BYTES = 128, 1
+_POLL = datetime.timedelta(milliseconds=50)
+_AGAIN = object()  # The result of a round after which this rank must begin another.
 
 
 class Agreement:
     """A series of rounds on one tree. One thread at a time may use it, beside the watcher's `answer`."""
 
-    def __init__(self, name: str, tree: Tree, liveness: Liveness) -> None:
-        self.name, self.tree, self._liveness = name, tree, liveness
-        self.trace = liveness.trace if name == MAIN else Trace({}, lambda: None)
+    def __init__(self, name: str, tree: Tree, watcher: Watcher) -> None:
+        self.name, self.tree, self._watcher = name, tree, watcher
+        self.trace = watcher.trace if name == MAIN else Trace({}, lambda: None)
         self.open_blocks = 0
         self._lock = threading.Lock()
         self._mismatch: str | None = None  # The error for collectives that were started, and don't match.
-        self._rank, self._size, self._rounds = liveness.rank, liveness.size, liveness.heartbeats.rounds
+        self._rank, self._size, self._rounds = watcher.rank, watcher.size, watcher.heartbeats.rounds
         self._rounds[name] = self._first_round = 0
-        self._series = liveness.waits.series[name] = Series(name, tree.hang_up)
+        self._series = watcher.series[name] = Series(name, tree, self.answer)
 
     def reach(self, call: Call, payload: int | bytes = 0, *, in_pass: bool = False) -> Any:
         """Wait until all ranks are at this call. Returns the union of their masks, or the values that they pickled."""
         deadline = None if call.timeout is None else time.monotonic() + call.timeout
         if self.name == MAIN:
-            self._liveness.deadlocks.enter()
+            self._watcher.before_collective()
         with self._lock:
             self._series.what, self._first_round = call.what, self._rounds[self.name] + 1
             try:
-                self.trace.settle()
+                self.trace.resync()
                 while (result := self._attempt(call, payload, deadline)) is _AGAIN:
-                    self.trace.settle()
+                    self.trace.resync()
             finally:
                 self._series.what = None
-            self.trace.agreed(ends_pass=not in_pass)
+            self.trace.confirm(ends_pass=not in_pass)
         if self.name == MAIN:
-            self._liveness.deadlocks.recover()
+            self._watcher.after_agreement()
         return result
 
     def follow(self, accepts: Callable[[Step], bool]) -> Step | None:
-        """The step that all ranks expect, if this one accepts it. It must then start it."""
-        self._liveness.deadlocks.enter()
+        """Return the step that all ranks expect, if this one accepts it. The caller must then start it."""
+        self._watcher.before_collective()
         with self._lock:
             return self.trace.follow(accepts)
 
     def answer(self, rounds: int, is_ahead: bool) -> None:
-        """On a watcher's thread: the one that trains is stuck, ahead in the trace or in a barrier, say."""
+        """Take part in the round after `rounds` on behalf of the training thread. The watcher calls this.
+
+        That thread is stuck: in a step of the trace if it `is_ahead`, and otherwise in a barrier or the like.
+        """
         with self._lock:
             if self._rounds[self.name] != rounds:
                 return
             call = Call(IN_A_PASS, 2 * self.open_blocks) if is_ahead else Call(STUCK)
             self._series.what = call.what
             try:
-                self._attempt(dataclasses.replace(call, collectives=self.trace.count_foreign()), 0, None)
+                self._attempt(dataclasses.replace(call, collectives=self.trace.count_others()), 0, None)
             except CollectiveError as error:
-                self._liveness.exit_under_nccl(str(error))
+                self._watcher.exit_under_nccl(str(error))
                 if self._mismatch is not None:
-                    self._liveness.deadlocks.give_up_all(str(error))
+                    gloo = [each for each in backends.watched().values() if not backends.is_nccl(each)]
+                    self._watcher.abort_collectives(gloo, str(error))
             finally:
                 self._series.what = None
 
@@ -98,23 +102,23 @@ class Agreement:
         Ranks that have no connection to the lost one learn of it from ours, which this closes.
         """
         if is_timeout(error):
-            self._liveness.blame_the_late(series)
-        self.tree.hang_up()
+            self._watcher.record_timeout(series)
+        self.tree.disconnect()
         if self.name == MAIN:
-            self._liveness.hang_up_subgroups()
+            self._watcher.disconnect_subgroups()
         if self._mismatch is not None:
             return CollectiveError(self._mismatch)
-        if (found := self._liveness.diagnose()).has_left:
+        if (found := self._watcher.diagnose()).has_exited:
             alone = f"If no rank failed, call {call.what} on every rank: it is collective."
             found = found.followed_by(advise([call.what]) if call.timeout is None else alone)
-        during = "while" if call.timeout is call.silence is None else "during"
+        during = "while" if call.timeout is call.max_silence is None else "during"
         message = f"Rank {self._rank} lost another rank {during} {call.what}. {found.text}"
         if self.name == MAIN:
-            self._liveness.exit_under_nccl(message)
+            self._watcher.exit_under_nccl(message)
         return CollectiveError(message, found.ranks)
 
     def _attempt(self, call: Call, payload: int | bytes, deadline: float | None) -> Any:
-        """One round. `_AGAIN` if this rank should wait on, as the others have left or will raise."""
+        """Run one round. Returns `_AGAIN` if this rank should wait on, as the others have left or will raise."""
         try:
             return self._round(call, payload, deadline)
         except CollectiveError:
@@ -124,24 +128,26 @@ class Agreement:
 
     def _round(self, call: Call, payload: int | bytes, deadline: float | None) -> Any:
         self._rounds[self.name] += 1
-        wait = _wait if call.silence is None else functools.partial(self._wait_while_alive, call, call.silence)
-        head = _pack(call.tag(self.trace.steps), payload)
+        wait = _wait if call.max_silence is None else functools.partial(self._wait_while_alive, call, call.max_silence)
+        header = _pack(call.tag(self.trace.steps, len(self.trace.failed_backwards)), payload)
         if deadline is None:
-            head = self.tree.union(head, _HEAD_BYTES, wait)
+            header = self.tree.union(header, _HEADER_BYTES, wait)
         else:
-            head = self.tree.union(head | _MAY_LEAVE, _HEAD_BYTES, functools.partial(self._wait_until, call, deadline))
-        if head & _MAY_LEAVE and self.tree.union(0, _VOTE_BYTES, wait) & _HAS_LEFT:
+            header = self.tree.union(
+                header | _MAY_LEAVE, _HEADER_BYTES, functools.partial(self._wait_until, call, deadline)
+            )
+        if header & _MAY_LEAVE and self.tree.union(0, _VOTE_BYTES, wait) & _HAS_LEFT:
             return _AGAIN
-        if _differs(head >> _TAG):
-            return self._part(call, wait)
+        if _differs(header >> _TAG):
+            return self._handle_mismatch(call, wait)
         if isinstance(payload, bytes):
-            return self._values(payload, wait) if _differs(head >> _DIGEST) else [pickle.loads(payload)] * self._size
-        if not head & _IS_LONG:
-            return head >> _MASK
-        return self.tree.merge(payload, _union, wait) if _differs(head >> _DIGEST) else payload
+            return self._values(payload, wait) if _differs(header >> _DIGEST) else [pickle.loads(payload)] * self._size
+        if not header & _IS_LONG:
+            return header >> _MASK
+        return self.tree.merge(payload, _union, wait) if _differs(header >> _DIGEST) else payload
 
     def _values(self, pickled: bytes, wait: Wait) -> list[Any]:
-        """Each distinct value travels once, with the ranks that have it."""
+        """Return every rank's value. Each distinct one travels once, with a mask of the ranks that have it."""
         values: list[Any] = [None] * self._size
         for each, ranks in self.tree.merge({pickled: 1 << self._rank}, _holders, wait).items():
             value = pickle.loads(each)
@@ -150,63 +156,66 @@ class Agreement:
                 ranks ^= 1 << rank
         return values
 
-    def _part(self, call: Call, wait: Wait) -> object:
-        """The ranks are at different calls."""
+    def _handle_mismatch(self, call: Call, wait: Wait) -> object:
+        """Exchange the ranks' different calls, and raise, or return `_AGAIN` if this rank should wait on."""
         expected = None if (step := self.trace.expected()) is None else step.what
-        recent = self._liveness.deadlocks.recent_error() if self.name == MAIN else None
-        call = dataclasses.replace(call, recent_error=recent, steps=self.trace.steps, expected=expected)
+        recent = self._watcher.recent_error() if self.name == MAIN else None
+        steps, failed = self.trace.steps, tuple(self.trace.failed_backwards)
+        call = dataclasses.replace(call, recent_error=recent, steps=steps, failed_backwards=failed, expected=expected)
         calls: list[Call] = self._values(pickle.dumps(call), wait)
         urgencies = {other.urgency for other in calls}
         raising = [other for other in calls if len(urgencies) == 1 or other.urgency > min(urgencies)]
         error = disagreement(call, calls) if call in raising else None
         if has_stray_collective(calls):
             if error is not None:
-                self._liveness.exit_under_nccl(str(error))
-                self._liveness.is_diagnosed, self._mismatch = True, str(error)
+                self._watcher.exit_under_nccl(str(error))
+                self._watcher.is_diagnosed, self._mismatch = True, str(error)
         # If only the ranks that are furthest behind raise, they may yet come back to the trace.
         elif max(other.steps for other in raising) > min(other.steps for other in calls) or (
             raising == calls and all(other.what != STUCK for other in calls)
         ):
-            self.trace.call_off(max(other.steps for other in calls), error)
+            self.trace.request_resync(max(other.steps for other in calls), error)
             return _AGAIN
         if error is not None:
             raise error
         return _AGAIN
 
     def _wait_until(self, call: Call, deadline: float, work: Any) -> None:
+        """Wait for an exchange, but leave the round and raise if a rank has not arrived by the deadline."""
         try:
             if math.isfinite(deadline) and not _ends_soon(work):
-                self._liveness.heartbeats.publish()  # Or a rank with less time left may name this one.
+                self._watcher.heartbeats.publish()  # Or a rank with less time left may name this one.
             while not _ends_soon(work):
-                if time.monotonic() > deadline and (missing := self._liveness.behind(self.name, self._first_round)):
+                if time.monotonic() > deadline and (missing := self._watcher.late_ranks(self.name, self._first_round)):
                     arrived = name_ranks(set(range(self._size)) - set(missing))
                     raise did_not_reach(missing, call.what, f" within {call.timeout:g} s ({arrived} reached it)")
-        except BaseException:  # Ctrl-C too, or this head would stand for this rank in the others' next round.
+        except BaseException:  # Ctrl-C too, or this header would stand for this rank in the others' next round.
             with contextlib.suppress(RuntimeError):
                 self.tree.leave(_MAY_LEAVE | _HAS_LEFT, _VOTE_BYTES)
             raise
         work.wait()
 
     def _wait_while_alive(self, call: Call, seconds: float, work: Any) -> None:
-        with self._liveness.watching(seconds):
-            while not _ends_soon(work):
-                if silent := self._liveness.silent(seconds):
-                    raise CollectiveError(
-                        f"{name_ranks(silent).capitalize()} gave no sign of life for {seconds:g} s before {call.what}. "
-                        "Look in its log for a crash or a kill.",
-                        silent,
-                    )
+        """Wait for an exchange, but raise if a rank has been silent for that long."""
+        while not _ends_soon(work):
+            if silent := self._watcher.silent_ranks(seconds):
+                raise CollectiveError(
+                    f"{name_ranks(silent).capitalize()} gave no sign of life for {seconds:g} s before {call.what}. "
+                    "Look in its log for a crash or a kill.",
+                    silent,
+                )
         work.wait()
 
 
 def _pack(tag: int, payload: int | bytes) -> int:
-    head = _with_complement(tag) << _TAG
+    """Make a header, which holds a short mask itself, and of anything else a digest."""
+    header = _with_complement(tag) << _TAG
     if isinstance(payload, int):
-        if payload.bit_length() <= 8 * _HEAD_BYTES - _MASK:
-            return head | payload << _MASK | _with_complement(0) << _DIGEST
+        if payload.bit_length() <= 8 * _HEADER_BYTES - _MASK:
+            return header | payload << _MASK | _with_complement(0) << _DIGEST
         payload = payload.to_bytes(payload.bit_length() // 8 + 1, "little")
     digest = int.from_bytes(hashlib.blake2b(payload, digest_size=_WIDTH // 8).digest(), "little")
-    return head | _IS_LONG | _with_complement(digest) << _DIGEST
+    return header | _IS_LONG | _with_complement(digest) << _DIGEST
 
 
 def _with_complement(bits: int) -> int:
@@ -234,9 +243,9 @@ def _wait(work: Any) -> None:
 
 
 def _ends_soon(work: Any) -> bool:
-    """A wait that times out raises, but leaves the exchange running."""
+    """Wait briefly, and return whether the exchange has ended. One whose wait times out goes on running."""
     try:
-        work.wait(_GLANCE)
+        work.wait(_POLL)
     except RuntimeError:
         return work.is_completed()
     return True

@@ -1,7 +1,8 @@
-"""Telling the gloo and NCCL backends of torch's process groups apart, and closing gloo's connections."""
+"""The gloo and NCCL backends of torch's process groups: finding them, counting their collectives, and ending those."""
 
 import contextlib
 import datetime
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -43,10 +44,27 @@ def watched() -> dict[str, Any]:
     }
 
 
-def hang_up(gloo: Any) -> None:
+def count_collectives() -> dict[str, int]:
+    """How many collectives this rank has entered on each backend that is `watched`."""
+    return {name: torch_private.count_collectives(backend) for name, backend in watched().items()}
+
+
+def ahead_of(counts: Mapping[str, int]) -> list[Any]:
+    """The backends on which this rank is in a collective that a rank with these `counts` has not entered."""
+    ahead = {
+        name: backend
+        for name, backend in watched().items()
+        if name in counts and torch_private.count_collectives(backend) > counts[name]
+    }
+    # Gloo also counts sends and receives, of which healthy ranks make different numbers.
+    unfinished = torch_private.groups_with_unfinished_gloo_collectives() if ahead else set()
+    return [each for name, each in ahead.items() if is_nccl(each) or name.rpartition("/")[0] in unfinished]
+
+
+def disconnect(gloo: Any) -> None:
     """Make all of a group's collectives raise. Gloo can't abort, but closes every connection if a receive times out.
 
-    A receive from a rank that has already hung up fails at once and closes nothing, so each rank is tried.
+    A receive from a rank that has already disconnected fails at once and closes nothing, so each rank is tried.
     """
     for peer in set(range(gloo.size())) - {gloo.rank()}:
         with contextlib.suppress(RuntimeError):

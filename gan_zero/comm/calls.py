@@ -12,6 +12,10 @@ IN_A_PASS = "gathering weights or reducing gradients"
 
 _ON_OWN_COLLECTIVES = "Enter a barrier or other collective, or log with `sync_dist=True`, on every rank or on none."
 _ON_STEPS = "Every rank must make the same calls to backward, step and clipping."
+_ON_FAILED_BACKWARDS = (
+    "Don't catch its error and go on: remove the cause, such as a batch that is too large, and resume from a "
+    "checkpoint. To skip a batch, decide that on all ranks together, before the backward."
+)
 # What some rank is doing, and the advice for that.
 _ADVICE = {
     r"gathering \S+|.* outside its module's forward": (
@@ -32,29 +36,41 @@ class Call:
     key: int = 0  # Stands for any detail that must match too, but is not worth spelling out.
     collectives: int | None = None  # How many it has queued beside the steps, where a stray one would not block.
     timeout: float | None = None  # For the others to arrive at a call of the user's. It may be infinite.
-    silence: float | None = None  # With no timeout: for a rank that has stopped giving signs of life.
-    failure: str | None = None
+    max_silence: float | None = None  # With no timeout: for how long another rank's heartbeats may stop.
+    failure: str | None = None  # The error that has ended this rank's `together` block.
     # Filled in only once the ranks are known to differ:
     recent_error: str | None = None  # One that the rank is handling, or that has ended its `fit`.
-    steps: int = 0  # See `trace`.
+    steps: int = 0  # See `Trace`, for this and the next.
+    failed_backwards: tuple[str, ...] = ()
     expected: str | None = None  # What the next step of the trace is.
 
-    def tag(self, steps: int) -> int:
-        return hash((zlib.crc32(self.what.encode()), self.level, self.key, self.collectives or 0, steps)) % 2**64
+    def tag(self, steps: int, failed_backwards: int) -> int:
+        """A hash of all that must match between the ranks."""
+        what = zlib.crc32(self.what.encode())
+        return hash((what, self.level, self.key, self.collectives or 0, steps, failed_backwards)) % 2**64
 
     @property
     def urgency(self) -> tuple[int, bool]:
-        """When ranks are at different calls, the least urgent go on waiting for the others, which raise."""
+        """Decides who raises when ranks are at different calls. Those with the lowest go on waiting for the others."""
         return self.level, self.timeout is not None and self.recent_error is None
 
 
 def disagreement(mine: Call, calls: list[Call]) -> CollectiveError:
+    """The error for ranks that are at these different calls, given in rank order."""
     if failures := describe_failures([call.failure for call in calls]):
         return CollectiveError(f"Stopped by a failure on {failures}")
+    backwards = [call.failed_backwards for call in calls]
+    if any(backwards) and len({(len(call.failed_backwards), call.steps) for call in calls}) > 1:
+        quoted = describe_failures([each[0] if each else None for each in backwards])
+        where = "at different points on the ranks" if all(backwards) else "on some ranks only"
+        return CollectiveError(
+            f"The ranks are out of step: a backward failed {where}, so its gradients can't be averaged. "
+            f"{_ON_FAILED_BACKWARDS} It failed on {quoted}"
+        )
     errors = [call.recent_error for call in calls]
     # An error that every rank has had does not explain why they differ.
     cause = "" if all(errors) else describe_failures(errors)
-    # Say what each did where they parted, however far some have followed the trace since.
+    # Say what each rank did at the first step on which they differ, however far some have followed the trace since.
     last = min(calls, key=lambda call: call.steps)
     doings = [call.what if call.steps == last.steps else last.expected or call.what for call in calls]
     if mine.timeout is not None and not cause:
@@ -91,4 +107,5 @@ def has_stray_collective(calls: list[Call]) -> bool:
 
 
 def describe_failures(failures: list[str | None]) -> str:
+    """Quote the first few distinct errors of a list in rank order, each after its ranks."""
     return "\nand on ".join(f"{ranks}: {failure}" for ranks, failure in by_text(failures)[:4])

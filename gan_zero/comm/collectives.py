@@ -16,6 +16,7 @@ _BROADCAST_BYTES = 2**24
 
 
 def _function(name: str, older_name: str) -> Callable[..., Any]:
+    """A function of `torch.distributed` that has been renamed."""
     return getattr(dist, name, None) or getattr(dist, older_name)
 
 
@@ -30,7 +31,7 @@ def in_launch_order(work: Any, tensor: Tensor) -> Any:
 
 
 def all_reduce(group: Ranks, tensor: Tensor, operation: Any = SUM) -> Tensor:
-    """In place."""
+    """Reduce the tensor over the ranks, in place, and return it."""
     if group.size > 1:
         dist.all_reduce(tensor, operation, group.process_group)
     return tensor

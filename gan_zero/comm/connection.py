@@ -12,26 +12,28 @@ from typing import ClassVar
 import torch.distributed as dist
 
 from gan_zero import torch_private
-from gan_zero.comm import backends, network, threads, waits
+from gan_zero.comm import backends, network
 from gan_zero.comm.agreement import Agreement
 from gan_zero.comm.calls import Call
-from gan_zero.comm.lifelines import Lifelines
-from gan_zero.comm.liveness import Liveness
+from gan_zero.comm.liveness import PeerSockets
 from gan_zero.comm.rendezvous import Rendezvous
 from gan_zero.comm.tree import Tree
+from gan_zero.comm.watcher import MAIN, Watcher
 
 
 class Connection:
-    """The liveness watcher, and the gloo groups that agreements run on. Collective to construct."""
+    """The watcher, and the gloo groups that agreements run on. Collective to construct."""
 
     _all: ClassVar[list["Connection"]] = []
 
     @classmethod
     def existing(cls, world: dist.ProcessGroup | None) -> "Connection | None":
+        """The process group's connection, if it has been made."""
         return None if world is None else next((each for each in cls._all if each.world() is world), None)
 
     @classmethod
     def of(cls, world: dist.ProcessGroup, what: str, timeout: float | None) -> "Connection":
+        """The process group's connection. The first call makes it, and is collective."""
         if (connection := cls.existing(world)) is None:
             for ended in [each for each in cls._all if not torch_private.is_alive(each.world())]:
                 cls._all.remove(ended)
@@ -41,7 +43,7 @@ class Connection:
 
     def __init__(self, world: dist.ProcessGroup, what: str, timeout: float | None) -> None:
         self.world, self._timeout, self._process = weakref.ref(world), torch_private.timeout_of(world), os.getpid()
-        self._rank, self._size, patience = world.rank(), world.size(), self._timeout.total_seconds()
+        self._rank, self._size, group_timeout = world.rank(), world.size(), self._timeout.total_seconds()
         # Our own connection to the store: torch blocks its one while it sets up a communicator.
         prefix = f"gan_zero/{world.group_name}/{dist.get_global_rank(world, 0)}"
         store = dist.PrefixStore(prefix, torch_private.default_store().clone())
@@ -49,49 +51,50 @@ class Connection:
         if is_nccl and not backends.counts_collectives(nccl):
             raise ValueError(f'gan_zero can\'t watch the backend "{nccl.name()}". Start the process group with "nccl".')
         route = network.route_to_master() if is_nccl else None
-        seconds = patience if timeout is None or math.isinf(timeout) else timeout
-        meeting = Rendezvous(store, self._rank, self._size, what, patience).meet(seconds, network.if_routable(route))
+        seconds = group_timeout if timeout is None or math.isinf(timeout) else timeout
+        meeting = Rendezvous(store, self._rank, self._size, what, group_timeout).meet(
+            seconds, network.if_routable(route)
+        )
 
         # Under gloo, the default group has shown that gloo finds its way, and a lost rank breaks its collectives.
         self._interface = network.find_interface(route, meeting.route) if is_nccl else None
         store = dist.PrefixStore(meeting.name, store)
         self._store = store.clone()  # And one more, which gloo blocks in the same way.
-        lifelines = self._interface and Lifelines(store, world, self._interface.address, patience)
-        self.liveness = Liveness(store, world, lifelines)
-        self.main = self._new_agreement(waits.MAIN)
+        sockets = self._interface and PeerSockets(store, world, self._interface.address, group_timeout)
+        self.watcher = Watcher(store, world, sockets)
+        self.main = self._new_agreement(MAIN)
         self._background: Agreement | None = None
         self.main.reach(Call("connecting"))
-        # On a thread, because it waits for every rank, and the beats must go on.
-        self.liveness.deadlocks.answer = functools.partial(threads.start, self.main.answer)
-        self.liveness.at_end = self.main.tree.close  # So that `destroy_process_group` closes its sockets.
         atexit.register(self.close)
-        self._finalizer = multiprocessing.util.Finalize(self, self.close, exitpriority=0)  # A forked rank has no other.
+        # A rank that `multiprocessing` has forked does not run `atexit`.
+        self._finalizer = multiprocessing.util.Finalize(self, self.close, exitpriority=0)
 
     def background(self) -> Agreement:
-        """Collective on the first call."""
+        """The series of agreements for a thread other than the one that trains. Collective on the first call."""
         if self._background is None:
             self._background = self._new_agreement("background")
         return self._background
 
     @functools.cached_property
     def host_group(self) -> dist.ProcessGroup:
-        """Collective on first use: all of the ranks, for tensors on the CPU."""
+        """A gloo group of all the ranks, for tensors on the CPU. Collective on first use."""
         return self._connect("tensors", range(self._size))
 
     def close(self) -> None:
+        """Stop the watcher, and drop the connections. It does nothing in a forked child."""
         atexit.unregister(self.close)
         self._finalizer.cancel()
         if os.getpid() == self._process:
-            self.liveness.close()
+            self.watcher.close()
             self.main.tree.close()
             if self._background is not None:  # A save may still be using it.
                 self._background.tree.keep_if_busy()
 
     def _new_agreement(self, name: str) -> Agreement:
-        return Agreement(name, Tree(self._rank, self._size, functools.partial(self._connect, name)), self.liveness)
+        return Agreement(name, Tree(self._rank, self._size, functools.partial(self._connect, name)), self.watcher)
 
     def _connect(self, name: str, ranks: Sequence[int]) -> dist.ProcessGroup:
-        """Unlike `dist.new_group`, this takes only the members, and leaves torch's count of groups alone."""
+        """Make a gloo group. Unlike `dist.new_group`, only its members call this, and torch's group count stays."""
         store = dist.PrefixStore(f"{name}/{ranks}", self._store)
         with network.listening_on(self._interface):
             return torch_private.new_gloo_group(store, ranks.index(self._rank), len(ranks), self._timeout)

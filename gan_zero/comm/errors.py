@@ -1,4 +1,4 @@
-"""The error for ranks that are lost or out of step, and the words for it."""
+"""The error for ranks that are lost or out of step, and helpers for its messages."""
 
 from collections.abc import Iterable
 
@@ -31,6 +31,7 @@ def is_timeout(error: BaseException) -> bool:
 
 
 def quote(error: BaseException) -> str:
+    """The error's type and message, cut short enough to send to other ranks."""
     return f"{type(error).__name__}: {error}"[:_QUOTE_CHARACTERS]
 
 
@@ -57,6 +58,7 @@ def by_text(texts: Iterable[str | None]) -> list[tuple[str, str]]:
 
 
 def did_not_reach(missing: Iterable[int], what: str, detail: str, *, may_be_slow: bool = True) -> CollectiveError:
+    """The error for a collective call of the user's that these ranks have not made."""
     return CollectiveError(
         f"{name_ranks(missing).capitalize()} did not reach {what}{detail}. It is collective: call {what} on every "
         "rank, not only under a condition such as `if rank == 0`."

@@ -38,7 +38,7 @@ def free_devices(count: int) -> list[int]:
         raise ValueError(f"`count` must be the number of GPUs to use on this node, 1 or more, not {count!r}.")
     with _nvml() as nvml:
         gpus = _visible(nvml)
-        uses = _agreed([gpu.uuid for gpu in gpus], lambda: [_use_of(nvml, gpu) for gpu in gpus])
+        uses = _same_for_all_ranks([gpu.uuid for gpu in gpus], lambda: [_use_of(nvml, gpu) for gpu in gpus])
     idle = [index for index, use in enumerate(uses) if use is None]
     if len(idle) >= count:
         return idle[:count]
@@ -70,7 +70,7 @@ def _nvml() -> Iterator[Any]:
 
 
 def _visible(nvml: Any) -> list[_Gpu]:
-    """In CUDA's order. Like CUDA, this stops at the mask's first invalid entry, and sees none if one repeats."""
+    """List the GPUs in CUDA's order. Like CUDA, stop at the mask's first invalid entry, and see none if one repeats."""
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
     entries = None if mask is None else [entry.strip() for entry in mask.split(",")]
     if entries and entries[0].startswith("MIG-"):  # A process can use only one instance.
@@ -97,7 +97,7 @@ def _visible(nvml: Any) -> list[_Gpu]:
 
 
 def _require_known_order(gpus: list[_Gpu]) -> None:
-    """By default CUDA puts the fastest first, by a rule of its own. Among equals it keeps the order of the bus."""
+    """Raise unless CUDA numbers the GPUs in the order of the bus. By default it puts the fastest model first."""
     models = sorted({gpu.model for gpu in gpus})
     if len(models) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
         raise RuntimeError(
@@ -107,7 +107,7 @@ def _require_known_order(gpus: list[_Gpu]) -> None:
 
 
 def _use_of(nvml: Any, gpu: _Gpu) -> str | None:
-    """Why a GPU is not idle."""
+    """Say why a GPU is not idle, or return `None` if it is."""
 
     def ask(function: Callable[..., Any], default: Any, **options: Any) -> Any:
         try:
@@ -136,8 +136,8 @@ def _use_of(nvml: Any, gpu: _Gpu) -> str | None:
     return None
 
 
-def _agreed(uuids: list[str], look: Callable[[], list[str | None]]) -> list[str | None]:
-    """What the first process of this launch saw, on this node."""
+def _same_for_all_ranks(uuids: list[str], look: Callable[[], list[str | None]]) -> list[str | None]:
+    """Return what `look` gave in the first process of this launch on this node."""
     environment = os.environ
     is_worker = "LOCAL_RANK" in environment or multiprocessing.current_process().name != "MainProcess"
     # Lightning's launchers start the ranks from a process that has run this already.
@@ -156,7 +156,10 @@ def _agreed(uuids: list[str], look: Callable[[], list[str | None]]) -> list[str 
 
 
 def _shared_by_file(launch: str, look: Callable[[], list[str | None]]) -> list[str | None]:
-    """For ranks that start side by side. Each locks the answer for life, so one that nobody locks is a past job's."""
+    """Share the first result of `look` through a file, among ranks that start side by side.
+
+    Each holds a lock on the file until it exits, so a file that nobody locks is a past job's.
+    """
     import fcntl
 
     folder = Path(tempfile.gettempdir(), f"gan_zero-devices-{os.getuid()}")

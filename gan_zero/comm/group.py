@@ -1,6 +1,7 @@
 """`Group`: the ranks that train one model together."""
 
 import contextlib
+import contextvars
 import copy
 import hashlib
 import math
@@ -17,11 +18,13 @@ from gan_zero import torch_private
 from gan_zero.comm.agreement import Agreement
 from gan_zero.comm.calls import Call, describe_failures
 from gan_zero.comm.connection import Connection
-from gan_zero.comm.errors import CollectiveError
+from gan_zero.comm.errors import CollectiveError, quote
 from gan_zero.comm.subgroups import Alone, Ranks
 
 _FAILURE_CHARACTERS = 4000  # Every rank receives each distinct one.
 _START_ALIKE = "Start every rank with the same code and configuration."
+# Those of `Group.before_agreements`. A context variable keeps them from a background save's thread.
+_hooks = contextvars.ContextVar[tuple[Callable[[], None], ...]]("gan_zero_agreement_hooks", default=())
 
 
 class Group:
@@ -53,14 +56,14 @@ class Group:
         return Alone() if self._subgroups is None else self._subgroups[1]
 
     def divided(self, shards: Ranks, replicas: Ranks) -> "Group":
-        """These ranks, with the state sharded among fewer of them. Agreements still span them all."""
+        """Return these ranks, with the state sharded among fewer of them. Agreements still span them all."""
         twin = copy.copy(self)
         twin._subgroups = shards, replicas  # noqa: SLF001
         return twin
 
     @property
     def process_group(self) -> dist.ProcessGroup:
-        """The one that carries weights and gradients."""
+        """The process group that carries weights and gradients. Raises once it has been destroyed."""
         if self._world is None or (world := self._world()) is None or not torch_private.is_alive(world):
             raise CollectiveError(
                 "The process group that shares these weights has been destroyed. Call `gan_zero.full_state_dict` or "
@@ -73,7 +76,7 @@ class Group:
         return dist.get_backend(self.process_group)
 
     def process_group_for(self, device: torch.device) -> dist.ProcessGroup:
-        """NCCL can't carry a model that has been moved back to the CPU."""
+        """A process group for tensors on this device. NCCL can't carry a model that was moved back to the CPU."""
         carried = {kind.type for kind in torch_private.device_types_of(self.process_group)}
         return self.process_group if device.type in carried else self.connect().host_group
 
@@ -84,10 +87,11 @@ class Group:
 
         It confirms the pass so far, and ends it unless it is `in_pass`; see `trace`.
         """
+        _run_hooks()
         if self.size == 1:
             return mask
         agreement = self.connect().main
-        call = Call(what, 2 * agreement.open_blocks, key, agreement.trace.count_foreign())
+        call = Call(what, 2 * agreement.open_blocks, key, agreement.trace.count_others())
         return agreement.reach(call, int(mask), in_pass=in_pass)
 
     def collect(self, what: str, value: Any) -> list[Any]:
@@ -95,7 +99,7 @@ class Group:
         return self._gather(what, value, timeout=None)
 
     def meet(self, what: str, value: Any = None) -> list[Any]:
-        """`collect` within the timeout, for a call of the user's that they may have made on one rank alone."""
+        """Do `collect` within the timeout, for a call of the user's that they may have made on one rank alone."""
         return self._gather(what, value, timeout=self.timeout)
 
     @contextlib.contextmanager
@@ -113,7 +117,7 @@ class Group:
         level = 2 * agreement.open_blocks + 1
 
         def finish(failure: str | None) -> list[str | None]:
-            call = Call(f"the end of {what}", level, silence=self.timeout, failure=failure)
+            call = Call(f"the end of {what}", level, max_silence=self.timeout, failure=failure)
             return agreement.reach(call, pickle.dumps(failure))
 
         agreement.open_blocks += 1
@@ -152,11 +156,22 @@ class Group:
         )
 
     def for_background(self) -> "Group":
-        """Collective: these ranks, for `meet` and `together` on another thread. It outlives the process group."""
+        """Return these ranks, for `meet` and `together` on another thread. It outlives the process group."""
         twin = copy.copy(self)
         if self.size > 1:
             twin.background = self.connect().background()
         return twin
+
+    # Hooks, and reports of this rank's errors. None of these waits for another rank, once the group is connected.
+
+    @contextlib.contextmanager
+    def before_agreements(self, callback: Callable[[], None]) -> Iterator[None]:
+        """A context in which this thread calls `callback` before each `agree`, `collect` and `meet`, of any `Group`."""
+        token = _hooks.set((callback, *_hooks.get()))
+        try:
+            yield
+        finally:
+            _hooks.reset(token)
 
     def on_desync(self, method: Callable[[], None]) -> None:
         """Have a method, held weakly, called before the error that says that the ranks are out of step."""
@@ -164,36 +179,50 @@ class Group:
             trace = self.connect().main.trace
             trace.listeners = [each for each in (*trace.listeners, weakref.WeakMethod(method)) if each() is not None]
 
+    @contextlib.contextmanager
+    def counting_failed_backward(self) -> Iterator[None]:
+        """A context around a backward that communicates. If it raises, the next agreement checks that all ranks' did.
+
+        Otherwise this rank's next backward would complete the collectives of the one that the others are still in.
+        """
+        try:
+            yield
+        except Exception as error:
+            # A `CollectiveError` has already told the ranks that they are out of step.
+            if not isinstance(error, CollectiveError) and (connection := self._existing()) is not None:
+                connection.main.trace.fail_backward(quote(error))
+            raise
+
+    def report_failure(self, error: BaseException) -> None:
+        """Report that this error has ended the run here. Ranks that wait for this one will quote it, and give up."""
+        if (connection := self._existing()) is not None:
+            connection.watcher.report_stop(error)
+
     # Lost ranks.
 
     def connect(self, what: str = "the start of training", timeout: float | None = None) -> Connection:
-        """Collective on the first call in a process group of several ranks. From then on a lost rank is noticed."""
+        """Connect the hosts and start the watcher, which notices lost ranks. Collective on the first call."""
         return Connection.of(self.process_group, what, timeout)
 
     def exit_on_silence(self, is_training: Callable[[], bool]) -> None:
-        """While `is_training()`, end this process if another has been silent for somewhat over a timeout given."""
+        """While `is_training()`, end this process if another rank is silent for somewhat longer than the timeout."""
         if self.size > 1:
-            self.connect().liveness.exit_on_silence(is_training, self.timeout)
-
-    def report_failure(self, error: BaseException) -> None:
-        """This error has ended the run: ranks that wait for this one will quote it, and give up. Never collective."""
-        if (connection := self._existing()) is not None:
-            connection.liveness.deadlocks.stop(error)
+            self.connect().watcher.exit_on_silence(is_training, self.timeout)
 
     def diagnose(self) -> str | None:
-        """A collective has just lost its connection: say which ranks are gone, and why. Never collective."""
-        return None if (connection := self._existing()) is None else connection.liveness.diagnose().text
+        """Say which ranks are gone, and why, after a collective has lost its connection. Not collective."""
+        return None if (connection := self._existing()) is None else connection.watcher.diagnose().text
 
     def draining(self) -> contextlib.AbstractContextManager[None]:
-        """Around a run's last wait for the device, after which the end of another rank no longer stops this one.
+        """A context around a run's last wait for the device. Afterwards, another rank's end no longer stops this one.
 
         A run that is closed in an `except` or `finally` block has ended with that block's error.
         """
         if (connection := self._existing()) is None:
             return contextlib.nullcontext()
-        if (error := connection.liveness.deadlocks.activity.error_in_flight()) is not None:
+        if (error := connection.watcher.error_in_flight()) is not None:
             self.report_failure(error)
-        return connection.liveness.draining()
+        return connection.watcher.draining()
 
     def _existing(self) -> Connection | None:
         return Connection.existing(None if self._world is None else self._world())
@@ -202,8 +231,14 @@ class Group:
         return self.background or self.connect(what, timeout).main
 
     def _gather(self, what: str, value: Any, timeout: float | None) -> list[Any]:
+        _run_hooks()
         if self.size == 1:
             return [value]
         agreement = self._agreement(what, timeout)
         call = Call(what, 2 * agreement.open_blocks, timeout=timeout)
         return agreement.reach(call, pickle.dumps(value))
+
+
+def _run_hooks() -> None:
+    for hook in _hooks.get():
+        hook()

@@ -24,7 +24,7 @@ _made: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[int, _Groups]] = weakre
 
 
 def divide(group: Group, shard_size: int | Literal["node"] | None) -> Group:
-    """Collective: the group, with its shard and replica groups.
+    """Return the group, with its shard and replica groups. Collective.
 
     The shards get a communicator of their own even if they span all ranks. Their collectives may come without an
     agreement, and must then not pair with one that the user has made on some ranks alone.
@@ -40,13 +40,13 @@ def divide(group: Group, shard_size: int | Literal["node"] | None) -> Group:
         if size < group.size:
             partitions.append([ranks[place::size] for place in range(size)])
         known[size] = [weakref.ref(_split(group, parts)) for parts in partitions]
-        group.connect().liveness.subgroups.update(filter(None, (reference() for reference in known[size])))
+        group.connect().watcher.subgroups.update(filter(None, (reference() for reference in known[size])))
     shards, *replicas = (Subgroup(group, reference) for reference in known[size])
     return group.divided(shards, replicas[0] if replicas else Alone())
 
 
 def _split(group: Group, parts: list[range]) -> Any:
-    """Collective: make a process group of each part of the group's ranks, and return the one that this rank is in.
+    """Make a process group of each part of the group's ranks, and return the one that this rank is in. Collective.
 
     Torch's public calls need every rank of the job. Unless they split NCCL's communicator, they also connect under
     names that a restarted job has used before, on a store that still holds the dead ranks' addresses.
@@ -65,7 +65,7 @@ def _split(group: Group, parts: list[range]) -> Any:
 
 
 def resolve_shard_size(group: Group, shard_size: int | Literal["node"] | None) -> int:
-    """Collective, unless it is `None`: the number of ranks in a run. A fault is raised on all ranks."""
+    """Return the number of ranks that share one copy. Collective unless it is `None`, and raises on all ranks."""
     if shard_size is None:
         return group.size
     node = socket.gethostname(), *map(os.environ.get, _NODE_VARIABLES)

@@ -26,6 +26,7 @@ _LOCAL_RANKS = ("LOCAL_RANK", "SLURM_LOCALID", *(names[2] for names in _MPI))
 
 
 def resolve_device(device: torch.device | str) -> torch.device:
+    """Return the CPU, or a CUDA device with its index. Any other kind is refused."""
     device = torch.device(device)
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"gan_zero runs on CPU and CUDA, not on {device}. Pass `device=`, or move the model.")
@@ -35,7 +36,7 @@ def resolve_device(device: torch.device | str) -> torch.device:
 
 
 def _own_gpu() -> int:
-    """The current one. If nothing has chosen it, that would be GPU 0 on every rank, so the local rank decides."""
+    """The index of the current GPU, or the local rank if nothing has chosen one: all ranks would be on GPU 0."""
     current = torch.cuda.current_device()
     local_rank = int(next(filter(None, map(os.environ.get, _LOCAL_RANKS)), 0))
     chosen = current != 0 or torch_private.has_cuda_context(0)
@@ -47,11 +48,11 @@ def join(
     timeout: float | None = None,
     process_group: ProcessGroup | None = None,
     *,
-    patience: float | None = None,
+    group_timeout: float | None = None,
 ) -> Group:
     """Use this process group, or the default one, or start that: from a launcher's variables, else alone.
 
-    `timeout` is the `Group`'s. `patience` replaces torch's own timeout for a process group that is started here.
+    `timeout` is the `Group`'s. `group_timeout` replaces torch's default for a process group that is started here.
     """
     if process_group is not None:
         _require_member(process_group)
@@ -59,7 +60,7 @@ def join(
         torch.cuda.set_device(device)
     if not dist.is_initialized():
         backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
-        limit = None if patience is None else datetime.timedelta(seconds=patience)
+        limit = None if group_timeout is None else datetime.timedelta(seconds=group_timeout)
         options: dict[str, Any] = {"timeout": limit, "device_id": device_id}
         tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))
         if tasks == 1 and any(os.environ.get(names[1], "1") != "1" for names in _MPI):
@@ -82,7 +83,7 @@ def ignoring_earlier_attempts() -> Iterator[None]:
     """A context in which the default process group is started on keys that no earlier attempt of the job has used.
 
     torchrun's store outlives a restart, and gloo and NCCL would read the dead ranks' addresses from it. Lightning and
-    accelerate have no argument for a store, so this stands in for the function of torch's that they call.
+    accelerate have no argument for a store, so this patches the function of torch's that they call.
     """
     start = dist.init_process_group
 
@@ -132,11 +133,12 @@ def _require_member(process_group: object) -> None:
 
 
 def leave() -> None:
+    """Destroy the default process group."""
     dist.destroy_process_group()
 
 
 def _slurm_address() -> str:
-    """Task 0 is on the step's first node: "gpu03" of "gpu[03-05,09],big1". The port is the one that Lightning takes."""
+    """The address of SLURM's task 0, on the first node: "gpu03" of "gpu[03-05,09],big1". The port is Lightning's."""
     nodes = os.environ.get("SLURM_STEP_NODELIST", "")
     host = os.environ.get("MASTER_ADDR") or re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
     if not host:

@@ -20,6 +20,8 @@ _LOCAL_ONLY = "^lo,docker,virbr"  # What NCCL passes over unless it is told othe
 
 
 class Interface(NamedTuple):
+    """A network interface, with one of its addresses."""
+
     name: str
     address: str
 
@@ -33,11 +35,12 @@ def route_to_master() -> str | None:
 
 
 def if_routable(address: str | None) -> str | None:
+    """The address, or `None` if other nodes can't reach it."""
     return None if address is None or _is_loopback(address) else address
 
 
 def find_interface(route: str | None, other: str | None) -> Interface:
-    """The one named for gloo, else the one that NCCL was given, else the one that reaches the master.
+    """Return the interface named for gloo, else the one that NCCL was given, else the one that reaches the master.
 
     `route` is this rank's `route_to_master()`, and `other` is that of any rank that has one `if_routable`.
     """
@@ -46,13 +49,13 @@ def find_interface(route: str | None, other: str | None) -> Interface:
 
 
 def listening_on(interface: Interface | None) -> contextlib.AbstractContextManager[None]:
-    """For the gloo groups that are made in here. The variable is torch's only way to say so."""
+    """A context in which new gloo groups listen on this interface. Torch's only public setting is the variable."""
     named = os.environ.get("GLOO_SOCKET_IFNAME") or (interface and interface.name)
     return patched_items(os.environ, GLOO_SOCKET_IFNAME=named)
 
 
 def choose(interfaces: list[Interface], route: str | None) -> Interface:
-    """`route` is this host's address on the way to the other ranks, if that is known."""
+    """Pick as `find_interface` says. `route` is this host's address on the way to the other ranks, if that is known."""
     for variable, prefix in (("GLOO_SOCKET_IFNAME", "="), ("NCCL_SOCKET_IFNAME", "")):
         if pattern := os.environ.get(variable):
             allowed = _matching(interfaces, prefix + pattern)
@@ -66,7 +69,7 @@ def choose(interfaces: list[Interface], route: str | None) -> Interface:
 
 
 def _matching(interfaces: list[Interface], pattern: str) -> list[Interface]:
-    """NCCL's notation: beginnings of names, or whole names after `=`; and all but those after `^`."""
+    """Filter by NCCL's notation: beginnings of names, or whole names after `=`; and all but those after `^`."""
     excludes, exact = pattern.startswith("^"), pattern.removeprefix("^").startswith("=")
     names = tuple(filter(None, pattern.lstrip("^=").split(",")))
     return [each for each in interfaces if (each.name in names if exact else each.name.startswith(names)) != excludes]

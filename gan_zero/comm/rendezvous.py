@@ -14,28 +14,31 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from gan_zero.comm import waits
+from gan_zero.comm import watcher
 from gan_zero.comm.errors import CollectiveError, did_not_reach, name_ranks
 
 _LEFT = "left"
 
 
 class Meeting(NamedTuple):
+    """What all ranks know once they have met."""
+
     name: str  # No other meeting has it, so it makes a prefix for fresh keys.
-    route: str | None  # One of those that the ranks have offered.
+    route: str | None  # One of the addresses that the ranks have passed to `meet`.
 
 
 class Rendezvous:
     """One rank's part in a meeting. A rank that came alone can give up here, as it could not inside gloo or NCCL."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int, what: str, patience: float) -> None:
-        """`what` is the call that the ranks meet in, and `patience` the process group's timeout in seconds."""
-        self._store, self._rank, self._size, self._what, self._patience = store, rank, size, what, patience
-        self._began, self._warn_after = time.monotonic(), waits.WARNING_SECONDS
+    def __init__(self, store: dist.Store, rank: int, size: int, what: str, group_timeout: float) -> None:
+        """`what` is the call that the ranks meet in. `group_timeout`, in seconds, is only quoted in warnings."""
+        self._store, self._rank, self._size, self._what = store, rank, size, what
+        self._group_timeout = group_timeout
+        self._began, self._warn_after = time.monotonic(), watcher.WARNING_SECONDS
         self._first = self._round = 0  # The round that this rank opened, and the one that it is in.
 
     def meet(self, seconds: float, route: str | None = None) -> Meeting:
-        """Wait up to `seconds` for all ranks."""
+        """Wait up to `seconds` for all ranks. `route` is an address at which other nodes reach this one."""
         try:
             name = self._take_part(seconds, route)
             key = f"{self._round}/route"
@@ -75,7 +78,7 @@ class Rendezvous:
             self._decide(uuid.uuid4().hex)
 
     def _give_up(self) -> str:
-        """Returns the round's outcome, as the last rank may have come just now."""
+        """Leave the round, and return its outcome, as the last rank may have come just now."""
         self._store.set(f"rank/{self._rank}", str(-self._round))
         return self._decide(_LEFT)
 
@@ -84,9 +87,11 @@ class Rendezvous:
         return self._store.get(key).decode() if self._store.check([key]) else None
 
     def _decide(self, outcome: str) -> str:
+        """Set the round's outcome unless some rank already has, and return it."""
         return self._store.compare_set(f"{self._round}/outcome", "", outcome).decode()
 
     def _wait(self, seconds: float) -> None:
+        """Sleep briefly. Warn of the absent ranks now and then, and raise once `seconds` have passed."""
         waited = time.monotonic() - self._began
         if waited > min(seconds, self._warn_after) and (missing := self._absent()):
             if waited > seconds:
@@ -94,7 +99,9 @@ class Rendezvous:
             self._warn_after *= 4
             if self._rank == min(set(range(self._size)) - set(missing)):
                 cause = f"{name_ranks(missing).capitalize()} did not arrive yet."
-                waits.log_long_wait(self._rank, f"has waited {waited:.0f} s in {self._what}", cause, self._patience)
+                watcher.log_long_wait(
+                    self._rank, f"has waited {waited:.0f} s in {self._what}", cause, self._group_timeout
+                )
         time.sleep(min(waited / 10, 0.05 + self._size / 4000))  # All ranks ask one store.
 
     def _absent(self) -> list[int]:

@@ -10,59 +10,65 @@ from gan_zero.comm.errors import CollectiveError, is_lost_connection, is_timeout
 from gan_zero.comm.group import Group
 from gan_zero.comm.trace import STEPS, Step
 
+RUNNING = 1  # The bit of a mask for `negotiating` which says that this rank's backward has not ended.
+
 
 class Repeated:
     """One owner's collectives of one kind. Start them inside `announcing` or `negotiating`, which are collective."""
 
-    def __init__(self, group: Group, stand_in: Callable[[Any], None]) -> None:
-        """`stand_in` is a method. Given a key, it starts and ends the same collectives, and changes nothing here."""
-        method = weakref.WeakMethod(stand_in)
+    def __init__(self, group: Group, replay: Callable[[Any], None]) -> None:
+        """`replay` is a method that runs the collectives of a given key, and discards their results.
+
+        A rank that is out of step calls it to release the others, which are already waiting in those collectives.
+        """
+        method = weakref.WeakMethod(replay)
         self._group = group
-        self._stand_in: Callable[[Any], None] = lambda key: None if (found := method()) is None else found(key)
+        self._replay: Callable[[Any], None] = lambda key: None if (found := method()) is None else found(key)
 
     @contextlib.contextmanager
     def announcing(self, what: str, key: Hashable) -> Iterator[None]:
-        """All ranks must be about to do the same. `key` holds only integers."""
+        """A context for starting collectives that all ranks must start alike. `key` holds only integers."""
         if self._group.size == 1:
             yield
             return
         agreement = self._group.connect().main
-        step = agreement.follow(lambda step: step.stand_in is self._stand_in and step.key == key)
+        step = agreement.follow(lambda step: step.replay is self._replay and step.key == key)
         if step is None:
             self._group.agree(what, key=hash(key), in_pass=True)
-            agreement.trace.commit(step := Step(self._stand_in, what, key, agreement.trace.foreign_since_last()))
+            agreement.trace.commit(step := Step(self._replay, what, key, agreement.trace.others_since_last()))
         with agreement.trace.starting(step):
             yield
 
     @contextlib.contextmanager
     def negotiating(self, what: str, mask: int) -> Iterator[tuple[int, bool]]:
-        """Yields what all ranks will do, and whether that was agreed: the union of their masks, or an earlier pass's.
+        """A context for starting the collectives that any rank asks for. Yields a mask, and whether it was agreed.
 
-        A union that lacks bit 0 is always an agreed one. Call `end_backward` after it.
+        The mask is the union of all ranks' masks, or else the one that the trace expects. The last of a backward, in
+        which no rank has set `RUNNING`, is never taken from the trace. Call `end_backward` after that one.
         """
         if self._group.size == 1:
             yield mask, True
             return
         agreement = self._group.connect().main
-        step = followed = agreement.follow(lambda step: step.stand_in is self._stand_in)
+        step = followed = agreement.follow(lambda step: step.replay is self._replay)
         if step is None:
-            if not (union := self._group.agree(what, mask, in_pass=True)) & 1:
+            if not (union := self._group.agree(what, mask, in_pass=True)) & RUNNING:
                 yield union, True
                 return
-            step = Step(self._stand_in, what, union, agreement.trace.foreign_since_last(), is_predictable=False)
+            step = Step(self._replay, what, union, agreement.trace.others_since_last(), is_predictable=False)
             agreement.trace.commit(step)
         assert isinstance(step.key, int)
         with agreement.trace.starting(step):
             yield step.key, followed is None
 
     def end_backward(self, *, was_mispredicted: bool) -> None:
-        """On every rank. After one that `was_mispredicted`, the next that begins like it is negotiated afresh."""
+        """End the pass, on every rank. If it `was_mispredicted`, the next that begins like it is negotiated afresh."""
         if self._group.size > 1:
             self._group.connect().main.trace.end_backward(was_mispredicted=was_mispredicted)
 
     @contextlib.contextmanager
     def waiting(self, what: str) -> Iterator[None]:
-        """Around the wait for one, which is where a lost rank shows under gloo."""
+        """A context around the wait for one of these collectives. It names a lost rank, which gloo reports there."""
         if self._group.size == 1:
             yield
             return

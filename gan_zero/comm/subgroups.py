@@ -25,6 +25,8 @@ class Ranks(Protocol):
 
 
 class Alone:
+    """The `Ranks` of this process alone, such as its replicas when there is only one copy of the state."""
+
     rank, size = 0, 1
 
     @property

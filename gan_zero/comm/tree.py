@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from gan_zero.comm.backends import hang_up
+from gan_zero.comm import backends
 
 FAN_OUT = 8
 _LENGTH_BYTES = 8
@@ -39,7 +39,7 @@ def route(rank: int, size: int) -> list[range]:
 
 
 class Tree:
-    """Collective to construct. `connect` makes the gloo group of a block."""
+    """This rank's connections in the tree. Collective to construct. `connect` makes the gloo group of a block."""
 
     def __init__(self, rank: int, size: int, connect: Callable[[range], dist.ProcessGroup]) -> None:
         blocks = route(rank, size)
@@ -49,7 +49,7 @@ class Tree:
         self._unsent: list[tuple[dist.ProcessGroup, int]] = []  # The rest of the union that it has begun.
 
     def union(self, bits: int, length: int, wait: Wait) -> int:
-        """All ranks' bits, in messages of `length` bytes. `wait` is given each exchange, and may raise."""
+        """OR all ranks' bits, in messages of `length` bytes. `wait` is given each exchange, and may raise."""
         self._unsent = [(group, length) for group in self._open_route()]
         while self._unsent:
             rows = self._exchange(self._unsent.pop(0)[0], bits.to_bytes(length, "little"), wait)
@@ -57,12 +57,12 @@ class Tree:
         return bits
 
     def leave(self, bits: int, next_length: int) -> None:
-        """After `wait` has raised: send these bits in the rest of that union and in the next, and wait for neither."""
+        """Send these bits in the rest of a union whose `wait` has raised, and in the next. Wait for neither."""
         for group, length in [*self._unsent, *((group, next_length) for group in self._route)]:
             self._start(group, bits.to_bytes(length, "little"))
 
     def merge(self, value: T, merge: Callable[[Iterable[T]], T], wait: Wait) -> T:
-        """All ranks' picklable values, of any size. Merging a value in twice must change nothing."""
+        """Merge all ranks' picklable values, of any size. Merging a value in twice must change nothing."""
         for group in self._open_route():
             message = pickle.dumps(value)
             lengths = self._exchange(group, len(message).to_bytes(_LENGTH_BYTES, "little"), wait)
@@ -70,17 +70,18 @@ class Tree:
             value = merge(map(pickle.loads, self._exchange(group, message.ljust(longest), wait)))
         return value
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         """Make this rank's exchanges raise, and those of the ranks that wait for it."""
         for group in dict.fromkeys(self._route):
-            hang_up(group)
+            backends.disconnect(group)
 
     def keep_if_busy(self) -> None:
-        """Gloo's destructor would wait for the exchanges that this rank has left, so such groups are never freed."""
+        """Leak the groups if this rank has left an exchange unfinished, as gloo's destructor would wait for it."""
         if any(not work.is_completed() for work in self._unfinished):
             ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._route, self._unfinished)))
 
     def close(self) -> None:
+        """Drop the groups, which closes their sockets."""
         self.keep_if_busy()
         self._route, self._unsent, self._unfinished = [], [], []
 

@@ -12,7 +12,8 @@ import pytest
 import torch.distributed as dist
 from cluster_processes import started
 
-from gan_zero.comm.errors import CollectiveError, name_ranks
+from gan_zero import CollectiveError
+from gan_zero.comm.errors import name_ranks
 from gan_zero.comm.group import Group
 
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from lightning_fabric.plugins.environments import TorchElasticEnvironment
 
 import gan_zero
-from gan_zero.comm import liveness
+from gan_zero.comm import liveness, watcher
 from gan_zero.comm.group import Group
 
 
@@ -86,7 +86,7 @@ def test_a_node_that_goes_silent_ends_the_others(ranks, capsys, victim, cause):
     """A stopped process keeps its sockets open and answers nothing, like a node without power."""
 
     def run():
-        liveness._GRACE_SECONDS = 1
+        watcher._GRACE_SECONDS = 1
         processes = [None, None]
         dist.all_gather_object(processes, os.getpid())
 
@@ -105,7 +105,7 @@ def test_a_node_that_goes_silent_ends_the_others(ranks, capsys, victim, cause):
 
 def test_slow_and_finished_ranks_are_not_taken_for_dead(ranks):
     def run():
-        liveness._GRACE_SECONDS, liveness.BEAT_SECONDS = 0.5, 0.1
+        watcher._GRACE_SECONDS, liveness.BEAT_SECONDS = 0.5, 0.1
         model, zero = sharded(collective_timeout=1)
         job.train(model, zero, 3, lambda iteration: time.sleep(2.5 * (iteration == dist.get_rank() == 1)))
         if dist.get_rank() == 1:

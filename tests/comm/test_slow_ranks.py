@@ -21,7 +21,7 @@ from lightning_fabric.plugins.environments import TorchElasticEnvironment
 
 import gan_zero
 from gan_zero import CollectiveError
-from gan_zero.comm import collectives, deadlocks, heartbeats, liveness, store, waits
+from gan_zero.comm import backends, collectives, liveness, watcher
 from gan_zero.comm.group import Group
 
 QUOTE = r"[Rr]ank \d.* OSError: image 17 is corrupt"
@@ -34,9 +34,8 @@ def hurried():
     handler.emit = lambda record: lines.append(record.getMessage())
     with (
         mock.patch.object(logging.getLogger("gan_zero.comm"), "handlers", [handler]),
-        mock.patch.multiple(liveness, BEAT_SECONDS=0.05, _GRACE_SECONDS=0),
-        mock.patch.multiple(heartbeats, BEAT_SECONDS=0.05, _DIAGNOSIS_SECONDS=0.5),
-        mock.patch.multiple(waits, WARNING_SECONDS=0.3, _PATIENCE_SECONDS=0.15),
+        mock.patch.multiple(liveness, BEAT_SECONDS=0.05, _QUIET_SECONDS=0.2, _DIAGNOSIS_SECONDS=0.5),
+        mock.patch.multiple(watcher, WARNING_SECONDS=0.3, _STALL_SECONDS=0.15, _GRACE_SECONDS=0),
     ):
         yield lines
 
@@ -72,7 +71,7 @@ def pause(how, is_over):
 )
 def test_a_slow_rank_is_named_and_waited_for(ranks, tmp_path, how, slow, warning):
     def run():
-        with hurried() as lines, mock.patch.object(store, "_ANSWER_SECONDS", 0.5):
+        with hurried() as lines, mock.patch.object(liveness, "_STORE_TIMEOUT_SECONDS", 0.5):
             model, zero = sharded()
             job.train(model, zero, 2)
             if dist.get_rank() == slow:
@@ -192,12 +191,12 @@ def test_a_rank_gives_up_on_a_failed_one_though_its_neighbours_did_so_first(rank
     def run():
         rank = dist.get_rank()
 
-        def hang_up_in_turn(group, original=deadlocks.hang_up):
+        def disconnect_in_turn(group, original=backends.disconnect):
             until((tmp_path / f"{rank + 1} ended").exists)
             time.sleep(0.2)  # For the closed connection to be noticed.
             original(group)
 
-        with hurried(), mock.patch.object(deadlocks, "hang_up", hang_up_in_turn):
+        with hurried(), mock.patch.object(backends, "disconnect", disconnect_in_turn):
             _, zero = sharded()
             with pytest.raises((OSError, CollectiveError)) as caught, contextlib.closing(zero):
                 if rank == size - 1:

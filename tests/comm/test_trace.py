@@ -1,4 +1,4 @@
-"""A pass that repeats an earlier one needs no agreement for each collective, and ranks that part are still told."""
+"""A pass that repeats an earlier one needs no agreement for each collective, and ranks that diverge are still told."""
 
 import contextlib
 import os
@@ -15,8 +15,8 @@ from plain_torch import LATENT, WIDTH, Pair, Plain, alternate, batches, g_loss, 
 from torch import nn
 
 import gan_zero
-from gan_zero.comm import waits
-from gan_zero.comm.errors import CollectiveError
+from gan_zero import CollectiveError
+from gan_zero.comm import watcher
 from gan_zero.comm.tree import Tree
 
 TIGHT = {"reduce_bucket_size": 100, "stage3_prefetch_bucket_size": 100, "stage3_param_persistence_threshold": 0}
@@ -32,7 +32,7 @@ def counting_exchanges():
 
 
 def impatient():
-    return mock.patch.object(waits, "_PATIENCE_SECONDS", 0.4)
+    return mock.patch.object(watcher, "_STALL_SECONDS", 0.4)
 
 
 @every_device
@@ -120,7 +120,7 @@ def fail_and_go_on(zero, model, real, z):
 
 @every_device
 @pytest.mark.parametrize("departure", [skip_a_layer, stop_early, fail_and_go_on])
-def test_ranks_that_part_in_a_pass_all_raise_and_nothing_is_lost(ranks, departure, device):
+def test_ranks_that_diverge_in_a_pass_all_raise_and_nothing_is_lost(ranks, departure, device):
     def work():
         make = lambda: Pair(discriminator=Branches())  # noqa: E731
         plain_model, optimizers = build(make, device=device)
@@ -196,7 +196,7 @@ def test_a_rank_that_is_slow_in_a_pass_is_named_and_waited_for(ranks):
         train(zero, model)
         pauses = [5 * dist.get_rank()]
         model.discriminator[2].register_forward_hook(lambda *_: time.sleep(pauses.pop()) if pauses else None)
-        with impatient(), mock.patch.object(waits, "WARNING_SECONDS", 1), mock.patch.object(waits, "_log") as log:
+        with impatient(), mock.patch.object(watcher, "WARNING_SECONDS", 1), mock.patch.object(watcher, "_log") as log:
             train(zero, model, count=1)
         zero.close()
         return str(log.warning.call_args_list)

@@ -14,11 +14,10 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
+from gan_zero import CollectiveError
 from gan_zero.comm import tree
-from gan_zero.comm.errors import CollectiveError
 from gan_zero.comm.group import Group
-from gan_zero.comm.heartbeats import BEAT_SECONDS, Heartbeats
-from gan_zero.comm.silence import Silences
+from gan_zero.comm.liveness import BEAT_SECONDS, Heartbeats
 
 
 @pytest.mark.parametrize("size", [2, 3, 8, 9, 10, 17, 64, 65, 100, 513, 4096])
@@ -114,16 +113,13 @@ class CountingStore(dict):
 def test_a_silent_node_is_found_by_reading_few_heartbeats():
     store, size, node = CountingStore(), 256, range(40, 48)
     ranks = [Heartbeats(store, rank, size) for rank in range(size)]
-    listeners, clock = [Silences(each) for each in ranks], 0
 
     def run(seconds, paused=()):
-        nonlocal clock
         for _ in range(int(seconds / BEAT_SECONDS)):
-            clock, store.reads = clock + BEAT_SECONDS, 0
+            store.reads = 0
             for rank in set(range(size)).difference(paused):
                 ranks[rank].beat()
-                listeners[rank].listen(clock, is_asked=True)
-        return {tuple(listeners[rank].find(clock, 10)) for rank in range(size) if rank not in paused}
+        return {tuple(ranks[rank].silent_ranks(10)) for rank in range(size) if rank not in paused}
 
     assert run(12) == {()} and store.reads == size
     assert run(9, node) == {()}

@@ -10,7 +10,7 @@ from parity import check, shard
 from plain_torch import LATENT, WIDTH, Pair, batches, d_loss, g_loss, mlp, two_optimizers, update
 from processes import EMULATED
 
-from gan_zero.comm import threads
+from gan_zero.comm.liveness import start_daemon
 from gan_zero.memory.estimate import Estimator
 from gan_zero.zero import pinned
 from gan_zero.zero.pinned import HostRows, pinned_empty
@@ -165,7 +165,7 @@ def test_memory_that_a_watchers_thread_drops_is_freed_later_by_another(ranks):
         device, held = torch.device("cuda", torch.cuda.current_device()), []
         held.append(pinned_empty(1000, torch.float32, device))
         with mock.patch.object(torch.cuda, "synchronize", wraps=torch.cuda.synchronize) as synchronize:
-            threads.start(held.clear).join()
+            start_daemon(held.clear).join()
             assert not synchronize.called and pinned._unused
             pinned_empty(1, torch.float32, device)
         assert not pinned._unused

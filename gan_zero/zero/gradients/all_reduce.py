@@ -3,6 +3,7 @@
 That is stage 0, any stage on one rank, and at every stage the parameters that are in no optimizer.
 """
 
+import contextlib
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -27,6 +28,8 @@ Pieces = dict[Slot, Tensor | None]
 
 
 class Gradients:
+    _reduces_in_backward = False
+
     def __init__(self, slots: Sequence[Slot], whole_buckets: list[Bucket], group: Group, device: torch.device) -> None:
         self._slots, self.group, self.device, self.observer = slots, group, device, Observer()
         self._whole_buckets = whole_buckets
@@ -42,14 +45,16 @@ class Gradients:
 
         Without `settle`, `p.grad` may hold this rank's gradient alone until the step, which saves a round of messages.
         """
-        with fp32_sums.accumulating(self._summed):
-            if scale != 1:
-                self._scale_locals(scale)
-            self._run(run, scale)
-            if scale != 1 or self._has_fp16:
-                self._unscale_locals(scale)
-        if settle and self.group.size > 1:
-            self._settle()
+        communicates = settle or self._reduces_in_backward
+        with self.group.counting_failed_backward() if communicates else contextlib.nullcontext():
+            with fp32_sums.accumulating(self._summed):
+                if scale != 1:
+                    self._scale_locals(scale)
+                self._run(run, scale)
+                if scale != 1 or self._has_fp16:
+                    self._unscale_locals(scale)
+            if settle and self.group.size > 1:
+                self._settle()
 
     def finish_bare(self, reached: int) -> None:
         """Collective: a backward that we did not run has ended. It reached the parameters in this mask."""

@@ -29,6 +29,8 @@ _RUNNING, _STRAYED, _FLAGS = 1, 2, 2  # Two bits of a message, and their count.
 
 
 class OverlappedGradients(ShardedGradients):
+    _reduces_in_backward = True
+
     def __init__(
         self,
         slots: Sequence[Slot],
