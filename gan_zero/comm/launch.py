@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ _MPI = (
 )
 _STARTING = "the start of the process group"
 _LOCAL_RANKS = ("LOCAL_RANK", "SLURM_LOCALID", *(names[2] for names in _MPI))
+_JOIN_HOOKS: list[Callable[[], None]] = []
 
 
 def resolve_device(device: torch.device | str) -> torch.device:
@@ -43,6 +44,16 @@ def _own_gpu() -> int:
     return current if chosen or local_rank >= torch.cuda.device_count() else local_rank
 
 
+@contextlib.contextmanager
+def before_joining(hook: Callable[[], None]) -> Iterator[None]:
+    """Call `hook` at the start of each `join` in this block. It may raise, to keep a script from training."""
+    _JOIN_HOOKS.append(hook)
+    try:
+        yield
+    finally:
+        _JOIN_HOOKS.remove(hook)
+
+
 def join(
     device: torch.device,
     timeout: float | None = None,
@@ -54,6 +65,8 @@ def join(
 
     `timeout` is the `Group`'s. `group_timeout` replaces torch's default for a process group that is started here.
     """
+    for hook in _JOIN_HOOKS:
+        hook()
     if process_group is not None:
         _require_member(process_group)
     if device.type == "cuda":

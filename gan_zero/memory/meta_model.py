@@ -111,7 +111,7 @@ def _no_training() -> Iterator[None]:
     if unified and unified.origin and Path(unified.origin).with_name("pytorch").is_dir():
         packages.append("lightning.pytorch")
     with contextlib.ExitStack() as stack:
-        stack.enter_context(patched(launch, join=refuse))
+        stack.enter_context(launch.before_joining(refuse))
         for package in packages:
             stack.enter_context(patched(importlib.import_module(package).Trainer, fit=refuse))
         yield

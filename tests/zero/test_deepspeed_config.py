@@ -86,11 +86,18 @@ def test_the_argument_decides_a_precision_that_is_auto_or_not_enabled(precision)
         assert getattr(settings.new_loss_scale(), "scale", None) == (start if scaled else None)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_file_may_have_comments_and_trailing_commas(tmp_path, encoding):
     text = '{\r\n  // Größe\r\n  "zero_optimization": {"stage": 3, "reduce_bucket_size": 5e8,},  # Large.\r\n}'
     (path := tmp_path / "ds_config.json").write_bytes(text.encode(encoding))
     assert Settings.parse(path) == Settings.parse(str(path), stage=3) == Settings(stage=3, bucket_elements=5 * 10**8)
+
+
+@pytest.mark.parametrize(("encoding", "comment"), [("utf-16", "Größe"), ("utf-16-le", "size"), ("latin-1", "Größe")])
+def test_a_file_in_another_encoding_is_refused(tmp_path, encoding, comment):
+    (path := tmp_path / "ds_config.json").write_bytes(f'{{"gradient_clipping": 1}} // {comment}'.encode(encoding))
+    with pytest.raises(ValueError, match=r"ds_config\.json.*not UTF-8.*save the file as UTF-8"):
+        Settings.parse(path)
 
 
 REFUSED = [
@@ -103,6 +110,8 @@ REFUSED = [
     ({"tensor_parallel": {"autotp_size": 2}}, "another kind of parallelism"),
     ({"sequence_parallel_size": 2}, "another kind of parallelism"),
     ({"compression_training": {"weight_quantization": {}}}, "Quantized"),
+    ({"hifloat8": ON}, "Quantized"),
+    ({"low_precision": ON}, "Quantized"),
     ({"amp": ON}, 'precision="16-mixed"'),
     ({"bf16": ON | {"bf16_master_weights_and_grads": True}}, "always fp32"),
     ({"torch_autocast": ON}, '`torch_autocast.dtype` must be "bfloat16" or "float16"'),
@@ -126,7 +135,7 @@ REFUSED = [
     (b"", "not valid JSON"),
     (b"zero_optimization:\n  stage: 3\n", "not valid JSON"),
     (b'{"zero_optimization": {"stage": 3', "not valid JSON"),
-    (b'{"a": "\xe9"}', "not valid JSON"),
+    (b'{"a": "\xe9"}', "not UTF-8"),
     (b'{"a":' * 50_000, "not valid JSON"),
     (b" " * 2**21, "larger than 1 MB"),
 ]

@@ -6,14 +6,11 @@ config only sets bucket sizes. Keys without effect here are checked by name alon
 
 import difflib
 import functools
-import json
-import logging
 import math
 import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import deepspeed
 import hjson
 import pydantic
 import torch
@@ -22,12 +19,13 @@ from deepspeed.runtime.precision_config import DeepSpeedBF16Config, DeepSpeedFP1
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig, read_zero_config_deprecated
 from deepspeed.runtime.zero.offload_config import DeepSpeedZeroOffloadOptimizerConfig, DeepSpeedZeroOffloadParamConfig
 
-from gan_zero.patching import patched
 from gan_zero.text import printable
 from gan_zero.zero.deepspeed.config_keys import REFUSED, WITHOUT_EFFECT
+from gan_zero.zero.deepspeed.version import logging_only_errors
 from gan_zero.zero.loss_scale import DynamicLossScale, LossScale, StaticLossScale
 
 _LARGEST_FILE = 2**20
+_NOT_UTF_8 = "it is not UTF-8 text. Check the path, or save the file as UTF-8."
 _ZERO = "zero_optimization"
 _SIZES = {
     "reduce_bucket_size": "bucket_elements",
@@ -66,7 +64,7 @@ def read_config(source: Any) -> dict[str, Any]:
         value = functools.reduce(_entry, path.split("."), config)
         if not _is_off(value) and value not in harmless and _number(value) not in harmless:
             raise ValueError(f"`{path}` {complaint}")
-    with patched(deepspeed.logger, isEnabledFor=lambda level: level >= logging.ERROR):  # It warns on every rank.
+    with logging_only_errors():  # DeepSpeed warns on every rank.
         fields = _zero_fields(config) | _precision_fields(config) | _gradient_fields(config)
     sizes = tuple(config.get(key) for key in _BATCH_SIZES)
     if all(type(size) is int and size > 0 for size in sizes) and "gradient_accumulation_steps" not in config:
@@ -84,7 +82,12 @@ def _load(path: str | os.PathLike[str]) -> Any:
     if len(data) > _LARGEST_FILE:
         raise ValueError("it is larger than 1 MB, so it is not a DeepSpeed config. Check the path.")
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(_NOT_UTF_8) from None
+    if "\0" in text:  # As in UTF-16 without a byte order mark.
+        raise ValueError(_NOT_UTF_8)
+    try:
         if "{" not in text:  # Hjson finds a mapping in an empty file, and in much YAML.
             raise ValueError("there is no `{`")
         return hjson.loads(text, object_pairs_hook=dict)

@@ -84,6 +84,8 @@ REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "quantization": (({},), _QUANTIZED),
     "quantize_training": (({},), _QUANTIZED),
     "weight_quantization": (({},), _QUANTIZED),
+    "hifloat8": (({},), _QUANTIZED),
+    "low_precision": (({},), _QUANTIZED),
     "eigenvalue": (({},), _QUANTIZED),
     "curriculum_learning": (({},), _ANOTHER_MODEL),
     "data_efficiency": (({},), _ANOTHER_MODEL),

@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 
 import deepspeed
 import torch
-from deepspeed.runtime import engine as engine_module
-from deepspeed.runtime.zero import stage3 as stage3_module
+from deepspeed.runtime.zero.config import ZERO_OPTIMIZATION
 from deepspeed.utils.debug import debug_clear_module_and_param_names
+from deepspeed.utils.timer import NoopTimer
 from torch import nn
 
 from gan_zero.comm.subgroups import Ranks
@@ -21,7 +21,7 @@ from gan_zero.zero.deepspeed.version import require_methods
 from gan_zero.zero.layout import Bucket
 from gan_zero.zero.settings import Settings
 
-# To ask whether our optimizer is its Muon, DeepSpeed would import that and with it torch's compiler, for seconds.
+# To ask whether our optimizer is its Muon, stage 3 would import that and with it torch's compiler, for seconds.
 _WITHOUT_MUON = {"deepspeed.runtime.zero.muon.muon_optimizer": types.SimpleNamespace(MuonWithAuxAdam=types.NoneType)}
 
 
@@ -47,6 +47,38 @@ class Engine(deepspeed.DeepSpeedEngine):
 
     def _check_for_duplicates(self, optimizer: Any) -> None:
         """Already done by `assign_slots`. DeepSpeed compares every pair of parameters."""
+
+    def _do_optimizer_sanity_check(self, basic_optimizer: Any) -> str | None:
+        """Return the kind of wrapper for the optimizer. DeepSpeed's own check would import its Muon, for seconds."""
+        return ZERO_OPTIMIZATION if self.zero_optimization() else None
+
+    def _configure_zero_optimizer(self, optimizer: Any) -> FlatOptimizer | PartitionedOptimizer:
+        """Build our subclass of the stage's optimizer. Only the arguments that decide the layout are passed."""
+        shared = {
+            "timers": NoopTimer(),
+            "dp_process_group": self.seq_data_parallel_group,
+            "offload_optimizer_config": self.zero_offload_optimizer(),
+        }
+        if self.zero_optimization_stage() < 3:
+            return FlatOptimizer(
+                optimizer,
+                self.param_names,
+                optimizer_params=None,
+                partition_grads=self.zero_optimization_stage() == 2,
+                parameter_alignment=True,  # Matrix kernels slow down on unaligned weights.
+                **shared,
+            )
+        with patched_items(sys.modules, **_WITHOUT_MUON):
+            return PartitionedOptimizer(
+                self.module,
+                optimizer,
+                self.param_names,
+                ds_config=self.config,
+                offload_param_config=self.zero_offload_param(),
+                offload_ratio=1.0,  # If any of the optimizer is offloaded, all of it is.
+                sub_group_size=2**62,  # A bucket is never split.
+                **shared,
+            )
 
     def _create_module_forward_pre_hook(self) -> None:
         return None
@@ -78,6 +110,8 @@ require_methods(
     deepspeed.DeepSpeedEngine,
     _broadcast_model="",
     _check_for_duplicates="optimizer",
+    _do_optimizer_sanity_check="basic_optimizer",
+    _configure_zero_optimizer="optimizer",
     _create_module_forward_pre_hook="",
     _create_module_forward_post_hook="",
 )
@@ -89,12 +123,7 @@ def start_engine(
     """Have DeepSpeed partition the buckets, and note in their slots what this rank was given."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(deepspeed_on(group, device))
-        # `initialize` has no argument for these classes.
-        stack.enter_context(patched(deepspeed, DeepSpeedEngine=Engine))
-        stack.enter_context(patched(engine_module, DeepSpeedZeroOptimizer=FlatOptimizer))
-        stack.enter_context(patched(stage3_module, DeepSpeedZeroOptimizer_Stage3=PartitionedOptimizer))
-        stack.enter_context(patched_items(sys.modules, **_WITHOUT_MUON))
-        stack.enter_context(patched(engine_module, is_zero_supported_optimizer=lambda optimizer: True))
+        stack.enter_context(patched(deepspeed, DeepSpeedEngine=Engine))  # `initialize` has no argument for the class.
         stack.callback(debug_clear_module_and_param_names)  # These globals would keep the model alive.
         for param in (slot.managed for bucket in buckets for slot in bucket.slots):
             # DeepSpeed leaves out what is frozen at this moment, and it could then never be trained.

@@ -32,9 +32,6 @@ _Arrival = Callable[[], Iterable[tuple["Partition", Tensor]]]  # Waits, and give
 class PartitionedOptimizer(DeepSpeedZeroOptimizer_Stage3):
     """DeepSpeed's partitions and masters, without its gradient buffers and its hooks on every module."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **{**kwargs, "model_dtype": None})  # None: the dtype that the weights have.
-
     def initialize_ds_offload(self, dp_process_group: Any, **_: Any) -> Any:
         return types.SimpleNamespace(dp_process_group=dp_process_group, persistent_parameters=[], destroy=lambda: None)
 

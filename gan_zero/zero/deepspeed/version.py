@@ -1,8 +1,10 @@
 """The start-up check: this package relies on private names, so only one minor version of DeepSpeed is accepted."""
 
+import contextlib
 import importlib
 import importlib.metadata
 import logging
+from collections.abc import Iterator
 from types import ModuleType
 
 from packaging.specifiers import SpecifierSet
@@ -36,15 +38,21 @@ def require_methods(cls: type, **methods: str | None) -> None:
 
 
 def import_deepspeed() -> ModuleType:
+    """Check DeepSpeed's version, and import it without the warning that it gives where there is no GPU."""
     check_version(importlib.metadata.version("deepspeed"))
-    # Without a GPU it warns on import. A filter, as the import itself sets this logger's level.
-    logger = logging.getLogger("DeepSpeed")
-    logger.addFilter(_is_error)
-    try:
+    with logging_only_errors():
         return importlib.import_module("deepspeed")
+
+
+@contextlib.contextmanager
+def logging_only_errors() -> Iterator[None]:
+    """Drop DeepSpeed's warnings and notes. This uses a filter, since importing DeepSpeed sets its logger's level."""
+
+    def is_error(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR
+
+    (logger := logging.getLogger("DeepSpeed")).addFilter(is_error)
+    try:
+        yield
     finally:
-        logger.removeFilter(_is_error)
-
-
-def _is_error(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.ERROR
+        logger.removeFilter(is_error)
