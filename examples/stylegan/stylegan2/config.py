@@ -10,9 +10,10 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, get_args
 
+import yaml
+
 from .architecture import DTYPES, Architecture, largest_divisor
-from .errors import InputError, shown
-from .yaml_file import Line, read_lines
+from .errors import InputError, shortened, shown
 
 PRESETS = Path(__file__).parent / "presets"
 AUGMENTATIONS = ("ada", "fixed", "noaug")
@@ -37,6 +38,9 @@ _HIGHEST = {
 }
 _HIGHEST_OF_TYPE = {int: 10**15, float: 1e30}
 _AUTOMATIC = ("batch", "channel_base", "lr", "gamma", "ema_kimg")
+_MAX_BYTES = 64 * 1024
+_FORM = "Write one setting on each line, such as `batch: 32`."
+_NESTED = f"not valid YAML for a setting, which can't be a list or a mapping. {_FORM}"
 _DECIMAL = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
 
@@ -135,36 +139,80 @@ def read_preset(name: str) -> dict[str, Any]:
         raise InputError(f'--cfg "{name}" is neither a preset nor a file. Use one of {", ".join(preset_names())}.')
     settings: dict[str, Any] = {}
     repeated = {}
-    for line in read_lines(path):
-        if line.name in settings:
-            repeated[line.name] = line.where
-        settings[line.name] = _setting(line)
+    for key, node in _entries(_parse(path), set()):
+        where = f"{path}, line {key.start_mark.line + 1}"
+        if not isinstance(key, yaml.ScalarNode) or not isinstance(node, yaml.ScalarNode):
+            raise InputError(f"{where}: {_NESTED}")
+        if key.value in settings:
+            repeated[key.value] = where
+        settings[key.value] = _setting(key.value, node, where)
     for setting, where in repeated.items():
         print(f"Warning: {where}: {setting} is set again, and this value counts.", file=sys.stderr)
     return settings
 
 
-def _setting(line: Line) -> Any:
-    name, value = line.name, line.value
+def _parse(path: Path) -> yaml.MappingNode:
+    """Return the file as YAML's nodes, which have the line and the text of each value, and build no object."""
+    if path.stat().st_size > _MAX_BYTES:
+        raise InputError(f"{path} is larger than {_MAX_BYTES // 1024} KiB, the limit for settings. Check the path.")
+    try:
+        root = yaml.compose(content := path.read_bytes(), yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        problem = shortened(", ".join(filter(None, (error.context, error.problem))), 160)
+        fix = "Replace the file's no-break spaces with plain ones." if "\xa0".encode() in content else _FORM
+        raise InputError(f"{path}, line {error.problem_mark.line + 1}: not valid YAML: {problem}. {fix}") from None
+    except (yaml.YAMLError, ValueError, OverflowError):
+        raise InputError(f"{path} is not valid YAML: a character can't be read. Save it as UTF-8.") from None
+    except RecursionError:
+        raise InputError(f"{path}: {_NESTED}") from None
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path} holds no settings. {_FORM}")
+    return root
+
+
+def _entries(mapping: yaml.MappingNode, seen: set[yaml.Node]) -> list[tuple[yaml.Node, yaml.Node]]:
+    """Return the keys and values of a mapping, with those that `<<` merges into it. No mapping is merged twice."""
+    seen.add(mapping)
+    entries, sources = [], []
+    for key, value in mapping.value:
+        listed = value.value if isinstance(value, yaml.SequenceNode) else [value]
+        if key.value == "<<" and all(isinstance(each, yaml.MappingNode) for each in listed):
+            sources += listed
+        else:
+            entries.append((key, value))
+    for source in sources:
+        if source not in seen:
+            names = [key.value for key, _ in entries]
+            entries += [entry for entry in _entries(source, seen) if entry[0].value not in names]
+    return entries
+
+
+def _setting(name: str, node: yaml.ScalarNode, where: str) -> Any:
+    """Return the checked value of one setting."""
+    text = node.value
+    try:
+        value = yaml.constructor.SafeConstructor().construct_object(node, deep=True)
+    except Exception:  # a tag, a date or a number that can't be built raises nearly every type
+        raise InputError(f"{where}: the value {shown(text)} can't be read. {_FORM}") from None
     if name not in _TYPES:
         close = difflib.get_close_matches(name.lower(), _TYPES, n=1)
         fix = f"Did you mean {close[0]}?" if close else f"Use one of {', '.join(_TYPES)}."
-        raise InputError(f"{line.where}: {shown(name)} is not a setting. {fix}")
+        raise InputError(f"{where}: {shown(name)} is not a setting. {fix}")
     if (value == "auto" and name in _AUTOMATIC) or (value is None and name in ("data", "resolution", "image_channels")):
         return value
     if name in _CHOICES and isinstance(value, str):
         value = value.lower()
     elif _TYPES[name][0] in (int, float):
         # To YAML, 2e-3 is text, 032 is 26, and 1:30 is 90.
-        if _DECIMAL.fullmatch(line.text.strip()):
-            value = float(line.text)
-            if _TYPES[name][0] is int and value.is_integer() and not re.fullmatch(r"\d+\.\d{3}", line.text):
+        if _DECIMAL.fullmatch(text.strip()):
+            value = float(text)
+            if _TYPES[name][0] is int and value.is_integer() and not re.fullmatch(r"\d+\.\d{3}", text):
                 value = int(value)  # but not 1.000, which may mean a thousand
             elif _TYPES[name][0] is int:
-                value = line.text
-        elif ":" in line.text:
-            value = line.text
-    check_setting(name, value, f"{line.where}: ")
+                value = text
+        elif ":" in text:
+            value = text
+    check_setting(name, value, f"{where}: ")
     return value
 
 

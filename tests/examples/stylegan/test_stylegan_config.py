@@ -61,6 +61,17 @@ def test_bad_presets_name_the_fix(tmp_path, text, message):
         resolve(read_preset(str(tmp_path / "mine.yaml")), resolution=32, ranks=2)
 
 
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "latin-1"])
+def test_a_preset_is_read_as_editors_save_it_or_refused_for_its_encoding(tmp_path, encoding, newline):
+    (path := tmp_path / "mine.yaml").write_text("batch: 8  # Größe\nlr: 0.5\n", encoding, newline=newline)
+    if encoding == "latin-1":
+        with pytest.raises(InputError, match=r"mine\.yaml .* Save it as UTF-8"):
+            read_preset(str(path))
+    else:
+        assert read_preset(str(path)) == {"batch": 8, "lr": 0.5}
+
+
 def test_exponents_are_numbers(tmp_path):
     (tmp_path / "mine.yaml").write_text("lr: 2e-3")
     assert read_preset(str(tmp_path / "mine.yaml")) == {"lr": 0.002}
