@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from gan_zero import _exports, _moved, launch_order
+from gan_zero import _exports, launch_order
 
 if TYPE_CHECKING:
     from gan_zero.checkpoint import CheckpointError as CheckpointError
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = list(_exports.NAMES)
-_moved.register()
 launch_order.request()
 
 

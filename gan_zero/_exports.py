@@ -28,8 +28,11 @@ NAMES = sorted({*_ON_LIGHTNING, *_HOMES} - _UNAVAILABLE.keys())
 
 
 def load(package: str, name: str, lightning_classes: str) -> Any:
+    """Import a public name of `package`. `lightning_classes` is the module that has those built on Lightning."""
     if extra := _UNAVAILABLE.get(name):
         raise ImportError(f"`{package}.{name}` needs {extra}. Run `pip install {extra}`.")
     if name not in NAMES:
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES.get(name, lightning_classes)), name)
+    found = getattr(importlib.import_module(_HOMES.get(name, lightning_classes)), name)
+    found.__module__ = package if name in _ON_LIGHTNING else "gan_zero"  # A pickle then names this path.
+    return found

@@ -52,10 +52,8 @@ def raise_if_lost(path: PathLike) -> None:
 
 def remove(path: PathLike) -> None:
     path = local_path(path)
-    with (
-        as_checkpoint_error("remove", path),
-        contextlib.suppress(FileNotFoundError),
-    ):  # Another job may be removing it too.
+    # Another job may be removing it too.
+    with as_checkpoint_error("remove", path), contextlib.suppress(FileNotFoundError):
         revalidate(path / MANIFEST)
         if not stat.S_ISDIR(path.lstat().st_mode):
             path.unlink()

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 class CheckpointError(OSError):
     """A checkpoint could not be written, read or converted."""
 
+    __module__ = "gan_zero"  # The public path, for pickles.
+
 
 class ReplacedError(CheckpointError):
     """A newer save replaced the checkpoint while it was being read."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from gan_zero.checkpoint import pickles
 from gan_zero.checkpoint.errors import CheckpointError
 from gan_zero.checkpoint.paths import PathLike, locate, require_absent
 from gan_zero.checkpoint.plain import Selection, byte_bar, read_tensors, to_lightning
@@ -93,7 +94,7 @@ def _torch_save(value: Any, file: ChecksummedFile, progress: bool) -> None:
 
     with byte_bar("Writing", None, progress) as bar:
         try:
-            torch.save(value, Sink())  # type: ignore[arg-type]
+            pickles.save(value, Sink())
         except RuntimeError as error:
             # torch reports a full disk as an "unexpected pos" in its archive.
             raise (failures[0] if failures else error) from None

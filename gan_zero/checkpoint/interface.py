@@ -4,7 +4,6 @@ Looking at a path takes no interface: `Path` and `Url` both have `is_file`, `exi
 """
 
 import contextlib
-import io
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, TypeVar
 
@@ -19,11 +18,19 @@ Result = TypeVar("Result")
 class Files(Protocol):
     """The files of one shard directory, which never change once they are written."""
 
-    def size(self, name: str) -> int:
-        """Raises `FileNotFoundError` for a missing file."""
+    @property
+    def chunks_to_cache(self) -> int:
+        """The most chunks that a reader keeps in memory."""
 
-    def open(self, name: str, start: int, stop: int) -> io.RawIOBase | io.BufferedReader:
-        """For reading whole chunks, of which the caller needs the bytes from `start` to `stop`."""
+    @property
+    def chunks_to_read_ahead(self) -> int:
+        """The most chunks that a reader fetches at once before it needs them."""
+
+    def size(self, name: str) -> int:
+        """Return a file's size in bytes. Raise `FileNotFoundError` if it is missing."""
+
+    def read(self, name: str, indices: range) -> Iterator[bytearray]:
+        """Yield these chunks of a file, holding only a few in memory at a time."""
 
 
 class Save(Protocol):

@@ -21,8 +21,8 @@ from pathlib import Path
 import psutil
 import xxhash
 
-from gan_zero.checkpoint.manifest import MANIFEST, SHARD_DIRECTORY, read_head
-from gan_zero.checkpoint.paths import revalidate, sync_directory
+from gan_zero.checkpoint.manifest import SHARD_DIRECTORY, current_shards
+from gan_zero.checkpoint.paths import sync_directory
 
 # Without a write for so long, a save is taken for killed: by a save to the same path, and by one to another name.
 SUPERSEDED_SECONDS = 60
@@ -116,16 +116,10 @@ def discard_shards(root: Path, candidates: Iterable[Path]) -> None:
                 finished.append(shards)
         # Only now can the manifest be trusted: none of them can be committed after it has been read.
         # If it is lost or damaged, there is no telling which shards matter.
-        if finished and (current := current_shards(root)) is not None and current.is_dir():
+        if finished and (current := current_shards(root)) is not None and (root / current).is_dir():
             sync_directory(root)
-            for shards in set(finished) - {current}:
+            for shards in set(finished) - {root / current}:
                 delete(shards)
-
-
-def current_shards(root: Path) -> Path | None:
-    revalidate(root / MANIFEST)
-    name = str(read_head(root / MANIFEST).get("directory"))
-    return root / name if SHARD_DIRECTORY.fullmatch(name) else None
 
 
 def delete(path: Path) -> None:

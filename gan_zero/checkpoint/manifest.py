@@ -14,7 +14,7 @@ import torch
 import xxhash
 
 from gan_zero.checkpoint.errors import CheckpointError, as_checkpoint_error
-from gan_zero.checkpoint.paths import Location
+from gan_zero.checkpoint.paths import Location, revalidate
 from gan_zero.checkpoint.url import Url
 from gan_zero.text import printable
 
@@ -243,6 +243,13 @@ def read_head(path: Location) -> dict[str, Any]:
         if isinstance(path, Url):  # A request that failed says nothing about the file.
             raise
         return {}
+
+
+def current_shards(checkpoint: Location) -> str | None:
+    """Return the name of the shard directory that is the checkpoint now. `None` if the manifest is lost or damaged."""
+    revalidate(checkpoint / MANIFEST)
+    name = str(read_head(checkpoint / MANIFEST).get("directory"))
+    return name if SHARD_DIRECTORY.fullmatch(name) else None
 
 
 def names_the_format(path: Location) -> bool:

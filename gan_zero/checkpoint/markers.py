@@ -19,7 +19,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from gan_zero.checkpoint import leftovers
-from gan_zero.checkpoint.manifest import MANIFEST, SHARD_DIRECTORY, read_head
+from gan_zero.checkpoint.manifest import MANIFEST, SHARD_DIRECTORY, current_shards
 from gan_zero.checkpoint.transfers import concurrently
 from gan_zero.checkpoint.url import Url
 
@@ -63,11 +63,6 @@ def find_shards(path: Url) -> set[str]:
     return set(filter(SHARD_DIRECTORY.fullmatch, path.sizes()))
 
 
-def current_shards(path: Url) -> str:
-    """Return the shard directory that the manifest names, unchecked."""
-    return str(read_head(path / MANIFEST).get("directory"))
-
-
 def cancel(path: Url, markers: Iterable[Marker]) -> None:
     """Delete the pending markers of `path`. Those saves that are not publishing yet will never commit."""
     for marker in markers:
@@ -80,8 +75,7 @@ def clear_up(path: Url, own: Marker) -> None:
     # In this order: shards that had no marker after they were listed can't be committed after the manifest is read.
     unused = find_shards(path) - {marker.shards for marker in find_markers(path) if marker != own}
     if unused and (path / MANIFEST).is_file():
-        current = current_shards(path)
-        if not SHARD_DIRECTORY.fullmatch(current):  # There is no telling which shards matter.
+        if (current := current_shards(path)) is None:  # There is no telling which shards matter.
             return
         unused.discard(current)
     for shards in unused:

@@ -13,7 +13,7 @@ from gan_zero.checkpoint.errors import (
     not_removed,
 )
 from gan_zero.checkpoint.interface import Item, Result
-from gan_zero.checkpoint.manifest import MANIFEST, Manifest, names_the_format
+from gan_zero.checkpoint.manifest import MANIFEST, Manifest, current_shards, names_the_format
 from gan_zero.checkpoint.markers import PUBLISHING, Marker
 from gan_zero.checkpoint.paths import Location, require_absent
 from gan_zero.checkpoint.shards import ChecksummedFile, Create
@@ -21,7 +21,7 @@ from gan_zero.checkpoint.url import ChangedError, Url
 
 
 @dataclasses.dataclass
-class Upload:
+class StoreSave:
     """A save puts its files in a fresh shard directory, and then replaces the manifest, which is one request.
 
     As on a disk, a commit cancels the saves to `path` that began earlier.
@@ -83,7 +83,7 @@ class Upload:
         try:
             manifest.write_at_once(text, scratch=self.shards / MANIFEST)
         except ChangedError:  # Also by this very upload, if only its answer was lost.
-            return markers.current_shards(self.path) == self.shards.name
+            return current_shards(self.path) == self.shards.name
         return True
 
 
@@ -92,10 +92,8 @@ class ObjectStore:
     _store: Url  # Any path on it.
 
     def is_checkpoint(self, path: Url) -> bool:
-        with (
-            as_checkpoint_error("read", path),
-            contextlib.suppress(FileNotFoundError),
-        ):  # Another job may be removing it.
+        # Another job may be removing it.
+        with as_checkpoint_error("read", path), contextlib.suppress(FileNotFoundError):
             return not path.is_file() and (path / MANIFEST).is_file() and _has_our_manifest(path)
         return False
 
@@ -114,10 +112,10 @@ class ObjectStore:
     def resolve(self, path: Url) -> Url:
         return path
 
-    def files(self, shards: Url, chunk_bytes: int, world_size: int) -> transfers.Downloads:
-        return transfers.Downloads(shards, chunk_bytes, world_size)
+    def files(self, shards: Url, chunk_bytes: int, world_size: int) -> transfers.StoreFiles:
+        return transfers.StoreFiles(shards, chunk_bytes, world_size)
 
-    def begin(self, path: Url) -> Upload:
+    def begin(self, path: Url) -> StoreSave:
         with as_checkpoint_error("create", path):
             if path.is_bucket:
                 raise CheckpointError(f"{path} is a bucket. Save to a name inside it, such as {path / 'last.ckpt'}.")
@@ -133,10 +131,10 @@ class ObjectStore:
             earlier = markers.find_markers(path)
             own = markers.mark(path)
             markers.sweep(path, earlier, own)
-        return Upload(path, path / own.shards, earlier)
+        return StoreSave(path, path / own.shards, earlier)
 
-    def join(self, path: Url, shards: Url) -> Upload:
-        return Upload(path, shards)
+    def join(self, path: Url, shards: Url) -> StoreSave:
+        return StoreSave(path, shards)
 
     @contextlib.contextmanager
     def atomic_file(self, path: Url, overwrite: bool) -> Iterator[ChecksummedFile]:

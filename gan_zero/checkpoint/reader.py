@@ -1,14 +1,12 @@
 """Reads any part of a checkpoint, in one process, checking every byte that it uses."""
 
 import bisect
-import collections
 import contextlib
 import errno
 import functools
 import io
 import pickle
 import re
-import threading
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
@@ -18,17 +16,16 @@ import torch
 import xxhash
 from torch import Tensor
 
+from gan_zero.checkpoint import pickles
+from gan_zero.checkpoint.chunks import ChecksumError, ChunkCache
 from gan_zero.checkpoint.errors import CheckpointError, ReplacedError, as_checkpoint_error
-from gan_zero.checkpoint.manifest import MANIFEST, Manifest, TensorInfo, damaged, read_head
+from gan_zero.checkpoint.manifest import MANIFEST, Manifest, TensorInfo, current_shards, damaged
 from gan_zero.checkpoint.paths import Location, PathLike, locate, revalidate
-from gan_zero.checkpoint.sections import is_well_formed
 from gan_zero.checkpoint.storage import storage_of
 from gan_zero.text import readable_size
 
-CACHE_BYTES = 32 * 2**20
 _ATTEMPTS = 10
 
-_File = io.RawIOBase | io.BufferedReader
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
@@ -71,12 +68,10 @@ class Reader:
         if fault := self._manifest.find_fault():
             raise damaged(self._root / MANIFEST, fault)
         self._folder = self._root / self._manifest.directory
-        self._cache: collections.OrderedDict[tuple[str, int], bytearray] = collections.OrderedDict()
-        self._cache_lock = threading.Lock()
-        self._start_afresh()
+        self._drop_caches()
         if check_files:
             for name in self._manifest.files:
-                self._open(name).close()
+                self._require_file(name)
 
     @property
     def version(self) -> int:
@@ -150,7 +145,7 @@ class Reader:
             raise CheckpointError(f'{self.path} has no section "{section}". It has {list(self.sections)}.')
         name = self._manifest.sections[section]
         state = self._load(name, f'the section "{section}"')
-        if not is_well_formed(section, state):
+        if not _is_well_formed(section, state):
             raise damaged(self._folder / name, f'it does not hold the section "{section}"')
         return state
 
@@ -162,24 +157,24 @@ class Reader:
 
     def find_bad_files(self) -> list[str]:
         """What is wrong with each file that is missing or has the wrong size. It reads none of them."""
-        return self._try_each_file(lambda name: self._open(name).close())
+        return self._try_each_file(self._require_file)
 
     def verify(self, progress: Callable[[int], object] | None = None) -> None:
         """Read everything, and raise an error that lists each bad file. `progress` is given counts of bytes read."""
 
         def read_through(name: str) -> None:
-            self._open(name).close()  # An empty file has no chunk that would open it.
+            self._require_file(name)  # An empty file has no chunk that would open it.
             for view in self._read_range(name, 0, self._manifest.files[name].size, None):
                 if progress is not None:
                     progress(len(view))
 
-        self._start_afresh()
+        self._drop_caches()
         if faults := self._try_each_file(read_through):
             raise CheckpointError("\n".join(faults))
 
-    def _start_afresh(self) -> None:
-        self._cache.clear()
+    def _drop_caches(self) -> None:
         self._files = self._storage.files(self._folder, self._manifest.chunk_bytes, self.world_size)
+        self._chunks = ChunkCache(self._manifest, self._files)
 
     def _try_each_file(self, check: Callable[[str], None]) -> list[str]:
         faults = []
@@ -208,7 +203,7 @@ class Reader:
             if sum(entry.file_size for entry in zipfile.ZipFile(buffer).infolist()) > size:
                 raise ValueError(f"it unpacks to more than its {size} bytes. Restore it from a copy.")
             buffer.seek(0)
-            return torch.load(buffer, map_location="cpu", weights_only=self.weights_only)
+            return pickles.load(buffer, weights_only=self.weights_only)
         except Exception as error:
             if self.weights_only and isinstance(error, pickle.UnpicklingError):
                 found = re.search(r"GLOBAL (\S+)", str(error))
@@ -220,58 +215,25 @@ class Reader:
             raise CheckpointError(f"Could not load {what} from {self._folder / name}: {error}") from error
 
     def _read_range(self, name: str, offset: int, size: int, what: str | None) -> Iterator[memoryview]:
-        """Verified bytes of a file, a chunk at most at a time. Each view is valid until the next is asked for."""
-        step, file_size = self._manifest.chunk_bytes, self._manifest.files[name].size
-        stop = offset + size
-        with contextlib.ExitStack() as stack:
-            file: _File | None = None
-            scratch = bytearray()
-            for index in range(offset // step, -(-stop // step)):
-                first, length = index * step, min(step, file_size - index * step)
-                chunk = self._recall(name, index)
-                if chunk is None:
-                    if file is None:
-                        stack.enter_context(file := self._open(name, offset, stop))
-                    # A chunk that this read only partly uses holds neighbours, which are likely to be read soon.
-                    shared = first < offset or first + length > stop
-                    if shared or len(scratch) != length:
-                        scratch = bytearray(length)
-                    chunk = scratch
-                    self._read_chunk(file, name, index, chunk, what)
-                    if shared:
-                        self._remember(name, index, chunk)
-                        scratch = bytearray()
-                yield memoryview(chunk)[max(offset - first, 0) : stop - first]
+        """Yield verified bytes of a file, at most a chunk at a time. `what` names them in an error."""
+        try:
+            yield from self._chunks.read(name, offset, offset + size, self._read_chunks)
+        except ChecksumError as error:
+            first, stop = error.span.start, error.span.stop
+            what = what or self._describe_tensors_in(name, first, stop)
+            raise damaged(self._folder / name, f"bytes {first} to {stop}, with {what}, fail their checksum") from None
 
-    def _read_chunk(self, file: _File, name: str, index: int, chunk: bytearray, what: str | None) -> None:
-        first = index * self._manifest.chunk_bytes
-        with self._reading(name):
-            file.seek(first)
-            whole = file.readinto(chunk) == len(chunk)
-        if not whole or xxhash.xxh3_64_hexdigest(chunk) != self._manifest.files[name].checksums[index]:
-            what = what or self._contents(name, first, first + len(chunk))
-            raise damaged(
-                self._folder / name, f"bytes {first} to {first + len(chunk)}, with {what}, fail their checksum"
-            )
-
-    def _recall(self, name: str, index: int) -> bytearray | None:
-        with self._cache_lock:
-            if (chunk := self._cache.get((name, index))) is not None:
-                self._cache.move_to_end((name, index))
-            return chunk
-
-    def _remember(self, name: str, index: int, chunk: bytearray) -> None:
-        with self._cache_lock:
-            self._cache[name, index] = chunk
-            if len(self._cache) > max(CACHE_BYTES // self._manifest.chunk_bytes, 1):
-                self._cache.popitem(last=False)
-
-    def _open(self, name: str, start: int = 0, stop: int = 0) -> _File:
+    def _read_chunks(self, name: str, indices: range) -> Iterator[bytearray]:
+        """Yield these chunks of a file, unverified. Raise if the file is missing or has the wrong size."""
         expected = self._manifest.files[name].size
         with self._reading(name):
             if (size := self._files.size(name)) != expected:
                 raise damaged(self._folder / name, f"it has {size} bytes instead of {expected}")
-            return self._files.open(name, start, stop)
+            yield from self._files.read(name, indices)
+
+    def _require_file(self, name: str) -> None:
+        """Raise unless the file has the right size and can be opened."""
+        list(self._read_chunks(name, range(0)))
 
     @contextlib.contextmanager
     def _reading(self, name: str) -> Iterator[None]:
@@ -280,8 +242,7 @@ class Reader:
             try:
                 yield
             except OSError as error:
-                revalidate(self.path / MANIFEST)
-                if read_head(self.path / MANIFEST).get("directory", self._folder.name) != self._folder.name:
+                if current_shards(self.path) not in (None, self._folder.name):
                     raise self._replaced() from None
                 if not isinstance(error, FileNotFoundError):
                     raise
@@ -293,7 +254,7 @@ class Reader:
     def _replaced(self) -> ReplacedError:
         return ReplacedError(f"A newer save replaced {self.path} while it was being read. Open it again.")
 
-    def _contents(self, name: str, first: int, stop: int) -> str:
+    def _describe_tensors_in(self, name: str, first: int, stop: int) -> str:
         keys = [
             f'"{key}"'
             for key, info in self._manifest.tensors.items()
@@ -319,3 +280,21 @@ def _require_manifest(path: Location) -> None:
             )
         storage_of(path).raise_if_lost(path)
     raise CheckpointError(f"There is no checkpoint at {path}. Check the path, and that every node can see it.")
+
+
+def _is_well_formed(section: str, state: Any) -> bool:
+    """Return whether a section that we interpret has the right outline. A checksum doesn't show what a file is for."""
+    if section == "model":
+        return _has(state, keys=list)
+    if section == "players":
+        return _has(state) and all(map(_is_player, state.values()))
+    return section not in ("trainer", "hyper_parameters") or _has(state)
+
+
+def _is_player(player: Any) -> bool:
+    outline = {"class": str, "param_groups": list, "state": dict}
+    return _has(player, **outline) and all(_has(group, params=list) for group in player["param_groups"])
+
+
+def _has(value: Any, **types: type) -> bool:
+    return isinstance(value, dict) and all(isinstance(value.get(name), kind) for name, kind in types.items())

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from gan_zero.checkpoint import pickles
 from gan_zero.checkpoint.background import BackgroundSave
 from gan_zero.checkpoint.errors import CheckpointError, as_checkpoint_error, cancelled_save
 from gan_zero.checkpoint.interface import Save, noticing_other_jobs
@@ -221,7 +222,7 @@ def _by_rank(values: tuple[Any, ...]) -> str:
 def _serialise(what: str, value: Any) -> bytes:
     buffer = io.BytesIO()
     try:
-        torch.save(value, buffer)
+        pickles.save(value, buffer)
     except Exception as error:
         raise CheckpointError(
             f"Can't save {what}: {error}. Keep it to tensors, numbers, strings, lists and dicts; "

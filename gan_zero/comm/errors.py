@@ -15,6 +15,8 @@ _CONNECTION_SIGNS = (
 class CollectiveError(RuntimeError):
     """Ranks failed to do something together. `missing` lists those that never arrived, or died."""
 
+    __module__ = "gan_zero"  # The public path, for pickles.
+
     def __init__(self, message: str, missing: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.missing = tuple(missing)

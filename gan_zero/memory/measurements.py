@@ -51,9 +51,9 @@ class Measurements:
         totals = []
         for rank in self._ranks:
             by_kind: collections.Counter[str] = collections.Counter()
-            for account, count in rank.counts.items():
-                if account.place == place and player in (None, account.player):
-                    by_kind[account.kind] += count
+            for (its_place, its_player, its_kind), count in rank.counts.items():
+                if its_place == place and player in (None, its_player):
+                    by_kind[its_kind] += count
             if player is None:
                 by_kind["gradients"] = rank.gradients_at_once.get(place, 0)
             totals.append(by_kind.total() if kind is None else by_kind[kind])

@@ -1,6 +1,7 @@
 """`memory_report`: which rank holds what."""
 
 import os
+import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,15 +11,15 @@ from torch import nn
 from gan_zero.memory.accounting import NO_PLAYER, count_state
 from gan_zero.memory.measurements import Measurements, RankMeasurements
 from gan_zero.memory.peaks import peaks_of
-from gan_zero.memory.table import format_report
+from gan_zero.memory.table import SHOWN_SETTINGS, format_report
 from gan_zero.zero import registry
 from gan_zero.zero.state import ShardedState
-
-_Rank = RankMeasurements  # Its name in the pickles of released versions.
 
 
 class MemoryReport(Measurements):
     """The bytes of model state on every rank. `print` it, `save` it as a picture, or ask it for numbers."""
+
+    __module__ = "gan_zero.memory"  # The public path, for pickles.
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Draw which rank holds what, as .png, .svg or .pdf. Call it on one rank."""
@@ -31,6 +32,15 @@ class MemoryReport(Measurements):
 
     def __repr__(self) -> str:
         return format_report(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Return the fields as plain data, so that a pickle names none of our private classes."""
+        ranks = [vars(rank) | {"counts": {tuple(key): n for key, n in rank.counts.items()}} for rank in self._ranks]
+        settings = {name: getattr(self._settings, name) for name in SHOWN_SETTINGS}
+        return vars(self) | {
+            "_ranks": tuple(types.SimpleNamespace(**rank) for rank in ranks),
+            "_settings": types.SimpleNamespace(**settings),
+        }
 
 
 def memory_report(module: nn.Module) -> MemoryReport:

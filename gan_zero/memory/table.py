@@ -4,6 +4,7 @@ from gan_zero.memory.accounting import KINDS
 from gan_zero.memory.measurements import Measurements
 from gan_zero.text import align, printable, readable_size
 
+SHOWN_SETTINGS = ("stage", "precision", "offload_optimizer", "offload_parameters", "keep_whole")  # By `title_of`.
 _MOST_COLUMNS = 8
 
 

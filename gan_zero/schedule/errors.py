@@ -11,6 +11,8 @@ _LONGEST_LINE = 500
 class ScheduleError(ValueError):
     """A schedule that can't be run. The message gives the place, the fault and, on its own line, the fix."""
 
+    __module__ = "gan_zero"  # The public path, for pickles.
+
     def __init__(self, message: str = "") -> None:
         # A path, an anchor or a name may be of any length. The place and the fix are at the ends of a line.
         half = _LONGEST_LINE // 2

@@ -19,6 +19,8 @@ class Phase:
     (True, False, 16.0)
     """
 
+    __module__ = "gan_zero.schedule"  # The public path, for pickles.
+
     name: str
     """The phase calls the method `NAME_loss`."""
     player: str = ""
@@ -93,6 +95,8 @@ class Phase:
 @dataclass(frozen=True)
 class PlayerRules:
     """What is done to a player's gradients before each of its updates."""
+
+    __module__ = "gan_zero.schedule"  # The public path, for pickles.
 
     clip_norm: float | None = None
     clip_value: float | None = None

@@ -22,6 +22,8 @@ class Schedule:
     (['discriminator'], ['discriminator', 'generator'])
     """
 
+    __module__ = "gan_zero"  # The public path, for pickles.
+
     phases: tuple[Phase, ...]
     players: Mapping[str, PlayerRules] = field(default_factory=dict, hash=False)
     """The rules that were written down. `rules` answers for every player."""

@@ -28,8 +28,6 @@ class _Shadow:
 class Average:
     """Starts as a copy of the weights. With no `state`, as under Lightning's own strategies, it is whole."""
 
-    state: ShardedState | None = None  # Also for one that release 0.1.0 pickled.
-
     def __init__(self, model: nn.Module, label: str, state: ShardedState | None) -> None:
         self.model, self.label, self.state = model, label, state
         self.is_applied = False

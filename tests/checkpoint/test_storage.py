@@ -133,13 +133,13 @@ def test_device_tensors_are_saved_and_read_with_little_device_memory(tmp_path, b
 @pytest.fixture
 def chunks_read(monkeypatch):
     seen = []
-    original = Reader._read_chunk
+    original = Reader._read_chunks
 
-    def counting(self, file, name, index, *rest):
-        seen.append((name, index))
-        original(self, file, name, index, *rest)
+    def counting(self, name, indices):
+        seen.extend((name, index) for index in indices)
+        return original(self, name, indices)
 
-    monkeypatch.setattr(Reader, "_read_chunk", counting)
+    monkeypatch.setattr(Reader, "_read_chunks", counting)
     return seen
 
 

@@ -21,7 +21,7 @@ from gan_zero import load_metadata
 from gan_zero.checkpoint import Reader, Snapshot, Writer, directory, reader, remove
 from gan_zero.checkpoint import leftovers as leftovers_module
 from gan_zero.checkpoint import writer as writer_module
-from gan_zero.checkpoint.destination import Destination
+from gan_zero.checkpoint.disk import DiskSave
 from gan_zero.checkpoint.url import Url
 from gan_zero.cli import main
 from gan_zero.comm.group import Group
@@ -160,7 +160,7 @@ def test_a_save_that_began_later_is_not_cancelled(tmp_path):
     later = []
 
     def begin_another(*args, original=writer_module.write_shards):
-        later.append(Destination.create(path))
+        later.append(DiskSave.create(path))
         original(*args)
 
     with mock.patch.object(writer_module, "write_shards", begin_another):
@@ -175,7 +175,7 @@ def test_a_killed_jobs_files_go_with_the_next_save_and_first_if_it_is_known_to_b
     with subprocess.Popen([sys.executable, "-S", "-c", ""]) as ended:
         here = job == "dead here"
     with mock.patch("os.getpid", return_value=ended.pid) if here else mock.patch("socket.gethostname", lambda: "n2"):
-        killed = Destination.create(path).shards
+        killed = DiskSave.create(path).shards
     for entry in tmp_path.rglob("*") if job == "silent elsewhere" else ():
         os.utime(entry, (0, time.time() - leftovers_module.SUPERSEDED_SECONDS - 1))
     kept = []

@@ -154,7 +154,8 @@ def test_spare_players_and_loss_methods_are_allowed():
 
 @pytest.mark.parametrize("kind", [Phase, Schedule])
 def test_docstring_examples(kind):
-    result = doctest.testmod(sys.modules[kind.__module__])
+    examples = doctest.DocTestParser().get_doctest(kind.__doc__, {kind.__name__: kind}, kind.__name__, None, 0)
+    result = doctest.DocTestRunner().run(examples)
     assert result.attempted and not result.failed
 
 

@@ -58,6 +58,14 @@ class AveragingCallback(MovingAverage, Base):
             state["weights"] = {name: self._average.whole(name) for name in self._average.names}
         return state
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Return the attributes, with the average as whole tensors. The copy goes on from them when it next trains."""
+        if self._average is None:
+            return vars(self)
+        if self._average.state is not None:
+            raise TypeError("An `EMA` that is sharded can't be pickled or copied. Checkpoints hold its weights already")
+        return vars(self) | {"_average": None, "_saved": self.state_dict()["weights"]}
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._iterations, self._saved_step = state_dict.get("iterations", 0), state_dict.get("step")
         self._last_step = self._saved_step or 0

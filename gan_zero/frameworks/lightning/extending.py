@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,13 +27,11 @@ def extended(instance: Any, mixin: type) -> Iterator[None]:
 @functools.cache
 def _subclass(base: type, mixin: type) -> type:
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        return _blank, (base, mixin), self.__getstate__()
+        """A copy is in no run that would change it back, so it has the plain class and none of the mixin's fields."""
+        fields = inspect.get_annotations(mixin)
+        state = {name: value for name, value in self.__getstate__().items() if name not in fields}
+        return object.__new__, (base,), state
 
     # Checkpoints keep a callback's state under its qualified name.
     members = {"__qualname__": base.__qualname__, "__module__": base.__module__, "__reduce_ex__": reduce}
     return type(base)(base.__name__, (mixin, base), members)
-
-
-def _blank(base: type, mixin: type) -> Any:
-    """A copy is in no run that would change it back, so it has the plain class. Pickles name this signature."""
-    return object.__new__(base)

@@ -5,9 +5,7 @@ import zipfile
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
-from gan_zero.checkpoint import CheckpointError
+from gan_zero.checkpoint import CheckpointError, pickles
 from gan_zero.comm.errors import by_text
 from gan_zero.comm.group import Group
 from gan_zero.zero.state_dict.contents import fingerprint
@@ -40,7 +38,7 @@ def require_same(group: Group, path: Any, contents: str) -> None:
 def load_file(path: Any, *, weights_only: bool) -> tuple[Any, str]:
     """An ordinary checkpoint and its fingerprint. Mapped into memory, it is read only where it is used."""
     records = _records(path)
-    checkpoint = torch.load(path, map_location="cpu", mmap=records is not None, weights_only=weights_only)
+    checkpoint = pickles.load(path, mmap=records is not None, weights_only=weights_only)
     if records != _records(path):
         raise CheckpointError(f"A newer save replaced {path} while it was being read. Open it again.")
     if records is None or not all(checksum for name, _, checksum in records if name == "data.pkl"):

@@ -174,13 +174,3 @@ def test_a_callback_pickled_during_a_fit_loads_as_a_plain_one(ranks, tmp_path):
         assert [type(pickle.loads(each)) for each in pickles] == [EarlyStopping, ModelCheckpoint]
 
     ranks(2).run(check)
-
-
-@pytest.mark.parametrize(("kind", "mixin"), [(ModelCheckpoint, "Saver"), (EarlyStopping, "Stopper")])
-def test_so_does_one_that_the_release_pickled(kind, mixin):
-    pickled = (
-        f"cgan_zero.trainer.extending\n_blank\n(c{kind.__module__}\n{kind.__name__}\n"
-        f"cgan_zero.trainer.resuming.monitors\n{mixin}\ntR(Vmonitor\nVscore\ndb."
-    )
-    loaded = pickle.loads(pickled.encode())
-    assert type(loaded) is kind and loaded.monitor == "score"

@@ -44,7 +44,7 @@ class TrainerLoop(Loop):
     def watches_gradients(self) -> bool:
         is_overridden = lightning(self._module, "utilities.model_helpers").is_overridden
         callbacks = (
-            each for each in self._module.trainer.callbacks if not type(each).__module__.startswith("gan_zero.")
+            each for each in self._module.trainer.callbacks if type(each).__module__.split(".")[0] != "gan_zero"
         )
         return any(
             hasattr(watcher, hook) and is_overridden(hook, watcher)

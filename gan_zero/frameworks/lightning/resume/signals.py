@@ -9,12 +9,14 @@ import functools
 import itertools
 import logging
 import multiprocessing
+import operator
 import os
 import signal
 import subprocess
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from multiprocessing.reduction import ForkingPickler
 from types import FrameType
 from typing import Any
 
@@ -206,6 +208,17 @@ class _ShieldedStart:
 
     def __call__(self, worker: int) -> None:
         _start_worker(self._start, self._requeue_signal, worker)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as the user's own function, since a saved or copied loader is in no run."""
+        return operator.getitem, ([self.replaced], 0)
+
+    def reduce_for_worker(self) -> tuple[Any, ...]:
+        """Pickle in full, for a worker that is spawned."""
+        return functools.partial, (_start_worker, self._start, self._requeue_signal)
+
+
+ForkingPickler.register(_ShieldedStart, _ShieldedStart.reduce_for_worker)
 
 
 def _start_worker(start: Callable[[int], None] | None, requeue_signal: int | None, worker: int) -> None:
