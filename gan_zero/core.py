@@ -4,14 +4,14 @@ import contextlib
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, cast
+from typing import Any, Literal, Unpack, cast
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gan_zero import torch_private
-from gan_zero.checkpoint import Reader
+from gan_zero.checkpoint import CheckpointError
 from gan_zero.comm import hybrid, launch
 from gan_zero.memory.out_of_memory import explaining_start
 from gan_zero.memory.peaks import Peaks
@@ -22,25 +22,18 @@ from gan_zero.uncompiled import uncompiled, uncompiled_context
 from gan_zero.zero import assembly, registry
 from gan_zero.zero.freezing import input_gradients
 from gan_zero.zero.optimizer import PlayerOptimizer
-from gan_zero.zero.settings import DeepSpeedConfig, Settings
+from gan_zero.zero.options import Options, refuse_unknown, takes_options
+from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3.init_sharded import sharding_new_parameters
 from gan_zero.zero.state import ShardedState
-from gan_zero.zero.state_dict import (
-    frozen,
-    loader_position,
-    loaders,
-    optimizer_loading,
-    partial,
-    restore,
-    same_checkpoint,
-)
-from gan_zero.zero.state_dict.modules import load_into, state_dict_of
-from gan_zero.zero.state_dict.on_demand import OnDemand, with_values
+from gan_zero.zero.state_dict import frozen, loader_position, loaders
+from gan_zero.zero.state_dict.load import open_checkpoint
+from gan_zero.zero.state_dict.modules import state_dict_of
 from gan_zero.zero.state_dict.optimizer_entries import OptimizerEntries
-from gan_zero.zero.state_dict.snapshot import take_snapshot
-from gan_zero.zero.state_dict.stored import StoredTensors
+from gan_zero.zero.state_dict.save import Contents, save_checkpoint
 
 
+@takes_options
 class GANZero:
     """Trains `model` with several ordinary optimizers under ZeRO, with the result of plain data parallelism.
 
@@ -51,16 +44,6 @@ class GANZero:
         model: A mapping of networks by name, or one module that holds them. Include frozen networks too. Training
             starts from rank 0's weights and buffers.
         optimizers: One for each player, by name.
-        stage: 0 shards nothing, 1 the optimizer state, 2 also the gradients, 3 also the weights. By default,
-            that of `deepspeed_config`, or else 2.
-        offload_optimizer: Keep the optimizer state in host memory, and update there. Stages 1 to 3.
-        offload_parameters: Keep the shards of all weights in host memory, or those of the named submodules. Stage 3.
-        keep_whole: The names of submodules whose weights stay whole at stage 3.
-        shard_size: Shard within each run of this many ranks, or within each "node", and replicate across them.
-        deepspeed_config: A DeepSpeed config, as a file or a mapping.
-        async_save: `save` returns once the shard is copied to the host, and writes it in the background.
-        collective_timeout: A limit in seconds on the wait for a silent rank, or for one to enter a save, `gathered`
-            and the like. By default, the process group's timeout is the only limit.
         precision: One of "32-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true" and "64-true". By default,
             that of `deepspeed_config`, or else "32-true".
         device: Where this rank trains. By default, where the model is.
@@ -72,29 +55,13 @@ class GANZero:
         model: nn.Module | Mapping[str, nn.Module],
         optimizers: Mapping[str, Optimizer],
         *,
-        stage: int | None = None,
-        offload_optimizer: bool = False,
-        offload_parameters: bool | Sequence[str] = False,
-        keep_whole: Sequence[str] = (),
-        shard_size: int | Literal["node"] | None = None,
-        deepspeed_config: DeepSpeedConfig | None = None,
-        async_save: bool = False,
-        collective_timeout: float | None = None,
         precision: str | None = None,
         device: torch.device | str | None = None,
         process_group: launch.ProcessGroup | None = None,
+        **options: Unpack[Options],
     ) -> None:
-        settings = Settings.parse(
-            deepspeed_config,
-            stage=stage,
-            offload_optimizer=offload_optimizer,
-            offload_parameters=offload_parameters,
-            keep_whole=keep_whole,
-            shard_size=shard_size,
-            async_save=async_save,
-            collective_timeout=collective_timeout,
-            precision=precision,
-        )
+        refuse_unknown(options, self, GANZero)
+        settings = Settings.parse(precision=precision, **options)
         model = assembly.as_module(model)
         torch_private.make_compiler_notice_freezing()
         with explaining_start(settings, device, model):
@@ -224,17 +191,18 @@ class GANZero:
         changed since. `load` then checks that the model has the same ones.
         """
         state = self._state
-        with state.group.together("zero.save(path)"):
-            state.follow()
-            with OnDemand(state.model, state.group).block():
-                position = None if loader is None else loader_position.capture(loader, state.group.size, state.device)
-                state_dict, extra = state_dict_of(state.model), with_values(extra)
-                optimizers = {name: OptimizerEntries(player) for name, player in state.players.items()}
-        snapshot = take_snapshot(state, state_dict, optimizers, exclude_frozen=exclude_frozen_parameters)
-        snapshot.rank_state["loader"] = position
-        snapshot.state["extra"] = extra
-        self._loop.add_to(snapshot)
-        state.writer.save(path, snapshot, background=state.settings.async_save)
+
+        def collect() -> Contents:
+            position = None if loader is None else loader_position.capture(loader, state.group.size, state.device)
+            return Contents(
+                state_dict=state_dict_of(state.model),
+                players=state.players,
+                optimizers={name: OptimizerEntries(player) for name, player in state.players.items()},
+                sections={"extra": extra} | self._loop.sections(),
+                rank_state={"loader": position},
+            )
+
+        save_checkpoint(state, path, "zero.save(path)", collect, exclude_frozen=exclude_frozen_parameters)
 
     @uncompiled
     def load(
@@ -248,34 +216,16 @@ class GANZero:
         what was missing or unexpected.
         """
         state = self._state
-        state.writer.wait()
-        state.follow()
-        with state.group.together("zero.load(path)"):
+        with open_checkpoint(state.group, state, path, "zero.load(path)", weights_only=weights_only) as checkpoint:
+            with state.group.together("zero.load(path)", error_type=CheckpointError):
+                if loader is not None:
+                    loaders.require_stateful(loader)
+                extra = checkpoint.section("extra")
+            checkpoint.load_model_and_players(state, strict=strict)
+            self._loop.restore(checkpoint)
             if loader is not None:
-                loaders.require_stateful(loader)
-            reader = Reader(path, weights_only=weights_only)
-        same_checkpoint.require_same(state.group, path, reader.fingerprint)
-        handout = StoredTensors()
-        with restore.loading_model(state.model, state.group, state) as loading:
-            extra = reader.state("extra") if "extra" in reader.sections else None
-            loading.strict = strict
-            if strict:
-                optimizer_loading.check_players(state, reader)
-            missing, unexpected = load_into(state.model, handout.state_dict(reader, state.group), strict=strict)
-        is_other_model = not strict and state.group.agree("comparing the keys", bool(missing or unexpected))
-        if strict or (not is_other_model and partial.players_fit(state, reader)):
-            restore.restore_snapshot(state, reader, handout)
-        else:
-            faults = restore.restore_what_fits(state, reader, handout)
-            if state.group.rank == 0:
-                restore.warn_of_mismatch(reader, missing, unexpected, faults)
-        with state.group.together("reading the rest of the checkpoint"):
-            loading.fill_new_masters()
-            handout.read_kept()
-        self._loop.restore(reader)
-        if loader is not None:
-            restore.restore_loader(reader, state.group, loader, state.device)
-        restore.restore_random_state(reader, state.group, state.device)
+                checkpoint.load_loader(loader, state.device)
+            checkpoint.load_random_state(state.device)
         return extra
 
     @uncompiled

@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 from gan_zero.comm import collectives, hybrid
 from gan_zero.comm.group import Group
 from gan_zero.core import GANZero, state_of
-from gan_zero.patching import patched
 from gan_zero.uncompiled import uncompiled
 from gan_zero.zero import assembly, checks
 from gan_zero.zero.loss_scale import LossScale
@@ -97,8 +96,11 @@ class MergedEngine:
     def adding_at_once(self) -> Iterator[None]:
         """Collective: a context whose calls of `add` take effect together, at its end."""
         batch: tuple[list[nn.Module], list[Optimizer]] = [], []
-        with patched(self, _batch=batch):
+        outer, self._batch = self._batch, batch
+        try:
             yield
+        finally:
+            self._batch = outer
         self.add(*batch)
 
     @contextlib.contextmanager
@@ -122,8 +124,11 @@ class MergedEngine:
     @contextlib.contextmanager
     def no_sync(self, network: nn.Module) -> Iterator[None]:
         """Stages 0 and 1 send nothing in a backward, while every network that trains is in such a block."""
-        with patched(self, _unsynced=self._unsynced.union(network.modules())):
+        outer, self._unsynced = self._unsynced, self._unsynced.union(network.modules())
+        try:
             yield
+        finally:
+            self._unsynced = outer
 
     @uncompiled
     def backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
@@ -158,6 +163,14 @@ class MergedEngine:
             own = set(_parameters_of(optimizer))
             trained = nn.ModuleList(each for each in holders if not own.isdisjoint(each.parameters()))
             collectives.broadcast(self.group, trained.buffers())
+
+    # Saving.
+
+    def finish_saving(self, what: str) -> None:
+        """Wait for a background save, and raise its failure. Collective."""
+        with self.group.together(what):
+            if (state := self.state) is not None:
+                state.writer.wait()
 
     def close(self) -> None:
         if self._zero is not None:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from gan_zero import torch_private
-from gan_zero.checkpoint import Piece, ema_key
+from gan_zero.checkpoint import CheckpointError, Piece, Reader, ema_key
+from gan_zero.checkpoint.keys import group_keys
 from gan_zero.comm import collectives
 from gan_zero.comm.group import Group
 from gan_zero.zero.full_weights import whole_weights
@@ -16,7 +17,6 @@ from gan_zero.zero.layout import HALF, Slot
 from gan_zero.zero.stage3.parameter import raw_data, set_data
 from gan_zero.zero.state import ShardedState
 from gan_zero.zero.state_dict.model_entries import pieces_of
-from gan_zero.zero.weights.replicated import Source, fill
 
 
 @dataclasses.dataclass(eq=False)
@@ -130,11 +130,19 @@ class Average:
         )
 
     @torch.no_grad()
-    def write(self, name: str, source: Source) -> None:
+    def write(self, name: str, whole: Tensor) -> None:
+        """Set one tensor of the average. This rank keeps only its own elements of it."""
+        shape = self._buffers[name].shape if name in self._buffers else self._shadows[name].slot.shape
+        if whole.shape != shape:
+            raise CheckpointError(
+                f"The saved average of {name} has the shape {tuple(whole.shape)}, not {tuple(shape)}. Build the "
+                "networks as they were saved, and in the same order."
+            )
         if name in self._buffers:
-            fill(self._buffers[name], source, 0)
+            self._buffers[name].copy_(whole)
         else:
-            source(self._shadows[name].slot.start, self._shadows[name].values)
+            shadow = self._shadows[name]
+            shadow.values.copy_(whole.reshape(-1)[shadow.slot.start : shadow.slot.start + len(shadow.values)])
 
     def pieces(self) -> list[Piece]:
         found = [
@@ -148,3 +156,35 @@ class Average:
 
     def _live(self, slot: Slot) -> Tensor:
         return self.state.weights.read(slot, copy_freely=True) if self.state else slot.param.detach().reshape(-1)
+
+
+class SavedAverage(Mapping[str, Tensor]):
+    """A checkpoint's average in host memory, where each rank holds an equal part of each tensor.
+
+    It needs neither the checkpoint nor the model's layout afterwards. Looking a tensor up gathers it. Collective.
+    """
+
+    def __init__(self, reader: Reader, keys: Mapping[str, str], group: Group, device: torch.device) -> None:
+        """Read this rank's parts. `keys` gives each tensor's key in the checkpoint, and `device` is where to gather."""
+        self._group, self._device = group, device
+        self._parts: dict[str, tuple[Tensor, int, torch.Size]] = {}
+        for name, key in keys.items():
+            info = reader.tensors[key]
+            start, stop = (info.numel * rank // group.size for rank in (group.rank, group.rank + 1))
+            reader.read_into(key, start, part := torch.empty(stop - start, dtype=info.dtype, device="cpu"))
+            self._parts[name] = part, start, torch.Size(info.shape)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return collectives.gather_uneven(self._group, *self._parts[name], self._device)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parts)
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+
+def read_averages(reader: Reader, group: Group, device: torch.device) -> dict[str, Mapping[str, Tensor]]:
+    """Read all of a checkpoint's averages, and return them by label."""
+    saved = group_keys(reader.tensors, "ema")
+    return {label: SavedAverage(reader, keys, group, device) for label, keys in saved.items()}

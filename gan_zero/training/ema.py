@@ -1,17 +1,13 @@
 """An exponential moving average of a network: its options, and when it starts from what."""
 
-import functools
 import warnings
 from collections.abc import Iterator, Mapping
 
 from torch import Tensor, nn
 
-from gan_zero.checkpoint import CheckpointError, Reader, ema_key
-from gan_zero.checkpoint.keys import group_keys
 from gan_zero.training.average import Average
 from gan_zero.uncompiled import uncompiled, uncompiled_context
 from gan_zero.zero.state import ShardedState
-from gan_zero.zero.state_dict.stored import source_of
 
 
 class MovingAverage:
@@ -92,22 +88,18 @@ class MovingAverage:
         self._average = average = Average(model, label, state)
         if earlier is not None and earlier.model is model:
             for name in average.names:
-                average.write(name, source_of(earlier.whole(name)))
+                average.write(name, earlier.whole(name))
 
-    def restore(self, saved: Reader | Mapping[str, Tensor], updates: int) -> None:
-        """Collective: take the values of a checkpoint, or whole tensors by name."""
+    def restore(self, saved: Mapping[str, Tensor] | None, updates: int) -> None:
+        """Take the saved tensors by name, or with `None` start from the live weights. Collective."""
         average, self._iterations = self._attached(), updates
-        if not isinstance(saved, Reader):
-            for name in average.names:
-                average.write(name, source_of(saved[name]))
-            return
-        if average.label not in group_keys(saved.tensors, "ema"):
+        if saved is None:
             self._warn_of_fresh_start(average.group.rank)
             average.update(decay=0.0)
-        with average.group.together("loading the EMA", error_type=CheckpointError):
-            for name in average.names:
-                if (key := ema_key(average.label, name)) in saved.tensors:
-                    average.write(name, functools.partial(saved.read_into, key))
+            return
+        for name in average.names:
+            if (values := saved.get(name)) is not None:  # A frozen weight's average may have been left out.
+                average.write(name, values)
 
     def _warn_of_fresh_start(self, rank: int) -> None:
         if rank == 0:

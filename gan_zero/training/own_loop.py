@@ -7,15 +7,17 @@ from typing import Any
 
 from torch import Tensor
 
-from gan_zero.checkpoint import CheckpointError, Reader, Snapshot
+from gan_zero.checkpoint import CheckpointError
 from gan_zero.schedule import Phase, Schedule
 from gan_zero.schedule.errors import did_you_mean, fault
+from gan_zero.training.average import read_averages
 from gan_zero.training.ema import MovingAverage
 from gan_zero.training.loop import Loop
 from gan_zero.training.obstacles import check_fast_paths
 from gan_zero.training.runner import Runner
 from gan_zero.training.updates import ShardedUpdates
 from gan_zero.zero.state import ShardedState
+from gan_zero.zero.state_dict.load import OpenCheckpoint
 
 _SECTION = "loop"
 
@@ -27,8 +29,9 @@ class OwnLoop:
         self._runner: Runner | None = None
         self._shares = False
         self._averages: list[MovingAverage] = []
-        self._loaded: Reader | None = None  # For an average that is made after `load`.
-        self._averaged: dict[str, int] = {}  # Its count of each average's updates.
+        # From the latest load, by label, for the averages that are made after it.
+        self._saved_averages: dict[str, Mapping[str, Tensor]] | None = None
+        self._saved_updates: dict[str, int] = {}
 
     @property
     def iteration(self) -> int:
@@ -59,20 +62,26 @@ class OwnLoop:
             raise ValueError(f'"{label}" has an average already. Keep one for each network.')
         average.attach(self._state.model, self._state)
         self._averages.append(average)
-        if self._loaded is not None:
-            average.restore(self._loaded, self._averaged.get(label, 0))
+        self._restore_average(average)
 
-    def add_to(self, snapshot: Snapshot) -> None:
-        if self.iteration or self._averages:
-            averaged = {average.label: average.updates for average in self._averages}
-            snapshot.state[_SECTION] = {"iteration": self.iteration, "averaged": averaged}
+    def sections(self) -> dict[str, Any]:
+        """Return the counts of iterations and of each average's updates, as sections of a checkpoint."""
+        averaged = {average.label: average.updates for average in self._averages}
+        return {_SECTION: {"iteration": self.iteration, "averaged": averaged}} if self.iteration or averaged else {}
 
-    def restore(self, reader: Reader) -> None:
-        with self._state.group.together("loading the iteration count", error_type=CheckpointError):
-            saved = reader.state(_SECTION) if _SECTION in reader.sections else _from_trainer(reader)
-        self._turn.number, self._averaged, self._loaded = saved["iteration"], saved["averaged"], reader
+    def restore(self, checkpoint: OpenCheckpoint) -> None:
+        """Load the counts and the averages, also those that the user has yet to make. Collective."""
+        with self._state.group.together("loading the iteration count and the averages", error_type=CheckpointError):
+            saved = checkpoint.section(_SECTION) or _from_trainer(checkpoint)
+            self._saved_averages = read_averages(checkpoint.reader, self._state.group, self._state.device)
+        self._turn.number, self._saved_updates = saved["iteration"], saved["averaged"]
         for average in self._averages:
-            average.restore(reader, self._averaged.get(average.label or "", 0))
+            self._restore_average(average)
+
+    def _restore_average(self, average: MovingAverage) -> None:
+        if self._saved_averages is not None:
+            label = average.label or ""
+            average.restore(self._saved_averages.pop(label, None), self._saved_updates.get(label, 0))
 
     def _prepare(self, source: Any, losses: Any, *, shares: bool) -> None:
         state, schedule = self._state, Schedule.load(source)
@@ -116,11 +125,11 @@ def _require_losses(schedule: Schedule, losses: Any) -> None:
             raise fault(phase.where, f'phase "{phase.name}" has no function in `losses`.', fix)
 
 
-def _from_trainer(reader: Reader) -> dict[str, Any]:
-    """The same counts, from a checkpoint that Lightning's trainer saved."""
+def _from_trainer(checkpoint: OpenCheckpoint) -> dict[str, Any]:
+    """Return the counts of `OwnLoop.sections`, from a checkpoint that Lightning's trainer saved."""
     trainer: dict[str, Any] = {}
-    with contextlib.suppress(CheckpointError):  # There is no such section, or it holds a callback's pickled object.
-        trainer = reader.state("trainer")
+    with contextlib.suppress(CheckpointError):  # The section may hold a callback's pickled object.
+        trainer = checkpoint.section("trainer", {})
     averaged = {
         key.removeprefix("EMA(").removesuffix(")"): state.get("iterations", 0)
         for key, state in trainer.get("callbacks", {}).items()

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gan_zero import torch_private
-from gan_zero.patching import patched
 from gan_zero.schedule import Phase, Schedule
 from gan_zero.training.loop import Loop
 from gan_zero.zero.freezing import frozen
@@ -84,8 +83,12 @@ class ShardedUpdates(Updates):
         return self._state.turn(phase.player, phase.name)
 
     def step(self, phase: Phase) -> None:
-        with patched(self._state.players[phase.player], rules=self.schedule.rules(phase.player)):
+        player = self._state.players[phase.player]
+        player.rules = self.schedule.rules(phase.player)
+        try:
             super().step(phase)
+        finally:
+            player.rules = None  # They don't apply to a step that the user makes.
 
     def skip(self, phase: Phase) -> None:
         reason = f"{self._loop.name_loss(phase)} gave None, which it must on all ranks alike"

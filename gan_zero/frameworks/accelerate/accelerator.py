@@ -5,8 +5,9 @@ import contextlib
 import inspect
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Unpack, overload
 
+import accelerate
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import AORecipeKwargs, DDPCommunicationHookType, TERecipeKwargs
 from torch import Tensor, nn
@@ -18,42 +19,32 @@ from gan_zero.frameworks.accelerate import launch_config
 from gan_zero.frameworks.accelerate.checkpoints import Checkpointing
 from gan_zero.frameworks.merged_engine import MergedEngine, check_options
 from gan_zero.frameworks.scaler import Scaler, read_loss_scale
-from gan_zero.zero.settings import DeepSpeedConfig
+from gan_zero.zero.options import DEFAULTS, Options, refuse_unknown, takes_options
 
 _MIXED_PRECISION = {"bf16-true": "bf16", "bf16-mixed": "bf16", "16-true": "fp16", "16-mixed": "fp16"}
 
 
+@takes_options
 class Accelerator(Checkpointing):
     """accelerate's `Accelerator`, which trains all the prepared models and optimizers under ZeRO, in one engine.
 
-    It takes accelerate's arguments, and those of `GANZero` that are listed here. `keep_whole` and `offload_parameters`
-    call the models "model_0", "model_1" and so on, in the order in which they are prepared.
+    `keep_whole` and `offload_parameters` call the models "model_0", "model_1" and so on, in the order in which they are
+    prepared.
+
+    Args:
+        *args, **kwargs: Those of accelerate's `Accelerator`.
     """
 
-    def __init__(
-        self,
-        *args: Any,
-        stage: int | None = None,
-        offload_optimizer: bool = False,
-        offload_parameters: bool | Sequence[str] = False,
-        keep_whole: Sequence[str] = (),
-        shard_size: int | Literal["node"] | None = None,
-        deepspeed_config: DeepSpeedConfig | None = None,
-        async_save: bool = False,
-        collective_timeout: float | None = None,
-        **kwargs: Any,
-    ) -> None:
+    @overload
+    def __init__(self, *args: Any, **options: Unpack[Options]) -> None: ...
+
+    @overload
+    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        refuse_unknown(kwargs, self, Accelerator, accelerate.Accelerator)
+        options = {name: kwargs.pop(name, default) for name, default in DEFAULTS.items()}
         arguments = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
-        options: dict[str, Any] = {
-            "stage": stage,
-            "offload_optimizer": offload_optimizer,
-            "offload_parameters": offload_parameters,
-            "keep_whole": keep_whole,
-            "shard_size": shard_size,
-            "deepspeed_config": deepspeed_config,
-            "async_save": async_save,
-            "collective_timeout": collective_timeout,
-        }
         self._options = options = launch_config.take_over(arguments, options)
         steps = (options["deepspeed_config"] or {}).pop("gradient_accumulation_steps", 1)
         precision = check_options(options).precision

@@ -14,18 +14,20 @@ import accelerate
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gan_zero.checkpoint import CheckpointError
+from gan_zero.checkpoint import CheckpointError, Reader
 from gan_zero.checkpoint.url import is_url
-from gan_zero.frameworks import saving
+from gan_zero.core import state_of
+from gan_zero.frameworks import named_entries
 from gan_zero.frameworks.accelerate.hook_note import HookNote
 from gan_zero.frameworks.accelerate.numbered_checkpoints import NumberedCheckpoints
 from gan_zero.frameworks.merged_engine import MergedEngine
 from gan_zero.patching import patched
 from gan_zero.zero.full_weights import full_state_dict
 from gan_zero.zero.stage3.weights import shards_of
-from gan_zero.zero.state_dict import restore
+from gan_zero.zero.state_dict.load import open_checkpoint
 from gan_zero.zero.state_dict.modules import identity, state_dict_of
 from gan_zero.zero.state_dict.on_demand import detaching_lazily
+from gan_zero.zero.state_dict.save import Contents, save_checkpoint
 
 _SAVE, _LOAD = "accelerator.save_state()", "accelerator.load_state()"
 _T = TypeVar("_T")
@@ -70,39 +72,44 @@ class Checkpointing(accelerate.Accelerator):
                 raise ValueError("Pass `output_dir`, or turn on `automatic_checkpoint_naming`.")
             note = HookNote(output_dir)
         if group.agree(_SAVE, bool(self._save_model_state_pre_hook)):
-            saving.finish_saving(self._engine, _SAVE)  # If that save has failed, this one must change nothing.
+            self._engine.finish_saving(_SAVE)  # If that save has failed, this one must change nothing.
             with group.together(_SAVE):
                 if self.is_main_process:
                     note.begin()
-        contents = functools.partial(self._contents, output_dir, note)
-        saving.save(self._engine, output_dir, _SAVE, contents, exclude_frozen=exclude_frozen_parameters)
+        state, collect = state_of(self._engine.current()), functools.partial(self._contents, output_dir, note)
+        save_checkpoint(state, output_dir, _SAVE, collect, exclude_frozen=exclude_frozen_parameters)
         with group.together(_SAVE):
             if numbered is not None and project.total_limit is not None and self.is_main_process:
                 numbered.prune(project.total_limit, project.iteration)
         project.iteration += 1
         return output_dir if is_url(output_dir) else Path(output_dir)
 
-    def _contents(self, output_dir: Any, note: HookNote) -> saving.Contents:
+    def _contents(self, output_dir: Any, note: HookNote) -> Contents:
+        """Run the save hooks, and return what to save. Collective."""
         weights = [state_dict_of(model) for model in self._models]
         if hooks := list(self._save_model_state_pre_hook.values()):
             if not is_url(output_dir):
                 os.makedirs(output_dir, exist_ok=True)
-            with patched(self, _is_in_hook=True):
+            self._is_in_hook = True
+            try:
                 for hook in hooks:
                     hook(self._models, self._open_to_hooks(weights), output_dir)
+            finally:
+                self._is_in_hook = False
         extra: dict[str, Any] = {"step": self.step, "iteration": self.project_configuration.iteration}
         extra[HookNote.KEY] = note.confirm() if self.is_main_process else None
         extra |= {name: [each.state_dict() for each in objects] for name, objects in self._small_objects().items()}
         loaders = [loader.state_dict() for loader in self._stateful_loaders()]
-        return saving.Contents(_numbered("model", weights), self._plain_optimizers(), extra, {"loaders": loaders})
+        networks, optimizers = _numbered("model", weights), self._plain_optimizers()
+        return named_entries.contents_of(self._engine, networks, optimizers, extra, {"loaders": loaders})
 
     def load_state(self, input_dir: Any = None, load_kwargs: dict[str, Any] | None = None, **options: Any) -> None:
         engine, project, group = self._engine, self.project_configuration, self._engine.group
         if input_dir is None and not project.automatic_checkpoint_naming:
             raise ValueError("Pass `input_dir`, or turn on `automatic_checkpoint_naming`.")
         choose = NumberedCheckpoints(self.project_dir).newest if input_dir is None else lambda: input_dir
-        input_dir, is_ours = saving.find(engine, _LOAD, choose)
-        if not is_ours:
+        input_dir, is_sharded = named_entries.find(engine, _LOAD, choose)
+        if not is_sharded:
             self._require_one_save(input_dir, {})
             with contextlib.ExitStack() as stack:
                 for model in self._models:  # safetensors looks at them, and refuses a weight in a flat buffer.
@@ -110,30 +117,31 @@ class Checkpointing(accelerate.Accelerator):
                 super().load_state(input_dir, load_kwargs, **options)
             return
         weights_only = (options | (load_kwargs or {})).get("weights_only", True)
-        with saving.opened(engine, input_dir, _LOAD, weights_only=weights_only) as checkpoint:
-            extra = checkpoint.extra
-            self._require_same_objects(checkpoint)
-            self._require_one_save(input_dir, extra)
+        with open_checkpoint(group, engine.state, input_dir, _LOAD, weights_only=weights_only) as checkpoint:
+            entries = named_entries.NamedEntries(engine, checkpoint, _LOAD)
+            saved = entries.remaining
+            self._require_same_objects(input_dir, saved)
+            self._require_one_save(input_dir, saved)
             models = list(self._models)
             if hooks := list(self._load_model_state_pre_hook.values()):
                 with group.together(_LOAD):
                     for hook in hooks:
                         hook(self._open_to_hooks(models), input_dir)
-            self._require_one_save(input_dir, extra)  # Another job may have begun to save while the hooks read.
+            self._require_one_save(input_dir, saved)  # Another job may have begun to save while the hooks read.
             networks = _numbered("model", models)
-            if missing := [name for name in networks if name not in checkpoint]:
+            if missing := [name for name in networks if name not in saved]:
                 raise CheckpointError(f"{input_dir} has no {missing[0]}. Prepare the models that were saved.")
-            checkpoint.load_networks(networks, strict=options.get("strict", True))
-            checkpoint.load_optimizers(self._plain_optimizers())
-            checkpoint.networks = checkpoint.optimizers = {}  # Or what is left would be read.
-        with group.together(_LOAD):
-            for name, objects in self._small_objects().items():
-                for each, saved in zip(objects, extra[name], strict=False):
-                    each.load_state_dict(saved)
-            self._load_loaders(checkpoint)
-        self.step = extra["step"]
-        project.iteration = max(project.iteration, extra["iteration"] + 1)
-        restore.restore_random_state(checkpoint.reader, group, self.device)
+            entries.load_networks(networks, strict=options.get("strict", True))
+            entries.load_optimizers(self._plain_optimizers())
+            with group.together(_LOAD):
+                for name, objects in self._small_objects().items():
+                    for each, state in zip(objects, saved[name], strict=False):
+                        each.load_state_dict(state)
+                self._load_loaders(checkpoint.reader)
+            self.step = saved["step"]
+            project.iteration = max(project.iteration, saved["iteration"] + 1)
+            checkpoint.load_random_state(self.device)
+            saved.clear()  # Or closing would read the models and optimizers that this script does not have.
 
     def _open_to_hooks(self, entries: list[_T]) -> list[_T]:
         """A hook removes those that it saves itself. It would miss any masters, so then it only gets a copy."""
@@ -153,16 +161,14 @@ class Checkpointing(accelerate.Accelerator):
             if self.is_main_process:
                 HookNote(input_dir).require(extra.get(HookNote.KEY))
 
-    def _require_same_objects(self, checkpoint: saving.Checkpoint) -> None:
-        path = checkpoint.reader.path
-        if "iteration" not in checkpoint.extra:
+    def _require_same_objects(self, path: Any, saved: dict[str, Any]) -> None:
+        """Raise unless the checkpoint has an entry for each optimizer, scheduler and registered object."""
+        if "iteration" not in saved:
             raise CheckpointError(
                 f"{path} is not from `save_state`. Take its weights with `gan_zero.load_weights(path, submodule=...)`."
             )
-        counts = {name: len(checkpoint.extra[name]) for name in self._small_objects()}
-        counts["optimizers"] = sum(
-            name.startswith("optimizer_") for name in (*checkpoint.optimizers, *checkpoint.extra)
-        )
+        counts = {name: len(saved[name]) for name in self._small_objects()}
+        counts["optimizers"] = sum(name.startswith("optimizer_") for name in saved)
         for name, objects in (self._small_objects() | {"optimizers": self._optimizers}).items():
             # Like accelerate, pass over optimizers and schedulers that a script for sampling has no use for.
             if counts[name] < len(objects) or (objects is self._custom_objects and counts[name] > len(objects)):
@@ -171,8 +177,8 @@ class Checkpointing(accelerate.Accelerator):
                     "objects as the script that saved it, in the same order."
                 )
 
-    def _load_loaders(self, checkpoint: saving.Checkpoint) -> None:
-        reader, loaders = checkpoint.reader, self._stateful_loaders()
+    def _load_loaders(self, reader: Reader) -> None:
+        loaders = self._stateful_loaders()
         if loaders and reader.world_size == self.num_processes:
             for loader, saved in zip(loaders, reader.rank_state(self.process_index)["loaders"], strict=False):
                 loader.load_state_dict(saved)

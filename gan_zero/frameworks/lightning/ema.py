@@ -1,9 +1,12 @@
 """`EMA`: the moving average as a callback."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from gan_zero.frameworks.lightning.strategy.base import sharded_state
-from gan_zero.frameworks.lightning.strategy.resuming import Resuming
+from gan_zero.frameworks.lightning.strategy.resuming import Resuming, state_key_of
 from gan_zero.training.ema import MovingAverage
 
 if TYPE_CHECKING:
@@ -14,12 +17,12 @@ else:
 
 class AveragingCallback(MovingAverage, Base):
     _last_step = 0
-    _saved: Any = None  # The checkpoint's reader, or whole tensors, until there is an average to fill.
+    _saved: Mapping[str, Tensor] | None = None  # A checkpoint's values, until there is an average to fill.
     _saved_step: int | None = None
 
     @property
     def state_key(self) -> str:
-        return f"EMA({self.label or ''})"
+        return state_key_of(self.label or "")
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         label = self.find_in(pl_module)
@@ -72,8 +75,8 @@ class AveragingCallback(MovingAverage, Base):
         self._saved = state_dict.get("weights", self._saved)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        strategy, self._average = trainer.strategy, None
-        self._saved = strategy.reader_for(self.state_key, checkpoint) if isinstance(strategy, Resuming) else None
+        strategy, label, self._average = trainer.strategy, self.label or "", None
+        self._saved = strategy.read_average(label, checkpoint) if isinstance(strategy, Resuming) else None
         self._iterations, self._saved_step = 0, None
         if self._saved is None and "weights" not in checkpoint.get("callbacks", {}).get(self.state_key, {}):
             self._warn_of_fresh_start(trainer.global_rank)

@@ -3,26 +3,27 @@
 import contextlib
 import datetime
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gan_zero.comm import launch
 from gan_zero.core import GANZero
-from gan_zero.frameworks import saving
+from gan_zero.frameworks import named_entries
 from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.namespace import fabric, usage_note
+from gan_zero.frameworks.lightning.precision import FabricPrecision, plugin_for
 from gan_zero.frameworks.lightning.strategy.launcher import environment_under_deepspeed
 from gan_zero.frameworks.merged_engine import MergedEngine, check_options
 from gan_zero.frameworks.scaler import Scaler, read_loss_scale
-from gan_zero.patching import patched
 from gan_zero.zero.optimizer import PlayerOptimizer
-from gan_zero.zero.settings import DeepSpeedConfig
-from gan_zero.zero.stage3.weights import converting
+from gan_zero.zero.options import Options, refuse_unknown, takes_options
+from gan_zero.zero.state_dict.load import open_checkpoint
 from gan_zero.zero.state_dict.loaders import is_stateful
 from gan_zero.zero.state_dict.modules import state_dict_of
+from gan_zero.zero.state_dict.save import Contents, save_checkpoint
 
 if TYPE_CHECKING:
     from lightning_fabric.strategies import DDPStrategy
@@ -32,24 +33,20 @@ else:
 _Filter = Callable[[str, Any], bool]
 
 
+@takes_options
 class Strategy(DDPStrategy):
     """Trains all the networks and optimizers that Fabric sets up under ZeRO, in one engine.
 
-    The first arguments are those of `GANZero`, and the others those of Fabric's `DDPStrategy`. `keep_whole` and
-    `offload_parameters` call the networks "model_0", "model_1" and so on, in the order in which they are set up.
+    `keep_whole` and `offload_parameters` call the networks "model_0", "model_1" and so on, in the order in which they
+    are set up. The arguments that are not listed here are those of Fabric's `DDPStrategy`.
+
+    Args:
+        broadcast_buffers: Give a network rank 0's buffers after each step of its optimizer.
     """
 
     def __init__(
         self,
         *,
-        stage: int | None = None,
-        offload_optimizer: bool = False,
-        offload_parameters: bool | Sequence[str] = False,
-        keep_whole: Sequence[str] = (),
-        shard_size: int | Literal["node"] | None = None,
-        deepspeed_config: DeepSpeedConfig | None = None,
-        async_save: bool = False,
-        collective_timeout: float | None = None,
         accelerator: Any = None,
         parallel_devices: Any = None,
         cluster_environment: Any = None,
@@ -59,17 +56,10 @@ class Strategy(DDPStrategy):
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
         broadcast_buffers: bool = True,
         find_unused_parameters: bool = True,
+        **options: Unpack[Options],
     ) -> None:
-        self._options: dict[str, Any] = {
-            "stage": stage,
-            "offload_optimizer": offload_optimizer,
-            "offload_parameters": offload_parameters,
-            "keep_whole": keep_whole,
-            "shard_size": shard_size,
-            "deepspeed_config": deepspeed_config,
-            "async_save": async_save,
-            "collective_timeout": collective_timeout,
-        }
+        refuse_unknown(options, self, Strategy)
+        self._options: dict[str, Any] = dict(options)
         self._shares_buffers = broadcast_buffers
         self._configured_precision = check_options(self._options).precision
         super().__init__(
@@ -106,14 +96,13 @@ class Strategy(DDPStrategy):
 
     @precision.setter
     def precision(self, plugin: Any) -> None:
-        """Fabric passes its plain plugin if `precision` was left out. Then `deepspeed_config` decides."""
+        """Accept a plugin. In place of Fabric's default one, use what `deepspeed_config` asks for."""
         plugins = fabric(self, "plugins")
-        if type(plugin) is plugins.Precision and (asked := self._configured_precision) != plugin.precision:
-            on_cpu = isinstance(self.accelerator, fabric(self, "accelerators").CPUAccelerator)
-            device = "cpu" if on_cpu else "cuda"
-            plugin = plugins.HalfPrecision(asked) if asked.endswith("-true") else plugins.MixedPrecision(asked, device)
+        if type(plugin) is plugins.Precision and self._configured_precision != plugin.precision:
+            plugin = plugin_for(self._configured_precision, plugins, self.accelerator)
         if plugin is not None:
             check_options(self._options | {"precision": plugin.precision})
+            plugin = FabricPrecision.of(plugin)
         fabric(self, "strategies").Strategy.precision.fset(self, plugin)
 
     @property
@@ -143,7 +132,6 @@ class Strategy(DDPStrategy):
         engine = MergedEngine("`fabric.setup`", options, self.root_device, read_loss_scale(plugin))
         if engine.loss_scale is not None:
             plugin.scaler = Scaler(engine.loss_scale)
-        plugin.convert_module = functools.partial(_convert, plugin.convert_module)
         return engine
 
     # Setting up.
@@ -169,7 +157,7 @@ class Strategy(DDPStrategy):
 
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
         plain = super().backward
-        with self._without_scaler():
+        with self.precision.without_scaler():
             self._engine.backward(tensor, lambda scaled: plain(scaled, module, *args, **kwargs))
 
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> contextlib.AbstractContextManager[None]:
@@ -177,7 +165,7 @@ class Strategy(DDPStrategy):
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         self._engine.require_player(optimizer)
-        with self._without_scaler():
+        with self.precision.without_scaler():
             result = super().optimizer_step(optimizer, **kwargs)
         if self._shares_buffers:
             self._engine.share_buffers(optimizer)
@@ -208,10 +196,6 @@ class Strategy(DDPStrategy):
             raise ValueError("This optimizer has not been set up. Pass it to `fabric.setup_optimizers` first.")
         return optimizer
 
-    def _without_scaler(self) -> contextlib.AbstractContextManager[None]:
-        """The players scale the loss and skip overflows. The plugin does the rest of its work."""
-        return contextlib.nullcontext() if self._engine.loss_scale is None else patched(self.precision, scaler=None)
-
     # Checkpoints.
 
     def save_checkpoint(
@@ -219,22 +203,27 @@ class Strategy(DDPStrategy):
     ) -> None:
         if storage_options is not None:
             raise TypeError("FabricStrategy takes no `storage_options`. Set a store's options in `fsspec.config`.")
-        if self._engine.state is None:  # Nothing is set up, so this is Fabric's ordinary file.
+        if (sharded := self._engine.state) is None:  # Nothing is set up, so this is Fabric's ordinary file.
             super().save_checkpoint(path, state, filter=filter)
         else:
-            saving.save(self._engine, path, "fabric.save(path)", lambda: _contents(state, filter or {}))
+            collect = functools.partial(_contents, self._engine, state, filter or {})
+            save_checkpoint(sharded, path, "fabric.save(path)", collect, exclude_frozen=False)
 
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        _, is_ours = saving.find(self._engine, what := "fabric.load(path)", lambda: path)
-        if not is_ours:
+        engine, what = self._engine, "fabric.load(path)"
+        _, is_sharded = named_entries.find(engine, what, lambda: path)
+        if not is_sharded:
             return super().load_checkpoint(path, state, strict, weights_only)
         if not isinstance(state, Mapping | None):
             raise ValueError(f"{path} holds several entries. Name the one to load: `fabric.load(path, {{key: obj}})`.")
-        with saving.opened(self._engine, path, what, weights_only=weights_only is not False) as checkpoint:
-            _load(checkpoint, state or {}, strict)
-            return checkpoint.networks | checkpoint.optimizers | checkpoint.extra
+        with open_checkpoint(engine.group, engine.state, path, what, weights_only=weights_only is not False) as opened:
+            entries = named_entries.NamedEntries(engine, opened, what)
+            if strict and (missing := [name for name in state or () if name not in entries.remaining]):
+                raise KeyError(f"{path} has no entry {missing[0]!r}. Pass `strict=False` to do without it.")
+            _load(entries, state or {}, strict)
+            return entries.remaining
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
         return super().get_module_state_dict(_inside(module))
@@ -262,26 +251,21 @@ class _Forwarding(nn.Module):
         return self.module(*args, **kwargs)
 
 
-def _convert(convert: Callable[[nn.Module], nn.Module], module: nn.Module) -> nn.Module:
-    """What `init_module` has sharded may have another dtype, as a pretrained network does."""
-    with converting(module):
-        return convert(module)
-
-
 def _inside(module: nn.Module) -> nn.Module:
     return module.module if isinstance(module, _Forwarding) else module
 
 
-def _contents(state: Mapping[str, Any], filters: Mapping[str, _Filter]) -> saving.Contents:
-    contents = saving.Contents()
+def _contents(engine: MergedEngine, state: Mapping[str, Any], filters: Mapping[str, _Filter]) -> Contents:
+    """Return what to save for the arguments of `fabric.save`. Collective."""
+    state_dicts, optimizers, extra = {}, {}, {}
     for name, value in state.items():
         if isinstance(value, nn.Module):
-            contents.networks[name] = _filtered(state_dict_of(_inside(value)), filters.get(name))
+            state_dicts[name] = _filtered(state_dict_of(_inside(value)), filters.get(name))
         elif isinstance(value, Optimizer) and name not in filters:
-            contents.optimizers[name] = value
+            optimizers[name] = value
         else:
-            contents.extra[name] = _filtered(value.state_dict() if is_stateful(value) else value, filters.get(name))
-    return contents
+            extra[name] = _filtered(value.state_dict() if is_stateful(value) else value, filters.get(name))
+    return named_entries.contents_of(engine, state_dicts, optimizers, extra, {})
 
 
 def _filtered(entries: Any, keep: _Filter | None) -> Any:
@@ -290,16 +274,15 @@ def _filtered(entries: Any, keep: _Filter | None) -> Any:
     return {key: value for key, value in entries.items() if keep(key, value)}
 
 
-def _load(checkpoint: saving.Checkpoint, state: Any, strict: bool) -> None:
-    if strict and (missing := [name for name in state if name not in checkpoint]):
-        raise KeyError(f"{checkpoint.reader.path} has no entry {missing[0]!r}. Pass `strict=False` to do without it.")
-    found = {name: value for name, value in state.items() if name in checkpoint}
+def _load(entries: named_entries.NamedEntries, state: Any, strict: bool) -> None:
+    """Load each object of `state` from the entry of its name, or replace it if it is a plain value. Collective."""
+    found = {name: value for name, value in state.items() if name in entries.remaining}
     networks = {name: _inside(value) for name, value in found.items() if isinstance(value, nn.Module)}
     optimizers = {name: value for name, value in found.items() if isinstance(value, Optimizer)}
-    checkpoint.load_networks(networks, strict=strict)
-    checkpoint.load_optimizers(optimizers)
+    entries.load_networks(networks, strict=strict)
+    entries.load_optimizers(optimizers)
     for name in (name for name in found if name not in networks and name not in optimizers):
         if is_stateful(state[name]):
-            state[name].load_state_dict(checkpoint.take(name))
+            state[name].load_state_dict(entries.remaining.pop(name))
         else:
-            state[name] = checkpoint.take(name)
+            state[name] = entries.remaining.pop(name)

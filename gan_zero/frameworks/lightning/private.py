@@ -167,6 +167,17 @@ def parse_optimizers(module: Any, configured: Any) -> tuple[list[Any], list[Any]
     return list(optimizers), parsing._configure_schedulers_automatic_opt(schedulers, monitor)
 
 
+def is_built_without_precision(strategy: Any) -> bool:
+    """Whether the `Trainer` that is being built was given no `precision`.
+
+    It turns that into "32-true" before it calls the strategy, and keeps no trace. So this reads its stack frame.
+    """
+    constructor, frame = inspect.unwrap(lightning(strategy).Trainer.__init__).__code__, inspect.currentframe()
+    while frame is not None and frame.f_code is not constructor:
+        frame = frame.f_back
+    return frame is not None and frame.f_locals["precision"] is None
+
+
 def layer_sync(strategy: Any) -> Any:
     return getattr(strategy, "_layer_sync", None)  # A strategy for one device has none.
 
@@ -368,8 +379,11 @@ class StopperHooks(EarlyStopping):
     agreed_metric: dict[str, Tensor]
 
     def _run_early_stopping_check(self, trainer: Any) -> None:
-        with patched(self, agreed_metric=self.agree_on_metric(trainer)):
+        self.agreed_metric = self.agree_on_metric(trainer)
+        try:
             super()._run_early_stopping_check(trainer)
+        finally:
+            del self.agreed_metric
 
     def _validate_condition_metric(self, logs: dict[str, Tensor]) -> bool:
         logs.update(self.agreed_metric)  # Lightning reads the value from here next.

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from gan_zero.frameworks.lightning import private
-from gan_zero.patching import patched
 from gan_zero.training.loop import LogEntry
 
 if TYPE_CHECKING:
@@ -17,8 +16,14 @@ else:
 
 
 class Deferring(Base):
+    """A `LightningModule` that can collect what it logs, and note which of the trainer's counters it reads."""
+
     _deferred_logs: list[LogEntry] | None = None
     _counters_read: dict[str, bool] | None = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._deferred_logs = self._counters_read = None
 
     def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         """Lightning's `log`. With `compile` or `cuda_graph` the value reaches the logger once the loss has run."""
@@ -43,13 +48,25 @@ class Deferring(Base):
         trainer = private.trainer_of(self)
         return trainer.current_epoch if trainer else 0
 
+    @contextlib.contextmanager
+    def _deferring_logs(self) -> Iterator[list[LogEntry]]:
+        """Yield a list that gets what the module logs in this block, in the logger's place."""
+        entries: list[LogEntry] = []
+        outer, self._deferred_logs = self._deferred_logs, entries
+        try:
+            yield entries
+        finally:
+            self._deferred_logs = outer
 
-def deferring_logs(module: Deferring) -> contextlib.AbstractContextManager[list[LogEntry]]:
-    return _setting(module, "_deferred_logs", [])
-
-
-def watching_counters(module: Deferring) -> contextlib.AbstractContextManager[dict[str, bool]]:
-    return _setting(module, "_counters_read", {})
+    @contextlib.contextmanager
+    def _watching_counters(self) -> Iterator[dict[str, bool]]:
+        """Yield a dict that gets the counters that are read in this block. See `Loop.watching_counters`."""
+        counters: dict[str, bool] = {}
+        outer, self._counters_read = self._counters_read, counters
+        try:
+            yield counters
+        finally:
+            self._counters_read = outer
 
 
 def emit(module: Deferring, entries: Iterable[LogEntry]) -> None:
@@ -59,9 +76,3 @@ def emit(module: Deferring, entries: Iterable[LogEntry]) -> None:
 
 def _snapshot(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else value
-
-
-@contextlib.contextmanager
-def _setting(module: Deferring, name: str, value: Any) -> Iterator[Any]:
-    with patched(module, **{name: value}):
-        yield value

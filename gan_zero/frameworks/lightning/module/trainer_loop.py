@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from gan_zero.frameworks.lightning.module import deferring
 from gan_zero.frameworks.lightning.namespace import lightning
-from gan_zero.patching import patched
+from gan_zero.frameworks.lightning.strategy.base import StrategyBase
 from gan_zero.schedule import Phase
 from gan_zero.training.loop import LogEntry, Loop
 
@@ -35,8 +35,10 @@ class TrainerLoop(Loop):
         return f"`{phase.name}_loss`"
 
     def backward(self, loss: Tensor, *, retain_graph: bool, settle: bool) -> None:
-        with patched(self._strategy, settles=settle):
-            self._strategy.backward(loss, None, **({"retain_graph": True} if retain_graph else {}))
+        options = {"retain_graph": True} if retain_graph else {}
+        if isinstance(self._strategy, StrategyBase):
+            options["settle"] = settle
+        self._strategy.backward(loss, None, **options)
 
     def step(self, optimizer: Optimizer) -> None:
         self._strategy.optimizer_step(optimizer, lambda: None)
@@ -56,13 +58,13 @@ class TrainerLoop(Loop):
         self._module.log(f"loss/{phase.name}", loss, batch_size=1)
 
     def deferring_logs(self) -> contextlib.AbstractContextManager[list[LogEntry]]:
-        return deferring.deferring_logs(self._module)
+        return self._module._deferring_logs()  # noqa: SLF001
 
     def emit(self, entries: Iterable[LogEntry]) -> None:
         deferring.emit(self._module, entries)
 
     def watching_counters(self) -> contextlib.AbstractContextManager[dict[str, bool]]:
-        return deferring.watching_counters(self._module)
+        return self._module._watching_counters()  # noqa: SLF001
 
     def read_counter(self, name: str) -> int:
         return getattr(self._module.trainer, name.removeprefix("self."))

@@ -1,6 +1,7 @@
 """What Lightning adds to a place in the data: it reads a batch ahead, and draws a sampler into a list."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -50,8 +51,7 @@ class DataPosition(LoaderPosition):
         self.set_epoch(saved["start"]["epoch"])
         with contextlib.ExitStack() as stack:
             for draw, generators in zip(self._draws, saved["draws"], strict=False):
-                draw.generators = generators
-                stack.enter_context(patched(draw, repeats=generators is not None))
+                stack.enter_context(draw.repeating(generators))
             if (before_fetch := saved["before_fetch"]) is not None:
                 stack.enter_context(private.before_each_fetch(fetcher, lambda: self.set_generators(before_fetch)))
             self.reopen(
@@ -71,10 +71,19 @@ class _Draw:
     def __init__(self, wrapped: Any, position: LoaderPosition) -> None:
         self._wrapped, self._position = wrapped, position
         self.generators: dict[str, Any] | None = None  # As they were before the latest draw.
-        self.repeats = False
+        self._repeats = False
+
+    @contextlib.contextmanager
+    def repeating(self, generators: dict[str, Any] | None) -> Iterator[None]:
+        """Start every draw in this block from these generators, if there are any."""
+        self.generators, self._repeats = generators, generators is not None
+        try:
+            yield
+        finally:
+            self._repeats = False
 
     def __call__(self) -> None:
-        if self.repeats and self.generators is not None:
+        if self._repeats and self.generators is not None:
             self._position.set_generators(self.generators)
         else:
             self.generators = self._position.generators()

@@ -24,7 +24,6 @@ from gan_zero.checkpoint import CheckpointError
 from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.namespace import fabric, lightning
 from gan_zero.frameworks.lightning.resume import on_stores
-from gan_zero.patching import patched
 
 _log = logging.getLogger(__name__)
 
@@ -91,8 +90,11 @@ class Listener:
                 os.write(2, f"{signal.Signals(number).name}: saving at the end of this batch.\n".encode())
         self.flags |= flag
         if callable(earlier := self._earlier.get(number)):
-            with patched(self, _is_noting=True):
+            self._is_noting = True
+            try:
                 earlier(number, frame)
+            finally:
+                self._is_noting = False
 
 
 def listen(trainer: Any) -> None:

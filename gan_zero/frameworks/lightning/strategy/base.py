@@ -17,7 +17,6 @@ else:
 
 class StrategyBase(DDPStrategy):
     settings: Settings
-    settles = True  # See `Gradients.backward`.
     requested_checkpoint: Any = ""  # The `ckpt_path` of this run, before Lightning has resolved it.
     _zero: GANZero | None = None
     _changes: contextlib.ExitStack  # To the user's objects. Closing it, at the end of each run, undoes them.

@@ -9,15 +9,16 @@ from gan_zero import checkpoint as storage
 from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.extending import extend
 from gan_zero.frameworks.lightning.resume import loops, monitors, signals
-from gan_zero.frameworks.lightning.strategy.resuming import Resuming, fit_loop_state
+from gan_zero.frameworks.lightning.strategy.resuming import Resuming, fit_loop_state, state_key_of
 from gan_zero.zero.stage3.weights import coordinator_of
 from gan_zero.zero.state_dict.lazy import LazyDict
 from gan_zero.zero.state_dict.model_entries import of_rank_0
 from gan_zero.zero.state_dict.modules import state_dict_of
 from gan_zero.zero.state_dict.on_demand import OnDemand, with_values
 from gan_zero.zero.state_dict.optimizer_entries import OptimizerEntries
-from gan_zero.zero.state_dict.snapshot import take_snapshot
+from gan_zero.zero.state_dict.save import Contents, save_checkpoint
 
+_SAVE = "trainer.save_checkpoint(path)"
 _HYPERPARAMETER_KEYS = (
     "hyper_parameters",
     "hparams_name",
@@ -29,9 +30,11 @@ _HYPERPARAMETER_KEYS = (
 
 
 class Checkpointing(Resuming):
+    """Saves the dict that Lightning's hooks have built, and sets up the loops and callbacks for an exact resume."""
+
     exclude_frozen_parameters = False
     _launches_from_outside: bool  # Whether the process that starts the ranks is none of them.
-    _optimizer_entries: Mapping[str, OptimizerEntries] = {}  # By player, from the start of a save to its snapshot.
+    _optimizer_entries: Mapping[str, OptimizerEntries] = {}  # By player, from the start of a save to its end.
 
     def setup_environment(self) -> None:
         self._changes.close()  # Lightning does not tear down if an `on_exception` hook raises.
@@ -47,7 +50,7 @@ class Checkpointing(Resuming):
             super().barrier(*args, **kwargs)
 
     def setup_precision_plugin(self) -> None:
-        """The last step of `setup`. By now any checkpoint is open, and the callbacks are final."""
+        """Also extend the loops and callbacks: at this last step of `setup`, any checkpoint is open."""
         super().setup_precision_plugin()
         if (trainer := self._module.trainer).state.fn == "fit":
             self._changes.enter_context(loops.taken_over(trainer, self._position))
@@ -66,8 +69,8 @@ class Checkpointing(Resuming):
 
     @contextlib.contextmanager
     def dumping(self) -> Iterator[None]:
-        """Around the hooks of a save. The ranks meet first, before any hook can run a collective."""
-        with self.group.together("trainer.save_checkpoint(path)"):
+        """Surround the hooks of a save, which may then read sharded tensors on any one rank. Collective."""
+        with self.group.together(_SAVE):
             self.follow_optimizers()
             with self._on_demand().block():
                 yield
@@ -92,11 +95,11 @@ class Checkpointing(Resuming):
             super().save_checkpoint(checkpoint, filepath)
             return
         self._refuse_checkpoint_plugin()
-        snapshot = self._snapshot_of(checkpoint)
-        path = self.group.meet("trainer.save_checkpoint(path)", os.fspath(filepath))[0]
-        snapshot.origin.update(monitors.origin(self._module.trainer, path))
+        contents = self._contents_of(checkpoint)
+        path = self.group.meet(_SAVE, os.fspath(filepath))[0]
+        contents.origin = monitors.origin(self._module.trainer, path)
         self._own_paths |= {os.path.abspath(path)}
-        self.sharded.writer.save(path, snapshot, background=self.settings.async_save and not self.sharded.closed)
+        save_checkpoint(self.sharded, path, _SAVE, lambda: contents, exclude_frozen=self.exclude_frozen_parameters)
 
     def remove_checkpoint(self, filepath: Any) -> None:
         if self.is_global_zero:
@@ -113,11 +116,11 @@ class Checkpointing(Resuming):
         return OnDemand(self._module, self.group, lambda name: self._entries_of(name).whole())
 
     def _entries_of(self, player: str) -> OptimizerEntries:
-        """Collective, for a dict that is used after its save."""
+        """Return a player's entries for the save in progress. If there is none, make them, which is collective."""
         return self._optimizer_entries.get(player) or OptimizerEntries(self.sharded.players[player])
 
-    def _snapshot_of(self, checkpoint: Mapping[str, Any]) -> storage.Snapshot:
-        """Collective. As under Lightning's own strategies, what is saved is rank 0's dict, as the hooks left it."""
+    def _contents_of(self, checkpoint: Mapping[str, Any]) -> Contents:
+        """Return what to save of rank 0's dict as the hooks left it, which is what Lightning saves. Collective."""
         state, players = dict(checkpoint), list(self._optimizers_by_player())
         state_dict = state.pop("state_dict") if isinstance(state.get("state_dict"), Mapping) else None
         with self.dumping():
@@ -131,37 +134,31 @@ class Checkpointing(Resuming):
             [*state.get("callbacks", ())],
         )
         has_optimizers, has_schedulers, sharded, callbacks = of_rank_0(self.group, "outlining the checkpoint", outline)
-        resumes = has_optimizers or has_schedulers
-        optimizers = {name: self._entries_of(name) for name in sharded.values()} if has_optimizers else None
-        self._optimizer_entries = {}
-
-        snapshot = take_snapshot(
-            self.sharded, state_dict or {}, optimizers, exclude_frozen=self.exclude_frozen_parameters
+        contents = Contents(
+            state_dict=state_dict,
+            players=self.sharded.players if has_optimizers else {},
+            optimizers={name: self._entries_of(name) for name in sharded.values()},
+            sections={"hyper_parameters": {key: state.pop(key) for key in _HYPERPARAMETER_KEYS if key in state}},
+            rank_state={},
         )
-        if state_dict is None:
-            snapshot.state["model"]["deleted"] = True
-        untouched = {"optimizer_states": [None] * len(players), "sharded": dict(enumerate(players))}
-        if resumes and players and hooked != untouched:
-            snapshot.state[storage.HOOKED_OPTIMIZERS] = hooked
-        for label in self.sharded.averages if resumes else ():
-            if f"EMA({label})" not in callbacks:
-                prefix = storage.ema_key(label, "")
-                snapshot.pieces[:] = [piece for piece in snapshot.pieces if not piece.key.startswith(prefix)]
-        snapshot.state["hyper_parameters"] = {key: state.pop(key) for key in _HYPERPARAMETER_KEYS if key in state}
-        snapshot.state["trainer"] = state
-        if resumes:
-            self._add_what_resumes(snapshot, state)
-        return snapshot
+        contents.sections["trainer"], self._optimizer_entries = state, {}
+        if has_optimizers or has_schedulers:  # Otherwise this is a save of the weights only.
+            if players and hooked != {"optimizer_states": [None] * len(players), "sharded": dict(enumerate(players))}:
+                contents.sections[storage.HOOKED_OPTIMIZERS] = hooked
+            contents.dropped_averages = [each for each in self.sharded.averages if state_key_of(each) not in callbacks]
+            self._add_what_resumes(contents.rank_state, state)
+        return contents
 
-    def _add_what_resumes(self, snapshot: storage.Snapshot, state: dict[str, Any]) -> None:
+    def _add_what_resumes(self, rank_state: dict[str, Any], state: dict[str, Any]) -> None:
+        """Add this rank's position and data module to `rank_state`, and one loss scale to `state`. Collective."""
         trainer, saved = self._module.trainer, fit_loop_state(state)
         loop = trainer.fit_loop
         counters = {"epoch_progress": loop.epoch_progress, "epoch_loop.batch_progress": loop.epoch_loop.batch_progress}
         is_edited = any(saved.get(key) != counter.state_dict() for key, counter in counters.items())
         if not self.group.agree("comparing the counters", is_edited) and isinstance(loop, loops.FitLoop):
-            snapshot.rank_state["position"] = loop.position()
+            rank_state["position"] = loop.position()
         if (key := type(trainer.datamodule).__qualname__) in state:
-            snapshot.rank_state["datamodule"] = {key: state[key]}
+            rank_state["datamodule"] = {key: state[key]}
         # An export has room for one loss scale, and the lowest overflows for no player.
         scales = [player.scale_in_use for player in self.sharded.players.values() if player.scale_in_use]
         if scales and (key := type(self.precision_plugin).__qualname__) in state:
@@ -170,7 +167,7 @@ class Checkpointing(Resuming):
 
 
 def _without_sharded_states(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """Its `optimizer_states`, with `None` for each that no hook has edited. "sharded" has their players by position."""
+    """Return its "optimizer_states" with `None` for each that no hook edited, and under "sharded" whose those are."""
     if not isinstance(states := checkpoint.get("optimizer_states"), list):
         return {"sharded": {}} | ({} if states is None else {"optimizer_states": with_values(states)})
     lazy = {position: each for position, each in enumerate(states) if isinstance(each, LazyDict)}

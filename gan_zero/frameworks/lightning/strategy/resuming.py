@@ -2,40 +2,41 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gan_zero import checkpoint as storage
+from gan_zero.checkpoint.keys import group_keys
 from gan_zero.checkpoint.url import is_unfit, is_url
 from gan_zero.frameworks.lightning.namespace import lightning
 from gan_zero.frameworks.lightning.resume import on_stores
 from gan_zero.frameworks.lightning.strategy.base import StrategyBase
-from gan_zero.zero.state_dict import optimizer_loading, restore, same_checkpoint
+from gan_zero.training.average import SavedAverage
+from gan_zero.zero.state_dict import optimizer_loading, same_checkpoint
 from gan_zero.zero.state_dict.contents import fingerprint
+from gan_zero.zero.state_dict.load import OpenCheckpoint
 from gan_zero.zero.state_dict.loading import Loading
 from gan_zero.zero.state_dict.modules import explaining_mismatch
-from gan_zero.zero.state_dict.stored import StoredTensors
 
 
 @dataclasses.dataclass
-class _Opened:
-    """The checkpoint that is being loaded, as it was before the hooks."""
+class _BeforeHooks:
+    """What Lightning's dict held before `on_load_checkpoint` could edit it."""
 
-    handout: StoredTensors
-    reader: storage.Reader | None = None  # `None` for an ordinary file.
     keys: frozenset[str] = frozenset()
     callbacks: frozenset[str] = frozenset()
     fit_loop: str = ""  # A fingerprint.
-    loaded: Loading | None = None  # Once the model has its values.
 
 
 class Resuming(StrategyBase):
-    _position: dict[str, Any] | None = None
+    """Maps the steps of Lightning's load onto an `OpenCheckpoint`."""
+
+    _position: dict[str, Any] | None = None  # Where this rank's loops resume. See `FitLoop.position`.
     _own_paths: frozenset[str] = frozenset()  # Those that this run has saved to or resumed from.
-    _opened: _Opened | None = None
+    _opened: OpenCheckpoint | None = None
+    _before_hooks = _BeforeHooks()
     _loading: Loading | None = None  # From the first hook of a run's load until the model is sharded.
 
     def setup_environment(self) -> None:
@@ -45,7 +46,7 @@ class Resuming(StrategyBase):
 
     @contextlib.contextmanager
     def restoring(self, path: Any, checkpoint: Any) -> Iterator[None]:
-        """Around the load with which a run begins. `checkpoint()` gives the dict as the hooks have left it.
+        """Surround the load with which a run begins. `checkpoint()` gives the dict as the hooks have left it.
 
         Lightning loads before `setup`, when a rank does not know yet which elements are its own.
         """
@@ -56,79 +57,70 @@ class Resuming(StrategyBase):
         self._loading = Loading(self._module, self.group)
         with self._loading.watching("loading a checkpoint"):
             yield
-            if self._opened and self._opened.reader and self._module.trainer.state.fn == "fit":
-                self._heed_hooks(checkpoint(), self._opened, self._opened.reader)
+            if self._opened and self._opened.is_sharded and self._module.trainer.state.fn == "fit":
+                self._follow_edits(checkpoint(), self._opened.reader)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         weights_only = weights_only is not False
-        if self._zero is not None:
-            self.sharded.writer.wait()
         self._own_paths |= {os.path.abspath(checkpoint_path)}
-        self._opened = opened = _Opened(StoredTensors())
-        with self.group.together("opening a checkpoint", error_type=storage.CheckpointError):
+        self._opened = opened = OpenCheckpoint(self.group)
+        with opened.opening(checkpoint_path, "opening a checkpoint", self.sharded if self.is_sharded else None):
             if self._is_for_lightning(checkpoint_path):
-                checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
-                contents = same_checkpoint.fingerprint_of_dict(checkpoint)
-            elif os.path.isfile(checkpoint_path):
-                checkpoint, contents = same_checkpoint.load_file(checkpoint_path, weights_only=weights_only)
-                opened.handout.take_over_mapped(checkpoint)
-            else:
-                self._refuse_checkpoint_plugin()
-                opened.reader = storage.Reader(checkpoint_path, weights_only=weights_only)
-                checkpoint, contents = self._open(opened, opened.reader), opened.reader.fingerprint
-        same_checkpoint.require_same(self.group, checkpoint_path, contents)
-        return checkpoint
+                return opened.open_dict(super().load_checkpoint(checkpoint_path, weights_only))
+            if os.path.isfile(checkpoint_path):
+                return opened.open_file(checkpoint_path, weights_only=weights_only)
+            self._refuse_checkpoint_plugin()
+            opened.open_directory(checkpoint_path, weights_only=weights_only)
+            return self._lightning_dict(opened)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         with contextlib.ExitStack() as stack:
-            if (loading := self._loading) is None:  # In the middle of a run, as `Tuner` does.
-                state = self.sharded if self._zero is not None else None
-                loading = stack.enter_context(restore.loading_model(self._module, self.group, state))
-                if self._opened is not None:
-                    self._opened.loaded = loading
-            loading.strict = strict
+            if self._loading is None:  # In the middle of a run, as `Tuner` does.
+                state = self.sharded if self.is_sharded else None
+                stack.enter_context(self._checkpoint.loading_model(self._module, state, strict=strict))
+            else:
+                self._loading.strict = strict
             with explaining_mismatch():
                 super().load_model_state_dict(checkpoint, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         self.follow_optimizers()
-        if (opened := self._opened) is not None and opened.reader is not None:
-            restore.restore_snapshot(self.sharded, opened.reader, opened.handout, checkpoint["optimizer_states"])
+        (opened := self._checkpoint).load_players(self.sharded, checkpoint["optimizer_states"])
+        if opened.is_sharded:
             schedulers = [config.scheduler for config in self.lr_scheduler_configs]
             optimizer_loading.order_schedulers(self.sharded, opened.reader, checkpoint, schedulers)
-        else:
-            with self.group.together("loading the optimizers", error_type=storage.CheckpointError):
-                optimizer_loading.load_by_position(self.sharded, checkpoint["optimizer_states"])
-            # The file has one loss scale, and every player starts from it.
-            self.sharded.use_loss_scale(self.sharded.shared_scale)
 
     def end_resume(self) -> None:
-        """Lightning has let go of the checkpoint."""
+        """Close the checkpoint, once Lightning has dropped its dict. Collective."""
         if self._opened is not None:
-            with self.group.together("reading the rest of the checkpoint", error_type=storage.CheckpointError):
-                if self._opened.loaded is not None:
-                    self._opened.loaded.fill_new_masters()
-                self._opened.handout.read_kept()
+            self._opened.close()
         self._forget_load()
 
-    def reader_for(self, state_key: str, checkpoint: Mapping[str, Any]) -> storage.Reader | None:
-        """For a callback that has tensors in the checkpoint, unless a hook has deleted that callback's state."""
-        if self._opened is None or state_key in self._opened.callbacks - checkpoint["callbacks"].keys():
+    def read_average(self, label: str, checkpoint: Mapping[str, Any]) -> SavedAverage | None:
+        """Read an `EMA`'s tensors, if the open checkpoint has them and no hook has deleted that callback's state."""
+        opened = self._checkpoint
+        if (
+            not opened.is_sharded
+            or state_key_of(label) in self._before_hooks.callbacks - checkpoint["callbacks"].keys()
+        ):
             return None
-        return self._opened.reader
+        keys = group_keys(opened.reader.tensors, "ema").get(label)
+        return None if keys is None else SavedAverage(opened.reader, keys, self.group, self.root_device)
+
+    @property
+    def _checkpoint(self) -> OpenCheckpoint:
+        """The open checkpoint, or an empty one if the user has passed a dict of their own."""
+        return self._opened or OpenCheckpoint(self.group)
 
     def _with_loaded_weights(self) -> contextlib.AbstractContextManager[None]:
-        """Around the user's code between the load and the sharding."""
+        """Return a context for the user's code between the load and the sharding, which may read the weights."""
         return self._loading.watching("configuring the optimizers") if self._loading else contextlib.nullcontext()
 
     def _finish_loading(self) -> None:
+        """Copy in the weights that the run began by loading, now that the model is sharded. Collective."""
         loading, self._loading = self._loading, None
         if loading is not None:
-            loading.finish(self.sharded)
-            if (opened := self._opened) is not None:
-                opened.loaded = loading
-                if opened.reader and self._module.trainer.state.fn != "fit":
-                    restore.restore_snapshot(self.sharded, opened.reader, opened.handout, weights_only=True)
+            self._checkpoint.finish_model(loading, self.sharded)
 
     def _forget_load(self) -> None:
         self._opened = self._loading = None
@@ -151,8 +143,9 @@ class Resuming(StrategyBase):
                 "background, pass `async_save=True` to the strategy. To upload checkpoints, save to a URL."
             )
 
-    def _open(self, opened: _Opened, reader: storage.Reader) -> dict[str, Any]:
-        fitting = self._module.trainer.state.fn == "fit"
+    def _lightning_dict(self, opened: OpenCheckpoint) -> dict[str, Any]:
+        """Return a sharded checkpoint as the dict that Lightning expects, with its tensors still on disk."""
+        reader, fitting = opened.reader, self._module.trainer.state.fn == "fit"
         if fitting and "trainer" not in reader.sections:
             raise storage.CheckpointError(
                 f"{reader.path} was saved without Lightning, so `fit` can't tell where it stopped. Resume it with "
@@ -162,10 +155,10 @@ class Resuming(StrategyBase):
         with _skipping_pickled_objects():  # The module has its hyperparameters already.
             checkpoint |= storage.lightning_state(reader)
         with contextlib.nullcontext() if fitting else _skipping_pickled_objects():
-            checkpoint |= storage.optimizer_states(reader, functools.partial(opened.handout.tensor, reader))
+            checkpoint |= opened.optimizer_states()
         checkpoint.setdefault("callbacks", {})  # Or Lightning would not show the checkpoint to the EMA.
         if storage.has_state_dict(reader):
-            checkpoint["state_dict"] = opened.handout.state_dict(reader, self.group)
+            checkpoint["state_dict"] = opened.state_dict()
             if self._loading is not None:
                 self._loading.expect(checkpoint["state_dict"])
         if fitting:
@@ -176,23 +169,31 @@ class Resuming(StrategyBase):
             self._position = own.get("position")
             if self._position is not None and not existed:
                 self._position["generators"] = None  # Two ranks with one state would draw the same noise.
-        opened.keys, opened.callbacks = frozenset(checkpoint), frozenset(checkpoint["callbacks"] or ())
-        opened.fit_loop = fingerprint(fit_loop_state(checkpoint))
+        callbacks, fit_loop = checkpoint["callbacks"] or (), fit_loop_state(checkpoint)
+        self._before_hooks = _BeforeHooks(frozenset(checkpoint), frozenset(callbacks), fingerprint(fit_loop))
         return checkpoint
 
-    def _heed_hooks(self, checkpoint: Mapping[str, Any], opened: _Opened, reader: storage.Reader) -> None:
-        if {"optimizer_states", "lr_schedulers"} - opened.keys - checkpoint.keys():
+    def _follow_edits(self, checkpoint: Mapping[str, Any], reader: storage.Reader) -> None:
+        """After the hooks: refuse a dict that has weights only, and drop the position if they edited the counters."""
+        if {"optimizer_states", "lr_schedulers"} - self._before_hooks.keys - checkpoint.keys():
             raise optimizer_loading.weights_only_error(reader)
-        if fingerprint(fit_loop_state(checkpoint)) != opened.fit_loop:
+        if fingerprint(fit_loop_state(checkpoint)) != self._before_hooks.fit_loop:
             self._position = None  # Lightning's own rules say where the edited counters lead.
 
 
+def state_key_of(label: str) -> str:
+    """Return the key of an `EMA` callback's state in Lightning's checkpoints."""
+    return f"EMA({label})"
+
+
 def fit_loop_state(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the training loop's counters in one of Lightning's checkpoints."""
     return (checkpoint.get("loops") or {}).get("fit_loop", {})
 
 
 @contextlib.contextmanager
 def _skipping_pickled_objects() -> Iterator[None]:
+    """Suppress the error for a section that `weights_only` forbids reading."""
     try:
         yield
     except storage.CheckpointError as error:

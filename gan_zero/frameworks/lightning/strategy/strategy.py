@@ -2,8 +2,8 @@
 
 import contextlib
 import datetime
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal, cast
+from collections.abc import Iterator
+from typing import Any, Literal, Unpack, cast
 
 import torch
 from torch import Tensor
@@ -14,31 +14,23 @@ from gan_zero.comm.errors import CollectiveError
 from gan_zero.core import GANZero
 from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.namespace import lightning, mixed_namespaces, package_of, usage_note
-from gan_zero.frameworks.lightning.strategy import precision
+from gan_zero.frameworks.lightning.precision import TrainerPrecision, plugin_for
 from gan_zero.frameworks.lightning.strategy.checkpoints import Checkpointing
 from gan_zero.frameworks.lightning.strategy.launcher import environment_under_deepspeed
 from gan_zero.frameworks.lightning.strategy.reporting import Reporting
 from gan_zero.training.players import name_optimizers
 from gan_zero.uncompiled import uncompiled
+from gan_zero.zero.options import Options, refuse_unknown, takes_options
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3.init_sharded import sharding_new_parameters
 from gan_zero.zero.stage3.weights import coordinator_of
 
 
+@takes_options
 class Strategy(Reporting, Checkpointing):
     """Trains any `LightningModule` under ZeRO, with one or more optimizers, and with the result of DDP.
 
     Args:
-        stage: 0 shards nothing, 1 the optimizer state, 2 also the gradients, 3 also the weights. By default,
-            that of `deepspeed_config`, or else 2.
-        offload_optimizer: Keep the optimizer state in host memory, and update there. Stages 1 to 3.
-        offload_parameters: Keep the shards of all weights in host memory, or those of the named submodules. Stage 3.
-        keep_whole: The names of submodules whose weights stay whole at stage 3.
-        shard_size: Shard within each run of this many ranks, or within each "node", and replicate across them.
-        deepspeed_config: A DeepSpeed config, as a file or a mapping. It gives the precision if the `Trainer` has none.
-        async_save: A save returns once the shard is copied to the host, and writes it in the background.
-        collective_timeout: A limit in seconds on the wait for a silent rank, or for one to enter a save, `gathered`
-            and the like. By default, the process group's timeout is the only limit.
         exclude_frozen_parameters: Checkpoints leave out the weights that the run neither trains nor changes.
         find_unused_parameters: Accepted as in `DDPStrategy`. Unused parameters always work.
     """
@@ -46,14 +38,6 @@ class Strategy(Reporting, Checkpointing):
     def __init__(
         self,
         *,
-        stage: int | None = None,
-        offload_optimizer: bool = False,
-        offload_parameters: bool | Sequence[str] = False,
-        keep_whole: Sequence[str] = (),
-        shard_size: int | Literal["node"] | None = None,
-        deepspeed_config: dict[str, Any] | str | None = None,
-        async_save: bool = False,
-        collective_timeout: float | None = None,
         exclude_frozen_parameters: bool = False,
         accelerator: Any = None,
         parallel_devices: Any = None,
@@ -63,18 +47,11 @@ class Strategy(Reporting, Checkpointing):
         timeout: datetime.timedelta | None = datetime.timedelta(minutes=30),
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
         find_unused_parameters: bool = True,
+        **options: Unpack[Options],
     ) -> None:
-        self._arguments: dict[str, Any] = {
-            "stage": stage,
-            "offload_optimizer": offload_optimizer,
-            "offload_parameters": offload_parameters,
-            "keep_whole": keep_whole,
-            "shard_size": shard_size,
-            "deepspeed_config": deepspeed_config,
-            "async_save": async_save,
-            "collective_timeout": collective_timeout,
-        }
-        self.settings = Settings.parse(**self._arguments)
+        refuse_unknown(options, self, Strategy)
+        self._options = options
+        self.settings = Settings.parse(**self._options)
         super().__init__(
             accelerator=accelerator,
             parallel_devices=parallel_devices,
@@ -106,10 +83,13 @@ class Strategy(Reporting, Checkpointing):
 
     @precision_plugin.setter
     def precision_plugin(self, plugin: Any) -> None:
+        """Accept a plugin. If the `Trainer` was given no precision, use the one that `deepspeed_config` asks for."""
         if plugin is not None and self.settings.precision != Settings.precision:  # The config asks for one.
-            if type(plugin) is lightning(self, "plugins").Precision and precision.is_left_out(self):
-                plugin = precision.plugin_for(self, self.settings.precision)
-            Settings.parse(**self._arguments, precision=plugin.precision)
+            plugins = lightning(self, "plugins")
+            if type(plugin) is plugins.Precision and private.is_built_without_precision(self):
+                plugin = plugin_for(self.settings.precision, plugins, self.accelerator)
+            Settings.parse(**self._options, precision=plugin.precision)
+        plugin = None if plugin is None else TrainerPrecision.of(plugin)
         super(Strategy, type(self)).precision_plugin.fset(self, plugin)  # type: ignore[attr-defined]
 
     def set_world_ranks(self) -> None:
@@ -152,10 +132,10 @@ class Strategy(Reporting, Checkpointing):
                 optimizers,
                 precision=self.precision_plugin.precision,
                 device=self.root_device,
-                **self._arguments,
+                **self._options,
             )
-            self.sharded.use_loss_scale(precision.choose_loss_scale(self.precision_plugin, self.sharded.settings))
-        self._changes.enter_context(precision.taken_over(self.precision_plugin, self.sharded.shared_scale))
+            self.sharded.use_loss_scale(self.precision_plugin.first_loss_scale(self.sharded.settings))
+        self._changes.enter_context(self.precision_plugin.scaling_by(self.sharded.shared_scale))
         self.model_to_device()
         self.setup_precision_plugin()  # It also wraps the converted optimizers anew.
         self._finish_loading()
@@ -170,12 +150,13 @@ class Strategy(Reporting, Checkpointing):
         return super().training_step(*args, **kwargs)
 
     @uncompiled
-    def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, settle: bool = True, **kwargs: Any) -> Tensor:
+        """Run Lightning's backward, and reduce the gradients. See `Gradients.backward` for `settle`. Collective."""
         self.follow_optimizers()
         plugin, module = self.precision_plugin, self._module
         loss = plugin.pre_backward(closure_loss, module)
         self.sharded.backward(
-            loss, lambda scaled: plugin.backward(scaled, module, optimizer, *args, **kwargs), settle=self.settles
+            loss, lambda scaled: plugin.backward(scaled, module, optimizer, *args, **kwargs), settle=settle
         )
         return plugin.post_backward(loss, module)
 
