@@ -1,4 +1,4 @@
-"""`GANZero`: the public verbs, over one `ShardedState`."""
+"""`GANZero`: the public methods, over one `ShardedState`."""
 
 import contextlib
 import os
@@ -84,7 +84,7 @@ class GANZero:
         shard_size: int | Literal["node"] | None = None,
         process_group: launch.ProcessGroup | None = None,
     ) -> Iterator[None]:
-        """Collective: a context in which modules are built straight into stage 3's shards, on `device`.
+        """Build modules straight into stage 3's shards, on `device`, within this context. Collective.
 
         Give it the options that `GANZero` will get.
         """
@@ -104,7 +104,7 @@ class GANZero:
     @property
     @uncompiled
     def optimizers(self) -> dict[str, PlayerOptimizer]:
-        """By player. To replace an optimizer or to add a player, assign to this mapping on every rank."""
+        """The optimizers by player. To replace one or to add a player, assign to this mapping on every rank."""
         self._state.follow()
         return cast(dict[str, PlayerOptimizer], self._state.optimizers)
 
@@ -127,7 +127,7 @@ class GANZero:
         *,
         shared_forward: Callable[[Any], Any] | None = None,
     ) -> dict[str, Tensor]:
-        """Collective: run the phases that are due on this iteration, and return this rank's loss of each by name.
+        """Run the phases that are due on this iteration, and return this rank's loss of each by name. Collective.
 
         Args:
             schedule: A YAML file, which is read once; a mapping of the same shape; or a `Schedule`.
@@ -147,9 +147,10 @@ class GANZero:
         ramp_up: float | None = None,
         start: int = 0,
     ) -> MovingAverage:
-        """Collective: a sharded moving average of a network, with the options of `EMA`.
+        """Start a sharded moving average of a network, with the options of `EMA`. Collective.
 
-        Call its `update()` after each iteration. It is saved with the checkpoint.
+        Call its `update()` after each iteration. It is saved with the checkpoint, and may be made before or after
+        `load`.
         """
         average = MovingAverage(submodule, decay=decay, half_life=half_life, ramp_up=ramp_up, start=start)
         self._loop.add_average(average)
@@ -163,13 +164,13 @@ class GANZero:
 
     @uncompiled
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        """Collective: `loss.backward(...)`, averaged over the ranks, and scaled meanwhile under fp16."""
+        """Run `loss.backward(...)`, averaged over the ranks, and scaled meanwhile under fp16. Collective."""
         state = self._state
         with torch.autocast(state.device.type, enabled=False) if state.active else contextlib.nullcontext():
             state.backward(loss, lambda scaled: scaled.backward(*args, **kwargs))
 
     def grad(self, output: Tensor, inputs: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
-        """The differentiable gradients of `output.sum()`, for a penalty. Under fp16 they use the loss scale."""
+        """Return the differentiable gradients of `output.sum()`, for a penalty. Under fp16 they use the loss scale."""
         scale = self._state.loss_scale
         return input_gradients(output, inputs, scale.scale if scale else 1.0)
 
@@ -182,7 +183,7 @@ class GANZero:
         loader: Any = None,
         exclude_frozen_parameters: bool = False,
     ) -> None:
-        """Collective: write a checkpoint directory, each rank its own shard.
+        """Write a checkpoint directory, each rank its own shard. Collective.
 
         `extra` is rank 0's to keep, such as the schedulers' state dicts; `load` returns it. With a `loader`, such as
         torchdata's `StatefulDataLoader`, each rank's position in it is saved too.
@@ -208,7 +209,7 @@ class GANZero:
     def load(
         self, path: str | os.PathLike[str], *, loader: Any = None, weights_only: bool = True, strict: bool = True
     ) -> Any:
-        """Collective: resume from a checkpoint of any stage and number of ranks. Returns the `extra` of `save`.
+        """Resume from a checkpoint of any stage and number of ranks, and return the `extra` of `save`. Collective.
 
         With `weights_only=False`, `extra` may hold any pickled object: use it only on a checkpoint that you trust.
 
@@ -235,10 +236,10 @@ class GANZero:
 
 
 def state_of(zero: GANZero) -> ShardedState:
-    """For the adapters in `frameworks`."""
+    """Return a `GANZero`'s state, for the adapters in `frameworks`."""
     return zero._state  # noqa: SLF001
 
 
 def loop_of(zero: GANZero) -> OwnLoop:
-    """For the adapters that save `zero.ema` in checkpoints of their own."""
+    """Return a `GANZero`'s iteration count and averages, for the adapters that save them."""
     return zero._loop  # noqa: SLF001

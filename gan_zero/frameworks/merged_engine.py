@@ -1,4 +1,4 @@
-"""One engine for networks and optimizers that a framework hands over in several calls, in any order."""
+"""One engine for networks and optimizers that a framework passes in several calls, in any order."""
 
 import contextlib
 import dataclasses
@@ -25,14 +25,16 @@ _NAMING_OPTIONS = ("keep_whole", "offload_parameters")
 
 
 class MergedEngine:
-    """The networks are called `model_0`, `model_1` and so on, in the order of their arrival; the players likewise.
+    """Collects networks and optimizers into one `GANZero`.
+
+    The networks are called `model_0`, `model_1` and so on, in the order of their arrival, and the players likewise.
 
     Until training begins, each call lays everything out anew, which leaves one engine. Putting that off until the first
     use would make a forward collective, and the first one may be rank 0 drawing samples.
     """
 
     def __init__(self, verb: str, options: dict[str, Any], device: torch.device, scale: LossScale | None) -> None:
-        """`verb` is the framework's call that hands things over. `options` are for `GANZero`."""
+        """Start empty. `verb` is the framework's call that adds things, and `options` are for `GANZero`."""
         self._verb, self._options, self._device = verb, options, device
         self.settings = check_options(options)
         self.loss_scale = self.settings.new_loss_scale() if scale is None or self.settings.loss_scale else scale
@@ -46,7 +48,7 @@ class MergedEngine:
 
     @property
     def state(self) -> ShardedState | None:
-        """`None` until something has been handed over."""
+        """The sharded state, or `None` until a network has been added."""
         return None if self._zero is None else state_of(self._zero)
 
     @property
@@ -54,23 +56,26 @@ class MergedEngine:
         return Group(self.settings.collective_timeout) if (state := self.state) is None else state.group
 
     def current(self) -> GANZero:
-        """A later call may replace it."""
+        """Return the `GANZero`, which a later `add` may still replace."""
         if self._zero is None:
             raise RuntimeError(f"There are no networks yet. Pass them and their optimizers to {self._verb} first.")
         return self._zero
 
     def begin_training(self) -> GANZero:
-        """From here on there may be masters and gradients to lose, so what comes later joins this `GANZero`."""
+        """Return the `GANZero`, and keep it from now on, since it may hold masters and gradients."""
         zero = self.current()
         if not self._is_training:
             placement.check_names(state_of(zero).model, self.settings)
             self._is_training = True
         return zero
 
-    # Handing over.
+    # Adding networks and optimizers.
 
     def add(self, networks: Iterable[nn.Module] = (), optimizers: Iterable[Optimizer] = ()) -> None:
-        """Collective. An optimizer waits until the networks of all its parameters have come."""
+        """Shard more networks and optimizers. Collective.
+
+        An optimizer waits until the networks of all its parameters have been added.
+        """
         if self._batch is not None:
             self._batch[0].extend(networks)
             self._batch[1].extend(optimizers)
@@ -94,7 +99,7 @@ class MergedEngine:
 
     @contextlib.contextmanager
     def adding_at_once(self) -> Iterator[None]:
-        """Collective: a context whose calls of `add` take effect together, at its end."""
+        """Make the block's calls of `add` take effect together, at its end. Collective."""
         batch: tuple[list[nn.Module], list[Optimizer]] = [], []
         outer, self._batch = self._batch, batch
         try:
@@ -105,11 +110,13 @@ class MergedEngine:
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
-        """Collective: a context in which stage 3 shards new modules."""
+        """At stage 3, shard the modules that are built in this block. Collective."""
         if self.settings.stage < 3:
             yield
             return
-        settings = dataclasses.replace(self.settings, keep_whole=())  # `_start` passes the names as they come true.
+        settings = dataclasses.replace(
+            self.settings, keep_whole=()
+        )  # `_start` passes the names as their networks arrive.
         group = hybrid.divide(Group(settings.collective_timeout), settings.shard_size)
         with sharding_new_parameters(settings, group, self._device):
             yield
@@ -123,7 +130,7 @@ class MergedEngine:
 
     @contextlib.contextmanager
     def no_sync(self, network: nn.Module) -> Iterator[None]:
-        """Stages 0 and 1 send nothing in a backward, while every network that trains is in such a block."""
+        """Mark a network for a block. While all that train are marked, stages 0 and 1 send nothing in backward."""
         outer, self._unsynced = self._unsynced, self._unsynced.union(network.modules())
         try:
             yield
@@ -132,19 +139,19 @@ class MergedEngine:
 
     @uncompiled
     def backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
-        """Collective. `run` backpropagates the scaled loss."""
+        """Have `run` backpropagate the scaled loss, and reduce the gradients. Collective."""
         synced = (network for network in self._networks if network not in self._unsynced)
         self._is_settled = not self._unsynced or any(p.requires_grad for each in synced for p in each.parameters())
         state_of(self.begin_training()).backward(loss, run, settle=self._is_settled)
 
     def settle(self) -> None:
-        """Collective: after a backward under `no_sync`, make `p.grad` the mean over the ranks."""
+        """After a backward under `no_sync`, make `p.grad` the mean over the ranks. Collective."""
         if not self._is_settled and (state := self.state) is not None:
             state.gradients.backward(lambda: None)
             self._is_settled = True
 
     def require_player(self, optimizer: Optimizer) -> None:
-        """Before it steps or clips."""
+        """Raise if an optimizer that is about to step or clip still waits for one of its networks."""
         state = state_of(self.begin_training())
         if optimizer not in state.optimizers.values() and optimizer in self._optimizers:
             stray = next(param for param in _parameters_of(optimizer) if param not in state.slots)
@@ -155,7 +162,7 @@ class MergedEngine:
             )
 
     def share_buffers(self, optimizer: Optimizer) -> None:
-        """Collective, after its step: give the networks that it trains rank 0's buffers.
+        """Give rank 0's buffers to the networks that an optimizer has just updated. Collective.
 
         DDP does so before their next forward. But the user can't unwrap ours, and may run that one on one rank.
         """
@@ -178,6 +185,7 @@ class MergedEngine:
 
 
 def check_options(options: dict[str, Any]) -> Settings:
+    """Parse the options, and check that they name networks by number."""
     settings = Settings.parse(**options)
     for option, names in _names_in(settings).items():
         if wrong := next((name for name in names if not re.fullmatch(r"model_\d+(\..+)?", name)), None):
@@ -193,7 +201,7 @@ def _names_in(settings: Settings) -> dict[str, tuple[str, ...]]:
 
 
 def _present_names(settings: Settings, model: nn.Module) -> dict[str, list[str]]:
-    """The options that name submodules, less the names of networks that are yet to come."""
+    """Return the options that name submodules, less the names of networks that are yet to come."""
     return {
         option: [name for name in names if hasattr(model, name.partition(".")[0])]
         for option, names in _names_in(settings).items()
@@ -205,6 +213,7 @@ def _parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
 
 
 def _extend(state: ShardedState, model: nn.Module, players: dict[str, Optimizer]) -> None:
+    """Add networks and optimizers to a state that is training already. Collective."""
     checks.checked_slots(model, players, state.settings)  # Before anything changes.
     for name, network in model.named_children():
         state.model.add_module(name, network)

@@ -1,4 +1,4 @@
-"""Between a framework's `GradScaler` and the loss scale that the players keep."""
+"""Converting between a framework's `GradScaler` and the loss scale that the players keep."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from gan_zero.zero.loss_scale import LossScale
 
 
 class Scaler:
-    """Stands where the `GradScaler` was, for loops that reach for it."""
+    """The interface of a `GradScaler` over the players' loss scale, for loops that use the framework's scaler."""
 
     def __init__(self, loss_scale: LossScale) -> None:
         self.loss_scale = loss_scale
@@ -23,7 +23,7 @@ class Scaler:
         return True
 
     def unscale_(self, optimizer: Any) -> None:
-        """Gradients are unscaled as soon as their backward ends."""
+        """Do nothing: gradients are unscaled as soon as their backward ends."""
 
     def state_dict(self) -> dict[str, Any]:
         state = dict(vars(self.loss_scale))
@@ -35,6 +35,7 @@ class Scaler:
 
 
 def read_loss_scale(owner: Any) -> LossScale | None:
+    """Return a `LossScale` with the state and the rule of `owner.scaler`, or `None` if it has no enabled one."""
     if (scaler := getattr(owner, "scaler", None)) is None or not scaler.is_enabled():
         return None
     rule = scaler.get_growth_factor(), scaler.get_backoff_factor(), scaler.get_growth_interval()

@@ -21,12 +21,17 @@ from gan_zero.zero.state_dict.model_entries import pieces_of
 
 @dataclasses.dataclass(eq=False)
 class _Shadow:
+    """This rank's averaged elements of one parameter."""
+
     slot: Slot
     values: Tensor
 
 
 class Average:
-    """Starts as a copy of the weights. With no `state`, as under Lightning's own strategies, it is whole."""
+    """The averaged tensors of one submodule. They start as a copy of its weights.
+
+    With no `state`, as under Lightning's own strategies, every rank holds them whole.
+    """
 
     def __init__(self, model: nn.Module, label: str, state: ShardedState | None) -> None:
         self.model, self.label, self.state = model, label, state
@@ -40,7 +45,7 @@ class Average:
             state.averages[label] = self
 
     def follow(self, moved: Mapping[Slot, int]) -> None:
-        """Collective: take in any new weights. `moved` has the former start of each slot that is now cut elsewhere."""
+        """Add any new weights, and reshard those in `moved`, which gives each slot's former start. Collective."""
         model, state, network = self.model, self.state, self.model.get_submodule(self.label)
         inside, known = set(network.parameters()), {shadow.slot.param: shadow for shadow in self._shadows.values()}
         self._shadows = {}
@@ -66,6 +71,7 @@ class Average:
 
     @torch.no_grad()
     def update(self, decay: float) -> None:
+        """Move the average towards the live weights by `1 - decay`, and copy the buffers."""
         if self.is_applied:
             raise RuntimeError("The average would be updated with itself. Leave `ema.applied()` before training on.")
         shadows = [shadow for shadow in self._shadows.values() if shadow.slot.size]
@@ -82,7 +88,7 @@ class Average:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Collective. The parameters are pointed at the averages, so the live values are never written."""
+        """Point the parameters at the whole averages for a block, without writing the live values. Collective."""
         if self.is_applied:
             yield
             return
@@ -119,7 +125,7 @@ class Average:
         return {name: shadow.values for name, shadow in self._shadows.items()} | self._buffers
 
     def whole(self, name: str) -> Tensor:
-        """Collective."""
+        """Gather one tensor of the average. Collective."""
         if name in self._buffers:
             return self._buffers[name]
         shadow = self._shadows[name]
@@ -145,6 +151,7 @@ class Average:
             shadow.values.copy_(whole.reshape(-1)[shadow.slot.start : shadow.slot.start + len(shadow.values)])
 
     def pieces(self) -> list[Piece]:
+        """Return what this rank writes of the average into a checkpoint."""
         found = [
             piece
             for name, shadow in self._shadows.items()

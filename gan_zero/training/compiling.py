@@ -20,7 +20,7 @@ BACKEND = "inductor"
 
 
 class CompiledLoss:
-    """Called like the function. For one that yields, it returns the list of what was yielded."""
+    """A compiled loss function. For one that yields, a call returns the list of what was yielded."""
 
     def __init__(self, loop: Loop, phase: Phase, *, retains_graphs: bool) -> None:
         self._loop, self._phase, self._retains_graphs = loop, phase, retains_graphs
@@ -43,7 +43,7 @@ class CompiledLoss:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Surrounds the calls and their backwards, which are compiled when they first run."""
+        """Set the compiler up for the calls and their backwards in this block, and explain its errors."""
         try:
             with torch_private.differentiating_for_phases(retains_graphs=self._retains_graphs):
                 yield
@@ -73,21 +73,21 @@ def _call(method: Callable[[Any], Any], batch: Any) -> Any:
 
 
 def _call_all(method: Callable[[Any], Any], batch: Any) -> list[Any]:
-    """The compiler follows a generator only if it is exhausted within one compiled call."""
+    """Return all that `method` yields. The compiler follows a generator only if one compiled call exhausts it."""
     return list(method(batch))
 
 
 def _own_copy(function: Callable[..., Any], phase: Phase) -> Callable[..., Any]:
-    """The compiler keeps its variants by code object, and only a few for each. Phases must not compete for them."""
+    """Copy the function with new code, so that phases don't share the compiler's limit on variants for each code."""
     return types.FunctionType(function.__code__.replace(co_name=f"{phase.name}_phase"), function.__globals__)
 
 
 class _SecondOrder(RuntimeError):
-    pass
+    """Raised when a compiled graph is differentiated twice."""
 
 
 def _first_order(graph: torch.fx.GraphModule, example_inputs: list[Tensor]) -> Callable[..., Any]:
-    """`BACKEND`, refusing `create_graph`. Left alone it may return a constant, and a penalty would train nothing."""
+    """Compile with `BACKEND`, and refuse `create_graph`, under which a penalty could silently train nothing."""
     compiled = torch_private.compiler_backend(BACKEND)(graph, example_inputs)
 
     def run(*inputs: Any) -> Any:
@@ -106,7 +106,7 @@ def _refuse_second_order(gradients: Any) -> None:
 
 
 def _arose_in_autograd_grad(error: RuntimeError) -> bool:
-    """A tensor from the middle of a compiled graph, such as the styles of a path-length penalty, looks unused."""
+    """Whether `autograd.grad` raised it, as it does for a tensor from the middle of a compiled graph."""
     frames = traceback.walk_tb(error.__traceback__)
     inside = any(frame.f_code is torch.autograd.grad.__code__ for frame, _ in frames)
     return inside and not isinstance(error, torch.OutOfMemoryError)

@@ -49,13 +49,13 @@ class MovingAverage:
 
     @uncompiled
     def update(self) -> None:
-        """Take in the live weights. Call it on every rank, once for each iteration."""
+        """Update the average from the live weights. Call it on every rank, once for each iteration."""
         self._attached().update(self._current_decay())
         self._iterations += 1
 
     @uncompiled_context
     def applied(self) -> Iterator[None]:
-        """Collective: a context in which the submodule has the averaged weights, whole, on every rank."""
+        """Give the submodule the averaged weights, whole and on every rank, within this context. Collective."""
         with self._attached().applied():
             yield
 
@@ -71,6 +71,7 @@ class MovingAverage:
         return self._iterations
 
     def find_in(self, model: nn.Module) -> str:
+        """Return the submodule's path in `model`, and keep it as the label."""
         if not isinstance(self._submodule, str):
             self._label = next((name for name, module in model.named_modules() if module is self._submodule), None)
         if self._label is None:
@@ -78,7 +79,7 @@ class MovingAverage:
         return self._label
 
     def attach(self, model: nn.Module, state: ShardedState | None) -> None:
-        """Lay the average out like the weights. It goes on from an earlier one of this model, or else from them."""
+        """Shard the average like the weights. It goes on from an earlier one of this model, or else from them."""
         label, earlier = self.find_in(model), self._average
         try:
             model.get_submodule(label)

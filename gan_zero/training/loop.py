@@ -15,7 +15,10 @@ LogEntry = tuple[str, Any, tuple[Any, ...], dict[str, Any]]
 
 
 class Loop:
-    """A framework's adapter fills this in. A loop with no logger and no counters of its own keeps the defaults."""
+    """The training loop around a schedule, which each framework's adapter subclasses.
+
+    A loop with no logger and no counters of its own keeps the defaults.
+    """
 
     model: nn.Module
     device: torch.device
@@ -28,11 +31,11 @@ class Loop:
         raise NotImplementedError
 
     def name_loss(self, phase: Phase) -> str:
-        """The function, as a message calls it."""
+        """Return the loss function's name, for messages."""
         raise NotImplementedError
 
     def backward(self, loss: Tensor, *, retain_graph: bool, settle: bool) -> None:
-        """Without `settle`, nobody will look at `p.grad` before the step."""
+        """Backpropagate a loss. `settle=False` promises that nobody will look at `p.grad` before the step."""
         raise NotImplementedError
 
     def step(self, optimizer: Optimizer) -> None:
@@ -43,19 +46,21 @@ class Loop:
         return False
 
     def finish_phase(self, phase: Phase, loss: Tensor) -> None:
-        """An update is done. `loss` is before any weight."""
+        """Record a phase's unweighted loss, after its update."""
 
     # Compiled and captured code can't call a logger or read a counter, so the loop must know when it runs.
 
     def deferring_logs(self) -> contextlib.AbstractContextManager[list[LogEntry]]:
+        """Yield a list that gets what is logged in this block, in the logger's place."""
         return contextlib.nullcontext([])
 
     def emit(self, entries: Iterable[LogEntry]) -> None:
         """Log what was deferred."""
 
     def watching_counters(self) -> contextlib.AbstractContextManager[dict[str, bool]]:
-        """Gives the names of the counters that are read in the block. True marks one that changes each iteration."""
+        """Yield the names of the counters that are read in the block. True marks one that changes each iteration."""
         return contextlib.nullcontext({})
 
     def read_counter(self, name: str) -> int:
+        """Return the value of a counter that `watching_counters` named."""
         raise NotImplementedError

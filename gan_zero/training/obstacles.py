@@ -17,7 +17,7 @@ _STAGE_3 = "at stage 3, which gathers and frees weights from Python in the middl
 def check_fast_paths(
     schedule: Schedule, model: nn.Module, stage: int | None, ranks: int, to_graphs: Obstacle | None = None
 ) -> None:
-    """`to_graphs` is any obstacle to `cuda_graph` that only the framework knows of."""
+    """Raise if a phase has `cuda_graph` where it can't work. `to_graphs` is an obstacle that the framework knows of."""
     if ranks > 1 and any(type(module) is nn.SyncBatchNorm for module in model.modules()):
         to_graphs = to_graphs or SYNCHRONISED
     for phase in schedule.phases:

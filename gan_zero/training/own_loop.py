@@ -23,8 +23,10 @@ _SECTION = "loop"
 
 
 class OwnLoop:
+    """The iteration count, the schedule's runner and the moving averages of one `GANZero`."""
+
     def __init__(self, state: ShardedState) -> None:
-        self._state, self._turn = state, _Iteration(state)
+        self._state, self._loop = state, _Iteration(state)
         self._source: Any = None  # The schedule as it was last given.
         self._runner: Runner | None = None
         self._shares = False
@@ -35,7 +37,7 @@ class OwnLoop:
 
     @property
     def iteration(self) -> int:
-        return self._turn.number
+        return self._loop.number
 
     def run(
         self,
@@ -44,19 +46,21 @@ class OwnLoop:
         batch: Any,
         shared_forward: Callable[[Any], Any] | None,
     ) -> dict[str, Tensor]:
+        """Run one iteration, as `GANZero.run` describes. Collective."""
         if self._runner is None or source != self._source or self._shares != (shared_forward is not None):
             self._prepare(source, losses, shares=shared_forward is not None)
         assert self._runner is not None
         self._state.follow()
-        turn = self._turn
+        loop = self._loop
         _require_losses(self._runner.schedule, losses)
-        turn.losses, turn.results = losses, {}
+        loop.losses, loop.results = losses, {}
         with self._state.autocast():
             self._runner.run_iteration(batch, shared_forward)
-        turn.number += 1
-        return turn.results
+        loop.number += 1
+        return loop.results
 
     def add_average(self, average: MovingAverage) -> None:
+        """Attach a new average, with the values of the latest load if there was one. Collective."""
         label = average.find_in(self._state.model)
         if label in self._state.averages:
             raise ValueError(f'"{label}" has an average already. Keep one for each network.')
@@ -74,7 +78,7 @@ class OwnLoop:
         with self._state.group.together("loading the iteration count and the averages", error_type=CheckpointError):
             saved = checkpoint.section(_SECTION) or _from_trainer(checkpoint)
             self._saved_averages = read_averages(checkpoint.reader, self._state.group, self._state.device)
-        self._turn.number, self._saved_updates = saved["iteration"], saved["averaged"]
+        self._loop.number, self._saved_updates = saved["iteration"], saved["averaged"]
         for average in self._averages:
             self._restore_average(average)
 
@@ -84,15 +88,18 @@ class OwnLoop:
             average.restore(self._saved_averages.pop(label, None), self._saved_updates.get(label, 0))
 
     def _prepare(self, source: Any, losses: Any, *, shares: bool) -> None:
+        """Load and check a new schedule, and build its runner. Collective."""
         state, schedule = self._state, Schedule.load(source)
         _require_losses(schedule, losses)
         schedule.check(list(state.players), list(losses))
         check_fast_paths(schedule, state.model, state.settings.stage, state.group.size)
-        self._runner = Runner(self._turn, ShardedUpdates(self._turn, schedule, state), shares_graphs=shares)
+        self._runner = Runner(self._loop, ShardedUpdates(self._loop, schedule, state), shares_graphs=shares)
         self._source, self._shares = copy.deepcopy(source), shares
 
 
 class _Iteration(Loop):
+    """The `Loop` behind `zero.run`. It holds the current call's loss functions and results."""
+
     def __init__(self, state: ShardedState) -> None:
         self._state, self.model, self.device = state, state.model, state.device
         self.number = 0

@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 
 def declared_players(module: nn.Module) -> tuple[str, ...] | None:
+    """Return the module's `players`, or `None` if that is not a list of names."""
     players = getattr(module, "players", None)
     if isinstance(players, list | tuple) and all(isinstance(name, str) for name in players):
         return tuple(players)
@@ -14,6 +15,7 @@ def declared_players(module: nn.Module) -> tuple[str, ...] | None:
 
 
 def name_optimizers(module: nn.Module, optimizers: Sequence[Optimizer]) -> dict[str, Optimizer]:
+    """Return the optimizers by player. Raises if their number or order contradicts the module's `players`."""
     if (players := declared_players(module)) is None:
         return {f"optimizer_{index}": optimizer for index, optimizer in enumerate(optimizers)}
     if len(set(players)) != len(optimizers) or len(players) != len(optimizers):

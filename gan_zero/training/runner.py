@@ -20,7 +20,7 @@ from gan_zero.training.updates import Updates
 
 
 class Runner:
-    """One for each run of a schedule. With `shares_graphs`, its iterations have a shared forward."""
+    """Runs the iterations of one schedule. With `shares_graphs`, they have a shared forward."""
 
     def __init__(self, loop: Loop, updates: Updates, *, shares_graphs: bool) -> None:
         self._loop, self._updates, self.schedule = loop, updates, updates.schedule
@@ -33,6 +33,7 @@ class Runner:
                 self._graphed[phase] = GraphedPhase(loop, phase, updates, recorder, self._losses[phase].accumulate)
 
     def run_iteration(self, batch: Any, shared_forward: Callable[[Any], Any] | None) -> None:
+        """Run the shared forward, if there is one, and then each phase that is due."""
         due = self.schedule.due(self._loop.iteration)
         if shared_forward is None:
             for phase in due:
@@ -43,6 +44,7 @@ class Runner:
                 self._run(phase, *shared.take(index))
 
     def _owners(self) -> dict[int, str]:
+        """Return the player of each parameter, by the parameter's `id`."""
         return {
             id(param): name
             for name, optimizer in self._updates.optimizers.items()
@@ -52,7 +54,7 @@ class Runner:
 
     def _run(self, phase: Phase, batch: Any, graph: Graph) -> None:
         for _ in range(phase.repeat):
-            with self._updates.turn(phase):
+            with self._updates.in_phase(phase):
                 loss: Tensor | None
                 if phase in self._graphed:
                     loss, logs = self._graphed[phase].accumulate(batch)
@@ -105,7 +107,7 @@ class Losses:
 
 
 def micro_batches(phase: Phase, batch: Any) -> Iterator[tuple[Any, float]]:
-    """The parts of the batch, each with its share of the samples."""
+    """Yield the parts of the batch, each with its share of the samples."""
     if phase.micro_batches == 1:
         yield batch, 1.0
         return

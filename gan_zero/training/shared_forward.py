@@ -12,8 +12,10 @@ Graph = Literal["none", "needed later", "last use"]
 
 
 class SharedBatch:
+    """One iteration's result of `shared_forward`. Each player's first phase gets the graph that leads to it."""
+
     def __init__(self, batch: Any, due: Sequence[Phase], owners: Mapping[int, str]) -> None:
-        """`owners` gives the player of each parameter, by its `id`."""
+        """Work out which phases get which graphs. `owners` gives the player of each parameter, by its `id`."""
         self._batch = batch
         tensors: list[Tensor] = []
         apply_to_collection(batch, Tensor, lambda tensor: tensors.append(tensor) or tensor, allow_frozen=True)  # type: ignore[func-returns-value]
@@ -30,7 +32,7 @@ class SharedBatch:
             _require_single_backward(due[index])
 
     def take(self, index: int) -> tuple[Any, Graph]:
-        """The batch for the phase at `index`, and what becomes of the shared graph in it."""
+        """Return the batch for the phase at `index`, and what becomes of the shared graph in it."""
 
         def offer(tensor: Tensor) -> Tensor:
             return tensor.detach() if index not in self._users.get(id(tensor), (index,)) else tensor
@@ -44,7 +46,7 @@ class SharedBatch:
 def _players_behind(
     tensor: Tensor, owners: Mapping[int, str], reached: dict[Any, frozenset[str]]
 ) -> frozenset[str] | None:
-    """`None` for a leaf that is no player's, such as real images that were made to require gradients."""
+    """Return the players that a tensor depends on, or `None` for a leaf that is no player's parameter."""
     if tensor.grad_fn is None:
         return frozenset([owners[id(tensor)]]) if id(tensor) in owners else None
     stack = [tensor.grad_fn]

@@ -1,4 +1,4 @@
-"""A phase's turn and update: on sharded state, or on the plain optimizers of a framework's own strategies."""
+"""The gradients and the update of a phase: on sharded state, or on the plain optimizers of a framework's strategies."""
 
 import contextlib
 import inspect
@@ -21,20 +21,23 @@ from gan_zero.zero.state import ShardedState
 
 
 class Updates:
+    """What the runner does with a player's optimizer in a phase."""
+
     def __init__(self, loop: Loop, schedule: Schedule, optimizers: Mapping[str, Optimizer]) -> None:
         self._loop, self.schedule, self.optimizers = loop, schedule, optimizers  # Its owner keeps this up to date.
         self._corrections = {name: schedule.lazy_correction(name) for name in optimizers}
         self._stepped: set[Phase] = set()
         self._settles = True
 
-    def turn(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
-        """Clear the player's gradients, and freeze all else."""
+    def in_phase(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
+        """Clear the player's gradients, and freeze all other parameters, within this context."""
         raise NotImplementedError
 
     def backward(self, loss: Tensor, *, retain_graph: bool) -> None:
         self._loop.backward(loss, retain_graph=retain_graph, settle=self._settles)
 
     def step(self, phase: Phase) -> None:
+        """Step the player's optimizer and clear its gradients. Warns if the phase's first step had none."""
         optimizer = self.optimizers[phase.player]
         with _corrected(optimizer, self._corrections[phase.player]):
             self._loop.step(optimizer)
@@ -49,22 +52,24 @@ class Updates:
         self._stepped.add(phase)
 
     def skip(self, phase: Phase) -> None:
-        """The loss was `None`."""
+        """End a phase whose loss was `None`, without an update."""
 
     def loss_scale(self) -> float:
-        """What `backward` multiplies a loss by in this turn, where the host knows it."""
+        """Return what `backward` multiplies a loss by in this phase, where the host knows it."""
         return 1.0
 
     def leave_stream(self) -> None:
-        """The coming backward runs on another CUDA stream, so keep no part of autograd's graph that has this one."""
+        """Drop autograd's nodes that are tied to this CUDA stream, as the coming backward runs on another."""
 
     def _had_gradients(self, player: str) -> bool:
         raise NotImplementedError
 
 
 class ShardedUpdates(Updates):
+    """Updates under ZeRO."""
+
     def __init__(self, loop: Loop, schedule: Schedule, state: ShardedState) -> None:
-        """Collective."""
+        """Check that all ranks have the same schedule. Collective."""
         super().__init__(loop, schedule, state.optimizers)
         self._state = state
         described = schedule.to_dict()
@@ -73,7 +78,7 @@ class ShardedUpdates(Updates):
         )
         self._is_watched = loop.watches_gradients()
 
-    def turn(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
+    def in_phase(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
         # If nobody can look at `p.grad` before the step, the ranks need not agree on it after each backward.
         self._settles = (
             self._is_watched
@@ -106,7 +111,7 @@ class ShardedUpdates(Updates):
 
 
 class PlainUpdates(Updates):
-    """The framework must call `before_step`, as only it knows when the gradients are complete and unscaled."""
+    """Updates of plain optimizers, under Lightning's own strategies."""
 
     def __init__(self, loop: Loop, schedule: Schedule, optimizers: Mapping[str, Optimizer]) -> None:
         super().__init__(loop, schedule, optimizers)
@@ -115,7 +120,7 @@ class PlainUpdates(Updates):
         torch_private.make_compiler_notice_freezing()
 
     @contextlib.contextmanager
-    def turn(self, phase: Phase) -> Iterator[None]:
+    def in_phase(self, phase: Phase) -> Iterator[None]:
         optimizer = self.optimizers[phase.player]
         optimizer.zero_grad()
         own = {id(param) for group in optimizer.param_groups for param in group["params"]}
@@ -124,6 +129,7 @@ class PlainUpdates(Updates):
 
     @torch.no_grad()
     def before_step(self, optimizer: Optimizer, *, scaler_skips: bool) -> None:
+        """Check and clip the gradients. The framework calls this, as only it knows when they are unscaled."""
         name = next(name for name, candidate in self.optimizers.items() if candidate is optimizer)
         rules = self.schedule.rules(name)
         params = [param for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
@@ -143,7 +149,7 @@ class PlainUpdates(Updates):
 
 @contextlib.contextmanager
 def _corrected(optimizer: Optimizer, correction: float) -> Iterator[None]:
-    """Lazy regularisation's correction, for one step. Schedulers and checkpoints see only the rates without it."""
+    """Apply lazy regularisation's correction to the rates for one step. Schedulers and checkpoints never see it."""
     if correction == 1:
         yield
         return

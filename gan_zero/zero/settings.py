@@ -1,4 +1,4 @@
-"""What the user asked for, checked before anything is sharded."""
+"""The user's options and DeepSpeed config, merged and checked before anything is sharded."""
 
 import dataclasses
 import os
@@ -21,7 +21,7 @@ _MOST_NAMED = 8
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Sizes count elements; `None` means that the size follows the model's."""
+    """The settings of one run. Sizes count elements, and `None` means that a size follows the model's."""
 
     stage: int = 2
     offload_optimizer: bool = False
@@ -86,7 +86,7 @@ class Settings:
         return cls(**(arguments if deepspeed_config is None else _merged(arguments, deepspeed_config)))
 
     def notice(self, ranks: int) -> str | None:
-        """What the config says that this run will not do."""
+        """Return a warning that lists what the config asks for and this run will not do, if there is any."""
         notes = []
         if replaced := [f"`{key}`" for key in ("optimizer", "scheduler") if key in self.ignored]:
             notes.append(f"The players' own optimizers and schedulers are used in place of {' and '.join(replaced)}.")
@@ -101,6 +101,7 @@ class Settings:
         return f"deepspeed_config: {' '.join(notes)}" if notes else None
 
     def new_loss_scale(self) -> LossScale | None:
+        """Return the loss scale to start from, or `None` if the precision needs none."""
         return dataclasses.replace(self.loss_scale or LossScale()) if self.scales_loss else None
 
     @property
@@ -117,6 +118,7 @@ class Settings:
 
 
 def _merged(arguments: dict[str, Any], source: DeepSpeedConfig) -> dict[str, Any]:
+    """Return the arguments together with what the config states. Raises if the two contradict each other."""
     from gan_zero.zero.deepspeed.config import read_config  # Importing DeepSpeed takes seconds.
 
     name = printable(os.fsdecode(source), 200) if isinstance(source, str | os.PathLike) else "deepspeed_config"

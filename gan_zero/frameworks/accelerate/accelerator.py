@@ -45,7 +45,7 @@ class Accelerator(Checkpointing):
         refuse_unknown(kwargs, self, Accelerator, accelerate.Accelerator)
         options = {name: kwargs.pop(name, default) for name, default in DEFAULTS.items()}
         arguments = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
-        self._options = options = launch_config.take_over(arguments, options)
+        self._options = options = launch_config.add_to_options(arguments, options)
         steps = (options["deepspeed_config"] or {}).pop("gradient_accumulation_steps", 1)
         precision = check_options(options).precision
         asked = str(arguments.get("mixed_precision") or os.environ.get("ACCELERATE_MIXED_PRECISION", "no"))
@@ -106,7 +106,7 @@ class Accelerator(Checkpointing):
 
     @contextlib.contextmanager
     def _registering(self) -> Iterator[None]:
-        """What the engine refuses must not end up in `save_state`."""
+        """Undo accelerate's registrations if the block raises, so that `save_state` omits what was refused."""
         before = list(self._models), list(self._optimizers), list(self._schedulers)
         try:
             yield
@@ -125,7 +125,7 @@ class Accelerator(Checkpointing):
         self._engine.backward(loss / self.gradient_accumulation_steps, lambda scaled: scaled.backward(**kwargs))
 
     def no_sync(self, model: Any) -> contextlib.AbstractContextManager[None]:
-        """Scripts also pass a list of models to `accumulate`, which accelerate passes over."""
+        """Skip the reduction in this block. Like accelerate, do nothing if `accumulate` was given a list."""
         return self._engine.no_sync(model) if isinstance(model, nn.Module) else contextlib.nullcontext()
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor] | Tensor, max_norm: float, norm_type: float = 2) -> Tensor:
@@ -144,7 +144,7 @@ class Accelerator(Checkpointing):
                 optimizer.clip_grad_value_(clip_value, parameters=params)
 
     def _by_optimizer(self, parameters: Iterable[Tensor] | Tensor) -> dict[Any, list[Tensor]]:
-        """`None` stands for those in no optimizer, of which the frozen ones are left out."""
+        """Group parameters by their optimizer. `None` has those that are in none but have a gradient."""
         found: dict[Any, list[Tensor]] = collections.defaultdict(list)
         if (state := self._engine.state) is not None:
             state.follow()
@@ -156,7 +156,7 @@ class Accelerator(Checkpointing):
         return found
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
-        """Gradients are unscaled as soon as their backward ends."""
+        """Do nothing: gradients are unscaled as soon as their backward ends."""
 
     @contextlib.contextmanager
     def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Iterator[None]:
@@ -178,7 +178,7 @@ class Accelerator(Checkpointing):
 
 
 def _refuse_incompatible(mixed_precision: str, handlers: Sequence[Any]) -> None:
-    """Before accelerate starts, or it would first ask for the packages that fp8 needs."""
+    """Refuse fp8 and DDP's hooks. It runs before accelerate starts, which would ask for fp8's packages."""
     if mixed_precision == "fp8" or any(isinstance(each, TERecipeKwargs | AORecipeKwargs) for each in handlers):
         raise ValueError('gan_zero does not train in fp8. Use `mixed_precision="bf16"`, with no fp8 recipe.')
     if any(getattr(each, "comm_hook", None) not in (None, DDPCommunicationHookType.NO) for each in handlers):
@@ -189,7 +189,7 @@ def _refuse_incompatible(mixed_precision: str, handlers: Sequence[Any]) -> None:
 
 
 class _PreparedOptimizer(AcceleratedOptimizer):
-    """The engine places the optimizer's state, and its player skips the updates that overflow."""
+    """accelerate's wrapper, but the engine places the state, and the player skips updates that overflow."""
 
     def __init__(self, optimizer: Optimizer, engine: MergedEngine, shares_buffers: bool) -> None:
         super().__init__(optimizer, device_placement=False)

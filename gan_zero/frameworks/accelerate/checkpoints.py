@@ -34,7 +34,7 @@ _T = TypeVar("_T")
 
 
 class Checkpointing(accelerate.Accelerator):
-    """All that accelerate spreads over several files goes into one checkpoint, which is committed at once."""
+    """Saves all that accelerate spreads over several files in one checkpoint, which is committed at once."""
 
     _engine: MergedEngine
     _models: list[nn.Module]
@@ -44,7 +44,7 @@ class Checkpointing(accelerate.Accelerator):
     _is_in_hook = False  # There, one rank may read sharded weights alone.
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
-        """If it takes a gather, only the main process gets the weights, unless each node is to save them."""
+        """Return the whole weights. If that takes a gather, only the ranks that save get them."""
         if not self._is_in_hook and any(not shard.is_pinned for shard in shards_of(model.parameters())):
             self._engine.group.meet("accelerator.get_state_dict(model) or save_model")
             if not self.project_configuration.save_on_each_node:
@@ -93,7 +93,7 @@ class Checkpointing(accelerate.Accelerator):
             self._is_in_hook = True
             try:
                 for hook in hooks:
-                    hook(self._models, self._open_to_hooks(weights), output_dir)
+                    hook(self._models, self._list_for_hooks(weights), output_dir)
             finally:
                 self._is_in_hook = False
         extra: dict[str, Any] = {"step": self.step, "iteration": self.project_configuration.iteration}
@@ -126,7 +126,7 @@ class Checkpointing(accelerate.Accelerator):
             if hooks := list(self._load_model_state_pre_hook.values()):
                 with group.together(_LOAD):
                     for hook in hooks:
-                        hook(self._open_to_hooks(models), input_dir)
+                        hook(self._list_for_hooks(models), input_dir)
             self._require_one_save(input_dir, saved)  # Another job may have begun to save while the hooks read.
             networks = _numbered("model", models)
             if missing := [name for name in networks if name not in saved]:
@@ -143,8 +143,8 @@ class Checkpointing(accelerate.Accelerator):
             checkpoint.load_random_state(self.device)
             saved.clear()  # Or closing would read the models and optimizers that this script does not have.
 
-    def _open_to_hooks(self, entries: list[_T]) -> list[_T]:
-        """A hook removes those that it saves itself. It would miss any masters, so then it only gets a copy."""
+    def _list_for_hooks(self, entries: list[_T]) -> list[_T]:
+        """Return the list for a hook to remove what it saves itself. With masters, which it would miss, a copy."""
         return entries if self._engine.settings.weight_dtype is None else list(entries)
 
     def _plain_optimizers(self) -> dict[str, Optimizer]:
@@ -157,6 +157,7 @@ class Checkpointing(accelerate.Accelerator):
         return [loader for loader in self._dataloaders if getattr(loader, "use_stateful_dataloader", False)]
 
     def _require_one_save(self, input_dir: Any, extra: dict[str, Any]) -> None:
+        """Raise if the hooks' files in the folder are from another save than the checkpoint. Collective."""
         with self._engine.group.together(_LOAD):
             if self.is_main_process:
                 HookNote(input_dir).require(extra.get(HookNote.KEY))

@@ -22,11 +22,11 @@ _OTHER_PARALLELISM = {
     "fsdp_plugin": "",
 }
 # In place of "true": accelerate reads it as false, and a second `Accelerator` of ours still finds the launch config.
-_TAKEN_OVER = "OFF"
+_HIDDEN = "OFF"
 
 
-def take_over(arguments: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
-    """Returns `options` with what the launcher adds. Accelerate's `arguments` lose their DeepSpeed plugin.
+def add_to_options(arguments: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """Return `options` with what the launcher adds, and remove the DeepSpeed plugin from accelerate's `arguments`.
 
     Accelerate then takes the job for plain data parallelism, as do the libraries that read its variables.
     """
@@ -59,9 +59,10 @@ def take_over(arguments: dict[str, Any], options: dict[str, Any]) -> dict[str, A
 
 
 def _take_flag(variable: str) -> bool:
+    """Return whether the launcher set this variable, and hide it from accelerate."""
     if parse_flag_from_env(variable):
-        os.environ[variable] = _TAKEN_OVER
-    return os.environ.get(variable) == _TAKEN_OVER
+        os.environ[variable] = _HIDDEN
+    return os.environ.get(variable) == _HIDDEN
 
 
 def _read(config: Any) -> dict[str, Any]:
@@ -69,6 +70,7 @@ def _read(config: Any) -> dict[str, Any]:
 
 
 def _with_fsdp(options: dict[str, Any]) -> dict[str, Any]:
+    """Return `options` with the equivalents of the launcher's FSDP settings."""
     if parse_flag_from_env("FSDP_ACTIVATION_CHECKPOINTING"):
         raise ValueError(
             "gan_zero takes FSDP's place, so nothing would apply `fsdp_activation_checkpointing`. Turn it off in the "

@@ -13,7 +13,10 @@ from gan_zero.checkpoint.url import Url
 
 
 class NumberedCheckpoints:
-    """A folder counts only once its save is complete: a hook's files come first, and a job may be killed after them."""
+    """Lists and prunes the folders `checkpoint_0`, `checkpoint_1` and so on.
+
+    A folder counts only once its save is complete: a hook's files come first, and a job may be killed after them.
+    """
 
     def __init__(self, project_dir: PathLike | None) -> None:
         if project_dir is None:
@@ -24,7 +27,7 @@ class NumberedCheckpoints:
         return os.path.join(self._root, f"checkpoint_{number}")
 
     def is_complete(self, number: int) -> bool:
-        """Stock accelerate's have no manifest, and get their random states after the weights and the optimizers."""
+        """Whether that save finished. Those of accelerate itself have no manifest, and end with the random states."""
         folder = locate(self.path(number))
         return is_checkpoint(folder) or (folder / f"{RNG_STATE_NAME}_0.pkl").exists()
 

@@ -16,6 +16,8 @@ else:
 
 
 class AveragingCallback(MovingAverage, Base):
+    """Attaches, updates and loads a `MovingAverage` from the hooks of a `Trainer`."""
+
     _last_step = 0
     _saved: Mapping[str, Tensor] | None = None  # A checkpoint's values, until there is an average to fill.
     _saved_step: int | None = None

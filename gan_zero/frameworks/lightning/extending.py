@@ -15,7 +15,7 @@ def extend(instance: Any, mixin: type) -> None:
 
 @contextlib.contextmanager
 def extended(instance: Any, mixin: type) -> Iterator[None]:
-    """`extend`, for the length of a block."""
+    """Do `extend` for the length of a block."""
     own = instance.__class__
     extend(instance, mixin)
     try:

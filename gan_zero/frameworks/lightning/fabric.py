@@ -74,11 +74,11 @@ class Strategy(DDPStrategy):
         private.control_backward_sync(self)
 
     def __repr__(self) -> str:
-        """The other namespace's `Fabric` quotes this when it refuses the strategy, and explains nothing itself."""
+        """Name the namespace too. The other namespace's `Fabric` quotes this when it refuses the strategy."""
         return f"<FabricStrategy, {usage_note(self, for_fabric=True)}>"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Strategy":
-        """A module that is set up refers to its strategy, and users copy such modules for a moving average."""
+        """Return this strategy itself. Modules refer to it, and users copy them for a moving average."""
         return self
 
     def setup_environment(self) -> None:
@@ -126,7 +126,7 @@ class Strategy(DDPStrategy):
 
     @functools.cached_property
     def _engine(self) -> MergedEngine:
-        """Made on each rank, once Fabric has chosen the device and the precision."""
+        """The engine. Each rank makes its own, once Fabric has chosen the device and the precision."""
         plugin = self.precision
         options = self._options | {"precision": plugin.precision}
         engine = MergedEngine("`fabric.setup`", options, self.root_device, read_loss_scale(plugin))
@@ -241,7 +241,7 @@ def hide_backward(strategy_class: Any, base: Any) -> None:
 
 
 class _Forwarding(nn.Module):
-    """Stands where DDP's wrapper would. Only with one does Fabric give marked forward methods their precision."""
+    """A wrapper in the place of DDP's. Only with one does Fabric give marked forward methods their precision."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()

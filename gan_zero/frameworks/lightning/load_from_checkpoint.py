@@ -16,12 +16,14 @@ from gan_zero.torch_private import tree_map_only
 
 
 def open_directories(package: str) -> None:
+    """Wrap this package's functions that read checkpoint files."""
     private.wrap_file_readers(package, _load)
 
 
 def _load(
     load_file: Callable[..., Any], optimizers: bool, path: Any, map_location: Any = None, weights_only: Any = None
 ) -> Any:
+    """Read a sharded checkpoint as Lightning's dict, or pass any other path on to `load_file`."""
     if not isinstance(path, str | os.PathLike) or not is_checkpoint(path):
         return load_file(path, map_location=map_location, weights_only=weights_only)
     checkpoint = to_lightning(Reader(path, weights_only=weights_only is not False), optimizers=optimizers)

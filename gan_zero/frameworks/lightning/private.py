@@ -133,7 +133,7 @@ def check(package: str) -> None:
 
 
 def _assigns(owner: Any, name: str) -> bool:
-    """Finds an instance's attribute in the code, since making a `Trainer` to look at would probe devices and print."""
+    """Whether the class's code assigns this attribute. Making a `Trainer` to look at would probe devices and print."""
     members = (member for each in getattr(owner, "__mro__", [owner]) for member in vars(each).values())
     codes = (inspect.unwrap(member).__code__ for member in members if inspect.isfunction(member))
     steps = (step for code in codes if name in code.co_names for step in dis.get_instructions(code))
@@ -151,17 +151,17 @@ def is_compiled(module: Any) -> bool:
 
 
 def trainer_of(module: Any) -> Any:
-    """`None` where the public property would raise."""
+    """Return the module's trainer, or `None` where the public property would raise."""
     return module._trainer
 
 
 def inside_hook(module: Any, name: str) -> AbstractContextManager[None]:
-    """`self.log` takes its defaults from the hook that is running."""
+    """Make `self.log` use the defaults of this hook, within this context."""
     return patched(module, _current_fx_name=name)
 
 
 def parse_optimizers(module: Any, configured: Any) -> tuple[list[Any], list[Any]]:
-    """The optimizers, and their schedulers with all the options that automatic optimization reads."""
+    """Return the optimizers, and their schedulers with all the options that automatic optimization reads."""
     parsing = lightning(module, "core.optimizer")
     optimizers, schedulers, monitor = parsing._configure_optimizers(configured)
     return list(optimizers), parsing._configure_schedulers_automatic_opt(schedulers, monitor)
@@ -188,7 +188,9 @@ def control_backward_sync(strategy: Any) -> None:
 
 
 def wrap_file_readers(package: str, wrapper: Callable[..., Any]) -> None:
-    """`wrapper` gets Lightning's reader, whether optimizers are wanted, and the arguments. It replaces an earlier one.
+    """Put `wrapper` around Lightning's two readers of checkpoint files, in place of any earlier one.
+
+    It gets the reader, whether optimizers are wanted, and the arguments.
 
     One reader serves `load_from_checkpoint`, which has no hook. The other serves the default `CheckpointIO`, which only
     the user can replace.
@@ -201,7 +203,10 @@ def wrap_file_readers(package: str, wrapper: Callable[..., Any]) -> None:
 
 
 def wrap_checkpoint_choice(package: str, wrapper: Callable[..., Any]) -> None:
-    """`wrapper` gets Lightning's way to resolve a `ckpt_path`, the trainer and the path. It replaces an earlier one."""
+    """Put `wrapper` around Lightning's resolving of `ckpt_path`, in place of any earlier one.
+
+    It gets Lightning's function, the trainer and the path.
+    """
     owner = importlib.import_module(f"{package}.trainer.connectors.checkpoint_connector")._CheckpointConnector
     original = getattr(owner._parse_ckpt_path, "without_gan_zero", owner._parse_ckpt_path)
 
@@ -213,12 +218,12 @@ def wrap_checkpoint_choice(package: str, wrapper: Callable[..., Any]) -> None:
 
 
 def with_newest_slurm_path(trainer: Any, path: str | None) -> AbstractContextManager[None]:
-    """In place of the `hpc_ckpt` that Lightning would find."""
+    """Have Lightning take `path` for the newest `hpc_ckpt`, within this context."""
     return patched(type(trainer._checkpoint_connector), _hpc_resume_path=path)
 
 
 def checkpoint_folder(saver: Any, trainer: Any) -> str:
-    """Until `setup`, `dirpath` is only what the user passed."""
+    """Return the folder that a `ModelCheckpoint` will use. Until `setup`, `dirpath` is only what the user passed."""
     return str(saver._ModelCheckpoint__resolve_ckpt_dir(trainer))
 
 
@@ -228,7 +233,7 @@ def is_accumulating(trainer: Any) -> bool:
 
 
 def is_last_batch(trainer: Any) -> bool:
-    """`trainer.is_last_batch` knows only that the loader has run out, and not that the epoch has its length."""
+    """Whether the epoch ends with this batch. `trainer.is_last_batch` knows only that the loader has run out."""
     return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
 
 
@@ -241,7 +246,7 @@ def training_results(trainer: Any) -> Any:
 
 
 def latest_metrics(trainer: Any) -> dict[str, Any]:
-    """`trainer.callback_metrics` would first compute them anew, which may take a collective."""
+    """Return the logged metrics. `trainer.callback_metrics` would compute them anew, which may take a collective."""
     return trainer._logger_connector._callback_metrics
 
 
@@ -262,7 +267,7 @@ def set_signal_connector(trainer: Any, connector: Any) -> None:
 
 
 def interrupt(trainer: Any, exception: BaseException) -> None:
-    """What `fit` does about an exception, short of raising it."""
+    """Do what `fit` does about an exception, short of raising it."""
     lightning(trainer, "trainer.call")._interrupt(trainer, exception)
     trainer._teardown()
 
@@ -278,11 +283,14 @@ def draws_into_list(sampler: Any) -> bool:
 
 
 def before_each_fetch(fetcher: Any, action: Callable[[], None]) -> AbstractContextManager[None]:
+    """Have the fetcher call `action` before it reads a batch, within this context."""
     return patched(fetcher, _start_profiler=action)
 
 
 # Hook points. Each override calls a method with a plain name, which the subclass in `resume` supplies.
 class FitLoopHooks(_FitLoop):
+    """Public names for the private parts of Lightning's loop over epochs."""
+
     loading_states: Callable[[], AbstractContextManager[None]]
 
     can_stop_early = _alias("_can_stop_early")
@@ -297,6 +305,8 @@ class FitLoopHooks(_FitLoop):
 
 
 class EpochLoopHooks(_TrainingEpochLoop):
+    """Public names for the private parts of Lightning's loop over batches."""
+
     before_fetch: Callable[[], None]
     should_validate: Callable[[Any], bool]
 
@@ -311,11 +321,11 @@ class EpochLoopHooks(_TrainingEpochLoop):
         super()._on_before_fetch()
 
     def _broadcast_sigterm_tensor(self) -> None:
-        """It would hear rank 0 alone, and wait for the device on each batch."""
+        """Do nothing. Lightning's version heeds only rank 0, and waits for the device on each batch."""
 
 
 class SaverHooks(ModelCheckpoint):
-    """The plain names are long, as they come before those of a user's subclass."""
+    """Public names for the private parts of `ModelCheckpoint`. They are long, so as not to hide a subclass's own."""
 
     agree_on_candidates: Callable[[Any, dict[str, Tensor]], dict[str, Tensor]]
     choosing_the_best: Callable[[Any, dict[str, Tensor]], AbstractContextManager[None]]
@@ -357,7 +367,7 @@ class SaverHooks(ModelCheckpoint):
 
 
 class CheckpointHooks(_CheckpointConnector):
-    """A strategy is told of no save or load before its first hook has run, nor if a hook raises."""
+    """Tells the strategy where a save or a load begins and ends, which Lightning does only after some hooks."""
 
     trainer: Any
 
@@ -375,6 +385,8 @@ class CheckpointHooks(_CheckpointConnector):
 
 
 class StopperHooks(EarlyStopping):
+    """Has `EarlyStopping` check the value that the ranks have agreed on."""
+
     agree_on_metric: Callable[[Any], dict[str, Tensor]]
     agreed_metric: dict[str, Tensor]
 

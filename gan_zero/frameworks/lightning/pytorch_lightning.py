@@ -9,7 +9,7 @@ from gan_zero.frameworks.lightning.ema import AveragingCallback
 from gan_zero.frameworks.lightning.load_from_checkpoint import open_directories
 from gan_zero.frameworks.lightning.module.driver import Driver
 from gan_zero.frameworks.lightning.module.module import Module
-from gan_zero.frameworks.lightning.resume.dead_ends import refuse_dead_ends
+from gan_zero.frameworks.lightning.resume.checkpoint_choice import check_checkpoint_choice
 from gan_zero.frameworks.lightning.strategy.strategy import Strategy
 from gan_zero.training.ema import MovingAverage
 
@@ -29,7 +29,7 @@ class EMA(AveragingCallback, pl.Callback):
 
 
 class ScheduleDriver(Driver, pl.Callback):
-    pass
+    __doc__ = Driver.__doc__
 
 
 class GANZeroModule(Module, pl.LightningModule):
@@ -40,4 +40,4 @@ class GANZeroModule(Module, pl.LightningModule):
 fabric.hide_backward(FabricStrategy, fabric_strategies.Strategy)
 GANZeroStrategy.register_strategies(StrategyRegistry)
 open_directories(pl.__name__)
-refuse_dead_ends(pl.__name__)
+check_checkpoint_choice(pl.__name__)

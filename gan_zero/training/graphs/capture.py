@@ -1,4 +1,4 @@
-"""The only calls into CUDA that `cuda_graph` makes: a stream to rehearse on, and capture into one memory pool."""
+"""The only calls into CUDA that `cuda_graph` makes: a stream to warm up on, and capture into one memory pool."""
 
 import contextlib
 import gc
@@ -10,7 +10,7 @@ from gan_zero import torch_private
 
 
 class Recorder:
-    """One for all phases of a run. A replay may overwrite whatever another graph of the same recorder has made."""
+    """Captures the graphs of all phases of a run. They share a pool, so a replay may overwrite another's results."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -19,7 +19,7 @@ class Recorder:
         self._latest: torch.cuda.CUDAGraph | None = None
 
     @contextlib.contextmanager
-    def rehearsing(self) -> Iterator[None]:
+    def on_capture_stream(self) -> Iterator[None]:
         """Run for real on the stream of the capture, so that libraries set up their workspaces for it beforehand.
 
         Each stream waits for the other, which also makes it safe to free on one what was allocated on the other.
@@ -34,11 +34,11 @@ class Recorder:
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[Callable[[], None]]:
-        """Record kernels without running them. Afterwards, the function that this gives runs them."""
+        """Record the block's kernels without running them. Yields the function that replays them afterwards."""
         graph = torch.cuda.CUDAGraph()
         pool = torch.cuda.graph_pool_handle() if self._latest is None else self._latest.pool()
         # Not `torch.cuda.graph`: after a failure it hides the cause, and stays on the capturing stream.
-        with _no_garbage_collection(), self.rehearsing(), _own_workspaces():
+        with _no_garbage_collection(), self.on_capture_stream(), _own_workspaces():
             torch.cuda.synchronize(self.device)
             torch.cuda.empty_cache()  # The pool can't take cached blocks, and none can be released during a capture.
             # Other threads go on calling CUDA: the loader's pinning, NCCL's watchdog, a background save.
@@ -65,7 +65,7 @@ def _own_workspaces() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    """Destroying an old graph in the middle of a capture would invalidate it."""
+    """Turn the collector off for a block. Destroying an old graph would invalidate a capture in progress."""
     gc.collect()
     enabled = gc.isenabled()
     gc.disable()

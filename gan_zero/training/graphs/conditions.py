@@ -1,4 +1,4 @@
-"""What a captured graph takes for granted, as values that can be compared from one run of a phase to the next."""
+"""What a captured graph assumes, as values that can be compared from one run of a phase to the next."""
 
 import dataclasses
 import random
@@ -18,6 +18,7 @@ _NUMBERS = (bool, int, float)
 
 
 def leaves(value: Any, path: str = "batch") -> Iterator[tuple[str, Any]]:
+    """Yield each leaf of a batch, with its path."""
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from leaves(item, f"{path}[{key!r}]")
@@ -32,7 +33,7 @@ def leaves(value: Any, path: str = "batch") -> Iterator[tuple[str, Any]]:
 
 
 def of_batch(batch: Any, device: torch.device) -> Facts:
-    """Only tensors on the device can be copied into a graph. All else is a constant of it."""
+    """Describe a batch. Only tensors on the device can be copied into a graph, so all else counts by value."""
     facts: Facts = {}
     for path, leaf in leaves(batch):
         if isinstance(leaf, Tensor) and leaf.device == device and leaf.layout == torch.strided:
@@ -45,7 +46,7 @@ def of_batch(batch: Any, device: torch.device) -> Facts:
 
 
 def of_module(module: nn.Module) -> Facts:
-    """Where each tensor is, whether it trains, and each submodule's mode."""
+    """Describe where each tensor is, whether it trains, and each submodule's mode."""
     facts: Facts = {}
     for prefix, part in module.named_modules(prefix="self"):
         facts[f"{prefix}.training"] = part.training
@@ -60,7 +61,7 @@ def of_module(module: nn.Module) -> Facts:
 
 
 def of_python(module: nn.Module) -> Facts:
-    """What Python may change in a loss, and a replay would not."""
+    """Describe what Python code may change in a loss, and a replay would not."""
     facts = of_module(module)
     for prefix, part in module.named_modules(prefix="self"):
         facts.update((f"{prefix}.{name}", repr(value)) for name, value in vars(part).items() if type(value) in _NUMBERS)
@@ -68,6 +69,7 @@ def of_python(module: nn.Module) -> Facts:
 
 
 def of_host_generators() -> Facts:
+    """Return the states of the random generators that a replay does not advance."""
     return {
         "Python's `random`": random.getstate(),
         "NumPy's generator": [np.asarray(part).tobytes() for part in np.random.get_state()],
@@ -76,4 +78,5 @@ def of_host_generators() -> Facts:
 
 
 def changes(before: Facts, after: Facts) -> list[str]:
+    """Return the names of the facts that differ."""
     return [name for name in before | after if name not in before or name not in after or before[name] != after[name]]

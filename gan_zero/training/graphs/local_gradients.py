@@ -1,4 +1,4 @@
-"""Computing this rank's gradients out of the strategy's sight, and handing them to it later."""
+"""Computing this rank's gradients without the strategy's hooks, and passing them to it later."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,48 +14,48 @@ from gan_zero.zero.layout import HALF
 
 
 @contextlib.contextmanager
-def diverted(module: nn.Module) -> Iterator[dict[Tensor, Tensor]]:
-    """Backwards in here end up in the dictionary, by parameter, and `p.grad` stays `None`.
+def collecting_gradients(module: nn.Module) -> Iterator[dict[Tensor, Tensor]]:
+    """Yield a dict that gets the gradients of the block's backwards, by parameter. `p.grad` stays `None`.
 
-    The module holds twins of its trainable parameters meanwhile: new leaves on the same memory. The real ones carry
+    Meanwhile the module holds aliases of its trainable parameters: new leaves on the same memory. The real ones carry
     hooks that start collectives, and autograd may have tied them to another stream. A capture survives neither.
     """
-    twins: dict[Tensor, Tensor] = {param: _twin(param) for param in module.parameters() if param.requires_grad}
+    aliases: dict[Tensor, Tensor] = {param: _alias_of(param) for param in module.parameters() if param.requires_grad}
     places = [
-        (home, name, param)
+        (container, name, param)
         for part in module.modules()
-        for home, name, param in _places(part)
-        if isinstance(param, Tensor) and param in twins
+        for container, name, param in _places(part)
+        if isinstance(param, Tensor) and param in aliases
     ]
     gradients: dict[Tensor, Tensor] = {}
     sums: dict[int, Tensor] = {}
 
-    def add_in_fp32(twin: Tensor) -> None:
-        if (new := twin.grad) is not None:
-            sums[id(twin)], twin.grad = sums[id(twin)].float() + new if id(twin) in sums else new, None
+    def add_in_fp32(alias: Tensor) -> None:
+        if (new := alias.grad) is not None:
+            sums[id(alias)], alias.grad = sums[id(alias)].float() + new if id(alias) in sums else new, None
 
-    for twin in twins.values():
-        if twin.dtype in HALF:
-            twin.register_post_accumulate_grad_hook(add_in_fp32)
-    for home, name, param in places:
-        home[name] = twins[param]
+    for alias in aliases.values():
+        if alias.dtype in HALF:
+            alias.register_post_accumulate_grad_hook(add_in_fp32)
+    for container, name, param in places:
+        container[name] = aliases[param]
     try:
         with BareBackwards.unwatched():
             yield gradients
-        for param, twin in twins.items():
+        for param, alias in aliases.items():
             # A loss can still reach the real parameter, through a closure for instance.
-            if found := [each for each in (sums.get(id(twin)), twin.grad, param.grad) if each is not None]:
+            if found := [each for each in (sums.get(id(alias)), alias.grad, param.grad) if each is not None]:
                 gradients[param] = sum(found[1:], found[0]).to(param.dtype)
     finally:
         sums.clear()
-        for home, name, param in places:
-            home[name] = param
-        for param, twin in twins.items():
-            param.grad = twin.grad = None
+        for container, name, param in places:
+            container[name] = param
+        for param, alias in aliases.items():
+            param.grad = alias.grad = None
 
 
 def _places(module: nn.Module) -> Iterator[tuple[Any, Any, Any]]:
-    """Each container of the module's own that a forward may take a parameter from, with each key and value."""
+    """Yield each container of the module's own that a forward may take a parameter from, with each key and value."""
     if isinstance(module, nn.RNNBase):  # It reads this list, and would answer new `_parameters` by moving them.
         yield from ((rnn_weights(module), index, value) for index, value in enumerate(rnn_weights(module)))
     else:
@@ -63,11 +63,13 @@ def _places(module: nn.Module) -> Iterator[tuple[Any, Any, Any]]:
 
 
 def loss_with(gradients: dict[Tensor, Tensor], value: Tensor, scale: float) -> Tensor:
-    """A scalar of this value whose backward gives each parameter a copy of its gradient, divided by `scale`."""
-    return _Known.apply(value, list(gradients.values()), scale, *gradients)
+    """Return a scalar of this value whose backward gives each parameter its gradient, divided by `scale`."""
+    return _Precomputed.apply(value, list(gradients.values()), scale, *gradients)
 
 
-class _Known(torch.autograd.Function):
+class _Precomputed(torch.autograd.Function):
+    """The identity, with gradients that were computed earlier."""
+
     @staticmethod
     def forward(ctx: Any, value: Tensor, gradients: list[Tensor], scale: float, *params: Tensor) -> Tensor:
         ctx.gradients, ctx.scale = gradients, scale
@@ -80,7 +82,7 @@ class _Known(torch.autograd.Function):
         return None, None, None, *torch_private.foreach_mul(ctx.gradients, factor)
 
 
-def _twin(param: nn.Parameter) -> nn.Parameter:
-    twin = torch_private.make_subclass(type(param), param.detach(), True)
-    vars(twin).update(vars(param))
-    return twin
+def _alias_of(param: nn.Parameter) -> nn.Parameter:
+    alias = torch_private.make_subclass(type(param), param.detach(), True)
+    vars(alias).update(vars(param))
+    return alias

@@ -15,12 +15,12 @@ from gan_zero.torch_private import version_of
 from gan_zero.training.graphs import conditions
 from gan_zero.training.graphs.capture import Recorder
 from gan_zero.training.graphs.conditions import Facts
-from gan_zero.training.graphs.local_gradients import diverted, loss_with
+from gan_zero.training.graphs.local_gradients import collecting_gradients, loss_with
 from gan_zero.training.loop import LogEntry, Loop
 from gan_zero.training.updates import Updates
 
 # Iterations under the same conditions that run eagerly before a capture. They are real: their gradients are used.
-REHEARSALS = 2
+WARM_UPS = 2
 PATIENCE = 20  # Iterations in a row without a replay, before a warning.
 
 # Runs the phase's losses on a batch, passes each to the given backward, and returns their total.
@@ -41,13 +41,18 @@ class _Pass:
 
 @dataclasses.dataclass
 class _Graph:
+    """A captured graph, and the conditions under which it may be replayed."""
+
     facts: Facts
     tensors: _Pass
     replay: Callable[[], None]
 
 
 class GraphedPhase:
-    """Replays while the conditions of its capture hold. Otherwise it runs eagerly, and captures anew if that lasts."""
+    """A phase that is replayed as a CUDA graph while the conditions of its capture hold.
+
+    Otherwise it runs eagerly, and is captured anew if the new conditions last.
+    """
 
     def __init__(self, loop: Loop, phase: Phase, updates: Updates, recorder: Recorder, work: Work) -> None:
         self._loop, self._phase, self._updates, self._recorder, self._work = loop, phase, updates, recorder, work
@@ -63,7 +68,7 @@ class GraphedPhase:
         scale = self._updates.loss_scale()
         facts = self._facts(batch, scale)
         inputs = _tensors(batch)
-        if not self._has_graph_for(facts) and self._is_rehearsed(facts):
+        if not self._has_graph_for(facts) and self._is_warmed_up(facts):
             self._graph = None  # Its tensors go back to the pool first.
             self._graph = self._capture(batch, facts, scale)
         if self._graph is not None and self._has_graph_for(facts):
@@ -72,7 +77,7 @@ class GraphedPhase:
             self._graph.replay()
             self._latest_facts, self._misses = facts, 0
         else:
-            with self._recorder.rehearsing():
+            with self._recorder.on_capture_stream():
                 done = self._run(_cloned(batch), scale, capturing=False)
         _copy([inputs[index] for index in done.edited], [done.inputs[index] for index in done.edited])
         if done.gradients:
@@ -90,14 +95,17 @@ class GraphedPhase:
     def _has_graph_for(self, facts: Facts) -> bool:
         return self._graph is not None and self._graph.facts == facts
 
-    def _is_rehearsed(self, facts: Facts) -> bool:
-        """Counts iterations and not runs, so that `repeat` on an epoch's short last batch does not displace a graph."""
+    def _is_warmed_up(self, facts: Facts) -> bool:
+        """Count an eager iteration, and return whether enough have run under these conditions to capture.
+
+        It counts iterations and not runs, so that `repeat` on an epoch's short last batch does not displace a graph.
+        """
         iteration = self._loop.iteration
         is_new, self._latest_iteration = iteration != self._latest_iteration, iteration
         self._misses += is_new
         if facts == self._latest_facts:
             self._streak += is_new
-            return self._streak >= REHEARSALS
+            return self._streak >= WARM_UPS
         if self._misses >= PATIENCE:
             self._misses = -(2**62)
             warnings.warn(
@@ -145,7 +153,7 @@ class GraphedPhase:
         torch.clear_autocast_cache()
         try:
             with (
-                diverted(self._loop.model) as gradients,
+                collecting_gradients(self._loop.model) as gradients,
                 self._loop.deferring_logs() as logs,
                 self._loop.watching_counters() as counters,
             ):
@@ -163,7 +171,7 @@ class GraphedPhase:
         return _Pass(inputs, edited, loss, sum(weighted[1:], weighted[0]), gradients, logs)
 
     def _check_assignments(self, assigned: list[str], capturing: bool) -> None:
-        """An assignment in one rehearsal alone is something being set up on first use."""
+        """Refuse a loss that keeps assigning to the module. It may do so once, to set something up."""
         if lasting := [name for name in assigned if capturing or name in self._assigned]:
             raise self._refusal(
                 f"it assigns to `{lasting[0]}`, and a replay runs no Python",
@@ -172,10 +180,11 @@ class GraphedPhase:
         self._assigned = assigned
 
     def _check_reads_and_logs(self, counters: dict[str, bool], logs: list[LogEntry]) -> None:
+        """Refuse a loss that reads or logs a value that a replay would leave constant."""
         self._counters_read.update(counters)
-        if restless := next((name for name, each_iteration in counters.items() if each_iteration), None):
+        if changing := next((name for name, each_iteration in counters.items() if each_iteration), None):
             raise self._refusal(
-                f"it reads `{restless}`, which would stay at its value during the capture",
+                f"it reads `{changing}`, which would stay at its value during the capture",
                 "Read a buffer instead, and `fill_` that before each iteration",
             )
         for name, value, _, _ in logs:

@@ -21,7 +21,7 @@ from gan_zero.zero.state_dict.on_demand import OnDemand, detaching_lazily
 
 @uncompiled
 def export_adapter(network: nn.Module, folder: str | os.PathLike[str], *, adapter: str = "default") -> None:
-    """Collective: rank 0 writes the network's LoRA adapter alone, for the loaders of peft and diffusers.
+    """Write the network's LoRA adapter alone, on rank 0, for the loaders of peft and diffusers. Collective.
 
     No other weight is gathered. `gan-zero export --adapter` writes the same from a checkpoint.
     """
@@ -36,7 +36,10 @@ def export_adapter(network: nn.Module, folder: str | os.PathLike[str], *, adapte
 
 
 def find_adapters(model: nn.Module) -> list[Adapter]:
-    """It gathers nothing. An adapter that peft fails to describe must not cost the run its checkpoint."""
+    """Describe each LoRA adapter in the model, without gathering anything.
+
+    One that peft fails to describe gets only a warning, so that the run still has its checkpoint.
+    """
     if "peft" not in sys.modules:
         return []
     wrapper = importlib.import_module("peft.tuners.tuners_utils").BaseTuner  # It shares its model's `peft_config`.
@@ -52,7 +55,7 @@ def find_adapters(model: nn.Module) -> list[Adapter]:
 
 
 def as_saved(adapter: Adapter, renamed: Mapping[str, str]) -> Adapter:
-    """With its network called as the checkpoint's keys call it. Under Fabric, the user picks that name at each save."""
+    """Return the adapter with its network named as in the checkpoint's keys, which Fabric's user picks."""
     names = set(adapter["tensors"].values())
     for key, name in renamed.items():
         if name in names and key.endswith(inside := name.removeprefix(adapter["network"])):
@@ -61,7 +64,7 @@ def as_saved(adapter: Adapter, renamed: Mapping[str, str]) -> Adapter:
 
 
 def _describe(model: nn.Module, path: str, name: str) -> Adapter:
-    """Peft itself picks the adapter's tensors, and names them."""
+    """Describe one adapter. Peft itself picks its tensors, and names them."""
     network: Any = model.get_submodule(path)
     with detaching_lazily():
         picked = importlib.import_module("peft").get_peft_model_state_dict(
@@ -84,7 +87,7 @@ def _describe(model: nn.Module, path: str, name: str) -> Adapter:
 
 
 def _pipeline_component(network: nn.Module) -> str | None:
-    """What a pipeline of diffusers calls such a network."""
+    """Return the name that a pipeline of diffusers has for such a network, if it has one."""
     if not hasattr(network, "load_lora_adapter"):
         return None
     return "unet" if any("UNet" in cls.__name__ for cls in type(network).__mro__) else "transformer"

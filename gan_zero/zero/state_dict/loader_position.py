@@ -16,7 +16,7 @@ from gan_zero.zero.state_dict import loaders, random_state
 
 
 class LoaderPosition:
-    """Follows loaders that are read side by side."""
+    """Reads and sets the position of loaders that are iterated side by side."""
 
     def __init__(self, followed: Iterable[Any], device: torch.device) -> None:
         self.loaders, self._device = list(followed), device
@@ -36,7 +36,7 @@ class LoaderPosition:
         return bool(self.stateful) or any(map(loaders.can_skip, self.loaders))
 
     def limitation(self) -> str | None:
-        """What a resume in the middle of an epoch can't bring back."""
+        """Return a sentence on what a resume in the middle of an epoch can't bring back, if anything."""
         plain = [loader for loader in self.loaders if not loaders.is_stateful(loader)]
         if not all(map(loaders.can_skip, plain)):
             return "It starts from its first batch again, so some samples are repeated and others missed"
@@ -48,7 +48,7 @@ class LoaderPosition:
         return [copy.deepcopy(loader.state_dict()) for loader in self.stateful]
 
     def generators(self) -> dict[str, Any]:
-        """The process's random generators, and those that the loaders and their samplers own."""
+        """Return the states of the process's random generators, and of those that the loaders and samplers own."""
         return {"process": random_state.capture(self._device), "own": self.own_generators()}
 
     def set_generators(self, state: dict[str, Any]) -> None:
@@ -103,7 +103,7 @@ class LoaderPosition:
 
 
 def capture(loader: Any, world_size: int, device: torch.device) -> dict[str, Any]:
-    """A checkpoint's `loader` entry, for a loop of the user's own. Only the samplers know that loop's epoch."""
+    """Return a checkpoint's `loader` entry, for a loop of the user's own. Only the samplers know that loop's epoch."""
     loaders.require_stateful(loader)
     position = LoaderPosition([loader], device)
     return {
@@ -115,6 +115,7 @@ def capture(loader: Any, world_size: int, device: torch.device) -> dict[str, Any
 
 
 def restore(loader: Any, saved: dict[str, Any], device: torch.device) -> None:
+    """Move the loader to a position that `capture` returned."""
     position = LoaderPosition([loader], device)
     for sampler, epoch in zip(loaders.samplers(loader), saved["epochs"], strict=False):
         if epoch is not None and hasattr(sampler, "set_epoch"):

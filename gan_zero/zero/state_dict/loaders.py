@@ -14,15 +14,17 @@ WRAPPED_SAMPLER = "_sampler"
 
 
 def is_stateful(loader: Any) -> bool:
+    """Whether it has `state_dict` and `load_state_dict`."""
     return callable(getattr(loader, "state_dict", None)) and callable(getattr(loader, "load_state_dict", None))
 
 
 def is_indexed(loader: Any) -> bool:
+    """Whether it is a `DataLoader` of a map-style dataset."""
     return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
 
 
 def samplers(loader: Any) -> Iterator[Any]:
-    """Outermost first, down to one that Lightning has wrapped to distribute it."""
+    """Yield the loader's samplers, from the outermost down to one that Lightning has wrapped to distribute it."""
     sampler = _first(getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None))
     while sampler is not None:
         yield sampler
@@ -31,7 +33,7 @@ def samplers(loader: Any) -> Iterator[Any]:
 
 
 def describe(loader: Any) -> list[Any]:
-    """What must be the same for a saved position to mean the same samples."""
+    """Return what must be the same for a saved position to mean the same samples."""
     try:
         length = len(loader)
     except (TypeError, NotImplementedError):
@@ -42,12 +44,13 @@ def describe(loader: Any) -> list[Any]:
 
 
 def generators(loader: Any) -> list[torch.Generator]:
+    """Return the random generators that the loader and its samplers own."""
     found = (getattr(owner, "generator", None) for owner in (loader, *samplers(loader)))
     return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 
 def set_epoch(loader: Any, epoch: int) -> None:
-    """Once on each sampler that a trainer would tell. A wrapper passes it on by itself."""
+    """Call `set_epoch` once on each sampler that a trainer would call it on. A wrapper passes it on by itself."""
     found = (getattr(owner, "sampler", None) for owner in (loader, getattr(loader, "batch_sampler", None)))
     for sampler in {id(sampler): sampler for sampler in found}.values():
         if callable(tell := getattr(sampler, "set_epoch", None)):
@@ -55,7 +58,7 @@ def set_epoch(loader: Any, epoch: int) -> None:
 
 
 def forget_position(loader: Any) -> None:
-    """torchdata's distributed sampler applies a loaded position when it is next read, which may be an epoch later."""
+    """Clear the loaded position of torchdata's distributed sampler, which would apply it an epoch later."""
     for sampler in samplers(loader):
         if getattr(sampler, "next_yielded", None) is not None:
             sampler.next_yielded = None
@@ -71,7 +74,7 @@ def require_stateful(loader: Any) -> None:
 
 
 def can_skip(loader: Any) -> bool:
-    """A sampler of the user's own may have moved on by itself."""
+    """Whether resuming can skip batches of this loader. A sampler of the user's may have moved on by itself."""
     return (
         is_indexed(loader)
         and not is_stateful(loader)
@@ -99,14 +102,14 @@ class _Skipper:
 
 
 def _after(action: Callable[[], None], items: Iterator[Any]) -> Iterator[Any]:
-    """Lazily, as a sampler draws its order only after the loader has drawn its seed."""
+    """Yield the items after running `action`. It runs late, as a loader draws its seed before its sampler's order."""
     action()
     yield from items
 
 
 @contextlib.contextmanager
 def skipping(loader: Any, count: int) -> Iterator[None]:
-    """An iterator that is made in this block starts after `count` batches."""
+    """Make any iterator that is created in this block start after `count` batches."""
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
     sampler = getattr(loader, name)
     vars(loader)[name] = skipper = _Skipper(sampler, count)

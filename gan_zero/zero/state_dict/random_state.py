@@ -10,6 +10,7 @@ import torch
 
 
 def capture(device: torch.device) -> dict[str, Any]:
+    """Return the states of the generators of torch, Python and NumPy, and of this device."""
     name, keys, *rest = np.random.get_state()
     state = {
         "torch": torch.get_rng_state(),
@@ -22,6 +23,7 @@ def capture(device: torch.device) -> dict[str, Any]:
 
 
 def restore(state: dict[str, Any], device: torch.device) -> None:
+    """Set the generators to states that `capture` returned."""
     torch.set_rng_state(state["torch"])
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
@@ -31,7 +33,7 @@ def restore(state: dict[str, Any], device: torch.device) -> None:
 
 @contextlib.contextmanager
 def kept(device: torch.device) -> Iterator[None]:
-    """A context whose draws leave no trace."""
+    """Restore the generators at the end of the block."""
     state = capture(device)
     try:
         yield

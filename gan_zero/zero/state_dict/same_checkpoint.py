@@ -15,7 +15,7 @@ _COMPARED = ("state_dict", "optimizer_states", "global_step", "epoch")
 
 
 def require_all_or_none(group: Group, path: Any) -> None:
-    """Collective. `path` is `None` on a rank that has found nothing to load."""
+    """Raise if only some ranks have a `path` to load. Collective."""
     paths = group.collect("choosing a checkpoint to load", os.fspath(path) if path else None)
     if any(paths) and not all(paths):
         raise CheckpointError(
@@ -25,7 +25,7 @@ def require_all_or_none(group: Group, path: Any) -> None:
 
 
 def require_same(group: Group, path: Any, contents: str) -> None:
-    """Collective. `contents` is a fingerprint."""
+    """Raise unless all ranks have the same fingerprint of their checkpoint's `contents`. Collective."""
     found = group.collect("comparing the ranks' checkpoints", (contents, os.fspath(path)))
     if len({each for each, _ in found}) > 1:
         described = _by_rank([f"{path}, with contents {each[:8]}" for each, path in found])
@@ -36,7 +36,7 @@ def require_same(group: Group, path: Any, contents: str) -> None:
 
 
 def load_file(path: Any, *, weights_only: bool) -> tuple[Any, str]:
-    """An ordinary checkpoint and its fingerprint. Mapped into memory, it is read only where it is used."""
+    """Return an ordinary checkpoint and its fingerprint. It is mapped into memory, and read only where it is used."""
     records = _records(path)
     checkpoint = pickles.load(path, mmap=records is not None, weights_only=weights_only)
     if records != _records(path):
@@ -47,12 +47,12 @@ def load_file(path: Any, *, weights_only: bool) -> tuple[Any, str]:
 
 
 def fingerprint_of_dict(checkpoint: Mapping[str, Any]) -> str:
-    """For a checkpoint that has no checksums. It reads every weight."""
+    """Return the fingerprint of a checkpoint that has no checksums. It reads every weight."""
     return fingerprint([checkpoint.get(key) for key in _COMPARED])
 
 
 def _records(path: Any) -> list[tuple[str, int, int]] | None:
-    """The name, size and checksum of each record, from the archive's index. `None` for torch's oldest format."""
+    """Return the name, size and checksum of each record in the archive, or `None` for torch's oldest format."""
     if not zipfile.is_zipfile(path):
         return None
     with zipfile.ZipFile(path) as archive:

@@ -70,6 +70,7 @@ class Deferring(Base):
 
 
 def emit(module: Deferring, entries: Iterable[LogEntry]) -> None:
+    """Log the entries that were deferred."""
     for name, value, args, kwargs in entries:
         Deferring.log(module, name, value, *args, **kwargs)  # A subclass's own `log` has seen them already.
 

@@ -1,4 +1,4 @@
-"""The callback that a `GANZeroModule` brings along: it checks the schedule, and has each iteration run."""
+"""The callback that a `GANZeroModule` adds to its trainer."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -18,12 +18,14 @@ else:
 
 
 class Driver(Base):
+    """Checks a `GANZeroModule`'s schedule, builds its runner, and steps its schedulers."""
+
     _module: Any = None
     _updates: Updates | None = None
     _joined = False
 
     def join(self, trainer: Any) -> None:
-        """Be the first callback until the run ends. `configure_callbacks` would put it after the user's."""
+        """Become the first callback until the run ends. `configure_callbacks` would put it after the user's."""
         self._joined, trainer.callbacks = True, [self, *trainer.callbacks]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -44,6 +46,7 @@ class Driver(Base):
         self._runner = Runner(loop, self._updates, shares_graphs=self._shared_forward is not None)
 
     def run_iteration(self, batch: Any) -> None:
+        """Run the phases that are due, count them as one step, and step the schedulers."""
         # Lightning would count each optimizer's steps. These bypass it, and the iteration counts as one.
         progress = self._module.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
         progress.increment_ready()
@@ -70,8 +73,9 @@ class Driver(Base):
         self._leave(trainer)
 
     def _leave(self, trainer: Any) -> None:
+        """Undo all changes to the trainer and the module, and drop the run's state."""
         if "_schedulers" in vars(self):
-            self._schedulers.stop_listening()
+            self._schedulers.unwrap()
         if self._joined:  # In a new list, as Lightning is going through this one.
             trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
         vars(self).clear()

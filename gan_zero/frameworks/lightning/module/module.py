@@ -37,6 +37,7 @@ class Module(Deferring):
 
     @property
     def schedule(self) -> Schedule:
+        """The schedule that was given, or else the default one for `players`."""
         if (players := declared_players(self)) is None:
             raise TypeError(f'`players` must be names, such as ("generator", "discriminator"), not {self.players!r}.')
         return self._schedule or Schedule.default(players)
@@ -46,7 +47,7 @@ class Module(Deferring):
         self._schedule = None if source is None else Schedule.load(source)
 
     def shared_forward(self, batch: Any) -> Any:
-        """Runs once per iteration with every player trainable. Its result is the batch that the phases get."""
+        """Return the batch that the phases get. It runs once per iteration, with every player trainable."""
         return batch
 
     @property
@@ -54,7 +55,7 @@ class Module(Deferring):
         return getattr(self.shared_forward, "__func__", None) is not Module.shared_forward
 
     def grad(self, output: Tensor, inputs: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
-        """The differentiable gradients of `output.sum()`, for a penalty. Under fp16 they use the loss scale."""
+        """Return the differentiable gradients of `output.sum()`, for a penalty. Under fp16 they use the loss scale."""
         if private.trainer_of(self) is None:
             return input_gradients(output, inputs, 1.0)
         if sharded_state(self.trainer) is not None:
@@ -73,7 +74,7 @@ class Module(Deferring):
 
     @trainer.setter
     def trainer(self, trainer: Any) -> None:
-        """Joining a trainer is the one moment that no subclass overrides, so the driver is added here."""
+        """Also add the driver to the trainer's callbacks. A subclass may override any hook, but not this."""
         super(Module, type(self)).trainer.fset(self, trainer)  # type: ignore[attr-defined]
         if hasattr(trainer, "callbacks"):
             if package_of(trainer) != package_of(self):

@@ -1,4 +1,4 @@
-"""What Lightning's strategies put in the way of `compile` and `cuda_graph`."""
+"""Checking that Lightning's strategy allows a schedule's `compile` and `cuda_graph`."""
 
 import warnings
 from typing import Any
@@ -11,6 +11,7 @@ from gan_zero.training.obstacles import SYNCHRONISED, Obstacle, check_fast_paths
 
 
 def check_strategy(module: Any, schedule: Schedule) -> None:
+    """Raise if a phase's `cuda_graph` can't work under this trainer, and warn of a compiled module."""
     if private.is_compiled(module) and module.trainer.is_global_zero:
         warnings.warn(
             "`torch.compile` around a `GANZeroModule` compiles only its `forward`. To compile a loss, give its phase "

@@ -10,22 +10,25 @@ from gan_zero.frameworks.lightning import private
 
 
 class Schedulers:
+    """Steps the schedulers as automatic optimization would, for one `fit`."""
+
     def __init__(self, module: Any) -> None:
-        """Listen in on `configure_optimizers`, since Lightning drops a scheduler's `monitor` here."""
+        """Wrap `configure_optimizers` to record its result, since Lightning drops a scheduler's `monitor`."""
         self._module = module
         self._configs: list[Any] = []
         self._own = vars(module).get("configure_optimizers")
         self._configure = module.configure_optimizers
-        vars(module)["configure_optimizers"] = self._listen
+        vars(module)["configure_optimizers"] = self._configure_and_record
 
-    def stop_listening(self) -> None:
-        if vars(self._module).get("configure_optimizers") == self._listen:
+    def unwrap(self) -> None:
+        """Give the module its own `configure_optimizers` back."""
+        if vars(self._module).get("configure_optimizers") == self._configure_and_record:
             del vars(self._module)["configure_optimizers"]
             if self._own is not None:
                 vars(self._module)["configure_optimizers"] = self._own
 
     def after_iteration(self) -> None:
-        """As under automatic optimization, this precedes the callbacks, so that a checkpoint has the next rate."""
+        """Step those that are due. This precedes the callbacks, so that a checkpoint has the next rate."""
         trainer = self._module.trainer
         for config in self._current():
             if config.interval == "step":
@@ -34,15 +37,16 @@ class Schedulers:
                 self._step(config, trainer.current_epoch + 1)
 
     def after_epoch(self) -> None:
+        """Step the plateau schedulers, now that the epoch's metrics are logged."""
         trainer = self._module.trainer
         for config in self._current():
             if config.interval == "epoch" and config.reduce_on_plateau:
                 self._step(config, trainer.current_epoch + 1)
 
     def _current(self) -> list[Any]:
-        """The trainer's, which the user may have replaced, with the options that we overheard."""
-        overheard = {id(config.scheduler): config for config in self._configs}
-        configs = [overheard.get(id(each.scheduler), each) for each in self._module.trainer.lr_scheduler_configs]
+        """Return the trainer's scheduler configs, which the user may have replaced, with the recorded options."""
+        recorded = {id(config.scheduler): config for config in self._configs}
+        configs = [recorded.get(id(each.scheduler), each) for each in self._module.trainer.lr_scheduler_configs]
         if any(isinstance(config.scheduler, ReduceLROnPlateau) and not config.monitor for config in configs):
             raise ValueError(
                 "Lightning drops the `monitor` of a ReduceLROnPlateau that is configured during a run. Append an "
@@ -50,8 +54,8 @@ class Schedulers:
             )
         return configs
 
-    def _listen(self) -> Any:
-        self.stop_listening()
+    def _configure_and_record(self) -> Any:
+        self.unwrap()
         optimizers, self._configs = private.parse_optimizers(self._module, self._configure())
         for optimizer in optimizers:
             torch_private.note_step(optimizer)  # A player may start late: its scheduler need not warn of the order.

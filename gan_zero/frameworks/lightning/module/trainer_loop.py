@@ -17,7 +17,7 @@ _HOOKS_ON_GRADIENTS = ("on_after_backward", "on_before_optimizer_step", "backwar
 
 
 class TrainerLoop(Loop):
-    """Backwards and steps go through the strategy, so that Lightning's hooks run."""
+    """The `Loop` of a `Trainer`. Backwards and steps go through the strategy, so that Lightning's hooks run."""
 
     def __init__(self, module: Any) -> None:
         self.model = self._module = module

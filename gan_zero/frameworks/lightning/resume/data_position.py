@@ -13,7 +13,7 @@ from gan_zero.zero.state_dict.loader_position import LoaderPosition
 
 
 class DataPosition(LoaderPosition):
-    """Follows one `CombinedLoader`, until `close`."""
+    """Tracks the position in one `CombinedLoader`, until `close`."""
 
     def __init__(self, combined: Any, device: torch.device) -> None:
         super().__init__(combined.flattened, device)
@@ -31,15 +31,17 @@ class DataPosition(LoaderPosition):
         self._changes.close()
 
     def before_iter(self, epoch: int) -> None:
+        """Record the epoch and the generators with which the next iterator is made."""
         self._start, self._held = {"epoch": epoch, "generators": self.generators()}, None
 
     def before_fetch(self, fetcher: Any) -> None:
-        """Lightning reads a loader of unknown length one batch ahead, and that batch must be read again."""
+        """Record the state before a batch that Lightning reads ahead, since a resumed run must read it again."""
         self._held = None
         if self.stateful and _reads_ahead(fetcher):
             self._held = {"states": self.states(), "before_fetch": self.generators()}
 
     def capture(self, fetcher: Any) -> dict[str, Any]:
+        """Return the position, for `restore`."""
         held = self._held or {"states": [] if _reads_ahead(fetcher) else self.states(), "before_fetch": None}
         return {"start": self._start, "draws": [draw.generators for draw in self._draws], **held}
 
@@ -66,7 +68,7 @@ class DataPosition(LoaderPosition):
 
 
 class _Draw:
-    """Lightning draws a sampler into a list to distribute it, and torchdata has that done several times over."""
+    """Draws a sampler into a list for Lightning, and can repeat a draw, since torchdata asks for several."""
 
     def __init__(self, wrapped: Any, position: LoaderPosition) -> None:
         self._wrapped, self._position = wrapped, position

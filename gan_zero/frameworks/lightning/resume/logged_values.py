@@ -10,12 +10,14 @@ _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch")
 
 
 class LoggedValues:
+    """Saves and restores the latest metrics, and the running totals of those that are logged by epoch."""
+
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._results = private.training_results(trainer)
         # Kept aside until the module logs the name again: Lightning insists on the same options, and they may change.
         self._earlier: dict[str, dict[str, Any]] = {}
-        self._stand_ins: list[str] = []
+        self._logged_again: list[str] = []
 
     def capture(self) -> dict[str, Any]:
         self.merge()
@@ -43,6 +45,7 @@ class LoggedValues:
         self._earlier = dict(saved["totals"]) if totals else {}
 
     def before_epoch_end(self) -> None:
+        """Log the restored totals of any names that the module has not logged again."""
         self.merge()
         strategy = self._trainer.strategy
         for key, total in self._earlier.items():
@@ -56,14 +59,15 @@ class LoggedValues:
                 add_dataloader_idx=False,
             )
             self._results[key].value = total["value"].to(strategy.root_device)
-        self._stand_ins, self._earlier = list(self._earlier), {}
+        self._logged_again, self._earlier = list(self._earlier), {}
 
     def after_epoch_end(self) -> None:
-        while self._stand_ins:
-            self._results.pop(self._stand_ins.pop(), None)
+        """Remove what `before_epoch_end` logged."""
+        while self._logged_again:
+            self._results.pop(self._logged_again.pop(), None)
 
     def merge(self) -> None:
-        """Called after each batch, so that the sum is rounded as in an unbroken run."""
+        """Add restored totals to the new ones. It runs after each batch, to round as an unbroken run does."""
         for key in self._earlier.keys() & self._results.keys():
             total, result = self._earlier.pop(key), self._results[key]
             if result.is_tensor and result.meta.on_epoch and result.meta.reduce_fx.__name__ == total["reduce_fx"]:

@@ -28,8 +28,8 @@ _STOP = 1 << signals.WIDTH
 
 
 @contextlib.contextmanager
-def taken_over(trainer: Any, position: dict[str, Any] | None) -> Iterator[None]:
-    """For one `fit`, which resumes from `position` if there is one.
+def extended_loops(trainer: Any, position: dict[str, Any] | None) -> Iterator[None]:
+    """Extend the trainer's loops for one `fit`, which resumes from `position` if there is one.
 
     The loops keep their overrides afterwards, because a save after `fit` asks them where training stopped.
     """
@@ -44,6 +44,8 @@ def taken_over(trainer: Any, position: dict[str, Any] | None) -> Iterator[None]:
 
 
 class FitLoop(private.FitLoopHooks):
+    """Lightning's loop over epochs, which also records its position and can resume from one."""
+
     trainer: Any
     epoch_loop: "EpochLoop"
     epoch_progress: Any
@@ -56,6 +58,7 @@ class FitLoop(private.FitLoopHooks):
     _fixed: dict[str, Any] | None  # The position to save, when the loop's own state no longer or not yet tells it.
 
     def prepare(self, position: dict[str, Any] | None) -> None:
+        """Reset the loop for a new `fit`."""
         self.place, self.data, self.generators = BETWEEN_EPOCHS, None, None
         self.logged = LoggedValues(self.trainer)
         self._resumed = self._fixed = position
@@ -67,7 +70,7 @@ class FitLoop(private.FitLoopHooks):
             self.data.close()
 
     def position(self) -> dict[str, Any] | None:
-        """All that this rank needs to go on from here."""
+        """Return all that this rank needs to go on from here."""
         if self._fixed is not None or self.data is None or self.fetcher is None:
             return self._fixed
         progress, place = self.epoch_loop.batch_progress, self.place
@@ -131,20 +134,20 @@ class FitLoop(private.FitLoopHooks):
         super().on_run_end()
         received = self.trainer.strategy.group.agree("ending training", signals.received(self.trainer))
         # A requeued job would train on after an early stop.
-        signals.obey(self.trainer, received & signals.TERMINATE if self.trainer.should_stop else received)
+        signals.stop_if_signalled(self.trainer, received & signals.TERMINATE if self.trainer.should_stop else received)
 
     def teardown(self) -> None:
         super().teardown()
         self.data = None
 
     def on_save_checkpoint(self) -> dict[str, Any]:
-        """Rank 0's loader state, for Lightning's own strategies."""
+        """Return rank 0's loader state, for Lightning's own strategies to resume from."""
         states = (position := self.position()) and position["data"]["states"]
         return {"combined_loader": states} if states else {}
 
     @contextlib.contextmanager
     def loading_states(self) -> Iterator[None]:
-        """Around Lightning's last step before it makes the first iterator of new loaders."""
+        """Start tracking new loaders, around Lightning's last step before it makes their first iterator."""
         self.release_loaders()
         first, self.data = self.data is None, DataPosition(self.combined_loader, self.trainer.strategy.root_device)
         epoch = self.epoch_progress.current.processed
@@ -158,6 +161,7 @@ class FitLoop(private.FitLoopHooks):
         return [self.trainer.world_size, self.data.layout]
 
     def _set_counters(self, saved: dict[str, Any]) -> None:
+        """Set Lightning's progress counters to a saved position, in place of its own resuming."""
         epoch_loop, place = self.epoch_loop, saved["place"]
         for loop in (self, epoch_loop, *(getattr(epoch_loop, name) for name in _INNER_LOOPS)):
             loop.on_iteration_done()  # Turns off Lightning's own resuming.
@@ -183,6 +187,7 @@ class FitLoop(private.FitLoopHooks):
             self._fixed = saved | {"place": BETWEEN_EPOCHS, "epoch": saved["epoch"] + 1}
 
     def _restore_data(self, data: DataPosition, saved: dict[str, Any]) -> None:
+        """Move the loaders to a saved position, or warn if it does not fit them. Collective."""
         progress = self.epoch_loop.batch_progress
         mid_epoch = self.continues_epoch and not saved["last_batch"]
         self.loaded_in_epoch = saved["loaded_in_epoch"]
@@ -219,6 +224,8 @@ class FitLoop(private.FitLoopHooks):
 
 
 class EpochLoop(private.EpochLoopHooks):
+    """Lightning's loop over batches, in which the ranks agree on stopping and a resumed epoch goes on."""
+
     trainer: Any
     _deferred: list[Callable[[], None]]
     _validation_is_due: bool | None = None  # Decided once for each batch.
@@ -282,7 +289,7 @@ class EpochLoop(private.EpochLoopHooks):
             trainer.should_stop = bool(flags & _STOP)
             stops = trainer.should_stop and outer.can_stop_early
             if not (stops or self.global_step >= self.max_steps >= 0 or private.is_accumulating(trainer)):
-                signals.obey(trainer, flags)
+                signals.stop_if_signalled(trainer, flags)
         finally:
             self._count_completed(1)
 
@@ -300,6 +307,7 @@ class EpochLoop(private.EpochLoopHooks):
         self._run_deferred()
 
     def should_validate(self, data_fetcher: Any) -> bool:
+        """Whether to validate after this batch, with the same answer on all ranks."""
         if self._validation_is_due is not None:
             return self._validation_is_due
         due = self.lightning_would_validate(data_fetcher)
@@ -308,6 +316,7 @@ class EpochLoop(private.EpochLoopHooks):
         return due
 
     def _validation_is_scheduled(self, data_fetcher: Any) -> bool:
+        """Whether Lightning would validate here even if the run were not stopping."""
         self.trainer.should_stop = False
         scheduled = self.lightning_would_validate(data_fetcher)
         self.trainer.should_stop = True

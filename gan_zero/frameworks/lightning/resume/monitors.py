@@ -25,7 +25,8 @@ from gan_zero.patching import patched
 
 
 @contextlib.contextmanager
-def taken_over(trainer: Any) -> Iterator[None]:
+def extended_callbacks(trainer: Any) -> Iterator[None]:
+    """Extend the trainer's `ModelCheckpoint`s and `EarlyStopping`s for one `fit`. Collective."""
     callbacks = lightning(trainer, "callbacks")
     with contextlib.ExitStack() as stack:
         for callback in trainer.callbacks:
@@ -43,7 +44,7 @@ def taken_over(trainer: Any) -> Iterator[None]:
 
 
 def origin(trainer: Any, path: str) -> dict[str, Any]:
-    """What the checkpoint that is about to be saved to `path` must say, for a resumed run to know it as its own."""
+    """Return what the checkpoint to be saved at `path` must say, for a resumed run to know it as its own."""
     entries: dict[str, Any] = {}
     for saver in _savers(trainer):
         entries |= saver.describe_origin(trainer, path)
@@ -55,7 +56,7 @@ def _savers(trainer: Any) -> list["Saver"]:
 
 
 def _search_disk(trainer: Any, savers: list["Saver"]) -> list[dict[str, Any]]:
-    """Collective: each saver's attributes for this run, as rank 0 finds them."""
+    """Return each saver's attributes for this run, from the checkpoints that rank 0 finds. Collective."""
     strategy, found = trainer.strategy, []
     request, strategy.requested_checkpoint = strategy.requested_checkpoint, ""
     with strategy.group.together("finding the run's checkpoints", error_type=CheckpointError):
@@ -77,7 +78,7 @@ def _search_disk(trainer: Any, savers: list["Saver"]) -> list[dict[str, Any]]:
 
 
 def _last_paths(saver: "Saver", trainer: Any) -> set[str]:
-    """A bad folder is refused now, and not hours later at the first save."""
+    """Return the saver's `last` checkpoints. A bad folder is refused now, and not hours later at the first save."""
     if not is_url(folder := str(saver.dirpath)):
         refuse_flattened_url(folder)
         return saver.find_last_paths(trainer)
@@ -86,7 +87,10 @@ def _last_paths(saver: "Saver", trainer: Any) -> set[str]:
 
 
 class Saver(private.SaverHooks):
-    """Lightning calls a module's hook after the callbacks'. Saving waits for it, or a resumed run would miss it."""
+    """A `ModelCheckpoint` that decides alike on all ranks, and keeps `save_top_k` true across resumes.
+
+    Lightning calls a module's hook after the callbacks'. Saving waits for it, or a resumed run would miss it.
+    """
 
     _top_k: TopK
     _note: RunNote
@@ -94,6 +98,7 @@ class Saver(private.SaverHooks):
     _linked: set[str]  # Those that a link leads to, which must stay until it has moved.
 
     def adopt_resumed_link(self, trainer: Any) -> None:
+        """Take the link that leads to the resumed checkpoint for this run's `last` one. Collective."""
         if self.save_last == "link" and trainer.ckpt_path and not self.last_model_path:
             # A run's first checkpoint is older than the link to it, which would be taken for another run's.
             resumed = os.path.realpath(trainer.ckpt_path)
@@ -101,7 +106,7 @@ class Saver(private.SaverHooks):
             self.last_model_path = trainer.strategy.group.meet("finding the last checkpoint", next(links, ""))[0]
 
     def spare_resumed_file(self, trainer: Any) -> None:
-        """A store can't put a directory over an ordinary `last.ckpt`, so the run goes on in `last-v1.ckpt`."""
+        """Go on in `last-v1.ckpt` if `last.ckpt` is an ordinary file on a store, which can't replace it."""
         if is_url(self.last_model_path) and _ask_rank_0(trainer, on_stores.is_file, self.last_model_path):
             self.last_model_path = ""
 
@@ -136,7 +141,7 @@ class Saver(private.SaverHooks):
             self._save_if_time_is_up(trainer, self.time_between_saves.total_seconds())
 
     def _save_if_time_is_up(self, trainer: Any, seconds: float) -> None:
-        """Lightning overlooks `train_time_interval` under manual optimization."""
+        """Save by `train_time_interval`, which Lightning overlooks under manual optimization. Collective."""
         due = self.time_last_checked is not None and time.monotonic() - self.time_last_checked >= seconds
         if not trainer.strategy.group.agree("timing a checkpoint", due) or self.skips_saving_now(trainer):
             return
@@ -152,6 +157,7 @@ class Saver(private.SaverHooks):
         return candidates | _agreed(trainer, "ModelCheckpoint's choice of a checkpoint", candidates)
 
     def rank_earlier_checkpoints(self, trainer: Any) -> None:
+        """Rank the run's checkpoints that the resumed state lacks, and remove the worst. Collective."""
         beaten = self._top_k.rank(self, step := self._top_k.run.first_step)
         self._top_k.forget(beaten, before=step)
         self._unwanted += (path for path in beaten if self._may_remove(trainer, path))
@@ -160,6 +166,7 @@ class Saver(private.SaverHooks):
 
     @contextlib.contextmanager
     def choosing_the_best(self, trainer: Any, candidates: dict[str, Tensor]) -> Iterator[None]:
+        """Include the checkpoints that were found on disk in Lightning's choice of the best. Collective."""
         if self._top_k.found and (self.monitor is None or self.monitor in candidates):
             score = math.nan if self.monitor is None else float(candidates[self.monitor])
             beaten = self._top_k.rank(self, trainer.global_step, score)
@@ -171,13 +178,14 @@ class Saver(private.SaverHooks):
             self._remove_unwanted(trainer)
 
     def describe_origin(self, trainer: Any, path: str) -> dict[str, Any]:
+        """Return this callback's part of `origin`."""
         origin = self._top_k.origin(self, path, trainer.global_step)
         if "callback" in origin and trainer.is_global_zero:
             self._note.write(self._top_k.run)
         return origin
 
     def file_exists(self, filepath: Any, trainer: Any) -> bool:
-        """A step that is done again takes its old name. A checkpoint that is still being written has its name."""
+        """Whether a name is taken, also by a save in progress. A step that is done again gets its old name back."""
         if is_url(filepath):
             exists = _ask_rank_0(trainer, on_stores.is_taken, filepath)
         else:
@@ -191,6 +199,7 @@ class Saver(private.SaverHooks):
 
     @contextlib.contextmanager
     def replacing_the_last(self, trainer: Any) -> Iterator[None]:
+        """After the block has moved the `last` checkpoint, remove those that only its link kept. Collective."""
         if not self.save_last:
             yield
             return
@@ -202,7 +211,7 @@ class Saver(private.SaverHooks):
                 self._note.remove(trainer.strategy.sharded.writer)
 
     def _may_remove(self, trainer: Any, path: str) -> bool:
-        """On a disk alone, Lightning spares the checkpoint that was resumed, and those in another run's folder."""
+        """Whether it is neither the resumed checkpoint nor in another folder. Lightning checks that only on disks."""
         if is_url(path):
             is_resumed = path == str(trainer.ckpt_path).rstrip("/")
             if is_resumed or not path.startswith(os.path.join(str(self.dirpath), "")):
@@ -223,6 +232,8 @@ class Saver(private.SaverHooks):
 
 
 class Stopper(private.StopperHooks):
+    """An `EarlyStopping` that decides alike on all ranks."""
+
     def agree_on_metric(self, trainer: Any) -> dict[str, Tensor]:
         values = trainer.callback_metrics
         own = {self.monitor: values[self.monitor]} if self.monitor in values else {}
@@ -230,12 +241,15 @@ class Stopper(private.StopperHooks):
 
 
 def _sharing_failures(trainer: Any) -> contextlib.AbstractContextManager[None]:
-    """Collective. A removal itself can't be: ranks that resumed from their own copies disagree on what to spare."""
+    """Return a context in which one rank's failure to update the files raises on all. Collective.
+
+    A removal can't be collective itself: ranks that resumed from their own copies disagree on what to spare.
+    """
     return trainer.strategy.group.together("updating ModelCheckpoint's files", error_type=CheckpointError)
 
 
 def _ask_rank_0(trainer: Any, question: Callable[[str], bool], path: str) -> bool:
-    """Collective."""
+    """Return rank 0's answer to a question about a path. Collective."""
     group = trainer.strategy.group
     with group.together("looking for a checkpoint", error_type=CheckpointError):
         answer = trainer.is_global_zero and question(path)
@@ -243,7 +257,7 @@ def _ask_rank_0(trainer: Any, question: Callable[[str], bool], path: str) -> boo
 
 
 def _agreed(trainer: Any, what: str, values: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Collective: each scalar as the lowest rank that logged it has it, or as NaN or infinite if it is so on any."""
+    """Return each scalar as the lowest rank that logged it has it, or non-finite if it is so on any. Collective."""
     if trainer.world_size == 1:
         return {}
     scalars = {
@@ -260,6 +274,7 @@ def _agreed(trainer: Any, what: str, values: Mapping[str, Any]) -> dict[str, Ten
 
 
 def _defer(trainer: Any, name: str, hook: Callable[[], None]) -> None:
+    """Run a callback's hook after the module's, in the stage and with the logging defaults that it has now."""
     stage = trainer.state.stage
 
     def run() -> None:

@@ -20,7 +20,7 @@ _SLURM_NAME = re.compile(r"hpc_ckpt_(\d+)\.ckpt")
 
 
 def is_taken(path: Any) -> bool:
-    """On a store, by a finished save or a file. On a disk, by anything."""
+    """Whether a path is in use: on a store by a finished save or a file, and on a disk by anything."""
     if not is_url(path):
         return os.path.lexists(path)
     with as_checkpoint_error("read", path):
@@ -38,14 +38,18 @@ def matching(folder: str, pattern: str) -> list[str]:
 
 
 def named_last(saver: Any, folder: str) -> list[str]:
+    """Return the paths that are named like the saver's `last` checkpoint, finished or not."""
     return matching(folder, f"{glob.escape(saver.CHECKPOINT_NAME_LAST)}*{glob.escape(saver.FILE_EXTENSION)}")
 
 
 def last_paths(saver: Any, folder: str) -> set[str]:
+    """Return the saver's finished `last` checkpoints."""
     return set(filter(is_taken, named_last(saver, folder)))
 
 
 def newest(paths: Iterable[str]) -> str | None:
+    """Return the path that was saved last, if there is any."""
+
     def saved_at(path: str) -> float:
         with as_checkpoint_error("read", path):
             file = locate(path) / MANIFEST if is_checkpoint(path) else locate(path)
@@ -56,6 +60,7 @@ def newest(paths: Iterable[str]) -> str | None:
 
 
 def newest_slurm_path(folder: str) -> str | None:
+    """Return the finished `hpc_ckpt` with the highest number, if there is any."""
     matches = {path: _SLURM_NAME.fullmatch(os.path.basename(path)) for path in matching(folder, "hpc_ckpt_*")}
     numbered = sorted(((int(match[1]), path) for path, match in matches.items() if match), reverse=True)
     return next((path for _, path in numbered if is_taken(path)), None)

@@ -32,8 +32,8 @@ WIDTH = 2
 _STOPPED = "gan_zero: stopped by a signal"
 
 
-class Listener:
-    """Stands in for Lightning's signal connector until the end of the run, as that one's handlers run collectives."""
+class SignalConnector:
+    """A signal connector that only sets flags. It replaces Lightning's, whose handlers run collectives."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._replaced = trainer, private.signal_connector(trainer)
@@ -64,12 +64,12 @@ class Listener:
             signal.signal(signal.SIGTERM, self._note_sigterm if defers else usual)
 
     def register_signal_handlers(self) -> None:
-        """Lightning calls this as training begins."""
+        """Defer SIGTERM for the rest of the run. Lightning calls this as training begins."""
         self.defer_sigterm(True)
         self._is_training = True
 
     def teardown(self) -> None:
-        """A SIGTERM that came when training was over has its usual effect now."""
+        """Put the earlier handlers back. A SIGTERM that came when training was over has its usual effect now."""
         for number, handler in self._earlier.items():
             if handler is not None:  # Else it was set outside Python, and can't be set again.
                 signal.signal(number, handler)
@@ -97,34 +97,35 @@ class Listener:
                 self._is_noting = False
 
 
-def listen(trainer: Any) -> None:
-    """Take over the trainer's signals, sooner than Lightning would: loading a checkpoint may take minutes."""
-    if isinstance(earlier := private.signal_connector(trainer), Listener):  # A run failed while tearing down.
+def install_handlers(trainer: Any) -> None:
+    """Install the signal handlers, sooner than Lightning would: loading a checkpoint may take minutes."""
+    if isinstance(earlier := private.signal_connector(trainer), SignalConnector):  # A run failed while tearing down.
         earlier.flags = 0
         earlier.teardown()
-    private.set_signal_connector(trainer, listener := Listener(trainer))
-    listener.start()
+    private.set_signal_connector(trainer, connector := SignalConnector(trainer))
+    connector.start()
 
 
 @contextlib.contextmanager
 def waiting(trainer: Any) -> Iterator[None]:
-    """Around a barrier. Before training, SIGTERM ends a rank that waits here, since the others may never come.
+    """Let SIGTERM end a rank that waits in this block before training, since the others may never come.
 
     The first barrier follows `prepare_data`. Until its end, SIGTERM has its usual effect too.
     """
-    listener = trainer and private.signal_connector(trainer)
-    defer = listener.defer_sigterm if isinstance(listener, Listener) else lambda defers: None
+    connector = trainer and private.signal_connector(trainer)
+    defer = connector.defer_sigterm if isinstance(connector, SignalConnector) else lambda defers: None
     defer(False)
     yield
     defer(True)
 
 
 def received(trainer: Any) -> int:
+    """Return the flags of the signals that this rank has received."""
     return private.signal_connector(trainer).flags
 
 
-def obey(trainer: Any, flags: int) -> None:
-    """Collective, with the flags of all ranks: if any is set, save and leave `fit` as Lightning does on SIGTERM."""
+def stop_if_signalled(trainer: Any, flags: int) -> None:
+    """If any of the ranks' flags is set, save and leave `fit` as Lightning does on SIGTERM. Collective."""
     if not flags & (TERMINATE | REQUEUE):
         return
     _save(trainer)
@@ -140,7 +141,7 @@ def obey(trainer: Any, flags: int) -> None:
 
 
 def _save(trainer: Any) -> None:
-    """To wherever the next start will look: by itself under SLURM, or with `ckpt_path="last"`."""
+    """Save where the next start will look: by itself under SLURM, or with `ckpt_path="last"`. Collective."""
     strategy, paths = trainer.strategy, []
     callbacks = [callback for callback in trainer.checkpoint_callbacks if hasattr(callback, "save_as_last")]
     callbacks.sort(key=lambda callback: (callback.save_weights_only, not callback.save_last))
@@ -164,6 +165,7 @@ def _save(trainer: Any) -> None:
 
 
 def _requeue() -> bool:
+    """Ask SLURM to requeue this job, and return whether it did."""
     job = os.environ.get("SLURM_JOB_ID", "")
     if "SLURM_ARRAY_JOB_ID" in os.environ:
         job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
@@ -181,12 +183,15 @@ def _requeue_signal(trainer: Any) -> Any:
 
 
 def _in_main_thread() -> bool:
-    """No other may set a handler."""
+    """Whether this is the main thread, the only one that may set a handler."""
     return threading.current_thread() is threading.main_thread()
 
 
 def shield_workers(loader: Any, trainer: Any, changes: contextlib.ExitStack) -> None:
-    """SLURM and `kill -- -GROUP` signal a loader's workers too, and their death would raise before the save."""
+    """Make a loader's workers ignore the job's signals, until `changes` closes.
+
+    SLURM and `kill -- -GROUP` signal the workers too, and their death would raise before the save.
+    """
     if not getattr(loader, "num_workers", 0) or not hasattr(loader, "worker_init_fn") or trainer.state.fn != "fit":
         return
     if not isinstance(loader.worker_init_fn, _ShieldedStart):
@@ -200,6 +205,8 @@ def _unshield(reference: weakref.ref[Any]) -> None:
 
 
 class _ShieldedStart:
+    """A `worker_init_fn` that blocks signals, and then calls the one that it replaced."""
+
     def __init__(self, replaced: Callable[[int], None] | None, trainer: Any) -> None:
         self.replaced = self._start = replaced
         self._requeue_signal = _requeue_signal(trainer)
@@ -229,20 +236,20 @@ def _start_worker(start: Callable[[int], None] | None, requeue_signal: int | Non
         signal.signal(requeue_signal, signal.SIG_IGN)
     if hasattr(signal, "sigwaitinfo"):
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=_exit_when_the_rank_says_so, daemon=True).start()
+        threading.Thread(target=_exit_on_sigterm_from_rank, daemon=True).start()
     if start is not None:
         start(worker)
 
 
-def _exit_when_the_rank_says_so() -> None:
+def _exit_on_sigterm_from_rank() -> None:
     rank = multiprocessing.parent_process()
     while rank is not None and signal.sigwaitinfo([signal.SIGTERM]).si_pid != rank.pid:
         pass
     os._exit(0)
 
 
-def relay_through(launcher: Any) -> None:
-    """For a launcher whose own process is no rank. It would die of SIGTERM, or wait forever for ranks that obey it."""
+def forward_sigterm(launcher: Any) -> None:
+    """Make a launcher whose own process is no rank pass SIGTERM on, and end when its ranks have stopped."""
     launcher.launch = functools.partial(_launch, launcher)
 
 

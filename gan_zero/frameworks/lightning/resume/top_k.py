@@ -30,7 +30,10 @@ _NOTE = ".gan-zero-run"
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """A run goes on when it resumes from its last checkpoint. Resuming from a chosen one starts a branch of it."""
+    """The identity of a run, which its checkpoints record.
+
+    A run goes on when it resumes from its last checkpoint. Resuming from a chosen one starts a branch of it.
+    """
 
     name: str = dataclasses.field(default_factory=lambda: secrets.token_hex(8))
     forks: dict[str, int] = dataclasses.field(default_factory=dict)  # The runs that it comes from, and at which step.
@@ -39,6 +42,7 @@ class Run:
 
     @classmethod
     def resuming(cls, path: str, *, is_last: bool) -> "Run":
+        """Return the run that goes on, or branches off, from this checkpoint."""
         origin = _origin_of(path)
         with contextlib.suppress(LookupError, TypeError, ValueError, OverflowError):
             name, step = str(origin["run"]), int(origin["step"])
@@ -49,7 +53,7 @@ class Run:
         return cls()
 
     def has_saved(self, name: str, step: int) -> bool:
-        """Not of the checkpoint at which it branched off, since Lightning keeps a checkpoint that the user chose."""
+        """Whether that checkpoint belongs to this run. The one that it branched off does not, so it is kept."""
         return name == self.name or step < self.forks.get(name, 0)
 
 
@@ -91,13 +95,15 @@ class RunNote:
 
 
 class Found(NamedTuple):
+    """A checkpoint that was found on disk."""
+
     step: int
     score: float
 
 
 @dataclasses.dataclass
 class TopK:
-    """What one callback's own state doesn't tell it. The same on all ranks."""
+    """The checkpoints of one callback that its own state doesn't list. It is the same on all ranks."""
 
     run: Run
     found: dict[str, Found] = dataclasses.field(default_factory=dict)  # Its checkpoints that it has yet to rank.
@@ -105,6 +111,7 @@ class TopK:
 
     @classmethod
     def search(cls, run: Run, saver: Any) -> "TopK":
+        """Find the checkpoints that this run and callback saved, and note which listed ones are gone."""
         if not run.has_past or saver.save_top_k <= 0:
             return cls(run)
         found = {}
@@ -119,6 +126,7 @@ class TopK:
         return cls(run, dict(sorted(found.items(), key=lambda item: (item[1].step, item[0]))), missing)
 
     def origin(self, saver: Any, path: str, step: int) -> dict[str, Any]:
+        """Return what a new checkpoint must record for `search` to find it."""
         origin = {"run": self.run.name, "forks": self.run.forks, "step": step}
         if saver.save_top_k > 0 and path in kept_by(saver):
             score = float(saver.best_k_models.get(path, 0))  # As text, because JSON has no infinity.
@@ -145,15 +153,18 @@ class TopK:
         return [path for path in scores if path not in saver.best_k_models]
 
     def forget(self, paths: Collection[str], before: int = 0) -> None:
-        """Those paths are dealt with, and so are the checkpoints from before that step."""
+        """Stop tracking these paths, and the checkpoints from before that step."""
         self.found = {path: found for path, found in self.found.items() if path not in paths and found.step >= before}
 
 
 def kept_by(saver: Any) -> set[str]:
+    """Return the paths that a `ModelCheckpoint` keeps as its best."""
     return {saver.best_model_path} if saver.monitor is None else set(saver.best_k_models)
 
 
 def _keep(saver: Any, scores: dict[str, Any], sign: int) -> None:
+    """Make these the callback's best checkpoints. `sign` is 1 if lower scores are better."""
+
     def badness(path: str) -> float:
         return sign * float(scores[path])
 
@@ -165,7 +176,7 @@ def _keep(saver: Any, scores: dict[str, Any], sign: int) -> None:
 
 
 def _paths_like_those_of(saver: Any) -> Iterator[str]:
-    """A file name such as "{val/loss}" makes directories."""
+    """Yield the paths that the callback's file names may match. One such as "{val/loss}" makes directories."""
     for depth in range(1 + (saver.filename or "").count("/")):
         pattern = os.path.join(*["*"] * depth, f"*{glob.escape(saver.FILE_EXTENSION)}")
         if is_url(saver.dirpath):

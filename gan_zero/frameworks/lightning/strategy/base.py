@@ -16,6 +16,8 @@ else:
 
 
 class StrategyBase(DDPStrategy):
+    """The state and the accessors that the strategy's mixins use."""
+
     settings: Settings
     requested_checkpoint: Any = ""  # The `ckpt_path` of this run, before Lightning has resolved it.
     _zero: GANZero | None = None
@@ -37,7 +39,7 @@ class StrategyBase(DDPStrategy):
         return state_of(self.zero)
 
     def follow_optimizers(self) -> None:
-        """Collective, if the user has replaced the trainer's optimizers or given them other parameters."""
+        """Shard any optimizers that the user has replaced or given other parameters. Collective, if so."""
         if self._zero is None or (state := self.sharded).closed or not state.players:
             return
         if list(state.optimizers.values()) != list(self.optimizers):
@@ -46,7 +48,7 @@ class StrategyBase(DDPStrategy):
         state.follow()
 
     def _update_wrappers(self) -> None:
-        """Lightning's wrappers took their methods from the plain classes, and the user may hold one already."""
+        """Give Lightning's wrappers the methods of the sharded optimizers, in place, as the user may hold one."""
         wrappers = self._module.optimizers()
         for wrapper in wrappers if isinstance(wrappers, list) else [wrappers]:
             cls = type(wrapper)
@@ -64,6 +66,6 @@ class StrategyBase(DDPStrategy):
 
 
 def sharded_state(trainer: Any) -> ShardedState | None:
-    """`None` under Lightning's own strategies."""
+    """Return the trainer's sharded state, or `None` under Lightning's own strategies."""
     strategy = trainer.strategy
     return strategy.sharded if isinstance(strategy, StrategyBase) and strategy.is_sharded else None

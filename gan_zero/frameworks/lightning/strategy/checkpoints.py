@@ -41,7 +41,7 @@ class Checkpointing(Resuming):
         if self._module.trainer.state.fn == "fit":
             self._refuse_checkpoint_plugin()
         extend(private.checkpoint_connector(self._module.trainer), private.CheckpointHooks)  # Also for after the run.
-        signals.listen(self._module.trainer)
+        signals.install_handlers(self._module.trainer)
         super().setup_environment()
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
@@ -53,8 +53,8 @@ class Checkpointing(Resuming):
         """Also extend the loops and callbacks: at this last step of `setup`, any checkpoint is open."""
         super().setup_precision_plugin()
         if (trainer := self._module.trainer).state.fn == "fit":
-            self._changes.enter_context(loops.taken_over(trainer, self._position))
-            self._changes.enter_context(monitors.taken_over(trainer))
+            self._changes.enter_context(loops.extended_loops(trainer, self._position))
+            self._changes.enter_context(monitors.extended_callbacks(trainer))
 
     def process_dataloader(self, dataloader: object) -> object:
         signals.shield_workers(dataloader, self._module.trainer, self._changes)
@@ -64,7 +64,7 @@ class Checkpointing(Resuming):
     def launcher(self) -> Any:
         launcher = super().launcher
         if launcher is not None and self._launches_from_outside:
-            signals.relay_through(launcher)
+            signals.forward_sigterm(launcher)
         return launcher
 
     @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Lightning does not know the `deepspeed` launcher, and would take each of its nodes for the first."""
+"""Support for the `deepspeed` launcher. Lightning does not know it, and would take each of its nodes for the first."""
 
 import importlib
 import os
@@ -8,7 +8,7 @@ _VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "CROSS_RANK", "CROSS_SIZE", "L
 
 
 def environment_under_deepspeed(environment: Any) -> Any:
-    """torchrun's cluster environment in place of one of Lightning's own, if that launcher has started this process.
+    """Return torchrun's cluster environment in place of Lightning's, if that launcher started this process.
 
     It sets the same variables but for the node's number, and Lightning then checks `devices` and `num_nodes` by them.
     """

@@ -14,13 +14,15 @@ _LATEST_REPORT = 16  # Iterations after the first update, for a player that star
 
 
 class Reporting(StrategyBase):
+    """Prints the memory report once every player has stepped, and adds advice to an error."""
+
     _report_within: int | None = None  # None once the report is out, or if none is wanted.
 
     def setup_environment(self) -> None:
         with launch.ignoring_earlier_attempts():
             super().setup_environment()
         if self.world_size > 1:
-            self.group.connect()  # From now on a rank that fails, as in the `setup` hook, leaves word of why.
+            self.group.connect()  # From now on a rank that fails, as in the `setup` hook, tells the others why.
 
     def on_train_start(self) -> None:
         super().on_train_start()

@@ -67,7 +67,7 @@ class Strategy(Reporting, Checkpointing):
         self._launches_from_outside = start_method != "popen"
 
     def __repr__(self) -> str:
-        """The other namespace's `Trainer` quotes this when it refuses the strategy, and explains nothing itself."""
+        """Name the namespace too. The other namespace's `Trainer` quotes this when it refuses the strategy."""
         return f"<GANZeroStrategy(stage={self.settings.stage}), {usage_note(self)}>"
 
     @classmethod
@@ -111,6 +111,7 @@ class Strategy(Reporting, Checkpointing):
             yield
 
     def setup(self, trainer: Any) -> None:
+        """Build the optimizers and the `GANZero`, and finish any load that the run began with. Collective."""
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
         fitting = trainer.state.fn == "fit"
@@ -205,6 +206,7 @@ class Strategy(Reporting, Checkpointing):
         return result
 
     def _require_even(self, batches: list[float]) -> None:
+        """At stage 3, raise unless all ranks have equally many batches to evaluate. Collective."""
         if self.settings.stage == 3:
             counts = self.group.collect("starting to evaluate", batches)
             if any(count != counts[0] for count in counts):
@@ -214,7 +216,7 @@ class Strategy(Reporting, Checkpointing):
                 )
 
     def _share_buffers(self) -> None:
-        """Lightning's DDP broadcasts rank 0's buffers before each step, under automatic optimization only."""
+        """Broadcast rank 0's buffers, as Lightning's DDP does before each step of automatic optimization."""
         if self._module.automatic_optimization and self._module.trainer.state.fn == "fit":
             with torch.no_grad():
                 collectives.broadcast(self.group, self._module.buffers())

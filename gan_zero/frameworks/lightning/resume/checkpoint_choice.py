@@ -1,8 +1,8 @@
-"""Where Lightning looks for a checkpoint by itself, it passes over a path that leads nowhere, and starts from step 0.
-On an object store, it passes over good checkpoints too.
+"""Checking the places where Lightning looks for a checkpoint by itself.
 
-It looks before it calls any hook of a strategy or a callback, so the method is wrapped. The wrapper acts only under
-`GANZeroStrategy`.
+Lightning passes over a broken link or an unreachable folder, and starts from step 0. On an object store, it passes over
+good checkpoints too. It looks before it calls any hook of a strategy or a callback, so the method is wrapped. The
+wrapper acts only under `GANZeroStrategy`.
 """
 
 import contextlib
@@ -21,11 +21,13 @@ from gan_zero.frameworks.lightning.resume import on_stores
 from gan_zero.frameworks.lightning.strategy.base import StrategyBase
 
 
-def refuse_dead_ends(package: str) -> None:
+def check_checkpoint_choice(package: str) -> None:
+    """Wrap this package's resolving of `ckpt_path`."""
     private.wrap_checkpoint_choice(package, _choose)
 
 
 def _choose(choose: Callable[[Any], Any], trainer: Any, request: Any) -> Any:
+    """Resolve a `ckpt_path` by Lightning's `choose`, after checking the places that it will search."""
     if not isinstance(trainer.strategy, StrategyBase):
         return choose(request)
     trainer.strategy.requested_checkpoint = request
@@ -46,6 +48,7 @@ def _choose(choose: Callable[[Any], Any], trainer: Any, request: Any) -> Any:
 
 
 def _choose_last(trainer: Any) -> str | None:
+    """Return the newest `last` checkpoint, where some may be on an object store."""
     paths = set(filter(on_stores.is_taken, _on_exception(trainer)))
     for saver, folder in _savers(trainer):
         paths |= on_stores.last_paths(saver, folder)
@@ -59,6 +62,7 @@ def _choose_last(trainer: Any) -> str | None:
 
 
 def _places_of_the_last(trainer: Any) -> Iterator[str]:
+    """Yield each path that `ckpt_path="last"` may lead to."""
     yield from _on_exception(trainer)
     for saver, folder in _savers(trainer):
         yield folder
@@ -76,6 +80,6 @@ def _on_exception(trainer: Any) -> list[str]:
 
 
 def _savers(trainer: Any) -> list[tuple[Any, str]]:
-    """Each with its folder."""
+    """Return each `ModelCheckpoint` with its folder."""
     kind = lightning(trainer, "callbacks").ModelCheckpoint
     return [(each, private.checkpoint_folder(each, trainer)) for each in trainer.callbacks if isinstance(each, kind)]
