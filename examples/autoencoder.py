@@ -26,6 +26,8 @@ def mlp(inputs: int, outputs: int, width: int = 256) -> nn.Sequential:
 
 
 class Autoencoder(GANZeroModule):
+    """An autoencoder and its discriminator, with a loss for each."""
+
     players = ("autoencoder", "discriminator")
 
     def __init__(self, discriminator_start: int, latent: int = 12) -> None:

@@ -5,7 +5,7 @@ import importlib.util
 from typing import Any
 
 _ON_LIGHTNING = ("EMA", "FabricStrategy", "GANZeroModule", "GANZeroStrategy")
-_HOMES = {
+_MODULES = {
     "Accelerator": "gan_zero.frameworks.accelerate.accelerator",
     "CheckpointError": "gan_zero.checkpoint",
     "CollectiveError": "gan_zero.comm.errors",
@@ -24,7 +24,7 @@ _HOMES = {
 _UNAVAILABLE = {
     name: extra for name, extra in {"Accelerator": "accelerate"}.items() if not importlib.util.find_spec(extra)
 }
-NAMES = sorted({*_ON_LIGHTNING, *_HOMES} - _UNAVAILABLE.keys())
+NAMES = sorted({*_ON_LIGHTNING, *_MODULES} - _UNAVAILABLE.keys())
 
 
 def load(package: str, name: str, lightning_classes: str) -> Any:
@@ -33,6 +33,6 @@ def load(package: str, name: str, lightning_classes: str) -> Any:
         raise ImportError(f"`{package}.{name}` needs {extra}. Run `pip install {extra}`.")
     if name not in NAMES:
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
-    found = getattr(importlib.import_module(_HOMES.get(name, lightning_classes)), name)
+    found = getattr(importlib.import_module(_MODULES.get(name, lightning_classes)), name)
     found.__module__ = package if name in _ON_LIGHTNING else "gan_zero"  # A pickle then names this path.
     return found

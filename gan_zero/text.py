@@ -7,6 +7,7 @@ _WIDEST_COLUMN = 200  # A longer cell sticks out, instead of widening every row.
 
 
 def readable_size(count: float) -> str:
+    """Return a number of bytes as text, such as "1.5 GB"."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= scale * 0.99995:
             return f"{count / scale:.1f} {unit}"
@@ -33,7 +34,7 @@ def align(rows: Sequence[Sequence[str]], left: int | None = None) -> list[str]:
 
 
 def _width(text: str) -> int:
-    """In a terminal's columns."""
+    """Return how many columns of a terminal the text takes."""
     if text.isascii():
         return len(text)
     return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)

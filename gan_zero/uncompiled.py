@@ -15,11 +15,13 @@ _T = TypeVar("_T")
 
 
 def uncompiled(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """It runs eagerly, and so does all that it calls, unless that was itself passed through `torch.compile`."""
+    """Make a function run eagerly, with all that it calls, except what was itself passed through `torch.compile`."""
     return cast(Callable[_P, _T], torch.compiler.disable(function))
 
 
 class UncompiledContext(contextlib.ContextDecorator, Generic[_T]):
+    """A context manager and decorator that is entered and left eagerly."""
+
     def __init__(self, make: Callable[[], contextlib.AbstractContextManager[_T]]) -> None:
         self._make = make
         self._open: list[contextlib.AbstractContextManager[_T]] = []  # As a decorator, it is entered for each call.

@@ -19,6 +19,8 @@ from gan_zero import EMA, CheckpointError, GANZeroStrategy, load_metadata
 
 
 def at_least(least: float) -> Callable[[str], float]:
+    """Return an argparse type for numbers with this lower limit."""
+
     def number(text: str) -> float:
         if not least <= (value := type(least)(text)) < math.inf:
             raise argparse.ArgumentTypeError(f"give a number from {least} up, not {text}")
@@ -103,7 +105,7 @@ def build(args: argparse.Namespace) -> tuple[Trainer, Distillation, Batches]:
 
 
 def check_same_run(checkpoint: Path, module: Distillation) -> None:
-    """gan_zero itself checks that the teacher's weights are the same."""
+    """Raise if the checkpoint is from a run with other settings. gan_zero itself checks the teacher's weights."""
     saved = load_metadata(checkpoint)["hyper_parameters"]
     for name in ("lora", "timestep", "lr"):
         if saved[name] != module.hparams[name]:
@@ -111,7 +113,7 @@ def check_same_run(checkpoint: Path, module: Distillation) -> None:
 
 
 def save_and_stop(*_: object) -> None:
-    """gan_zero saves on SIGTERM. A second Ctrl-C stops at once."""
+    """Turn Ctrl-C into SIGTERM, on which gan_zero saves and stops. A second Ctrl-C stops at once."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.raise_signal(signal.SIGTERM)
 

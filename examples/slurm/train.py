@@ -21,6 +21,8 @@ def network(inputs: int, width: int, outputs: int) -> nn.Module:
 
 
 class RingGAN(GANZeroModule):
+    """A generator of points on a ring, and its discriminator."""
+
     def __init__(self, width: int = 256) -> None:
         super().__init__()
         self.generator, self.discriminator = network(LATENT, width, 2), network(2, width, 1)

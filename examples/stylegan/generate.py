@@ -77,6 +77,7 @@ def mixing_grid(
 
 
 def render_projection(args: argparse.Namespace, generator: Generator) -> list[Path]:
+    """Save an image for each latent of a projection, and return the paths."""
     projection = load_projection(args.projected_w, generator)
     paths = [args.outdir / f"proj{index:02d}.png" for index in range(len(projection.ws))]
     if not args.overwrite:
@@ -89,6 +90,7 @@ def render_projection(args: argparse.Namespace, generator: Generator) -> list[Pa
 
 
 def render_seeds(args: argparse.Namespace, generator: Generator) -> list[Path]:
+    """Save the images, the mixing grid or the video of the seeds, and return the paths."""
     seeds = list(dict.fromkeys(args.seeds))  # only a video comes back to a seed
     names = ["style-mixing.png"] if args.mix else [f"seed{seed:04d}.png" for seed in seeds]
     images = [args.outdir / name for name in names] if args.outdir else []

@@ -25,6 +25,7 @@ _LARGEST_DEFAULT_BATCH = 32
 
 
 def metric_names(text: str) -> list[str]:
+    """Parse a list of metrics with commas, under our names or the official ones."""
     names = [_OFFICIAL_NAMES.get(name, name) for name in map(str.strip, text.lower().split(","))]
     if unknown := [name for name in names if name not in METRICS]:
         raise argparse.ArgumentTypeError(f"{shown(unknown[0])} is not a metric; use some of {','.join(METRICS)}")
@@ -46,7 +47,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def open_reals(args: argparse.Namespace, generator: Generator) -> ImageDataset:
-    """At the generator's resolution and in its colours. A checkpoint knows its data, and a file of weights doesn't."""
+    """Open the real images.
+
+    At the generator's resolution and in its colours. A checkpoint knows its data, and a file of weights doesn't.
+    """
     trained = generator.architecture
     data, labels = (trained.data, trained.labels) if isinstance(trained, Config) else (None, "file")
     if not (data := args.data or data):
@@ -64,6 +68,7 @@ def open_reals(args: argparse.Namespace, generator: Generator) -> ImageDataset:
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
+    """Return the scores that were asked for, and how they were measured."""
     device = one_device(cpu=args.cpu)
     generator = load_generator(args.network).to(device)
     dataset, samples = open_reals(args, generator), args.fid_samples or STANDARD_SAMPLES

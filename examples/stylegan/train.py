@@ -91,6 +91,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def load_fid(args: argparse.Namespace, plan: Plan, hardware: Hardware) -> "FID":
+    """Load the feature network, and return the FID that the run measures at each snapshot."""
     from stylegan2.features import STANDARD_SAMPLES, features_name, load_features
     from stylegan2.fid import FID
 

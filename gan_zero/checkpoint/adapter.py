@@ -30,6 +30,7 @@ class Adapter(TypedDict):
 def export_from_checkpoint(
     reader: Reader, folder: PathLike, name: str, *, submodule: str | None, ema: bool | str, overwrite: bool
 ) -> None:
+    """Write the adapter of this name from a checkpoint into `folder`."""
     model = reader.state("model")
     adapter = choose_adapter(model.get("adapters", []), name, submodule, str(reader.path))
     renamed = {own: key for key, own in model.get("renamed", {}).items()}
@@ -45,6 +46,7 @@ def export_from_checkpoint(
 
 
 def choose_adapter(adapters: Sequence[Adapter], name: str, submodule: str | None, source: str) -> Adapter:
+    """Return the one adapter of this name inside `submodule`, or raise an error that lists the choices."""
     prefix = f"{submodule}." if submodule else ""
     fitting = [each for each in adapters if each["name"] == name and f"{each['network']}.".startswith(prefix)]
     if len(fitting) == 1:
@@ -56,6 +58,7 @@ def choose_adapter(adapters: Sequence[Adapter], name: str, submodule: str | None
 
 
 def write_adapter(adapter: Adapter, tensors: Mapping[str, Tensor], folder: PathLike, *, overwrite: bool) -> None:
+    """Write peft's config and weights into `folder`, and diffusers' file if the network is of diffusers."""
     try:
         import safetensors.torch
     except ImportError:

@@ -16,7 +16,7 @@ _log = logging.getLogger(__name__)
 
 
 class BackgroundSave:
-    """The thread is not a daemon, so the interpreter finishes the save before it exits."""
+    """One save on a thread of its own. It is not a daemon, so the interpreter finishes the save before it exits."""
 
     unreported: ClassVar[list["BackgroundSave"]] = []
 
@@ -49,11 +49,13 @@ class BackgroundSave:
 
     @classmethod
     def join_all(cls) -> None:
+        """Wait for every save of this process."""
         for save in list(cls.unreported):
             save.join()
 
     @classmethod
     def exit_if_any_failed(cls) -> None:
+        """Wait for every save, and end the process with status 1 if one failed and nobody was told."""
         cls.join_all()
         if failures := [save.describe() for save in cls.unreported if save.error is not None]:
             try:
@@ -75,6 +77,7 @@ class BackgroundSave:
             _log.error("%s", self.describe())  # The next save may be hours away.
 
     def describe(self) -> str:
+        """Return the message for a save that has failed."""
         return f"The background save to {self._name} failed. {self.error}"
 
 

@@ -51,6 +51,7 @@ def raise_if_lost(path: PathLike) -> None:
 
 
 def remove(path: PathLike) -> None:
+    """Delete a checkpoint, a file or a link. Other files in a checkpoint's directory are kept."""
     path = local_path(path)
     # Another job may be removing it too.
     with as_checkpoint_error("remove", path), contextlib.suppress(FileNotFoundError):
@@ -100,7 +101,7 @@ def link(target: Path, path: Path) -> None:
 
 
 def swap_in(new: Path, path: Path) -> None:
-    """`rename` can't put a directory over a file or a link, nor the reverse."""
+    """Rename `new` to `path`, and delete what was there. `rename` can't put a directory over a file or a link."""
     if _exchange(new, path):
         sync_directory(path.parent)
         leftovers.delete(new)

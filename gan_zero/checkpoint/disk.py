@@ -48,7 +48,7 @@ class DiskFiles:
 
 @dataclasses.dataclass
 class DiskSave:
-    """Rank 0 creates it, and commits or abandons it.
+    """One save to a disk. Rank 0 creates it, and commits or abandons it.
 
     A directory that exists gets a fresh shard directory and then a new manifest. Anything else is built under a
     temporary name and renamed, so that `path` never names half a checkpoint.
@@ -65,6 +65,7 @@ class DiskSave:
 
     @classmethod
     def create(cls, path: Path) -> "DiskSave":
+        """Make the new shard directory, after deleting what killed saves have left at `path`."""
         with as_checkpoint_error("create", path):
             refuse_flattened_url(path)
             revalidate(path / MANIFEST)
@@ -112,7 +113,7 @@ class DiskSave:
                     sync_directory(root)
             else:
                 self._move_into_place(root)
-        self._clear_up()
+        self._clean_up()
 
     def abandon(self) -> None:
         """Delete what a failed save wrote, unless it did become the checkpoint."""
@@ -133,7 +134,8 @@ class DiskSave:
                 os.rename(root, self.path)  # Fails if there is a directory with anything in it.
                 sync_directory(self.path.parent)
 
-    def _clear_up(self) -> None:
+    def _clean_up(self) -> None:
+        """Delete the replaced shards and those of earlier saves, but not those of a save that began later."""
         for temporary in self._earlier_temporaries:
             leftovers.discard_temporary(temporary, self.path)
         with contextlib.suppress(OSError):
@@ -143,6 +145,8 @@ class DiskSave:
 
 
 class Disk:
+    """The `Storage` for a `Path`."""
+
     is_checkpoint = staticmethod(directory.is_checkpoint)
     raise_if_lost = staticmethod(directory.raise_if_lost)
     remove = staticmethod(directory.remove)
@@ -187,6 +191,7 @@ class Disk:
 
 @contextlib.contextmanager
 def _as_cancelled(path: Path, *numbers: int) -> Iterator[None]:
+    """Report these error numbers as a save that another job has cancelled."""
     try:
         yield
     except OSError as error:
@@ -196,6 +201,7 @@ def _as_cancelled(path: Path, *numbers: int) -> Iterator[None]:
 
 
 def _refuse_foreign(path: Path) -> None:
+    """Raise if a save to `path` would replace something that is neither a checkpoint nor a plain file."""
     try:
         mode = path.stat().st_mode
     except OSError:

@@ -17,7 +17,7 @@ class ReplacedError(CheckpointError):
 
 @contextlib.contextmanager
 def as_checkpoint_error(action: str, path: object) -> Iterator[None]:
-    """Put the path into the operating system's errors, which leave it out for `write` and `fsync`."""
+    """Raise the block's `OSError` as a `CheckpointError` with the path, which `write` and `fsync` leave out."""
     try:
         yield
     except CheckpointError:
@@ -29,6 +29,7 @@ def as_checkpoint_error(action: str, path: object) -> Iterator[None]:
 
 
 def cancelled_save(path: object) -> CheckpointError:
+    """Return the error for a save that another job has cancelled."""
     return CheckpointError(
         f"Another job saved to {path}, or removed it, during this save, so this save was cancelled. Stop one of the "
         "two jobs, or give each its own directory."
@@ -36,8 +37,10 @@ def cancelled_save(path: object) -> CheckpointError:
 
 
 def foreign_manifest(path: object) -> CheckpointError:
+    """Return the error for a manifest.json that another program wrote."""
     return CheckpointError(f"Saving would overwrite {path}, which is not ours. Save to another path.")
 
 
 def not_removed(path: object) -> CheckpointError:
+    """Return the error for removing a directory that is no checkpoint."""
     return CheckpointError(f"{path} is not a checkpoint, so it was not removed. Delete it yourself if need be.")

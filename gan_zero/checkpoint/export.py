@@ -52,7 +52,7 @@ def export(
 
 
 def _stream_safetensors(reader: Reader, selection: Selection, file: ChecksummedFile, progress: bool) -> None:
-    """A tied parameter is written under each of its names, so that a strict `load_state_dict` takes the file."""
+    """Write the selected tensors block by block. A tied one goes under each of its names, for a strict load."""
     infos = {name: reader.tensors[key] for name, key in selection.sources.items()}
     if "__metadata__" in infos:
         raise CheckpointError('safetensors keeps the name "__metadata__" for itself. Export to .pt instead.')
@@ -79,6 +79,7 @@ def _stream_safetensors(reader: Reader, selection: Selection, file: ChecksummedF
 
 
 def _torch_save(value: Any, file: ChecksummedFile, progress: bool) -> None:
+    """Write `value` as `torch.save` does, and raise the file's own error if a write fails."""
     failures: list[OSError] = []
 
     class Sink:

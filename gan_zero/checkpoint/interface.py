@@ -53,7 +53,7 @@ class Save(Protocol):
         """Raise if another job has cancelled this save."""
 
     def creating(self) -> contextlib.AbstractContextManager[Create]:
-        """A way to make files in `shards`. They are durable when the block ends."""
+        """Return a context that gives a function to make files in `shards`. They are durable when it ends."""
 
     def commit(self, manifest: Manifest) -> None:
         """Make the checkpoint current in one step, then delete what it replaces."""
@@ -64,7 +64,7 @@ class Save(Protocol):
 
 @contextlib.contextmanager
 def noticing_other_jobs(save: Save) -> Iterator[None]:
-    """To a cancelled save, it looks as if its files had vanished."""
+    """Report an `OSError` as a cancellation if the save was cancelled, since its files have then vanished."""
     try:
         yield
     except OSError:
@@ -73,30 +73,34 @@ def noticing_other_jobs(save: Save) -> Iterator[None]:
 
 
 class Storage(Protocol):
-    """Each path is of the storage's own kind."""
+    """The operations on checkpoints in one kind of place. Each path is of that kind: a `Path` or a `Url`."""
 
-    def is_checkpoint(self, path: Any) -> bool: ...
+    def is_checkpoint(self, path: Any) -> bool:
+        """Return whether a save was committed to `path`."""
 
     def raise_if_lost(self, path: Any) -> None:
         """Raise if there is nothing at `path`, but there are signs that there should be."""
 
     def resolve(self, path: Any) -> Location:
-        """With links followed."""
+        """Return the path with its links followed."""
 
-    def files(self, shards: Any, chunk_bytes: int, world_size: int) -> Files: ...
+    def files(self, shards: Any, chunk_bytes: int, world_size: int) -> Files:
+        """Return a reader of the files in a shard directory."""
 
     def begin(self, path: Any) -> Save:
-        """On rank 0."""
+        """Start a save to `path`. Call it on rank 0."""
 
     def join(self, path: Any, shards: Any) -> Save:
-        """On the other ranks."""
+        """Return another rank's view of the save that rank 0 has begun."""
 
     def atomic_file(self, path: Any, overwrite: bool) -> contextlib.AbstractContextManager[ChecksummedFile]:
-        """One ordinary file, which appears whole or not at all."""
+        """Return a context that writes one ordinary file, which appears whole or not at all."""
 
-    def remove(self, path: Any) -> None: ...
+    def remove(self, path: Any) -> None:
+        """Delete a checkpoint, a file or a link, if it exists."""
 
-    def link(self, target: Any, path: Any) -> None: ...
+    def link(self, target: Any, path: Any) -> None:
+        """Make `path` a link to the checkpoint at `target`."""
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        """For calls that wait for the storage, which may take several at once."""
+        """Apply a function that waits for the storage to each item, several at once if the storage allows."""

@@ -5,22 +5,22 @@ from urllib.parse import unquote
 
 
 def weight_key(name: str) -> str:
-    """A parameter, under the first of its names."""
+    """Return the key of a parameter. A tied one is kept under the first of its names."""
     return f"weights/{name}"
 
 
 def buffer_key(rank: int, name: str) -> str:
-    """One rank's copy of a state-dict tensor that is not a parameter."""
+    """Return the key of one rank's copy of a state-dict tensor that is not a parameter."""
     return f"buffers/{rank}/{name}"
 
 
 def optimizer_key(name: str, slot: str) -> str:
-    """Per-element optimizer state of a parameter, such as the slot `exp_avg`."""
+    """Return the key of a parameter's elementwise optimizer state, such as the slot `exp_avg`."""
     return f"optimizer/{_escape(slot)}/{name}"
 
 
 def ema_key(label: str, name: str) -> str:
-    """A tensor of the average that follows the submodule at `label`; `name` is from the root module."""
+    """Return the key of a tensor in the average of the submodule at `label`. `name` is from the root module."""
     return f"ema/{_escape(label)}/{name}"
 
 

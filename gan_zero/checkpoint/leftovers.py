@@ -56,7 +56,7 @@ def sweep_temporaries(path: Path) -> list[Path]:
 
 
 def discard_temporary(temporary: Path, path: Path) -> None:
-    """Under its own name, it could become a checkpoint while half deleted."""
+    """Delete a temporary. It is renamed first, or its owner could commit it while it is half deleted."""
     with contextlib.suppress(OSError):
         os.rename(temporary, trash := temporary_beside(path))
         delete(trash)
@@ -66,11 +66,15 @@ def discard_temporary(temporary: Path, path: Path) -> None:
 
 
 def pending_manifest(shards: Path) -> Path:
+    """Return the file that a save renames to the manifest, to commit these shards."""
     return shards.with_name(shards.name + _PENDING)
 
 
 def create_shards(root: Path) -> Path:
-    """The pending manifest comes first, and is never made again. So shards without one can't be committed any more."""
+    """Make a new shard directory in `root`.
+
+    Its pending manifest comes first and is never made again, so shards without one can't be committed.
+    """
     shards = root / f"shards-{secrets.token_hex(8)}"
     pending_manifest(shards).write_text(_this_process())
     shards.mkdir()
@@ -78,6 +82,7 @@ def create_shards(root: Path) -> Path:
 
 
 def belongs_to_shards(name: str) -> bool:
+    """Return whether this is the name of a shard directory or of its pending manifest."""
     return SHARD_DIRECTORY.fullmatch(name.removesuffix(_PENDING)) is not None
 
 
@@ -87,6 +92,7 @@ def find_shards(root: Path) -> set[Path]:
 
 
 def is_being_written(shards: Path) -> bool:
+    """Return whether these shards can still be committed, by a process that seems to be running."""
     pending = pending_manifest(shards)
     try:
         with pending.open(errors="replace") as file:
@@ -106,7 +112,7 @@ def revoke(shards: Path) -> bool:
 
 
 def discard_shards(root: Path, candidates: Iterable[Path]) -> None:
-    """Delete those that are not the checkpoint. Best effort, like `delete`."""
+    """Cancel the saves of these shard directories, and delete all but the checkpoint's own. Errors are ignored."""
     with contextlib.suppress(OSError):
         finished = []
         for shards in candidates:
@@ -123,7 +129,7 @@ def discard_shards(root: Path, candidates: Iterable[Path]) -> None:
 
 
 def delete(path: Path) -> None:
-    """Best effort: what stays is harmless, and a later save tries again."""
+    """Delete a file or a directory. Errors are ignored: what stays is harmless, and a later save tries again."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path, ignore_errors=True)
     else:
@@ -136,6 +142,7 @@ def _this_process() -> str:
 
 
 def _is_abandoned(owner: str, path: Path, seconds: float) -> bool:
+    """Return whether the owner was a process of this host that has ended, or has not written for `seconds`."""
     match = _OWNER.fullmatch(owner)
     if match and match["host"] == short_hash(socket.gethostname()) and not psutil.pid_exists(int(match["pid"])):
         return True
@@ -147,4 +154,5 @@ def _is_abandoned(owner: str, path: Path, seconds: float) -> bool:
 
 
 def short_hash(text: str) -> str:
+    """Return eight hexadecimal digits that stand for a name in the name of a file."""
     return xxhash.xxh32_hexdigest(os.fsencode(text))

@@ -39,6 +39,8 @@ _REASON_CHARACTERS = 500
 
 
 class TensorInfo(NamedTuple):
+    """The shape and dtype of a whole tensor."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -61,6 +63,8 @@ class Fragment(NamedTuple):
 
 
 class FileInfo(NamedTuple):
+    """A file's size in bytes, and the checksums of its chunks."""
+
     size: int
     checksums: list[str]  # One for each chunk.
 
@@ -81,6 +85,7 @@ class Manifest:
     fragments: dict[str, list[Fragment]] = dataclasses.field(default_factory=dict)
 
     def add_tensor(self, key: str, info: TensorInfo) -> None:
+        """Enter a tensor, or raise if it is there with another shape or dtype."""
         known = self.tensors.setdefault(key, info)
         if known != info:
             raise CheckpointError(
@@ -117,6 +122,7 @@ class Manifest:
         return next(filter(None, map(self._find_tiling_fault, self.tensors)), None) or self._find_shared_bytes()
 
     def _find_tiling_fault(self, key: str) -> str | None:
+        """Say why a tensor's fragments don't cover it exactly once, if they don't."""
         info, covered = self.tensors[key], 0
         if fault := find_tensor_fault(key, info):
             return fault
@@ -136,7 +142,7 @@ class Manifest:
         return f'elements {covered} to {total} of "{key}" are missing' if covered < total else None
 
     def _find_shared_bytes(self) -> str | None:
-        """Without any, the tensors are no larger than the files, so a small checkpoint can't ask for much memory."""
+        """Say which fragments overlap in a file, if any. Overlaps would let a small file ask for much memory."""
         spans = collections.defaultdict(list)
         for key, info in self.tensors.items():
             width = info.dtype.itemsize
@@ -149,6 +155,7 @@ class Manifest:
         return None
 
     def encode(self) -> bytes:
+        """Return the contents of manifest.json, with its checksum."""
         body = {
             "format": FORMAT,
             "version": self.version,
@@ -175,6 +182,7 @@ class Manifest:
 
     @classmethod
     def read(cls, path: Location) -> "Manifest":
+        """Read a manifest and check its checksum. `find_fault` checks what it says."""
         try:
             body = _read_json(path)
             if not isinstance(body, dict) or body.get("format") != FORMAT:
@@ -232,7 +240,7 @@ def find_tensor_fault(key: str, info: TensorInfo) -> str | None:
 
 
 def read_head(path: Location) -> dict[str, Any]:
-    """The entries that a save writes first, unchecked, at a cost that doesn't grow with the checkpoint; else `{}`."""
+    """Return the manifest's first entries, unchecked, or `{}`. The cost doesn't grow with the checkpoint."""
     try:
         if not path.is_file():
             return {}
@@ -258,6 +266,7 @@ def names_the_format(path: Location) -> bool:
 
 
 def read_start(path: Location, size: int) -> bytes:
+    """Return the first `size` bytes of a file."""
     with _open(path, size) as file:
         return file.read(size)
 
@@ -272,12 +281,13 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def damaged(path: Location, reason: str) -> CheckpointError:
+    """Return the error for a file whose contents are wrong."""
     reason = printable(reason, _REASON_CHARACTERS)  # It may quote anything that is in the file.
     return CheckpointError(f"{path} is damaged: {reason}. Restore it from a copy, or use an earlier checkpoint.")
 
 
 def _open(path: Location, most: int) -> BinaryIO:
-    """From a store in one request, since a save may replace the file between two. An empty one has no range to get."""
+    """Open a file, to read at most `most` bytes. A store gets one request, since a save may replace it between two."""
     if isinstance(path, Url):
         return io.BytesIO(path.read(0, most) if path.stat().st_size else b"")
     return path.open("rb")

@@ -30,6 +30,8 @@ _MARKER_BYTES = 2**13
 
 
 class Marker(NamedTuple):
+    """A small file beside a checkpoint, which says that the save of one shard directory is under way."""
+
     target: str  # The hash of the checkpoint's name.
     shards: str
     state: str
@@ -39,27 +41,33 @@ class Marker(NamedTuple):
         return cls(leftovers.short_hash(path.name), shards, state)
 
     def beside(self, path: Url) -> Url:
+        """Return the marker's own path, in the directory of `path`."""
         return path.parent / f".gan-zero-{self.target}-{self.shards}.{self.state}"
 
     def is_for(self, path: Url) -> bool:
         return self.target == leftovers.short_hash(path.name)
 
     def put(self, path: Url) -> "Marker":
+        """Write the marker, and return it."""
         self.beside(path).write_bytes(json.dumps(path.name).encode())
         return self
 
 
 def mark(path: Url) -> Marker:
-    """Comes before any change to `path`, so that a later save finds what a kill leaves."""
+    """Write a new pending marker.
+
+    It comes before any change to `path`, so that a later save finds what a kill leaves.
+    """
     return Marker.of(path, f"shards-{secrets.token_hex(8)}").put(path)
 
 
 def find_markers(path: Url) -> list[Marker]:
-    """Of all checkpoints in the directory of `path`."""
+    """Return the markers of all checkpoints in the directory of `path`."""
     return [Marker(*match.groups()) for match in map(_MARKER.fullmatch, path.parent.sizes()) if match]
 
 
 def find_shards(path: Url) -> set[str]:
+    """Return the names of the shard directories in `path`."""
     return set(filter(SHARD_DIRECTORY.fullmatch, path.sizes()))
 
 
@@ -70,7 +78,7 @@ def cancel(path: Url, markers: Iterable[Marker]) -> None:
             marker.beside(path).unlink()
 
 
-def clear_up(path: Url, own: Marker) -> None:
+def clean_up(path: Url, own: Marker) -> None:
     """Delete the shards that no save can commit, and then the caller's marker, whose own save is over."""
     # In this order: shards that had no marker after they were listed can't be committed after the manifest is read.
     unused = find_shards(path) - {marker.shards for marker in find_markers(path) if marker != own}
@@ -85,13 +93,13 @@ def clear_up(path: Url, own: Marker) -> None:
 
 
 def delete_shards(shards: Url) -> None:
-    """File by file, since fsspec's `rm` would read a name such as "run[1]" as a pattern."""
+    """Delete a shard directory file by file, since fsspec's `rm` would read a name such as "run[1]" as a pattern."""
     list(concurrently(shards, Url.unlink, (shards / name for name in shards.sizes())))
     shards.rmdir()
 
 
 def sweep(path: Url, markers: Iterable[Marker], own: Marker) -> None:
-    """Clear up after the saves and removals in this directory that are over, or silent for long. Best effort."""
+    """Clean up after the saves and removals in this directory that are over, or silent for long. Errors are ignored."""
     for marker in markers:
         with contextlib.suppress(OSError, ValueError):
             name = json.loads(marker.beside(path).read(0, _MARKER_BYTES))
@@ -104,11 +112,11 @@ def sweep(path: Url, markers: Iterable[Marker], own: Marker) -> None:
             if is_over:
                 sweeper = mark(other)
                 marker.beside(path).unlink()
-                clear_up(other, sweeper)
+                clean_up(other, sweeper)
 
 
 def _is_abandoned(path: Url, marker: Marker, now: Url) -> bool:
-    """`now` has just been written, so that only the store's clock matters."""
+    """Return whether a save has written nothing for long. `now` is a file just written, to read the store's clock."""
     limit = now.modified().timestamp() - leftovers.ABANDONED_SECONDS
     if marker.beside(path).modified().timestamp() > limit:
         return False

@@ -22,7 +22,9 @@ from gan_zero.checkpoint.url import ChangedError, Url
 
 @dataclasses.dataclass
 class StoreSave:
-    """A save puts its files in a fresh shard directory, and then replaces the manifest, which is one request.
+    """One save to a store.
+
+    It puts its files in a fresh shard directory, and then replaces the manifest in one request.
 
     As on a disk, a commit cancels the saves to `path` that began earlier.
     """
@@ -61,10 +63,10 @@ class StoreSave:
                 self._commit_started = False
         with contextlib.suppress(OSError):  # What stays is harmless, and a later save tries again.
             self._publishing.beside(self.path).unlink()
-            markers.clear_up(self.path, self._pending)
+            markers.clean_up(self.path, self._pending)
 
     def abandon(self) -> None:
-        """The pending marker stays, because a rank that has been given up for lost may still be uploading."""
+        """Delete the shards. The pending marker stays, because a rank that is taken for lost may still be uploading."""
         if not self._commit_started:  # A request that failed may yet have been carried out.
             with contextlib.suppress(OSError):
                 self._publishing.beside(self.path).unlink()
@@ -75,7 +77,7 @@ class StoreSave:
 
         A later save cancels this one before it writes its manifest. So either the check or the upload fails after that.
         """
-        manifest = (self.path / MANIFEST).pinned()
+        manifest = (self.path / MANIFEST).if_unchanged()
         self._publishing.put(self.path)
         self.require_pending()
         markers.cancel(self.path, self._earlier)
@@ -89,6 +91,8 @@ class StoreSave:
 
 @dataclasses.dataclass(frozen=True)
 class ObjectStore:
+    """The `Storage` for a `Url`."""
+
     _store: Url  # Any path on it.
 
     def is_checkpoint(self, path: Url) -> bool:
@@ -154,7 +158,7 @@ class ObjectStore:
                 markers.cancel(path, markers.find_markers(path))
                 own = markers.mark(path)
                 (path / MANIFEST).unlink()
-                markers.clear_up(path, own)
+                markers.clean_up(path, own)
             elif path.sizes():
                 raise not_removed(path)
         path.refresh()
@@ -167,5 +171,5 @@ class ObjectStore:
 
 
 def _has_our_manifest(path: Url) -> bool:
-    """A damaged one is known by the shards beside it."""
+    """Return whether the manifest in `path` is ours. A damaged one is known by the shards beside it."""
     return names_the_format(path / MANIFEST) or bool(markers.find_shards(path))

@@ -13,6 +13,7 @@ Location = Path | Url
 
 
 def locate(path: PathLike | Url) -> Location:
+    """Return a `Url` for a store's URL, and an absolute `Path` for anything else."""
     if isinstance(path, Url):
         return path
     return Url.parse(os.fspath(path)) if is_url(path) else local_path(path)
@@ -28,7 +29,7 @@ def local_path(path: PathLike) -> Path:
 
 
 def refuse_flattened_url(path: PathLike) -> None:
-    """A checkpoint that was meant for a store would be lost with the node."""
+    """Raise for a URL that `pathlib` has made a local path, where a checkpoint would be lost with the node."""
     for part in Path(path).parts:
         if part.endswith(":") and is_scheme(part[:-1]):
             raise CheckpointError(
@@ -38,6 +39,7 @@ def refuse_flattened_url(path: PathLike) -> None:
 
 
 def require_absent(path: Location) -> None:
+    """Raise if there is anything at `path`."""
     if path.exists() if isinstance(path, Url) else os.path.lexists(path):
         raise CheckpointError(f"{path} exists. Choose another name, or pass `--force` to overwrite it.")
 

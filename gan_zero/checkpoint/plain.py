@@ -73,12 +73,12 @@ def to_lightning(
 
 
 def has_state_dict(reader: Reader) -> bool:
-    """`on_save_checkpoint` may have deleted it."""
+    """Return whether the checkpoint has a state dict, which `on_save_checkpoint` may have deleted."""
     return not reader.state("model").get("deleted")
 
 
 def optimizer_states(reader: Reader, tensor: Callable[[str], Tensor]) -> dict[str, Any]:
-    """Lightning's entry of that name, in a dict that is empty if there is none. `tensor` gives the one under a key."""
+    """Return `{"optimizer_states": [...]}` as Lightning has it, or `{}`. `tensor` gives the tensor under a key."""
     players = reader.state("players") if "players" in reader.sections else {}
     slots = group_keys(reader.tensors, "optimizer")
     states = {name: _optimizer_state(player, slots, tensor) for name, player in players.items()}
@@ -113,6 +113,7 @@ class Selection:
 
     @classmethod
     def of(cls, reader: Reader, submodule: str | None, ema: bool | str) -> "Selection":
+        """Select the whole model or a submodule, with averages in place of live tensors as `ema` asks."""
         model = reader.state("model")
         prefix = f"{submodule}." if submodule else ""
         names = [name for name in model["keys"] if name.startswith(prefix)]
@@ -132,7 +133,7 @@ class Selection:
     def of_names(
         cls, reader: Reader, names: list[str], ema: bool | str, submodule: str | None, prefix: str = ""
     ) -> "Selection":
-        """`prefix` is taken off the names."""
+        """Select the entries of these names, and take `prefix` off them."""
         model = reader.state("model")
         aliases, extra, metadata = (model.get(entry) or {} for entry in ("aliases", "extra", "metadata"))
         first_names = {name: aliases.get(name, name) for name in names if name not in extra}
@@ -150,7 +151,7 @@ class Selection:
         )
 
     def state_dict(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
-        """Tied parameters share one tensor, as they do in `Module.state_dict`."""
+        """Build the state dict from tensors by key. Tied parameters share one, as in `Module.state_dict`."""
         state: Any = collections.OrderedDict(
             (name, tensors[self.sources[name]] if name in self.sources else self.extra[name]) for name in self.names
         )
@@ -159,6 +160,7 @@ class Selection:
 
 
 def read_tensors(reader: Reader, keys: Iterable[str], progress: bool = False) -> dict[str, Tensor]:
+    """Read whole tensors onto the CPU, each key once."""
     keys = dict.fromkeys(keys)
     tensors = {}
     with byte_bar("Reading", sum(reader.tensors[key].nbytes for key in keys), progress) as bar:
@@ -169,10 +171,12 @@ def read_tensors(reader: Reader, keys: Iterable[str], progress: bool = False) ->
 
 
 def listed(names: list[str], most: int = 20) -> str:
+    """Join the first `most` names with commas, and count the rest."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def byte_bar(label: str, total: int | None, shown: bool) -> tqdm:
+    """Return a progress bar that counts bytes."""
     return tqdm(desc=label, total=total, unit="B", unit_scale=True, disable=not shown)
 
 
@@ -227,7 +231,7 @@ def _no_such_submodule(reader: Reader, submodule: str, names: list[str]) -> Chec
 
 
 def _optimizer_state(player: dict[str, Any], slots: dict[str, dict[str, str]], tensor: Callable[[str], Tensor]) -> Any:
-    """`Optimizer.state_dict`, which numbers the parameters across groups and has no entry for one never stepped."""
+    """Return a player's state as `Optimizer.state_dict` has it: by number, with no entry for one never stepped."""
     if "state_dict" in player:  # The optimizer's own code made it.
         keys = set(player["keys"])
         return torch_private.tree_map_only(

@@ -31,7 +31,7 @@ _T = TypeVar("_T")
 
 
 def again_if_replaced(read: Callable[_P, _T]) -> Callable[_P, _T]:
-    """For a function that opens a checkpoint and reads it, perhaps while a run keeps saving to the same path."""
+    """Make a function that opens and reads a checkpoint start again if a newer save replaces it meanwhile."""
 
     @functools.wraps(read)
     def retrying(*args: _P.args, **kwargs: _P.kwargs) -> _T:
@@ -85,7 +85,7 @@ class Reader:
 
     @property
     def fingerprint(self) -> str:
-        """The same for two checkpoints with the same contents, wherever they lie."""
+        """A hash that is the same for two checkpoints with the same contents, wherever they lie."""
         return xxhash.xxh3_128_hexdigest(repr(sorted(self._manifest.files.items())).encode())
 
     @property
@@ -237,7 +237,10 @@ class Reader:
 
     @contextlib.contextmanager
     def _reading(self, name: str) -> Iterator[None]:
-        """On NFS, a file that another node deletes fails even if it is open, and with other errors."""
+        """Report a missing or replaced file as such.
+
+        On NFS, one that another node deletes fails with other errors too.
+        """
         with as_checkpoint_error("read", self._folder / name):
             try:
                 yield

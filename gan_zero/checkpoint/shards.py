@@ -43,7 +43,7 @@ SAFETENSORS_DTYPES = {
 
 
 class ChecksummedFile:
-    """A file being written. `sink` takes all of the bytes that it is given."""
+    """A file being written, with a checksum for each chunk. `sink` takes all of the bytes that it is given."""
 
     def __init__(self, sink: Callable[[memoryview], object]) -> None:
         self._sink = sink
@@ -53,6 +53,7 @@ class ChecksummedFile:
         self._small = bytearray()
 
     def write(self, data: bytes | memoryview) -> None:
+        """Append the bytes. Small writes are collected until `flush`."""
         view = memoryview(data)
         while view:
             # Chunk by chunk, so that the kernel copies what the hash has just pulled into the cache.
@@ -92,6 +93,8 @@ Create = Callable[[str], contextlib.AbstractContextManager[ChecksummedFile]]
 
 
 class _DiskSink:
+    """Writes bytes to an open file, and starts the disk's writeback as it goes."""
+
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._size = self._sent = 0
@@ -113,7 +116,7 @@ class _DiskSink:
 
 @contextlib.contextmanager
 def create_file(path: Path, *, shown_as: Path | None = None, existing: bool = False) -> Iterator[ChecksummedFile]:
-    """A new file, or new contents for an `existing` one. They are on the disk when the block ends."""
+    """Write a new file, or new contents for an `existing` one. They are on the disk when the block ends."""
     with as_checkpoint_error("write", shown_as or path):
         descriptor = os.open(path, os.O_WRONLY | (os.O_TRUNC if existing else os.O_CREAT | os.O_EXCL), 0o666)
         try:
@@ -126,6 +129,7 @@ def create_file(path: Path, *, shown_as: Path | None = None, existing: bool = Fa
 
 
 def write_bytes(create: Create, name: str, data: bytes) -> FileInfo:
+    """Write a whole file, and return its size and checksums."""
     with create(name) as file:
         file.write(data)
     return file.info

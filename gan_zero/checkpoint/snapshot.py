@@ -46,6 +46,7 @@ class Piece:
     data: Tensor | Deferred
 
     def check(self) -> None:
+        """Raise if the piece can't be saved, or doesn't lie inside its tensor."""
         data = self.data
         if isinstance(data, Tensor) and (data.is_meta or data.is_quantized or data.layout != torch.strided):
             raise CheckpointError(

@@ -39,8 +39,10 @@ def remove(path: PathLike | Url) -> None:
 
 
 def atomic_file(path: Location, overwrite: bool) -> AbstractContextManager[ChecksummedFile]:
+    """Return a context that writes one ordinary file, which appears whole or not at all."""
     return storage_of(path).atomic_file(path, overwrite)
 
 
 def link(target: Location, path: Location) -> None:
+    """Make `path` a link to the checkpoint at `target`."""
     storage_of(path).link(target, path)

@@ -21,13 +21,14 @@ CACHE_BYTES = 256 * 2**20
 
 
 def concurrently(store: Url, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Apply a function that makes requests to each item, on several threads if the store allows."""
     with ThreadPoolExecutor(SMALL_REQUESTS if store.is_object_store else 1) as pool:
         yield from pool.map(function, items)
 
 
 @contextlib.contextmanager
 def uploading(shards: Url) -> Iterator[Create]:
-    """Each file is built in memory, and goes up while the next is built."""
+    """Give a function that makes files in `shards`. Each is built in memory, and goes up while the next is built."""
     uploads: collections.deque[Future[None]] = collections.deque()
     workers = TRANSFERS if shards.is_object_store else 1
 

@@ -39,16 +39,21 @@ def is_unfit(url: str) -> bool:
 
 
 class ChangedError(OSError):
-    """A write through a pinned `Url` failed, and the object is no longer the one that was pinned."""
+    """A write through `Url.if_unchanged` failed, because the object has changed."""
 
 
 class Stat(NamedTuple):
+    """The one field of `os.stat_result` that a store gives."""
+
     st_size: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Url:
-    """It has the names of `pathlib.Path` where it does the same. It remembers no answer, and raises only `OSError`."""
+    """A path on a store, with the names of `pathlib.Path` where it does the same.
+
+    It caches nothing, and raises only `OSError`.
+    """
 
     text: str
     _key: str = dataclasses.field(compare=False)
@@ -57,6 +62,7 @@ class Url:
 
     @classmethod
     def parse(cls, text: str) -> "Url":
+        """Check a URL, and connect to its store."""
         scheme, _, rest = text.partition("://")
         if is_unfit(text):
             raise CheckpointError(
@@ -93,7 +99,7 @@ class Url:
 
     @property
     def is_object_store(self) -> bool:
-        """These have buckets, take requests from many threads, and show an object whole or not at all.
+        """Whether it has buckets, takes requests from many threads, and shows an object whole or not at all.
 
         The file systems that fsspec calls synchronously, such as SFTP and HDFS, have directories and renames instead.
         """
@@ -112,7 +118,7 @@ class Url:
         if not self.is_object_store:
             return
         try:
-            with self._asking() as fs:
+            with self._request() as fs:
                 try:
                     fs.info(self._bucket)
                 except FileNotFoundError:  # gcsfs also says so of an empty bucket whose settings it may not read.
@@ -126,7 +132,7 @@ class Url:
     def require_whole_writes(self) -> None:
         """Raise if the bucket is missing, or if an upload that is cut short would replace a good object there."""
         self.require_bucket()
-        with self._asking() as fs:
+        with self._request() as fs:
             if clients.writes_in_place(fs, self._bucket):
                 raise CheckpointError(
                     f"Can't write {self}: in a zonal bucket, or under `rcu_rapid_write`, an upload replaces the old "
@@ -134,12 +140,12 @@ class Url:
                 )
 
     def stat(self) -> Stat:
-        with self._asking() as fs:
+        with self._request() as fs:
             return Stat(fs.size(self._key))
 
     def modified(self) -> datetime.datetime:
-        """By the store's clock."""
-        with self._asking() as fs:
+        """Return the time of the last write, by the store's clock."""
+        with self._request() as fs:
             return fs.modified(self._key)
 
     def exists(self) -> bool:
@@ -152,9 +158,9 @@ class Url:
         return self._type() == "directory"
 
     def sizes(self) -> dict[str, int]:
-        """Of the entries of this directory, by name, from one listing."""
+        """Return the size of each entry of this directory, by name, from one listing."""
         try:
-            with self._asking() as fs:
+            with self._request() as fs:
                 entries = clients.list_directory(fs, self._key)
         except (FileNotFoundError, NotADirectoryError):
             return {}
@@ -167,11 +173,14 @@ class Url:
             yield from (self / name).glob(rest) if rest else [self / name]
 
     def read(self, start: int, stop: int) -> bytes:
-        """In one request, so all from one version of the object. `stop` may be past the end."""
-        with self._asking() as fs:
+        """Return a range of bytes from one request, and so from one version of the object.
+
+        `stop` may be past the end.
+        """
+        with self._request() as fs:
             return fs.cat_file(self._key, start=start, end=stop)
 
-    def pinned(self) -> "Url":
+    def if_unchanged(self) -> "Url":
         """Return this path, such that `write_bytes` raises `ChangedError` if the object has changed since this call.
 
         A store that has no conditional writes, or ignores them, replaces the object all the same.
@@ -179,12 +188,13 @@ class Url:
         return dataclasses.replace(self, _condition=clients.if_unchanged(self._fs, self._info()))
 
     def write_bytes(self, data: bytes) -> None:
+        """Upload a whole object, under the condition of `if_unchanged` if this path has one."""
         try:
-            with self._asking() as fs:
+            with self._request() as fs:
                 self._make_parent()
                 fs.pipe_file(self._key, data, **self._condition)
         except OSError as error:
-            if self._condition and self.pinned()._condition != self._condition:  # noqa: SLF001
+            if self._condition and self.if_unchanged()._condition != self._condition:  # noqa: SLF001
                 raise ChangedError(f"{self} has changed") from error
             if not self._condition or not clients.refuses_conditions(error):
                 raise
@@ -206,16 +216,16 @@ class Url:
         """
 
         def write(data: memoryview) -> None:
-            with self._asking():
+            with self._request():
                 file.write(data)
 
         target = self if self.is_object_store else self.parent / f".gan-zero-{secrets.token_hex(8)}.tmp"
-        with self._asking() as fs:
+        with self._request() as fs:
             self._make_parent()
             file = fs.open(target._key, "wb")  # noqa: SLF001
         try:
             yield write
-            with self._asking():
+            with self._request():
                 file.close()
             if target is not self:
                 self._replace_with(target)
@@ -230,14 +240,14 @@ class Url:
             raise
 
     def unlink(self) -> None:
-        """If it exists."""
-        with contextlib.suppress(FileNotFoundError), self._asking() as fs:
+        """Delete the file, if it exists."""
+        with contextlib.suppress(FileNotFoundError), self._request() as fs:
             fs.rm_file(self._key)
 
     def rmdir(self) -> None:
-        """If it is empty, and the file system has directories."""
+        """Delete the directory, if it is empty and the file system has directories."""
         if not self.is_object_store:
-            with contextlib.suppress(OSError), self._asking() as fs:
+            with contextlib.suppress(OSError), self._request() as fs:
                 fs.rmdir(self._key)
 
     def refresh(self) -> None:
@@ -249,7 +259,7 @@ class Url:
             self._fs.makedirs(posixpath.dirname(self._key), exist_ok=True)
 
     def _replace_with(self, source: "Url") -> None:
-        with self._asking() as fs:
+        with self._request() as fs:
             fs.mv(source._key, self._key)  # noqa: SLF001
 
     @property
@@ -260,15 +270,16 @@ class Url:
         return None if (info := self._info()) is None else info["type"]
 
     def _info(self) -> dict[str, Any] | None:
-        """Return None only for a missing path. fsspec's `exists` and `isfile` take any error for a no."""
+        """Return fsspec's details, or None only for a missing path. fsspec's `exists` takes any error for a no."""
         try:
-            with self._asking() as fs:
+            with self._request() as fs:
                 return fs.info(self._key)
         except (FileNotFoundError, NotADirectoryError):
             return None
 
     @contextlib.contextmanager
-    def _asking(self) -> Iterator[Any]:
+    def _request(self) -> Iterator[Any]:
+        """Give the client with its cache cleared, and raise any of its errors as an `OSError`."""
         self._fs.invalidate_cache()
         try:
             yield self._fs

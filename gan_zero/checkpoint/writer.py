@@ -33,7 +33,9 @@ class Writer:
         self._pending: BackgroundSave | None = None
 
     def save(self, path: PathLike, snapshot: Snapshot, *, background: bool = False) -> None:
-        """Collective. With `background`, return as soon as `snapshot` has been copied to the host.
+        """Write every rank's snapshot as one checkpoint.
+
+        Collective. With `background`, return once it is copied to the host.
 
         If the previous background save failed, this raises that failure and saves nothing.
         """
@@ -58,7 +60,7 @@ class Writer:
             pending.report()
 
     def remove(self, path: PathLike) -> None:
-        """Like `remove`, but not before the background save has succeeded: `path` may be the only whole checkpoint."""
+        """Delete a checkpoint, once any background save has succeeded: until then, `path` may be the only whole one."""
         target = locate(path)
         self._after_save(lambda: remove(target))
 
@@ -97,6 +99,7 @@ class _Payload:
 
 
 def _write(group: Group, path: Location, payload: _Payload) -> None:
+    """Write the payload and commit it, or leave the path as it was. Collective."""
     storage, created = storage_of(path), None
     try:
         with group.together("save (creating the directory)", error_type=CheckpointError):
@@ -127,6 +130,7 @@ def _write(group: Group, path: Location, payload: _Payload) -> None:
 
 
 def _write_files(save: Save, group: Group, payload: _Payload) -> Manifest:
+    """Write this rank's files, and return its part of the manifest."""
     manifest = Manifest(world_size=group.size, directory=save.shards.name, rank_states=[f"rank-{group.rank}.pt"])
     manifest.origin = payload.origin
     objects = {manifest.rank_states[0]: payload.rank_state}
@@ -143,6 +147,8 @@ def _write_files(save: Save, group: Group, payload: _Payload) -> Manifest:
 
 
 def _merge_parts(manifest: Manifest, save: Save, group: Group) -> None:
+    """Add the other ranks' parts to rank 0's manifest, and check that every file has arrived in full."""
+
     def take_part(rank: int) -> Manifest:
         with as_checkpoint_error("find", part := save.shards / _part_name(rank)):
             for is_late in _polling(part, group):
@@ -171,7 +177,10 @@ def _part_name(rank: int) -> str:
 
 
 def _require_seen_by_all(save: Save, group: Group) -> None:
-    """Collective, because only rank 0 can tell a directory that is slow to appear from one that a job has deleted."""
+    """Wait until every rank sees the new shard directory.
+
+    Collective, since only rank 0 can tell a slow one from a deleted one.
+    """
     for is_late in _polling(save.shards, group):
         with group.together("save (looking for the directory)", error_type=CheckpointError):
             is_visible = save.is_visible()
@@ -185,7 +194,7 @@ def _require_seen_by_all(save: Save, group: Group) -> None:
 
 
 def _polling(path: Location, group: Group) -> Iterator[bool]:
-    """Yields whenever it is worth looking for another node's `path`: whether it should have appeared by now."""
+    """Yield each time that another node's `path` is worth looking for. The value says whether it is overdue."""
     deadline = time.monotonic() + min(group.timeout, _VISIBILITY_SECONDS)
     while True:
         revalidate(path)
@@ -232,7 +241,7 @@ def _serialise(what: str, value: Any) -> bytes:
 
 
 def _host_copies(pieces: list[Piece]) -> list[Piece]:
-    """In one mapping, which goes back to the system after the save. Memory from the heap might stay."""
+    """Copy the pieces into one mapping, which goes back to the system after the save. Heap memory might stay."""
     sizes = [piece.data.numel() * piece.data.element_size() for piece in pieces]
     padded = [size + -size % ALIGNMENT for size in sizes]
     memory = mmap.mmap(-1, sum(padded) + ALIGNMENT, access=mmap.ACCESS_COPY)  # A mapping can't be empty.

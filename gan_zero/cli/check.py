@@ -5,6 +5,7 @@ from pathlib import Path
 
 
 def add_parsers(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    """Add the subcommand `check`."""
     parser = subparsers.add_parser(
         "check",
         help="test this machine or cluster before a long job",

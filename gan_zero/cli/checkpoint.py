@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 def add_parsers(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    """Add the subcommands `inspect`, `verify` and `export`."""
+
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         parser = subparsers.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         parser.add_argument("checkpoint", help="a checkpoint directory, such as last.ckpt or s3://bucket/last.ckpt")
@@ -54,6 +56,7 @@ def add_parsers(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]
 
 
 def _on_one_save(command: Callable[[argparse.Namespace], int | None], arguments: argparse.Namespace) -> int | None:
+    """Run a command, and run it again if a newer save replaces its checkpoint meanwhile."""
     from gan_zero.checkpoint.reader import again_if_replaced
 
     return again_if_replaced(command)(arguments)
@@ -190,7 +193,7 @@ def _player_row(name: str, player: dict[str, Any]) -> tuple[Any, ...]:
 
 
 def _numbers(entries: Iterable[Any], key: str) -> Iterator[float]:
-    """An optimizer may keep anything under the usual names."""
+    """Yield the numbers under `key`, and pass over other values: an optimizer may keep anything there."""
     for entry in entries:
         with contextlib.suppress(LookupError, TypeError, ValueError, OverflowError, RuntimeError):
             if math.isfinite(number := float(entry[key])):

@@ -21,6 +21,7 @@ _WORKAROUND = (
 
 
 def add_parsers(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    """Add the subcommand `import`."""
     parser = subparsers.add_parser(
         "import",
         help="convert a checkpoint of stock DeepSpeed",

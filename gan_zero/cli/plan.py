@@ -13,6 +13,7 @@ _WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 
 def add_parsers(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    """Add the subcommand `plan`."""
     parser = subparsers.add_parser(
         "plan",
         help="work out the memory per GPU at each stage",

@@ -18,6 +18,7 @@ _TICK = 10
 
 
 def add_parsers(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    """Add the subcommand `schedule`."""
     parser = subparsers.add_parser(
         "schedule",
         help="check a schedule file and draw which phase runs when",
@@ -42,6 +43,7 @@ def add_parsers(subparsers: argparse._SubParsersAction[argparse.ArgumentParser])
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Check the schedule, print its phases and charts, and return the exit status."""
     if not 1 <= arguments.iterations <= _MAX_ITERATIONS:
         raise ValueError(f"--iterations is {arguments.iterations}. Pass a number from 1 to {_MAX_ITERATIONS}.")
     if arguments.first is not None and arguments.first < 0:
@@ -76,7 +78,7 @@ def _players(schedule: Schedule, option: str | None) -> list[str]:
 
 
 def _notes_on_players(schedule: Schedule) -> Iterator[str]:
-    """Without the module, a misspelt or forgotten `player` can't be told from a player with an unusual name."""
+    """Yield a note for each player that may be a mistake. Without the module, that can't be known for sure."""
     seen = set(_DEFAULT_PLAYERS)
     for phase in schedule.phases:
         if phase.player not in seen:

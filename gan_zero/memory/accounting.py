@@ -20,12 +20,16 @@ NO_PLAYER = "no player"
 
 
 class Account(NamedTuple):
+    """What a count of bytes is for: one kind of state, of one player, in one place."""
+
     place: str  # "device" or "host"
     player: str
     kind: str
 
 
 class _Holding(NamedTuple):
+    """A tensor that this rank holds, and whose it is."""
+
     tensor: Tensor
     player: str | None
     kind: str
@@ -33,17 +37,19 @@ class _Holding(NamedTuple):
 
 
 def count_state(state: ShardedState) -> dict[Account, int]:
+    """Return the bytes of weights, gradients, optimizer state, averages and buffers that this rank holds now."""
     return _count(
         [*_weights(state), *_gradients(state), *_optimizers(state), *_averages(state), *_buffers(state)], state
     )
 
 
 def count_gradients(state: ShardedState) -> dict[Account, int]:
+    """Return the bytes of gradients that this rank holds now."""
     return _count(_gradients(state), state)
 
 
 def _count(holdings: Iterable[_Holding], state: ShardedState) -> dict[Account, int]:
-    """A byte goes to the first tensor that covers it. One that none covers, such as padding, to its storage's first."""
+    """Count each storage once. A byte goes to the first tensor that covers it, and padding to the storage's first."""
     storages: dict[tuple[torch.device, int], list[tuple[Account, Tensor]]] = collections.defaultdict(list)
     for holding in holdings:
         for tensor in _dense_parts(holding.tensor):
@@ -124,7 +130,7 @@ def _buffers(state: ShardedState) -> Iterator[_Holding]:
 
 
 class Owners:
-    """A buffer belongs to the player whose parameters fill the nearest module around it that has any."""
+    """Finds a buffer's player: the one whose parameters fill the nearest module around it that has any."""
 
     def __init__(self, model: nn.Module, slots: dict[Tensor, Slot]) -> None:
         self._model, self._slots = model, slots

@@ -23,6 +23,8 @@ _PROBE_SHAPE = (2, 64, 96)  # One step on a matrix.
 
 @dataclasses.dataclass(frozen=True)
 class _Parameter:
+    """What the estimate needs to know of one parameter."""
+
     elements: int
     dtype: torch.dtype
     player: str | None
@@ -32,7 +34,7 @@ class _Parameter:
 
 
 class Estimator:
-    """Describes a module once, to answer for many settings. `averaged` names the submodules that have an `EMA`."""
+    """Estimates a module's memory under many settings. `averaged` names the submodules that have an `EMA`."""
 
     def __init__(self, module: nn.Module, optimizers: Mapping[str, Optimizer], averaged: Sequence[str] = ()) -> None:
         self.unsharded: dict[str, str] = {}  # The players whose optimizers couple their tensors, each with the reason.
@@ -166,7 +168,10 @@ class Estimator:
         return param.elements * param.moments * param.trainable * widened(_converted(param.dtype, settings)).itemsize
 
     def _place(self, settings: Settings, ranks: int) -> placement.Placement:
-        """As in training, where a frozen network that has room stays whole once it has run twice."""
+        """Return which weights stay whole or are offloaded.
+
+        As in training, a frozen network that has room stays whole.
+        """
         if settings.stage < 3:
             return placement.Placement(set(), set())
         places = placement.place(self._module, settings, shard_ranks(settings, ranks))

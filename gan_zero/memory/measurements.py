@@ -10,6 +10,8 @@ from gan_zero.zero.settings import Settings
 
 @dataclasses.dataclass(frozen=True)
 class RankMeasurements:
+    """One rank's bytes: of model state by account, of gradients by place, and at the peak of each phase."""
+
     counts: dict[Account, int]
     gradients_at_once: dict[str, int]
     peaks: dict[str, int]

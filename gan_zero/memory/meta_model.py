@@ -38,18 +38,21 @@ _TRAINER = {
 
 
 def build(target: str, arguments: Mapping[str, Any]) -> tuple[nn.Module, dict[str, Optimizer]]:
-    """From "file.py:Class" or "package.module:Class". A function that returns the module does as well."""
+    """Return the module and optimizers of "file.py:Class" or "package.module:Class".
+
+    A function may stand for the class.
+    """
     factory = _find(target)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*meta")  # Loading pretrained weights does nothing here.
-        with _blaming(f"Building {target}"), torch.device("meta"):
+        with _explaining_errors(f"Building {target}"), torch.device("meta"):
             module = factory(**arguments)
         if not isinstance(module, nn.Module):
             raise ValueError(f"{target} gave a {type(module).__name__}. Name a module class, or a function giving one.")
         if isinstance(getattr(type(module), "trainer", None), property):
             module.trainer = types.SimpleNamespace(**_TRAINER)  # type: ignore[assignment]
         if hasattr(module, "configure_model"):
-            with _blaming("`configure_model`"), torch.device("meta"):
+            with _explaining_errors("`configure_model`"), torch.device("meta"):
                 module.configure_model()  # type: ignore[operator]
     if next(module.parameters(), None) is None:
         raise ValueError(f"{target} has no parameters. Build the networks in `__init__` or in `configure_model`.")
@@ -57,7 +60,7 @@ def build(target: str, arguments: Mapping[str, Any]) -> tuple[nn.Module, dict[st
         raise ValueError(f"Parameter {lazy[0]} has no shape until its lazy module has run. Give it its input size.")
     if not hasattr(module, "configure_optimizers"):
         return module, _assumed_optimizers(module)
-    with _blaming("`configure_optimizers`"):
+    with _explaining_errors("`configure_optimizers`"):
         optimizers = list(dict.fromkeys(_optimizers_in(module.configure_optimizers())))  # type: ignore[operator]
     return module, name_optimizers(module, optimizers)
 
@@ -71,7 +74,7 @@ def _find(target: str) -> Any:
         raise ValueError(f"There is no file {source}. Give its path from the current directory.")
     root = _root_of(Path(source).resolve()) if is_file else Path.cwd()  # As `python -m` has it.
     sys.path.insert(0, str(root))
-    with _blaming(f"Importing {source}"), _no_training():
+    with _explaining_errors(f"Importing {source}"), _no_training():
         found: Any = _import_file(Path(source).resolve(), root) if is_file else importlib.import_module(source)
     for part in name.split("."):
         if not hasattr(found, part):
@@ -89,7 +92,7 @@ def _root_of(path: Path) -> Path:
 
 
 def _import_file(path: Path, root: Path) -> types.ModuleType:
-    """As a member of its package if it is in one, so that relative imports work."""
+    """Import a file, as a member of its package if it is in one, so that relative imports work."""
     if root != path.parent:
         return importlib.import_module(".".join(path.relative_to(root).with_suffix("").parts))
     spec = importlib.util.spec_from_file_location(f"_planned_{path.stem}", path)
@@ -101,7 +104,7 @@ def _import_file(path: Path, root: Path) -> types.ModuleType:
 
 @contextlib.contextmanager
 def _no_training() -> Iterator[None]:
-    """A script with no guard for `__main__` would train as it is imported, perhaps on a login node."""
+    """Stop a script that begins to train as it is imported, for lack of a guard for `__main__`."""
 
     def refuse(*args: Any, **kwargs: Any) -> None:
         raise SystemExit("it began to train")
@@ -118,8 +121,8 @@ def _no_training() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _blaming(what: str) -> Iterator[None]:
-    """The user's code failed. Say where, and the likely fix."""
+def _explaining_errors(what: str) -> Iterator[None]:
+    """Raise an error of the user's code as a `ValueError` that says where it was, and the likely fix."""
     try:
         yield
     except (Exception, SystemExit) as error:
@@ -150,7 +153,7 @@ def _optimizers_in(value: Any) -> Iterator[Optimizer]:
 
 
 def _assumed_optimizers(module: nn.Module) -> dict[str, Optimizer]:
-    """A plain module says nothing of its optimizers: take Adam for each child."""
+    """Return an Adam for each child of a plain module, which says nothing of its optimizers."""
     groups: dict[str, list[nn.Parameter]] = {}
     for name, param in module.named_parameters():
         if param.requires_grad:

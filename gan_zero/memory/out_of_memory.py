@@ -23,6 +23,7 @@ _DEVICE_SIGNS = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUD
 def explaining_start(
     settings: Settings, device: torch.device | str | None, model: nn.Module | None = None
 ) -> Iterator[None]:
+    """Add advice to running out of memory while the model is built and sharded."""
     try:
         yield
     except Exception as error:
@@ -42,7 +43,10 @@ def explain(
     *,
     activations: bool = False,
 ) -> None:
-    """The error keeps its type, so handlers such as Lightning's batch size finder still know it. The innermost wins."""
+    """Add advice to an error for lack of memory or for a lost rank, once.
+
+    It keeps its type, so handlers still know it.
+    """
     if not isinstance(error, RuntimeError | MemoryError) or isinstance(error, CollectiveError):
         return
     if getattr(error, _EXPLAINED, False):
@@ -50,9 +54,9 @@ def explain(
     text, group = str(error), state.group if state else Group()
     on_host = isinstance(error, MemoryError) or any(sign in text for sign in _HOST_SIGNS)
     if on_host or isinstance(error, torch.OutOfMemoryError) or any(sign in text for sign in _DEVICE_SIGNS):
-        addition = _exhaustion(where, settings, group, device, state, on_host, activations)
-    elif is_lost_connection(error) and (verdict := group.diagnose()) is not None:
-        addition = f"Rank {group.rank} lost another rank {where}. {verdict}"
+        addition = _describe_out_of_memory(where, settings, group, device, state, on_host, activations)
+    elif is_lost_connection(error) and (diagnosis := group.diagnose()) is not None:
+        addition = f"Rank {group.rank} lost another rank {where}. {diagnosis}"
     else:
         return
     setattr(error, _EXPLAINED, True)
@@ -62,7 +66,7 @@ def explain(
         error.add_note(addition)
 
 
-def _exhaustion(
+def _describe_out_of_memory(
     where: str,
     settings: Settings,
     group: Group,

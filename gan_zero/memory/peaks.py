@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from gan_zero.memory.accounting import Account, count_gradients
-from gan_zero.memory.gauge import read_gauge
+from gan_zero.memory.allocator import allocated_bytes
 from gan_zero.memory.out_of_memory import explain
 from gan_zero.zero.observer import Observer
 from gan_zero.zero.state import ShardedState
@@ -31,7 +31,7 @@ _SPACED_READINGS = 16  # In each backward.
 
 
 class Peaks(Observer):
-    """In a manual loop, which declares no phases, a player's phase is what leads up to its step."""
+    """Measures each phase's peak and gradients. In a manual loop, a player's phase is what leads up to its step."""
 
     def __init__(self, state: ShardedState) -> None:
         self._state, self._device, self._players = weakref.ref(state), state.device, list(state.players)
@@ -40,20 +40,22 @@ class Peaks(Observer):
         self.gradients_at_once: dict[str, int] = {}  # By place, over all players.
         self.stepped: set[str] = set()
         self._phase: str | None = None
-        self._record: int | None = None  # The allocator's, when the measurement began. None while there is none.
+        self._peak_before: int | None = None  # The allocator's peak when the measurement began. None outside one.
         self._highest = 0
         self._unread = 0  # The bytes of gradients that backward has made since the last reading.
         self._trained = False
         self.measure_again()
 
     def measure_again(self) -> None:
+        """Have the next runs of each phase measured."""
         self._runs: collections.Counter[str] = collections.Counter()
         # A manual backward doesn't say whose it is, and a player may never step, so their number is limited.
         self._manual_backwards = _BACKWARDS_PER_PLAYER * len(self._players)
 
     @contextlib.contextmanager
     def watching(self, phase: str) -> Iterator[None]:
-        self._phase, self._record, self._manual_backwards, self._trained = phase, None, 0, False
+        """Measure one run of a phase, if it is among the first."""
+        self._phase, self._peak_before, self._manual_backwards, self._trained = phase, None, 0, False
         if self._runs[phase] < _MEASURED_RUNS:
             self._begin()
         try:
@@ -64,11 +66,11 @@ class Peaks(Observer):
             self._explain(error, "")
             raise
         finally:
-            self._phase = self._record = None
+            self._phase = self._peak_before = None
 
     @contextlib.contextmanager
     def watching_batch(self) -> Iterator[None]:
-        """One training step of Lightning's. What came before it, such as validation, is no part of a phase."""
+        """Measure from the start of one training step of Lightning's, and so leave out validation before it."""
         if self._manual_backwards:
             self._begin()
         try:
@@ -79,14 +81,15 @@ class Peaks(Observer):
 
     @contextlib.contextmanager
     def watching_backward(self, loss: Tensor) -> Iterator[None]:
+        """Take readings during a backward, and count the gradients after it."""
         if self._phase is None:
             if not self._manual_backwards:
-                self._record = None
+                self._peak_before = None
             else:
                 self._manual_backwards -= 1
-                if self._record is None:
+                if self._peak_before is None:
                     self._begin()
-        hooks = self._hook_graph(loss) if self._record is not None else []
+        hooks = self._hook_graph(loss) if self._peak_before is not None else []
         try:
             yield
         except Exception as error:
@@ -99,8 +102,9 @@ class Peaks(Observer):
 
     @contextlib.contextmanager
     def watching_step(self, player: str) -> Iterator[None]:
+        """Note that a player has stepped. In a manual loop, that ends its phase."""
         manual = self._phase is None
-        if manual and self._record is None and self._runs[player] < _MEASURED_RUNS:
+        if manual and self._peak_before is None and self._runs[player] < _MEASURED_RUNS:
             self._begin()
         try:
             yield
@@ -108,7 +112,7 @@ class Peaks(Observer):
             self._explain(error, "the step", player)
             raise
         self.stepped.add(player)
-        if manual and self._record is not None:
+        if manual and self._peak_before is not None:
             self._end(player)
             if self._runs[player] < _MEASURED_RUNS:
                 self._manual_backwards = _BACKWARDS_PER_PLAYER * len(self._players)
@@ -118,7 +122,8 @@ class Peaks(Observer):
                 self._begin()
 
     def note_gradients(self) -> None:
-        if self._record is None or (state := self._state()) is None:
+        """Count the gradients that are held now, during a measurement."""
+        if self._peak_before is None or (state := self._state()) is None:
             return
         self._trained = True
         self.sample()
@@ -130,24 +135,26 @@ class Peaks(Observer):
             self.gradients_at_once[place] = max(count, self.gradients_at_once.get(place, 0))
 
     def sample(self, *_: Any) -> None:
-        if self._record is not None:
-            now, record = read_gauge(self._device)
+        """Take a reading of the allocated bytes, during a measurement."""
+        if self._peak_before is not None:
+            now, peak = allocated_bytes(self._device)
             self._unread = 0
-            self._highest = max(self._highest, now, record if record > self._record else 0)
+            self._highest = max(self._highest, now, peak if peak > self._peak_before else 0)
 
     def _begin(self) -> None:
         if not torch.compiler.is_compiling():
-            self._highest, self._record = read_gauge(self._device)
+            self._highest, self._peak_before = allocated_bytes(self._device)
 
     def _end(self, phase: str) -> None:
-        if self._record is not None:
+        if self._peak_before is not None:
             self.sample()
             self._runs[phase] += 1
-            self._record = None
+            self._peak_before = None
             if self._highest:
                 self.bytes[phase] = max(self._highest, self.bytes.get(phase, 0))
 
     def _hook_graph(self, loss: Tensor) -> list[Any]:
+        """Hook the graph's nodes to take readings, and return the handles."""
         self.sample()
         seen: set[Any] = set()
         waiting: list[Any] = [loss.grad_fn]

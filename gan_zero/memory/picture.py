@@ -19,6 +19,7 @@ _NAME_CHARACTERS = 32  # More would leave the bars no room.
 
 
 def draw(report: Measurements) -> Figure:
+    """Return the report as a matplotlib figure."""
     places = places_of(report)
     panels = len(places) + bool(report.peaks)
     if report.world_size > 16:
@@ -45,7 +46,7 @@ def draw(report: Measurements) -> Figure:
 
 
 def _draw_state(axis: Any, report: Measurements, place: str) -> dict[tuple[str, str], Any]:
-    """Gradients go on top and hatched, as players hold them in turn."""
+    """Draw each rank's model state as a stacked bar. Gradients go on top and hatched, as players hold them in turn."""
     palettes = dict(zip(report.players, itertools.cycle(_PALETTES))) | {NO_PLAYER: "Greys"}
     lasting = [(player, kind) for player in report.players for kind in KINDS if kind != "gradients"]
     ranks, bottoms, bars = range(report.world_size), [0] * report.world_size, {}
@@ -81,7 +82,10 @@ def _shown(name: str) -> str:
 
 
 def _add_legend(owner: Any, entries: list[tuple[str, Any]], **options: Any) -> None:
-    """The labels go in afterwards: matplotlib reads `$...$` as a formula, and may drop a label that starts with `_`."""
+    """Add the legend.
+
+    The labels go in afterwards: matplotlib reads `$...$` as a formula, and may drop a label that starts with `_`.
+    """
     legend = owner.legend([handle for _, handle in entries], ["label"] * len(entries), frameon=False, **options)
     for text, (label, _) in zip(legend.get_texts(), entries, strict=True):
         text.set(text=label, parse_math=False, usetex=False)

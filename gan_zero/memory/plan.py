@@ -17,7 +17,10 @@ CHOICES = {
 
 
 def format_table(estimator: Estimator, shared: Settings, gpus: Sequence[int], card_bytes: int | None) -> list[str]:
-    """`shared` is for stage 3, with what all rows have in common. Only rows of that stage offload its named weights."""
+    """Return the table of estimates, with a row for each stage and offload.
+
+    `shared` is for stage 3, with what all rows have in common. Only rows of that stage offload its named weights.
+    """
     rows = [["", *(cell for count in gpus for cell in (_gpus(count), "+ host"))]]
     fitting: dict[int, str] = {}
     for label, (stage, optimizer, weights) in CHOICES.items():

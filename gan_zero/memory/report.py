@@ -44,7 +44,7 @@ class MemoryReport(Measurements):
 
 
 def memory_report(module: nn.Module) -> MemoryReport:
-    """Collective: the measured bytes of model state by rank, player and kind, and each phase's peak.
+    """Return the measured bytes of model state by rank, player and kind, and each phase's peak. Collective.
 
     Every rank gets the whole report. Peaks and gradients come from the first two runs of each phase, and from the two
     after each earlier report.
@@ -66,6 +66,7 @@ def memory_report(module: nn.Module) -> MemoryReport:
 
 
 def collect_report(state: ShardedState, exchange: Callable[[Any], list[Any]]) -> MemoryReport:
+    """Build the report. `exchange` takes this rank's value, and returns every rank's."""
     counts, peaks = count_state(state), peaks_of(state)
     at_once = {
         place: max(

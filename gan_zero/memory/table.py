@@ -9,6 +9,7 @@ _MOST_COLUMNS = 8
 
 
 def title_of(report: Measurements) -> str:
+    """Return the heading, with the number of ranks and the settings."""
     settings = report._settings
     options = [f"shard_size={report._shard_size}"] if report._shard_size and settings.stage else []
     for name in ("offload_optimizer", "offload_parameters", *["keep_whole"] * (settings.stage == 3)):
@@ -27,6 +28,7 @@ def places_of(report: Measurements) -> dict[str, str]:
 
 
 def format_report(report: Measurements) -> str:
+    """Return the report as a table with its notes."""
     listed = report.world_size <= _MOST_COLUMNS
     columns = [f"rank {rank}" for rank in range(report.world_size)] if listed else ["least", "most", "on rank"]
     columns += ["all ranks"] * (report.world_size > 1)

@@ -31,6 +31,7 @@ class BadValue(ScheduleError):
 
 
 def fault(where: str, problem: str, fix: str = "") -> ScheduleError:
+    """Return an error with the place and the problem on one line, and the fix on the next."""
     place = f"{where}: " if where else ""
     return ScheduleError(f"{place}{problem}\n{fix}".rstrip())
 

@@ -15,7 +15,7 @@ PHASE_KEYS = tuple(field.name for field in fields(Phase) if field.compare)
 RULE_KEYS = tuple(field.name for field in fields(PlayerRules) if field.compare)
 _TOP_KEYS = ("phases", "players")
 
-_HOMES = {
+_WHERE_KEYS_BELONG = {
     _TOP_KEYS: "It belongs at the top level, with no indentation.",
     PHASE_KEYS: "It belongs in a phase, under `phases`.",
     RULE_KEYS: "It belongs to a player, under `players`.",
@@ -37,7 +37,7 @@ _OTHER_NAMES = {
     "gradient_clip_val": "clip_norm",
 }
 # Keys that look like one of ours, or are called so elsewhere, but mean something else.
-_FALSE_FRIENDS = {
+_MISLEADING_KEYS = {
     "epoch": "Schedules count iterations. Multiply epochs by their length, and use `start`, `stop` or `every`.",
     "critic": "For 5 critic updates on fresh batches to one of the generator, give the generator's phase `every: 5`.",
     "decay": "Set it on the optimizer or a scheduler, in `configure_optimizers`.",
@@ -47,6 +47,7 @@ PHASES_FIX = "Write `phases:`, and under it one line for each phase, such as `- 
 
 
 def parse(data: object, where: str) -> tuple[tuple[Phase, ...], dict[str, PlayerRules]]:
+    """Check a schedule's layout, and return its phases and its players' rules. `where` is its place, for errors."""
     if data is None:
         raise fault(where, "the schedule is empty.", PHASES_FIX)
     if not isinstance(data, Mapping):
@@ -125,11 +126,11 @@ def _check_keys(item: Mapping[Any, object], known: tuple[str, ...], owner: str, 
 
 def _unknown_key(key: object, known: tuple[str, ...], owner: str, where: str) -> ScheduleError:
     word = key if isinstance(key, str) else show(key)
-    homes = [home for keys, home in _HOMES.items() if word in keys]
+    places = [place for keys, place in _WHERE_KEYS_BELONG.items() if word in keys]
     other_name = _OTHER_NAMES.get(word.lower())
-    if homes:
-        fix = homes[0]
-    elif advice := [text for part, text in _FALSE_FRIENDS.items() if part in word.lower()]:
+    if places:
+        fix = places[0]
+    elif advice := [text for part, text in _MISLEADING_KEYS.items() if part in word.lower()]:
         fix = advice[0]
     elif word.isdigit():
         # Between braces, `start: 1,000` is `start: 1` and a key `000`.

@@ -71,6 +71,7 @@ class Phase:
         return self.start + min((offset - self.start) % self.every for offset in self.offset)
 
     def is_due(self, iteration: int) -> bool:
+        """Return whether the phase runs on this iteration."""
         in_range = self.start <= iteration and (self.stop is None or iteration < self.stop)
         return in_range and iteration % self.every in self.offset
 

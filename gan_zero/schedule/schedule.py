@@ -55,6 +55,7 @@ class Schedule:
         return tuple(phase for phase in self.phases if phase.is_due(iteration))
 
     def rules(self, player: str) -> PlayerRules:
+        """Return a player's rules, or the default ones if it has none."""
         return self.players.get(player, _DEFAULT_RULES)
 
     def lazy_correction(self, player: str) -> float:

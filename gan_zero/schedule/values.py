@@ -23,10 +23,12 @@ COMMA_FIX = "Write numbers with a decimal point and no commas, such as 0.5, 1000
 
 
 def is_unset(value: object) -> bool:
+    """Return whether the value is `None`, or a word for it."""
     return value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null"))
 
 
 def text(key: str, value: object) -> str:
+    """Return the value of `key` as a word, or raise `BadValue`."""
     if not isinstance(value, str) or not value.strip() or not value.isprintable():
         raise BadValue(f"`{key}` must be a word, but is {show(value)}.\nWrite one word after `{key}:`.", key)
     # Python normalises the names of methods in this way, so full-width letters still find theirs.
@@ -34,6 +36,7 @@ def text(key: str, value: object) -> str:
 
 
 def flag(key: str, value: object) -> bool:
+    """Return the value of `key` as a bool, or raise `BadValue`."""
     if isinstance(value, bool):
         return value
     if isinstance(value, str) and value.strip().lower() in _FLAGS:
@@ -42,6 +45,7 @@ def flag(key: str, value: object) -> bool:
 
 
 def whole_number(key: str, value: object, *, minimum: int) -> int:
+    """Return the value of `key` as an int of at least `minimum`, or raise `BadValue`."""
     exact = _decimal(key, value, "a whole number")
     if isinstance(value, str) and _POINT_OR_THOUSANDS.fullmatch(value.strip()):
         small, large = f"{exact.normalize():f}", int(exact * 1000)
@@ -56,6 +60,7 @@ def whole_number(key: str, value: object, *, minimum: int) -> int:
 
 
 def real_number(key: str, value: object) -> float:
+    """Return the value of `key` as a finite float, or raise `BadValue`."""
     number = float(_decimal(key, value, "a number"))
     if math.isinf(number):
         raise BadValue(f"`{key}` is {_bare(value)}, which is too large for a float.\nLower it.", key)

@@ -20,10 +20,14 @@ _MERGE_TAG = "tag:yaml.org,2002:merge"
 
 
 class _Mapping(dict[str, object]):
+    """A mapping that knows the file and line of each key."""
+
     places: dict[Any, str]
 
 
 class _List(list[object]):
+    """A list that knows the file and line of each item."""
+
     places: dict[Any, str]
 
 
@@ -74,6 +78,7 @@ class _Loader(yaml.SafeLoader):
             self.buffer = self.buffer.replace("\t", " ")
 
     def only_document(self) -> tuple[object, str]:
+        """Return the file's document and its place, or raise if there are several."""
         roots: list[yaml.Node] = []
         try:
             while len(roots) < 2 and self.check_node():
@@ -90,6 +95,7 @@ class _Loader(yaml.SafeLoader):
         return self._expand(roots[0], depth=0), self._where(roots[0])
 
     def fetch_more_tokens(self) -> None:
+        """Scan the next token, and refuse an invisible character in it."""
         try:
             super().fetch_more_tokens()
         except (ValueError, OverflowError):
@@ -103,6 +109,7 @@ class _Loader(yaml.SafeLoader):
                 raise fault(self._line(token.start_mark.line), problem, "Type the line again, with plain spaces.")
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        """Compose the next node, and refuse a tag or a file beyond the limits."""
         event = self.peek_event()
         where = self._line(event.start_mark.line)
         if getattr(event, "tag", None):

@@ -61,7 +61,7 @@ def interleave(seed, jobs, check):
     with (
         mock.patch.multiple(os, fsync=lambda _: None, **calls),
         mock.patch.object(io, "open", pausing(io.open, 1)),
-        mock.patch.object(Url, "_asking", pausing(Url._asking, 1)),
+        mock.patch.object(Url, "_request", pausing(Url._request, 1)),
         ThreadPoolExecutor(len(jobs)) as pool,
     ):
         futures = [pool.submit(run, index) for index in running.copy()]

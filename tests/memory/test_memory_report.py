@@ -14,10 +14,10 @@ from torch import nn
 import gan_zero
 from gan_zero import GANZero, memory_report
 from gan_zero.memory import peaks
-from gan_zero.memory.gauge import read_gauge
+from gan_zero.memory.allocator import allocated_bytes
 
 PLAYERS = ("generator", "discriminator")
-needs_heap_counts = pytest.mark.skipif(not read_gauge(torch.device("cpu"))[0], reason="needs glibc 2.33")
+needs_heap_counts = pytest.mark.skipif(not allocated_bytes(torch.device("cpu"))[0], reason="needs glibc 2.33")
 
 
 def build(device="cpu", width=96, **options):
@@ -121,7 +121,7 @@ def test_gathered_weights_and_pending_gradients_are_seen(ranks):
 @needs_heap_counts
 def test_each_phase_has_its_own_peak(ranks):
     def run():
-        # The gauge reads the whole heap, where the matrix library keeps the buffers of the largest product so far.
+        # We read the whole heap, where the matrix library keeps the buffers of the largest product so far.
         train(*build(stage=2), rows=(4, 20_000))
         gc.collect()
         model, zero = build(stage=2)
@@ -153,7 +153,7 @@ def test_manual_loops_have_peaks_by_player(ranks):
 def test_allocator_record_counts_only_for_the_phase_that_set_it(ranks):
     def run():
         gauge = {"now": 100, "record": 5000}
-        with mock.patch.object(peaks, "read_gauge", lambda device: (gauge["now"], gauge["record"])):
+        with mock.patch.object(peaks, "allocated_bytes", lambda device: (gauge["now"], gauge["record"])):
             model, zero = build()
             for name, now, record in [("generator", 300, 9000), ("discriminator", 700, 9000)]:
                 with zero.phase(name) as optimizer:
@@ -169,7 +169,7 @@ def test_allocator_record_counts_only_for_the_phase_that_set_it(ranks):
 @pytest.mark.parametrize("kind", [Scheduled, Manual])
 def test_later_iterations_take_no_readings(ranks, kind):
     def readings(steps):
-        with mock.patch.object(peaks, "read_gauge", wraps=read_gauge) as gauge:
+        with mock.patch.object(peaks, "allocated_bytes", wraps=allocated_bytes) as gauge:
             fit(kind(), steps=steps)
         return gauge.call_count
 
@@ -183,7 +183,10 @@ def test_a_deep_backward_takes_few_readings_and_still_finds_its_peak(ranks):
     def run(depth, elements):
         model = nn.Linear(1, 1)
         zero = GANZero(model, {"only": torch.optim.SGD(model.parameters())})
-        with mock.patch.object(peaks, "read_gauge", wraps=read_gauge) as gauge, zero.phase("only") as optimizer:
+        with (
+            mock.patch.object(peaks, "allocated_bytes", wraps=allocated_bytes) as gauge,
+            zero.phase("only") as optimizer,
+        ):
             value = model(torch.ones(1))
             for index in range(depth):
                 # The backward of `neg` makes a whole gradient, and the very next node frees it.

@@ -49,7 +49,7 @@ class Diffusion:
         return alpha * image + sigma * noise
 
     def predict(self, unet: nn.Module, noisy: Tensor, t: Tensor) -> Tensor:
-        """In fp32, and without the variance that some UNets predict too."""
+        """Return the UNet's prediction in fp32, without the variance that some UNets predict too."""
         return unet(noisy.to(unet.dtype), t).sample[:, : self.shape[0]].float()
 
     def target(self, image: Tensor, noise: Tensor, t: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ class Diffusion:
 
 
 def find_config(kind: Any, name: str, subfolder: str | None = None) -> tuple[str | None, dict[str, Any]]:
-    """A pipeline keeps each part in a subfolder. Older ones, and bare UNets, have everything at the top."""
+    """Return a part's subfolder and config. A pipeline has subfolders; older ones and bare UNets have none."""
     for place in dict.fromkeys([subfolder, None]):
         with contextlib.suppress(OSError):
             return place, kind.load_config(name, subfolder=place)

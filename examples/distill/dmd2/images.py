@@ -46,7 +46,7 @@ class Images(Dataset[Tensor]):
 
 
 def save_grid(images: Tensor, path: Path, columns: int = 8) -> None:
-    """Small images are enlarged to 64 pixels. Of a latent, it shows the first channels."""
+    """Save images as one picture, with small ones enlarged to 64 pixels. Of a latent, it shows the first channels."""
     images = images[:, :3] if images.shape[1] >= 3 else images[:, :1]
     rows = torch.cat([torch.cat(list(row), 2) for row in images.float().cpu().split(columns)], 1)
     pixels = rows.add(1).mul(127.5).round().clamp(0, 255).byte().permute(1, 2, 0).squeeze(2)

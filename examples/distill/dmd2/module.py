@@ -14,7 +14,10 @@ from .networks import Critic, trainable_copy
 
 
 class Distillation(GANZeroModule):
-    """A batch is real images, or a seed from which the teacher draws them. `train.py --help` explains the arguments."""
+    """Distils a teacher into a one-step student.
+
+    A batch is real images, or a seed from which the teacher draws them. `train.py --help` explains the arguments.
+    """
 
     players = ("student", "critic")
 
@@ -41,7 +44,7 @@ class Distillation(GANZeroModule):
         self.teacher_samples: dict[tuple[int, int], Tensor] = {}
 
     def configure_model(self) -> None:
-        """At stage 3, what is loaded or built here goes straight into shards."""
+        """Load the teacher, and build the other networks. At stage 3, they go straight into shards."""
         if hasattr(self, "teacher"):
             return
         torch.manual_seed(self.hparams.seed)

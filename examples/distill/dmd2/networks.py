@@ -13,7 +13,7 @@ from .diffusion import Diffusion
 
 
 def trainable_copy(teacher: UNet2DModel, lora: int) -> nn.Module:
-    """With a LoRA rank, the copy shares the teacher's frozen weights, and only its adapters are new."""
+    """Return a copy of the teacher to train. With a LoRA rank, it shares the frozen weights, and adds adapters."""
     if not lora:
         return copy.deepcopy(teacher).requires_grad_(True)
     from peft import LoraConfig, get_peft_model

@@ -18,7 +18,7 @@ from .images import Images, save_grid
 
 
 class Batches(LightningDataModule):
-    """Each batch follows from the seed, the step and the rank, so there is no position to save."""
+    """The run's batches. Each follows from the seed, the step and the rank, so there is no position to save."""
 
     def __init__(self, images: Images | None, batch: int, teacher_samples: int, workers: int, seed: int) -> None:
         super().__init__()

@@ -8,6 +8,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def largest_divisor(number: int, limit: int) -> int:
+    """Return the largest divisor of `number` that is at most `limit`."""
     divisor = min(number, limit)
     while number % divisor:
         divisor -= 1
@@ -16,6 +17,8 @@ def largest_divisor(number: int, limit: int) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
+    """The settings that decide the layers of both networks."""
+
     resolution: int
     image_channels: int = 3
     label_dim: int = 0

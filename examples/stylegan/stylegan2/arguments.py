@@ -14,7 +14,7 @@ _MOST_NUMBERS = 10**6
 
 
 class Parser(ArgumentParser):
-    """Takes no abbreviations, which a new option could break, and keeps its errors to one line."""
+    """An argument parser that takes no abbreviations, which a new option could break, and gives errors of one line."""
 
     def __init__(self, description: str | None) -> None:
         super().__init__(description=description, allow_abbrev=False)
@@ -24,6 +24,8 @@ class Parser(ArgumentParser):
 
 
 def at_least(lowest: int, most: int = 10**9) -> Callable[[str], int]:
+    """Return an argparse type for whole numbers from `lowest` to `most`."""
+
     def whole_number(text: str) -> int:
         if not re.fullmatch(r"\s*\+?\d[\d_]{0,20}\s*", text) or not lowest <= int(text) <= most:
             raise ArgumentTypeError(f"{shown(text)} is not a whole number from {lowest} to {most}")
@@ -48,7 +50,7 @@ def precision(text: str) -> str:
 
 
 def number_list(text: str) -> list[int]:
-    """`1,4-6` is 1, 4, 5 and 6."""
+    """Parse a list of numbers and ranges: `1,4-6` is 1, 4, 5 and 6."""
     numbers: list[int] = []
     for part in text.split(","):
         match = re.fullmatch(r"\s*(\d{1,20})\s*(?:-\s*(\d{1,20})\s*)?", part)

@@ -92,7 +92,7 @@ def transform_geometry(images: Tensor, matrices: Tensor, taps: Tensor) -> Tensor
 
 
 def blit_pixels(images: Tensor, matrices: Tensor) -> Tensor:
-    """For maps that take pixels to pixels. Resampling would blur those that flip, as its filter is not symmetric."""
+    """Apply maps that take pixels to pixels. Resampling would blur those that flip, as its filter is not symmetric."""
     size = images.shape[2]
     position = torch.arange(size, device=images.device) - (size - 1) / 2
     source = (_sources(matrices, position) + (size - 1) / 2).round().long()
@@ -112,7 +112,7 @@ def _mirrored(index: Tensor, size: int) -> Tensor:
 
 
 def transform_colour(images: Tensor, p: Tensor) -> Tensor:
-    """Brightness, contrast, luma flip, hue and saturation. The last two leave grey alone."""
+    """Change brightness, contrast, luma flip, hue and saturation at random. The last two leave grey alone."""
     draws = Draws(len(images), p)
     brightness, contrast, flip = draws.normal(0.2), draws.normal(0.5).exp2(), draws.sign()
     luma = images.mean(1, keepdim=True)
@@ -126,7 +126,7 @@ def transform_colour(images: Tensor, p: Tensor) -> Tensor:
 
 
 def random_band_gains(count: int, p: Tensor) -> Tensor:
-    """[N, 4]. Each band in turn is amplified, and all are scaled so that a natural image keeps its power."""
+    """Return gains [N, 4]. Each band in turn is amplified, and all are scaled to keep a natural image's power."""
     gains, bands = torch.ones(count, 4, device=p.device), torch.eye(4, device=p.device)
     for band, power in zip(bands, BAND_POWER, strict=True):
         gain = Draws(count, p).normal(1.0).exp2()

@@ -46,7 +46,7 @@ _DECIMAL = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
 @dataclass(frozen=True, kw_only=True)
 class Config(Architecture):
-    """The defaults are those of the StyleGAN2 paper's configuration F."""
+    """Every setting of a run. The defaults are those of the StyleGAN2 paper's configuration F."""
 
     cfg: str = ""  # the preset that these came from
     data: str = ""
@@ -105,6 +105,7 @@ _TYPES = {field.name: get_args(field.type) or (field.type,) for field in fields(
 
 
 def check_setting(name: str, value: Any, where: str = "") -> None:
+    """Raise an `InputError` that says what to use, unless the value suits the setting."""
     if wanted := _wanted(name, value):
         raise InputError(f"{where}{name} is {shown(value)}. Use {wanted}.")
 

@@ -22,6 +22,8 @@ def append_minibatch_stddev(x: Tensor, group: int) -> Tensor:
 
 
 class DiscriminatorBlock(nn.Module):
+    """Two convolutions that halve the resolution."""
+
     def __init__(self, resolution: int, architecture: Architecture) -> None:
         super().__init__()
         inputs, outputs = architecture.channels(resolution), architecture.channels(resolution // 2)
@@ -43,6 +45,8 @@ class DiscriminatorBlock(nn.Module):
 
 
 class Epilogue(nn.Module):
+    """The layers at 4 x 4, from the minibatch standard deviation to the output."""
+
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         channels = architecture.channels(4)
@@ -57,6 +61,8 @@ class Epilogue(nn.Module):
 
 
 class Discriminator(nn.Module):
+    """Scores images, given their labels."""
+
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture

@@ -12,7 +12,7 @@ from .ops.verify import find_fault
 
 
 class KernelCheck(Callback):
-    """Each rank tries its own GPU. If any finds a fault, all train as with --plain."""
+    """Tries the fast ops on each rank's GPU. If any rank finds a fault, all train as with --plain."""
 
     def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
         fault = find_fault(trainer.strategy.root_device, DTYPES[module.config.precision])

@@ -30,6 +30,7 @@ def create_timm(name: str, **options: Any) -> tuple[nn.Module, dict[str, Any]]:
 
 @contextmanager
 def loading(option: str, name: str, fix: str = "Check its name and the connection to Hugging Face.") -> Iterator[None]:
+    """Report an error in loading a network as an `InputError` that names the option."""
     try:
         yield
     except ImportError as error:
@@ -61,6 +62,7 @@ def features_name(name: str | None, size: int | None) -> str:
 
 
 def fingerprint(network: nn.Module) -> str:
+    """Return a hash of a network's layers and weights."""
     digest = hashlib.sha256(repr(network).encode())
     for tensor in network.state_dict().values():
         digest.update(tensor.flatten().view(torch.uint8).numpy().tobytes())
@@ -68,7 +70,10 @@ def fingerprint(network: nn.Module) -> str:
 
 
 def load_features(name: str | None, size: int | None = None) -> nn.Module:
-    """`name` is `inception`, a timm model on Hugging Face (`timm/...`), or `module:function` that builds a network."""
+    """Return the feature network.
+
+    `name` is `inception`, a timm model on Hugging Face (`timm/...`), or `module:function` that builds a network.
+    """
     name = name or INCEPTION
     if size is not None and (name == INCEPTION or ":" in name):
         raise InputError(f'--fid-size applies to timm models, and "{name}" is not one. Leave it out.')

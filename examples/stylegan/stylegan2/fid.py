@@ -21,6 +21,8 @@ _REAL_STATE = ("real_features_sum", "real_features_cov_sum", "real_features_num_
 
 
 class FID:
+    """Measures a generator's FID against a data set, whose statistics it caches."""
+
     def __init__(
         self,
         dataset: ImageDataset,
@@ -42,7 +44,10 @@ class FID:
 
     @torch.no_grad()
     def measure(self, generator: Generator, strategy: ParallelStrategy) -> float:
-        """Collective. Every measurement uses the same latents, and training's random numbers are left alone."""
+        """Return the generator's FID.
+
+        Collective. It always uses the same latents, and leaves training's random numbers alone.
+        """
         device = strategy.root_device
         rank, ranks = strategy.global_rank, strategy.world_size
         self.metric.to(device).reset()
@@ -56,7 +61,7 @@ class FID:
         return value
 
     def _take_reals(self, strategy: ParallelStrategy) -> None:
-        """Leaves the statistics on rank 0 alone, because `compute` sums over the ranks."""
+        """Get the statistics of the real images, on rank 0 alone, because `compute` sums over the ranks."""
         if strategy.broadcast(self.cache.exists()):
             state = load_file(self.cache) if strategy.is_global_zero else {}
         else:

@@ -15,7 +15,10 @@ Noise = Literal["random", "const", "none"]
 
 
 class StyledConv(nn.Module):
-    """Scales the input by the style and the output by the demodulation, so that all samples share one weight."""
+    """A modulated convolution.
+
+    Scales the input by the style and the output by the demodulation, so that all samples share one weight.
+    """
 
     noise_const: Tensor
     resample_filter: Tensor
@@ -57,6 +60,8 @@ class StyledConv(nn.Module):
 
 
 class ToImage(nn.Module):
+    """A modulated 1 x 1 convolution from features to colours."""
+
     def __init__(self, inputs: int, architecture: Architecture) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.randn(architecture.image_channels, inputs, 1, 1))
@@ -73,6 +78,8 @@ class ToImage(nn.Module):
 
 
 class SynthesisBlock(nn.Module):
+    """The layers of one resolution, which add to the image."""
+
     resample_filter: Tensor
 
     def __init__(self, resolution: int, architecture: Architecture) -> None:
@@ -102,6 +109,8 @@ class SynthesisBlock(nn.Module):
 
 
 class Synthesis(nn.Module):
+    """The network from styles to an image."""
+
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         for resolution in architecture.resolutions:
@@ -118,6 +127,8 @@ class Synthesis(nn.Module):
 
 
 class Generator(nn.Module):
+    """The mapping network and the synthesis network."""
+
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
@@ -126,7 +137,10 @@ class Generator(nn.Module):
         self.mapping = Mapping(width, architecture.label_dim, width, architecture.mapping_layers)
 
     def styles(self, z: Tensor, labels: Tensor | None = None, *, psi: float = 1.0, cutoff: int | None = None) -> Tensor:
-        """[N, num_ws, latent_dim]. Truncation scales the first `cutoff` styles' distance from the average by `psi`."""
+        """Return styles [N, num_ws, latent_dim].
+
+        Truncation scales the first `cutoff` ones' distance from the average by `psi`.
+        """
         ws = self.mapping(z, labels)[:, None].repeat(1, self.architecture.num_ws, 1)
         if psi != 1:
             ws[:, :cutoff] = self.mapping.w_avg + psi * (ws[:, :cutoff] - self.mapping.w_avg)

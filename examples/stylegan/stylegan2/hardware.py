@@ -15,6 +15,8 @@ from .ops.backend import HAS_TRITON
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
+    """The devices of a run, its ZeRO stage and its fast paths."""
+
     gpu: bool = False
     devices: int = 1
     nodes: int = 1
@@ -43,7 +45,7 @@ class Hardware:
 
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
-    """Whether a GPU may round the inputs of fp32 products and convolutions to 10 bits."""
+    """Set whether a GPU may round the inputs of fp32 products and convolutions to 10 bits."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     before = matmul.allow_tf32, cudnn.allow_tf32
     matmul.allow_tf32 = cudnn.allow_tf32 = allowed
@@ -54,7 +56,7 @@ def tf32(allowed: bool) -> Iterator[None]:
 
 
 def one_device(*, cpu: bool = False) -> torch.device:
-    """For the commands that run in one process."""
+    """Return the device for a command that runs in one process."""
     return torch.device("cuda" if torch.cuda.is_available() and not cpu else "cpu")
 
 
@@ -73,6 +75,7 @@ def add_hardware_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def hardware_from(args: argparse.Namespace) -> Hardware:
+    """Return the hardware that the options ask for, after checking that this machine has it."""
     gpus = 0 if args.cpu else torch.cuda.device_count()
     if 0 < gpus < args.devices:
         raise InputError(f"--devices is {args.devices}, but this machine has {gpus}. Lower it, or add --cpu.")

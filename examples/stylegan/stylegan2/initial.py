@@ -23,7 +23,7 @@ INHERITED = ("latent_dim", "mapping_layers", "channel_base", "channel_max", "res
 
 @dataclass(frozen=True)
 class Initial:
-    """The weights alone, with no optimizer state and no count of images."""
+    """The weights that a run starts from, with no optimizer state and no count of images."""
 
     path: Path
     architecture: Architecture
@@ -50,6 +50,7 @@ class Initial:
 
 
 def read_initial(path: Path) -> Initial:
+    """Read the networks from a checkpoint or a file of weights."""
     if path.is_file():
         found = read_file(path)
         if "G" not in found or "D" not in found:

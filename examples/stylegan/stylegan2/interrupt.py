@@ -5,7 +5,7 @@ import signal
 
 
 class SaveOnInterrupt:
-    """A Ctrl-C that comes before `ready` waits for it. A second Ctrl-C stops at once."""
+    """Makes Ctrl-C save and stop. One that comes before `ready` waits for it, and a second stops at once."""
 
     def __enter__(self) -> "SaveOnInterrupt":
         self._rank, self._ready, self._pressed = os.getpid(), False, False
@@ -17,11 +17,11 @@ class SaveOnInterrupt:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
 
     def shield_new_ranks(self) -> None:
-        """The ranks that this process starts inherit the mask, so Ctrl-C can't kill them while they import torch."""
+        """Block Ctrl-C. The ranks that this process starts inherit that, so they survive it while they import torch."""
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
 
     def ready(self, *_: object, **__: object) -> None:
-        """Call it once the strategy listens for SIGTERM."""
+        """Start to act on Ctrl-C. Call it once the strategy listens for SIGTERM."""
         self._ready = True
         if self._pressed:
             signal.raise_signal(signal.SIGTERM)

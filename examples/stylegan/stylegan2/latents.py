@@ -14,17 +14,19 @@ from .generator import Generator
 
 
 class Projection(NamedTuple):
+    """The styles and the noise that the projector has found for a picture."""
+
     ws: Tensor  # [N, num_ws, latent_dim]
     noise: dict[str, Tensor]  # for the buffers of these names
 
 
 def latent_of(seed: int, size: int) -> Tensor:
-    """[1, size]. The official trainer's latent, so that a seed gives the same image from the same weights."""
+    """Return a seed's latent [1, size]. It is the official trainer's, so the same weights give the same image."""
     return torch.from_numpy(np.random.RandomState(seed).randn(1, size)).float()
 
 
 def label_for(size: int, class_index: int | None, vector: list[float] | None) -> Tensor:
-    """[1, size]"""
+    """Return the label [1, size] to generate with."""
     if not size:
         if class_index is not None or vector is not None:
             raise InputError("This network is unconditional. Leave out --class and --label.")
@@ -41,7 +43,7 @@ def label_for(size: int, class_index: int | None, vector: list[float] | None) ->
 
 
 def walk(stops: Sequence[Tensor], frames: int) -> Iterator[Tensor]:
-    """Straight from each stop to the next in `frames` steps, and from the last back to the first."""
+    """Interpolate from each stop to the next in `frames` steps, and from the last back to the first."""
     for start, end in zip(stops, [*stops[1:], stops[0]], strict=True):
         for frame in range(frames):
             yield start.lerp(end, frame / frames)
@@ -56,7 +58,7 @@ def save_projection(projection: Projection, path: Path) -> None:
 
 
 def load_projection(path: Path, generator: Generator) -> Projection:
-    """The official projector's files hold `w` alone, and are read too. No code in the file is run."""
+    """Read a saved projection, and run no code in it. The official projector's files, with `w` alone, work too."""
     with path.open("rb") as file:
         try:
             with np.load(file, allow_pickle=False) as content:

@@ -17,11 +17,13 @@ def resample_filter() -> Tensor:
 
 
 def as_block_input(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Channels-last is what tensor cores read without a transpose."""
+    """Convert a block's input to its dtype and layout. Channels-last is what tensor cores read without a transpose."""
     return x.to(dtype=dtype, memory_format=torch.channels_last)
 
 
 class Dense(nn.Module):
+    """A fully connected layer."""
+
     def __init__(
         self, inputs: int, outputs: int, *, activated: bool = False, bias: float = 0.0, lr_scale: float = 1.0
     ) -> None:

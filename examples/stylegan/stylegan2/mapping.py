@@ -13,7 +13,10 @@ def _normalised(x: Tensor) -> Tensor:
 
 
 class Mapping(nn.Module):
-    """With `latent_dim` 0 it maps labels alone, as in a conditional discriminator, and keeps no average."""
+    """Maps latents and labels to styles.
+
+    With `latent_dim` 0 it maps labels alone, as in a conditional discriminator, and keeps no average.
+    """
 
     w_avg: Tensor
 

@@ -44,7 +44,10 @@ def generator_ema(config: Config) -> EMA:
 
 
 class StyleGAN(GANZeroModule):
-    """`settings` are the fields of `Config`, as plain data so that a checkpoint can hold them."""
+    """The two networks and their losses.
+
+    `settings` are the fields of `Config`, as plain data so that a checkpoint can hold them.
+    """
 
     path_length_mean: Tensor
     real_signs: Tensor

@@ -8,6 +8,9 @@ from .generator import Generator
 
 
 def build_networks(preset: str, resolution: int, **changes: Any) -> tuple[Generator, Discriminator]:
-    """`changes` are fields of `Config`, such as `label_dim=10` or `precision="bf16"`."""
+    """Return a generator and a discriminator.
+
+    `changes` are fields of `Config`, such as `label_dim=10` or `precision="bf16"`.
+    """
     config = resolve(read_preset(preset), resolution=resolution, **changes)
     return Generator(config), Discriminator(config)

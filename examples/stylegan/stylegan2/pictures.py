@@ -20,7 +20,7 @@ def grid(images: Tensor, columns: int) -> Tensor:
 
 
 def to_picture(image: Tensor) -> Image.Image:
-    """`image` is uint8 [1 or 3, H, W]."""
+    """Convert uint8 [1 or 3, H, W] to a Pillow image."""
     return Image.fromarray(image.permute(1, 2, 0).squeeze(2).cpu().numpy())
 
 

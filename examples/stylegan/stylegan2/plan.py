@@ -22,6 +22,8 @@ _TRANSFER: dict[str, Any] = {"ada_kimg": 100.0, "ema_ramp_up": None}
 
 @dataclass(frozen=True)
 class Plan:
+    """The settings and the data of a run, and how far it has come."""
+
     config: Config
     dataset: ImageDataset
     done: Progress
@@ -66,7 +68,7 @@ def _check_options(config: Config, changes: Mapping[str, Any]) -> None:
 def plan_new(
     preset_name: str, changes: Mapping[str, Any], hardware: Hardware, *, trained: Architecture | None = None
 ) -> Plan:
-    """`trained` is the architecture of the networks that the run starts from."""
+    """Return the plan of a new run. `trained` is the architecture of the networks that it starts from."""
     preset = {"precision": hardware.default_precision, **read_preset(preset_name), "cfg": preset_name}
     if trained is not None:
         # A file of the user's own has the last word on training, and the weights have it on the networks.

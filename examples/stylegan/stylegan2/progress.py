@@ -10,6 +10,8 @@ SHOWN = {"loss/generator": "G", "loss/discriminator": "D", "progress/augment_p":
 
 
 class ImageProgress(ProgressBar):
+    """The progress bar, as a callback."""
+
     def __init__(self) -> None:
         super().__init__()
         self.is_enabled = True

@@ -21,7 +21,7 @@ NOISE_WEIGHT = 10.0
 
 
 def learning_rate(progress: float) -> float:
-    """Rises linearly in the first twentieth, and falls by a cosine in the last quarter."""
+    """Return the learning rate. It rises linearly in the first twentieth, and falls by a cosine in the last quarter."""
     fall = (1 - math.cos(math.pi * min((1 - progress) / 0.25, 1))) / 2
     return LEARNING_RATE * min(progress / 0.05, 1) * fall
 
@@ -37,7 +37,7 @@ def noise_penalty(noise: Tensor) -> Tensor:
 
 
 def sample_styles(generator: Generator, label: Tensor | None) -> Tensor:
-    """[STYLE_SAMPLES, latent_dim]. Without a label, they come from all classes."""
+    """Return random styles [STYLE_SAMPLES, latent_dim]. Without a label, they come from all classes."""
     architecture, device = generator.architecture, generator.mapping.w_avg.device
     parts = []
     for z in torch.randn(STYLE_SAMPLES, architecture.latent_dim, device=device).split(500):
@@ -54,7 +54,7 @@ def sample_styles(generator: Generator, label: Tensor | None) -> Tensor:
 def project(
     generator: Generator, distance: Callable[[Tensor], Tensor], *, steps: int = 1000, label: Tensor | None = None
 ) -> Projection:
-    """One style for all layers, so that the result is an image that the generator could have drawn by itself."""
+    """Fit the noise and a style to the target. All layers share the style, as in the generator's own images."""
     generator = copy.deepcopy(generator).requires_grad_(False)
     styles = sample_styles(generator, label)
     w = styles.mean(0)

@@ -17,6 +17,8 @@ from .errors import InputError
 
 
 class Progress(NamedTuple):
+    """How far a run has come."""
+
     iterations: int
     images: int
 
@@ -89,6 +91,7 @@ def link_last(snapshot: Path) -> bool:
 
 
 def require_apart(outdir: Path, dataset: ImageDataset) -> None:
+    """Raise if the output folder lies inside the data."""
     if dataset.would_include(outdir):
         raise InputError(
             f"{outdir} is inside the data, so the sample grids would be trained on. Choose another --outdir."
@@ -96,7 +99,10 @@ def require_apart(outdir: Path, dataset: ImageDataset) -> None:
 
 
 def find_checkpoint(path: Path) -> Path:
-    """`path` is a checkpoint, a run, or a folder of runs, which stands for the newest that has a checkpoint."""
+    """Return the checkpoint that `path` means.
+
+    `path` is a checkpoint, a run, or a folder of runs, which stands for the newest that has a checkpoint.
+    """
     if path.is_file():
         raise InputError(
             f"{path} is a file, and a checkpoint is a directory. To start from a file of weights, use --init."

@@ -39,7 +39,7 @@ def fake_images(
 
 
 def features_of(batches: Iterable[Tensor], network: nn.Module, device: torch.device, total: int, title: str) -> Tensor:
-    """[N, features], on the CPU."""
+    """Return the features of the images as [N, features], on the CPU."""
     parts = []
     with tqdm(desc=title, total=total, unit="img", leave=False, delay=1) as bar:
         for images in batches:
@@ -49,6 +49,8 @@ def features_of(batches: Iterable[Tensor], network: nn.Module, device: torch.dev
 
 
 class _Given(nn.Identity):
+    """A feature network for inputs that are features already."""
+
     def __init__(self, num_features: int) -> None:
         super().__init__()
         self.num_features = num_features
@@ -78,7 +80,7 @@ def precision_recall(real: Tensor, fake: Tensor) -> dict[str, float]:
 
 
 def _share_among(probes: Tensor, points: Tensor) -> float:
-    """A probe counts if it is as near to some point as that point's third neighbour."""
+    """Return the share of probes that are as near to some point as that point's third neighbour."""
     inside = torch.zeros(len(probes), dtype=torch.bool, device=probes.device)
     for part in points.split(max(_DISTANCES_AT_ONCE // max(len(points), len(probes)), 1)):
         radii = torch.cdist(part, points).topk(NEIGHBOURS + 1, largest=False).values[:, -1:]  # the first is itself

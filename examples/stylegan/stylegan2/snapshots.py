@@ -34,7 +34,10 @@ def grid_indices(dataset: ImageDataset, rows: int, columns: int) -> np.ndarray:
 
 
 class Snapshots(Callback):
-    """List it after the EMA, which must have taken in the iteration before it is sampled and saved."""
+    """Writes the sample grids, checkpoints and FID.
+
+    List it after the EMA, which must be updated before it is sampled.
+    """
 
     def __init__(self, directory: Path, dataset: ImageDataset, ema: EMA, fid: FID | None = None) -> None:
         self.directory, self.dataset, self.ema, self.fid = directory, dataset, ema, fid

@@ -12,6 +12,7 @@ from .plan import Plan
 
 
 def describe(plan: Plan, hardware: Hardware) -> str:
+    """Return the summary that is printed before a run starts."""
     config = plan.config
     with torch.device("meta"):
         generator, discriminator = Generator(config), Discriminator(config)

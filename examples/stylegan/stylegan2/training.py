@@ -32,6 +32,7 @@ def build_module(config: Config, hardware: Hardware) -> StyleGAN:
 def build_trainer(
     hardware: Hardware, *, iterations: int, callbacks: list[Callback], logger: Logger | bool = False, **options: Any
 ) -> Trainer:
+    """Return a Lightning trainer with gan_zero's strategy for this hardware."""
     logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)  # its notes would break up the progress bar
     # A requeued job would start a new run from nothing. Without requeueing, SLURM's SIGTERM saves for --resume.
     on_slurm = SLURMEnvironment.detect() and not TorchElasticEnvironment.detect()
@@ -53,7 +54,7 @@ def build_trainer(
 
 
 def is_first_rank(hardware: Hardware) -> bool:
-    """Before any process has been started or joined. Only a trainer knows every launcher's way of saying so."""
+    """Return whether this is rank 0, before any process is started. Only a trainer knows every launcher's way."""
     return build_trainer(hardware, iterations=1, callbacks=[]).is_global_zero
 
 
@@ -64,6 +65,7 @@ def fit(
     hardware: Hardware,
     checkpoint: Path | None = None,
 ) -> None:
+    """Train the module, from a checkpoint if one is given."""
     config = module.config
     loader = training_loader(
         dataset,

@@ -11,7 +11,9 @@ from .weights import StateDict
 
 
 class Transfer(Callback):
-    """List it after the EMA. That starts as a copy of the generator, which so holds `G_ema` until then.
+    """Loads the trained weights.
+
+    List it after the EMA, which starts as a copy of the generator while that holds `G_ema`.
 
     What `states` lacks keeps its random start, the same in the generator and its average.
     """

@@ -13,6 +13,7 @@ from .pictures import to_picture
 
 
 def check_video(path: Path) -> None:
+    """Raise unless a video of this name can be written."""
     if path.suffix.lower() not in (".gif", ".mp4"):
         raise InputError(f"--video {path} is neither a GIF nor an MP4. End its name in .gif or .mp4.")
     if path.suffix.lower() == ".mp4" and not all(map(importlib.util.find_spec, ("imageio", "imageio_ffmpeg"))):
@@ -22,7 +23,7 @@ def check_video(path: Path) -> None:
 
 
 def save_video(frames: Iterable[Tensor], path: Path, fps: int) -> None:
-    """Each frame is uint8 [1 or 3, H, W]."""
+    """Write a GIF or an MP4 file. Each frame is uint8 [1 or 3, H, W]."""
     pictures = map(to_picture, frames)
     with writing(path, "Choose another --video.") as temporary:
         if path.suffix.lower() == ".gif":

@@ -28,7 +28,7 @@ def _is_generator(state: Any) -> bool:
 
 
 def read_file(path: Path) -> Mapping[str, StateDict]:
-    """The file holds a generator's state dict, or several under `G`, `D` and `G_ema`. No code in it is run."""
+    """Read a generator's state dict, or several under `G`, `D` and `G_ema`. No code in the file is run."""
     content: Any
     try:
         content = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
@@ -49,6 +49,7 @@ def read_file(path: Path) -> Mapping[str, StateDict]:
 
 
 def require_fit(network: nn.Module, state: StateDict, origin: Path) -> None:
+    """Raise an error that lists the tensors whose names or shapes differ from the network's."""
     wanted = {name: list(tensor.shape) for name, tensor in network.state_dict().items()}
     found = {name: list(tensor.shape) for name, tensor in state.items()}
     if faults := [
@@ -63,7 +64,7 @@ def require_fit(network: nn.Module, state: StateDict, origin: Path) -> None:
 
 
 def architecture_of(state: StateDict, *, residual: bool = True) -> Architecture:
-    """From a generator's weights, which don't tell whether its discriminator is `residual`."""
+    """Infer the architecture from a generator's weights, which don't tell whether its discriminator is `residual`."""
     blocks = {
         int(name.split(".")[1][1:]): len(tensor) for name, tensor in state.items() if name.endswith(".conv1.bias")
     }

@@ -73,7 +73,7 @@ def read_config(source: Any) -> dict[str, Any]:
 
 
 def _load(path: str | os.PathLike[str]) -> Any:
-    """Hjson, as DeepSpeed reads it: JSON with comments and trailing commas."""
+    """Read a file as DeepSpeed does, as Hjson: JSON with comments and trailing commas."""
     try:
         with open(path, "rb") as file:
             data = file.read(_LARGEST_FILE + 1)
@@ -96,7 +96,7 @@ def _load(path: str | os.PathLike[str]) -> Any:
 
 
 def _stated(section: Mapping[Any, Any]) -> dict[str, Any]:
-    """Without comments, and without the entries that leave the choice to us."""
+    """Return a section without its comments, and without the entries that leave the choice to us."""
     return {
         str(key): value
         for key, value in section.items()
@@ -132,7 +132,7 @@ def _closest(name: str, known: Collection[str]) -> str | None:
 
 
 def _number(value: Any) -> float:
-    """NaN if it is none. Templates that a shell fills in put numbers in quotes."""
+    """Return the value as a number, or NaN if it is none. Templates that a shell fills in put numbers in quotes."""
     try:
         return math.nan if isinstance(value, bool) else value if isinstance(value, int) else float(value)
     except (TypeError, ValueError):
@@ -192,7 +192,7 @@ def _zero_fields(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _precision_fields(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A section that is not enabled rules nothing out. One that is "auto" still gives its loss scale."""
+    """Return the precision and the loss scale that the config asks for. An "auto" section still gives its scale."""
     fields: dict[str, Any] = {}
     asked = {}
     if not _is_off(config.get("fp16")):

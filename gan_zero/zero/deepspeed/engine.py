@@ -43,10 +43,10 @@ class Engine(deepspeed.DeepSpeedEngine):
     """An engine that lays out memory, and leaves the model's forward and the order of steps to the user."""
 
     def _broadcast_model(self) -> None:
-        """Already done, with the buffers, which DeepSpeed leaves out."""
+        """Do nothing. We have broadcast the model already, with the buffers that DeepSpeed leaves out."""
 
     def _check_for_duplicates(self, optimizer: Any) -> None:
-        """Already done by `assign_slots`. DeepSpeed compares every pair of parameters."""
+        """Do nothing. We have checked already, and DeepSpeed compares every pair of parameters."""
 
     def _do_optimizer_sanity_check(self, basic_optimizer: Any) -> str | None:
         """Return the kind of wrapper for the optimizer. DeepSpeed's own check would import its Muon, for seconds."""

@@ -25,6 +25,7 @@ _TORCH_BACKEND = importlib.import_module("deepspeed.comm.torch")  # The attribut
 
 @contextlib.contextmanager
 def deepspeed_on(group: Ranks, device: torch.device) -> Iterator[None]:
+    """Point DeepSpeed's globals at this group and device, and keep it quiet, for the length of the block."""
     check_version(deepspeed.__version__)
     with contextlib.ExitStack() as stack:
         stack.enter_context(logging_only_errors())
@@ -47,7 +48,7 @@ def deepspeed_on(group: Ranks, device: torch.device) -> Iterator[None]:
 
 
 def on_host_by_default() -> contextlib.AbstractContextManager[Any]:
-    """DeepSpeed names no device when it wants host memory, and the user's default may be a GPU."""
+    """Make the CPU torch's default device. DeepSpeed names none for host memory, and the user's may be a GPU."""
     return torch.device("cpu")
 
 
@@ -92,6 +93,7 @@ class _CudaAccelerator(_WithoutPinning, CUDA_Accelerator):
 
 
 def deepspeed_config(settings: Settings, device: torch.device) -> dict[str, Any]:
+    """Return the config that has DeepSpeed lay out memory for these settings, and do nothing else."""
     host = {"device": "cpu", "pin_memory": settings.pin_memory and device.type == "cuda"}
     zero: dict[str, Any] = {
         "stage": settings.stage,

@@ -57,6 +57,7 @@ class PartitionedOptimizer(DeepSpeedZeroOptimizer_Stage3):
                 masters.data = pinned_copy(masters.data, device)
 
     def describe(self, buckets: list[Bucket], rank: int, separate_masters: bool) -> None:
+        """Note in each slot which of DeepSpeed's partitions and masters hold this rank's elements."""
         for bucket, masters in zip(buckets, self.fp32_partitioned_groups_flat, strict=True):
             offset = 0
             for slot in bucket.slots:
@@ -107,20 +108,23 @@ class Partition:
         return self.twin.ds_tensor
 
     def move(self, device: torch.device, *, pinned: bool = False) -> None:
+        """Move this rank's partition to a device, or to pinned host memory."""
         with on_host_by_default():
             values = self.tensor.data
             self.tensor.data = pinned_copy(values, self._device) if pinned else values.to(device)
 
 
 class _Init(Init):
+    """DeepSpeed's `zero.Init`, without its broadcast."""
+
     def _zero_init_param(self, param: Any) -> None:
-        """Without DeepSpeed's broadcast, which takes a round trip for each tensor and would reach no other replica."""
+        """Partition a parameter. DeepSpeed's broadcast takes a round trip for each, and reaches no other replica."""
         self._convert_to_deepspeed_param(param)
         param.partition()
 
 
 class Partitioner:
-    """`zero.Init` as an object. As a context it would patch every module class and torch's tensor constructors."""
+    """Partitions tensors with `zero.Init`, which it never enters: that would patch every module class."""
 
     def __init__(self, group: Group, device: torch.device) -> None:
         self._group, self._device = group, device
@@ -131,7 +135,7 @@ class Partitioner:
             )
 
     def partition(self, tensors: list[Tensor]) -> list[Partition]:
-        """Collective: this rank's partitions, on the device, of rank 0's values."""
+        """Return this rank's partitions of rank 0's values, on the device. Collective."""
         flat = [self._padded(tensor) for tensor in tensors]
         collectives.broadcast(self._group, [each.view(torch.uint8) for each in flat])
         twins = [nn.Parameter(each) for each in flat]
@@ -155,7 +159,7 @@ def start_gather(group: Ranks, partitions: list[Partition], device: torch.device
     by_dtype: dict[torch.dtype, list[Partition]] = {}
     for partition in partitions:
         by_dtype.setdefault(partition.tensor.dtype, []).append(partition)
-    with _copying_aside(partitions, device) as join:
+    with _on_copy_stream(partitions, device) as join:
         if group.size == 1:  # DeepSpeed would synchronize the device here.
             waits = [_start_copies(alike, device) for alike in by_dtype.values()]
         else:
@@ -170,8 +174,8 @@ def start_gather(group: Ranks, partitions: list[Partition], device: torch.device
 
 
 @contextlib.contextmanager
-def _copying_aside(partitions: list[Partition], device: torch.device) -> Iterator[Callable[[], None]]:
-    """Offloaded partitions travel on a stream of their own. Call the result before using what was made inside.
+def _on_copy_stream(partitions: list[Partition], device: torch.device) -> Iterator[Callable[[], None]]:
+    """Run the block on a stream of its own if a partition is offloaded. Call the result before using what it made.
 
     That stream begins by waiting for the computing one, so it can't reuse memory that the other still reads.
     """
@@ -196,7 +200,7 @@ def _start_copies(partitions: list[Partition], device: torch.device) -> _Arrival
 
 
 def _start_all_gather(partitions: list[Partition], group: Ranks, device: torch.device) -> _Arrival:
-    """As one row from each rank. `all_gather_coalesced` would unpack each rank's part of each tensor in Python."""
+    """Begin to gather one row from each rank. `all_gather_coalesced` would unpack each part in Python."""
     pieces, lengths = [each.tensor for each in partitions], [each.length for each in partitions]
     rows = torch.empty(group.size, sum(lengths), dtype=pieces[0].dtype, device=device)
     row = rows[group.rank]

@@ -21,7 +21,7 @@ class FlatOptimizer(DeepSpeedZeroOptimizer):
 
     @property
     def nccl_start_alignment_factor(self) -> int:
-        """Each share is a multiple of this many elements. NCCL's fast path needs 16 bytes, and DeepSpeed gives 4."""
+        """The number of elements that each share is a multiple of. NCCL's fast path needs 16 bytes."""
         return 8
 
     @nccl_start_alignment_factor.setter
@@ -35,7 +35,7 @@ class FlatOptimizer(DeepSpeedZeroOptimizer):
         pass
 
     def _link_all_hp_params(self) -> None:
-        """These links serve DeepSpeed's own checkpoints, and make parameters unpicklable."""
+        """Do nothing. These links serve DeepSpeed's own checkpoints, and make parameters unpicklable."""
 
     def _enable_universal_checkpoint(self) -> None:
         pass
@@ -53,6 +53,7 @@ class FlatOptimizer(DeepSpeedZeroOptimizer):
                 masters.data = pinned_copy(masters.data, device)
 
     def describe(self, buckets: list[Bucket], rank: int, separate_masters: bool) -> None:
+        """Note in each bucket its flat buffer, and in each slot the weights and masters that this rank owns."""
         for index, bucket in enumerate(buckets):
             bucket.flat = flat = self.bit16_groups_flat[index]
             share = self.parallel_partitioned_bit16_groups[index][rank]

@@ -42,20 +42,20 @@ _PICKLE_START = b"\x80"  # Of a file in torch's format from before zip archives.
 
 
 class Run(NamedTuple):
-    """Consecutive elements of the tensor that `trail` leads to in `file`."""
+    """Consecutive elements of the tensor that `key_path` leads to in `file`."""
 
     file: Path
-    trail: tuple[Any, ...]
+    key_path: tuple[Any, ...]
     elements: range
 
     def read(self, content: Any) -> Tensor:
         """These elements, from what `load` has returned for the file."""
-        values = functools.reduce(operator.getitem, self.trail, content)
+        values = functools.reduce(operator.getitem, self.key_path, content)
         return values.detach().reshape(-1)[self.elements.start : self.elements.stop]
 
 
 @dataclasses.dataclass(frozen=True)
-class Scattered:
+class ScatteredTensor:
     """A tensor whose elements are those of its runs, in order."""
 
     shape: tuple[int, ...]
@@ -65,6 +65,8 @@ class Scattered:
 
 @dataclasses.dataclass
 class ParamGroup:
+    """One group of the engine's optimizer: its options, and the names of its parameters."""
+
     options: dict[str, Any]
     names: list[str]
 
@@ -120,11 +122,11 @@ class StockCheckpoint:
 
     def __init__(self, path: Path, *, trust: bool, is_one_save: bool = False) -> None:
         self.path = _folder_of_tag(path)
-        self.weights: dict[str, Scattered] = {}
-        self.buffers: dict[str, Scattered] = {}
+        self.weights: dict[str, ScatteredTensor] = {}
+        self.buffers: dict[str, ScatteredTensor] = {}
         self.extra: dict[str, Any] = {}  # The state dict's values that are not tensors.
         self.groups: list[ParamGroup] = []
-        self.moments: dict[str, dict[str, Scattered]] = {}  # By parameter: the state with a value for each element.
+        self.moments: dict[str, dict[str, ScatteredTensor]] = {}  # By parameter: its elementwise state.
         self.counters: dict[str, dict[str, Any]] = {}  # By parameter: the rest of its state, such as `step`.
         self.copies: dict[Run, Run] = {}  # For runs of masters, the same elements in a model file, to compare with.
         self._trust, self._compares = trust, not is_one_save
@@ -156,7 +158,7 @@ class StockCheckpoint:
         self.client_state = {key: value for key, value in model.items() if key not in _ENGINE_KEYS}
 
     def _open(self, kind: str) -> dict[Path, Any]:
-        """In the order of the ranks."""
+        """Open every rank's file of this kind, in the order of the ranks."""
         try:
             files = zero_to_fp32.get_checkpoint_files(glob.escape(str(self.path)), f"*_{kind}_states.pt")
         except FileNotFoundError:
@@ -185,7 +187,10 @@ class StockCheckpoint:
                 )
 
     def _find_copies(self, models: dict[Path, Any], ranks: list[Path]) -> None:
-        """Stage 3 has a rank's own part of a weight, and only of a network that was frozen for the other's turn."""
+        """Find the copies of the masters in the model files.
+
+        Stage 3 has a rank's own part of a weight, and only of a network that was frozen for the other's turn.
+        """
         table = keys.FROZEN_PARAM_FRAGMENTS if self._is_stage_3 else "module"
         beside = dict(zip(ranks, itertools.cycle(models), strict=False))
         for name, weight in self.weights.items():
@@ -217,8 +222,8 @@ class StockCheckpoint:
                 sizes = {file: rank[masters][flat].numel() for file, rank in ranks.items()}
                 paddings = first.get(keys.PARAM_ALIGNMENT_PADDINGS)
                 for name, shape, parts in self._parts(flat, sizes, paddings and paddings[flat]):
-                    trail = (keys.OPTIMIZER_STATE_DICT, masters, flat)
-                    self.weights[name] = _scattered(shape, first[masters][flat].dtype, trail, parts)
+                    key_path = (keys.OPTIMIZER_STATE_DICT, masters, flat)
+                    self.weights[name] = _scattered(shape, first[masters][flat].dtype, key_path, parts)
                     self.moments[name] = {
                         slot: _scattered(shape, dtype, (keys.OPTIMIZER_STATE_DICT, base, "state", flat, slot), parts)
                         for slot, dtype in slots.items()
@@ -257,9 +262,9 @@ class StockCheckpoint:
             if not isinstance(value, Tensor):
                 self.extra[name] = value
             elif self._is_stage_3 and name in (model.get(keys.FROZEN_PARAM_SHAPES) or ()):
-                shape, trail = model[keys.FROZEN_PARAM_SHAPES][name], (keys.FROZEN_PARAM_FRAGMENTS, name)
+                shape, key_path = model[keys.FROZEN_PARAM_SHAPES][name], (keys.FROZEN_PARAM_FRAGMENTS, name)
                 parts = _equal_parts(math.prod(shape), list(models), 0)
-                self.weights[name] = _scattered(shape, model[trail[0]][name].dtype, trail, parts)
+                self.weights[name] = _scattered(shape, model[key_path[0]][name].dtype, key_path, parts)
             elif name in buffers or value.numel() or not self._is_stage_3:  # Else it stands for a partitioned weight.
                 whole = _scattered(value.shape, value.dtype, ("module", name), {file: range(value.numel())})
                 (self.buffers if name in buffers else self.weights)[name] = whole
@@ -284,7 +289,7 @@ class StockCheckpoint:
 
 
 def _unwrapped(name: str) -> str:
-    """Lightning 1.8 to 2.0 gave DeepSpeed a wrapper around the module."""
+    """Return the name without the wrapper that Lightning 1.8 to 2.0 put around the module."""
     return f"{name}.".removeprefix("_forward_module.").removesuffix(".")
 
 
@@ -297,10 +302,12 @@ def _is_per_element(value: Any) -> bool:
 
 
 def _equal_parts(numel: int, files: list[Path], offset: int) -> dict[Path, range]:
-    """Stage 3 pads a tensor so that all ranks' parts are equal. These lack the padding."""
+    """Return each rank's part of a tensor at stage 3, without the padding that makes the parts equal."""
     size = zero_to_fp32.zero3_partitioned_param_info(numel, len(files))[0]
     return {file: range(offset, offset + min(size, numel - rank * size)) for rank, file in enumerate(files)}
 
 
-def _scattered(shape: Sequence[int], dtype: torch.dtype, trail: tuple[Any, ...], parts: dict[Path, range]) -> Scattered:
-    return Scattered(tuple(shape), dtype, [Run(file, trail, part) for file, part in parts.items() if part])
+def _scattered(
+    shape: Sequence[int], dtype: torch.dtype, key_path: tuple[Any, ...], parts: dict[Path, range]
+) -> ScatteredTensor:
+    return ScatteredTensor(tuple(shape), dtype, [Run(file, key_path, part) for file, part in parts.items() if part])

@@ -16,6 +16,7 @@ _NEWEST_TESTED = "0.20.4"
 
 
 def check_version(version: str) -> None:
+    """Raise unless gan_zero has been tested with this minor version of DeepSpeed."""
     if not SpecifierSet(VERSIONS).contains(version, prereleases=True):
         raise RuntimeError(
             f"gan_zero has not been tested with DeepSpeed {version}, and can't promise exact results with it. "

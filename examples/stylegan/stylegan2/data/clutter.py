@@ -20,7 +20,10 @@ _SUSPECT = re.compile(r"(?:^|/)_*(?:thumb(?:nail)?s?|previews?|trash(?:box)?|rec
 
 
 def is_clutter(name: str, top: str = "") -> bool:
-    """`name` is a file's or a folder's path, with forward slashes, from the folder that is called `top`."""
+    """Return whether it is no training image.
+
+    `name` is a file's or a folder's path, with forward slashes, from the folder that is called `top`.
+    """
     return bool(_CLUTTER.search(name) or _NOT_ORIGINAL.search(f"{top}/{name}"))
 
 

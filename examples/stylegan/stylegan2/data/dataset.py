@@ -22,7 +22,7 @@ from .tree import is_in_tree
 
 
 class ImageDataset(Dataset[Tensor]):
-    """Items are uint8 [channels, resolution, resolution], each read from its file when asked for."""
+    """The training images, as uint8 [channels, resolution, resolution]. Each is read from its file when asked for."""
 
     def __init__(self, source: Source, resolution: int, labels: np.ndarray | None, channels: int | None = None) -> None:
         self.source, self.resolution, self.channels = source, resolution, channels or source.channels
@@ -41,7 +41,7 @@ class ImageDataset(Dataset[Tensor]):
         return isinstance(self.source, ImageFiles) and is_in_tree(folder, self.source.root)
 
     def labels(self, indices: np.ndarray) -> Tensor:
-        """[..., label_dim], one-hot for classes."""
+        """Return the labels of these images as [..., label_dim], one-hot for classes."""
         labels = torch.from_numpy(self._labels[indices])
         return labels if self._labels.ndim == 2 else torch.nn.functional.one_hot(labels, self.label_dim).float()
 
@@ -49,7 +49,7 @@ class ImageDataset(Dataset[Tensor]):
 def open_dataset(
     data: str, *, resolution: int | None = None, labels: str | None = None, channels: int | None = None
 ) -> ImageDataset:
-    """`data` is `digits` or a path; `labels` is `file`, `folders` or None.
+    """Open and check the training data. `data` is `digits` or a path; `labels` is `file`, `folders` or None.
 
     The resolution defaults to the power of two nearest to the images' size, up to 1024, and the channels to theirs.
     """

@@ -20,7 +20,7 @@ _DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
 
 
 def kind_of(image: ImageFile) -> str | None:
-    """None for an image of 8 bits. Ask before it is loaded."""
+    """Return the kind of an image's deep values, or None if it has 8 bits. Ask before it is loaded."""
     if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
         return UNDECLARED
     return DECLARED if image.mode[0] == "I" or (image.tile and _DEEP_COLOUR.fullmatch(_layout(image.tile[0]))) else None
@@ -34,13 +34,16 @@ def white_for(kind: str, peak: float) -> int:
 
 
 def white_of(kind: str, peak: float, whites: Mapping[str, int]) -> int:
-    """For one image: what `whites` has for its kind, or else its own. Floats from 0 to 1 are always that."""
+    """Return one image's value for white: what `whites` has for its kind, or else its own.
+
+    For floats up to 1, that is 1.
+    """
     own = white_for(kind, peak)
     return own if own == 1 else whites.get(kind, own)
 
 
 def read_values(image: ImageFile, file: IO[bytes]) -> np.ndarray:
-    """Upright, as float32 [H, W, channels]. `image` was opened from `file`."""
+    """Return an image's values, upright, as float32 [H, W, channels]. `image` was opened from `file`."""
     values = _upright(image)
     if image.mode.startswith("RGB"):
         # Pillow keeps the high byte of 16-bit colour. Told the opposite byte order, it keeps the low one.

@@ -7,6 +7,8 @@ from ..errors import InputError
 
 
 class Digits:
+    """The digits as a `Source`."""
+
     channels = 1
     typical_size = 16  # they are 8 x 8, which is hard to read
     version = "digits"

@@ -25,6 +25,8 @@ def _version(entries: list[Entry]) -> str:
 
 
 class ImageFiles:
+    """The images in a folder or a zip, as a `Source`."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         entries = list_tree(root)

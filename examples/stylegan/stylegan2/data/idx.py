@@ -36,7 +36,7 @@ def _plain_name(path: Path) -> str:
 
 
 def _unpacked(path: Path) -> Path:
-    """A gzip stream can't be read at random, so it is unpacked into the cache once."""
+    """Return the path of the unpacked file. A gzip stream can't be read at random, so it is unpacked into the cache."""
     with path.open("rb") as file:
         if file.read(2) != b"\x1f\x8b":
             return path
@@ -64,6 +64,8 @@ def _mapped(path: Path, dimensions: int) -> np.ndarray:
 
 
 class IdxFiles:
+    """The images of IDX files, as a `Source`."""
+
     channels = 1
     warnings = ()
 

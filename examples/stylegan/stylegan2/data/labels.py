@@ -28,7 +28,9 @@ _SHAPE = 'Write it as {"labels": [["folder/image.png", 0], ...]}.'
 
 
 def labels_from_folders(images: list[Entry]) -> np.ndarray:
-    """Each folder at the first level that has several is a class, numbered in sorted order.
+    """Return each image's class.
+
+    Each folder at the first level that has several is a class, numbered in sorted order.
 
     In `train/cats` and `val/cats`, the class is the cats.
     """
@@ -53,7 +55,10 @@ def fits_float32(vector: Sequence[float]) -> bool:
 
 
 def labels_from_files(images: list[Entry], label_files: list[Entry]) -> np.ndarray:
-    """Whole numbers are classes, names are classes in sorted order, and lists are vectors."""
+    """Return each image's label from `dataset.json`.
+
+    Whole numbers are classes, names are classes in sorted order, and lists are vectors.
+    """
     known: dict[str, Label] = {}
     given = [(file, path, value) for file in label_files for path, value in _pairs(file) if value not in (None, "")]
     # "911" is a name beside "Cayenne", and a number beside "912".
@@ -115,7 +120,7 @@ def _pairs(file: Entry) -> list[Any]:
 
 
 def _whole_number(digits: str) -> int | float:
-    """Python refuses to read an `int` of thousands of digits, and would not say whose label it is."""
+    """Parse an integer, as a float if it is very long. Python's own error would not say whose label it is."""
     return int(digits) if len(digits) < 20 else float(digits)
 
 
@@ -128,7 +133,10 @@ def _without_repeats(file: Entry, pairs: list[tuple[str, Any]]) -> dict[str, Any
 
 
 def _canonical(path: str) -> str:
-    """Windows writes backslashes, macOS splits accents from their letters, and an ASCII locale escapes them."""
+    """Return a path in one spelling.
+
+    Windows writes backslashes, macOS splits accents from their letters, and an ASCII locale escapes them.
+    """
     with suppress(UnicodeEncodeError):  # half a surrogate pair, which is in no file's name
         path = path.encode(errors="surrogateescape").decode(errors="replace")
     return unicodedata.normalize("NFC", posixpath.normpath(path.strip().replace("\\", "/")))

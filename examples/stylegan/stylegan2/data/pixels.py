@@ -40,7 +40,7 @@ SIGNATURE = re.compile(
 
 
 def open_image(content: bytes, whites: Mapping[str, int]) -> Image.Image:
-    """With 8 bits for each channel. An image that has them already is not decoded yet."""
+    """Open an image with 8 bits for each channel. One that has them already is not decoded yet."""
     file = io.BytesIO(content)
     image = Image.open(file, formats=FORMATS)
     kind = depth.kind_of(image)
@@ -68,7 +68,7 @@ def is_grey(image: Image.Image) -> bool:
 
 
 def eight_bit(image: Image.Image) -> Image.Image:
-    """Upright, in mode L or RGB, with white behind anything transparent."""
+    """Return the image upright, in mode L or RGB, with white behind anything transparent."""
     if image.getexif():
         image = ImageOps.exif_transpose(image)
     if image.has_transparency_data:

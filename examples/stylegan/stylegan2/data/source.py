@@ -8,13 +8,15 @@ from PIL import Image
 
 
 class Source(Protocol):
+    """A collection of images, and perhaps their labels."""
+
     channels: int  # 1 if every image is grey, otherwise 3
     typical_size: int  # the median of the images' shorter sides
     warnings: Sequence[str]  # what the user may not expect of the data
 
     @property
     def version(self) -> object:
-        """Changes whenever the images do."""
+        """A value that changes whenever the images do."""
         ...
 
     def __len__(self) -> int: ...

@@ -17,6 +17,8 @@ from .dataset import ImageDataset
 
 
 class Batch(NamedTuple):
+    """One rank's images and labels for an iteration."""
+
     images: Tensor  # uint8 [N, C, H, W]
     labels: Tensor  # [N, label_dim]
     # Drawn from the data afresh, for the fakes of each phase.
@@ -26,7 +28,10 @@ class Batch(NamedTuple):
 
 
 class Stream(Dataset[Batch]):
-    """Indexed by a range of positions. Each pass holds every image once, and with `mirror` its mirror image too."""
+    """The training images in their order.
+
+    Indexed by a range of positions. Each pass holds every image once, and with `mirror` its mirror image too.
+    """
 
     def __init__(self, dataset: ImageDataset, *, seed: int, mirror: bool) -> None:
         self.dataset, self.seed = dataset, seed
@@ -76,7 +81,7 @@ def training_loader(
     workers: int = 0,
     pin_memory: bool = False,
 ) -> DataLoader[Batch]:
-    """`batch` is over all ranks, and `start` is the number of images that the run has seen."""
+    """Return this rank's loader. `batch` is over all ranks, and `start` is the number of images seen so far."""
     return DataLoader(
         Stream(dataset, seed=seed, mirror=mirror),
         batch_size=None,

@@ -21,6 +21,8 @@ _NEARLY_BLACK = 16  # of 255, which is all that 12 bits reach in 16
 
 
 class Survey(NamedTuple):
+    """What decoding every file has shown of the data."""
+
     passed_over: list[int]  # the entries that are no images
     channels: int
     typical_size: int
@@ -29,6 +31,8 @@ class Survey(NamedTuple):
 
 
 class _Facts(NamedTuple):
+    """What decoding has shown of one image."""
+
     grey: bool
     shorter_side: int
     kind: str | None
@@ -37,6 +41,7 @@ class _Facts(NamedTuple):
 
 
 def survey(root: Path, entries: list[Entry]) -> Survey:
+    """Decode every entry, and raise an error that lists those that can't be read."""
     results: list[_Facts | str | None] = []
     with ThreadPoolExecutor() as pool, tqdm(total=len(entries), desc="Checking images", delay=1, leave=False) as bar:
         remaining = iter(entries)
@@ -78,7 +83,7 @@ def _examine(entry: Entry) -> _Facts | str | None:
 
 
 def _facts(image: ImageFile, file: IO[bytes]) -> _Facts:
-    """Reads all the pixels, because a file that was cut short has a good header."""
+    """Measure an image. This reads all the pixels, because a file that was cut short has a good header."""
     side, kind = min(image.size), depth.kind_of(image)
     if kind:
         peak, highlights = map(float, np.percentile(depth.read_values(image, file)[..., :3], (100, 99)))

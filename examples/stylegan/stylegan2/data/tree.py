@@ -19,6 +19,8 @@ _ZIP_LOCK = threading.Lock()  # in Python 3.12.3, threads that share a ZipFile m
 
 
 class Entry(NamedTuple):
+    """A file on the disk, or a member of a zip."""
+
     name: str  # from the top of the tree, with forward slashes
     file: str
     member: str | None = None  # if `file` is a zip
@@ -35,7 +37,7 @@ class Entry(NamedTuple):
 
 @lru_cache(maxsize=128)
 def _archive(file: str, process: int, modified: int) -> zipfile.ZipFile:
-    """One for each process: forked loaders would otherwise share a file position."""
+    """Return an open zip. Each process has its own, since forked loaders would otherwise share a file position."""
     return zipfile.ZipFile(file)
 
 
@@ -45,7 +47,7 @@ def is_in_tree(path: Path, root: Path) -> bool:
 
 
 def list_tree(root: Path) -> list[Entry]:
-    """Sorted by name, without clutter and what lies in it."""
+    """Return the files under a folder or zip, sorted by name, without clutter and what lies in it."""
     return sorted(_folders(root) if root.is_dir() else _zip(str(root), ""))
 
 
@@ -99,7 +101,10 @@ def _zip(file: str, prefix: str) -> Iterator[Entry]:
 
 
 def _decoded(member: zipfile.ZipInfo) -> str:
-    """macOS and Info-ZIP write names in UTF-8 without saying so, and Python then reads them as code page 437."""
+    """Return a member's name.
+
+    macOS and Info-ZIP write names in UTF-8 without saying so, and Python then reads them as code page 437.
+    """
     try:
         return member.filename if member.flag_bits & _UTF8_FLAG else member.filename.encode("cp437").decode()
     except UnicodeError:

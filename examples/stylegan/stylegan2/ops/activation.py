@@ -44,7 +44,7 @@ def _rounded(value: float, dtype: torch.dtype) -> float:
 
 
 class _BiasAct(torch.autograd.Function):
-    """One pass over memory, and no saved tensor that the next layer would not keep anyway."""
+    """The fast `bias_act`: one pass over memory, and no saved tensor that the next layer would not keep anyway."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor, scale: Tensor | None, noise: Tensor | None, limit: float) -> Tensor:

@@ -17,7 +17,10 @@ _backend: Backend = "auto"
 
 @contextmanager
 def use_backend(backend: Backend) -> Iterator[None]:
-    """`auto` is fast on a GPU and plain elsewhere. `fast` on a CPU needs TRITON_INTERPRET=1."""
+    """Choose the ops for the block.
+
+    `auto` is fast on a GPU and plain elsewhere. `fast` on a CPU needs TRITON_INTERPRET=1.
+    """
     previous = _backend
     set_backend(backend)
     try:
@@ -27,7 +30,7 @@ def use_backend(backend: Backend) -> Iterator[None]:
 
 
 def set_backend(backend: Backend) -> None:
-    """For the rest of the enclosing `use_backend`."""
+    """Choose the ops for the rest of the enclosing `use_backend`."""
     global _backend
     _backend = backend
     # Since 2.14, torch has Triton kernels of its own, and no fallback where they can't be built.

@@ -30,7 +30,7 @@ def input_gradients_only() -> Iterator[None]:
 
 
 def conv2d(x: Tensor, weight: Tensor, *, stride: int = 1, padding: int = 0, transposed: bool = False) -> Tensor:
-    """`weight` is [out, in, k, k], or [in, out, k, k] if transposed."""
+    """Convolve. `weight` is [out, in, k, k], or [in, out, k, k] if transposed."""
     # Compiled phases are first-order, and Inductor chooses layouts only for the ops that it knows.
     if is_fast(x) and not torch.compiler.is_compiling():
         return _Conv.apply(x, weight, _Geometry(stride, padding, transposed, (0, 0)))
@@ -42,6 +42,8 @@ def conv2d_plain(x: Tensor, weight: Tensor, *, stride: int = 1, padding: int = 0
 
 
 class _Geometry(NamedTuple):
+    """A convolution's options, besides its tensors."""
+
     stride: int
     padding: int
     transposed: bool
@@ -59,6 +61,8 @@ def _input_gradient(grad: Tensor, weight: Tensor, input_shape: torch.Size, geome
 
 
 class _Conv(torch.autograd.Function):
+    """A convolution whose backward is made of this function and `_WeightGradient`."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, geometry: _Geometry) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
@@ -77,6 +81,8 @@ class _Conv(torch.autograd.Function):
 
 
 class _WeightGradient(torch.autograd.Function):
+    """A convolution's gradient with respect to its weight, as a differentiable function."""
+
     @staticmethod
     def forward(ctx: Any, grad: Tensor, x: Tensor, like: Tensor, geometry: _Geometry) -> Tensor:
         ctx.save_for_backward(grad, x)

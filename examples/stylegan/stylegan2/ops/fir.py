@@ -41,7 +41,10 @@ def fir_plain(
 
 
 def _layout(x: Tensor) -> torch.memory_format:
-    """Feature maps are read along their channels. Images have too few, so they are read along their rows."""
+    """Choose the memory layout.
+
+    Feature maps are read along their channels. Images have too few, so they are read along their rows.
+    """
     return torch.channels_last if x.shape[1] > 4 else torch.contiguous_format
 
 

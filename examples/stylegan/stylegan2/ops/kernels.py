@@ -67,7 +67,10 @@ def fir(
     gain: float,
     flip: bool,
 ) -> None:
-    """`channels` is how many are interleaved in memory: all of them if channels come last, otherwise one."""
+    """Launch the FIR kernel.
+
+    `channels` is how many are interleaved in memory: all of them if channels come last, otherwise one.
+    """
     pixels = out.numel() // channels
     tile = _tile(channels)
     grid = triton.cdiv(pixels, tile[0]), triton.cdiv(channels, tile[1])

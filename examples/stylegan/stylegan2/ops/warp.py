@@ -13,11 +13,13 @@ def warp(image: Tensor, grid: Tensor) -> Tensor:
 
 
 def warp_plain(image: Tensor, grid: Tensor) -> Tensor:
-    """Not every supported torch can differentiate this twice."""
+    """Do as `warp` with torch's own `grid_sample`, which not every supported torch can differentiate twice."""
     return F.grid_sample(image, grid, mode="bilinear", padding_mode="zeros", align_corners=False)
 
 
 class _Warp(torch.autograd.Function):
+    """Bilinear sampling, whose backward is `_WarpAdjoint`."""
+
     @staticmethod
     def forward(ctx: Any, image: Tensor, grid: Tensor) -> Tensor:
         ctx.save_for_backward(grid)
@@ -30,6 +32,8 @@ class _Warp(torch.autograd.Function):
 
 
 class _WarpAdjoint(torch.autograd.Function):
+    """The gradient of bilinear sampling with respect to the image, whose backward is the sampling itself."""
+
     @staticmethod
     def forward(ctx: Any, grad: Tensor, grid: Tensor, image_shape: torch.Size) -> Tensor:
         ctx.save_for_backward(grid)

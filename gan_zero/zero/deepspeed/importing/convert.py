@@ -9,7 +9,7 @@ from gan_zero.checkpoint.plain import byte_bar
 from gan_zero.comm.group import Group
 from gan_zero.zero.deepspeed.importing.players import ImportedPlayer
 from gan_zero.zero.deepspeed.importing.streaming import compare_weights, pieces_of
-from gan_zero.zero.deepspeed.stock_checkpoint import Scattered, StockCheckpoint
+from gan_zero.zero.deepspeed.stock_checkpoint import ScatteredTensor, StockCheckpoint
 from gan_zero.zero.loss_scale import LossScale
 from gan_zero.zero.state_dict.optimizer_loading import SCHEDULER_PLAYERS
 
@@ -23,9 +23,12 @@ def convert(
     trust: bool,
     progress: bool,
 ) -> None:
-    """`engines` are by the submodule that each one trained, which is "" for the whole model."""
+    """Write the players as one checkpoint.
+
+    `engines` are by the submodule that each one trained, which is "" for the whole model.
+    """
     prefixes = {source: f"{path}." if path else "" for path, source in engines.items()}
-    tensors: dict[str, Scattered] = {}
+    tensors: dict[str, ScatteredTensor] = {}
     model: dict[str, Any] = {"keys": [], "aliases": {}, "extra": {}, "metadata": {}}
     for source, prefix in prefixes.items():
         compare_weights(source.copies, trust=trust)
@@ -72,7 +75,7 @@ def _player(player: ImportedPlayer, prefix: str, class_name: str) -> dict[str, A
 
 
 def _trainer_sections(client: Mapping[str, Any], players: Sequence[ImportedPlayer]) -> dict[str, Any]:
-    """Lightning's `DeepSpeedStrategy` saves the trainer's checkpoint as the client's state."""
+    """Return the sections for a trainer's state, which Lightning's `DeepSpeedStrategy` saves as the client's."""
     trainer = {key: value for key, value in client.items() if key != "lr_scheduler"}
     schedulers = client.get("lr_schedulers", [])
     trainer["lr_schedulers"] = [player.scheduler_state(each) for player in players for each in schedulers]

@@ -14,6 +14,8 @@ _BY_GROUP = {"base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_m
 
 @dataclasses.dataclass(frozen=True)
 class ImportedPlayer:
+    """The part of a stock engine's optimizer that becomes one player."""
+
     name: str
     source: StockCheckpoint
     groups: dict[int, list[str]]  # By the number of a group of the engine's optimizer: its parameters in this player.
@@ -37,6 +39,7 @@ class ImportedPlayer:
 
 
 def whole(name: str, source: StockCheckpoint) -> ImportedPlayer:
+    """Return one player with all of the optimizer's groups."""
     return ImportedPlayer(name, source, {number: group.names for number, group in enumerate(source.groups)})
 
 
@@ -53,7 +56,7 @@ def by_groups(source: StockCheckpoint) -> list[ImportedPlayer]:
 
 
 def by_submodules(source: StockCheckpoint, submodules: Mapping[str, Sequence[str]]) -> list[ImportedPlayer]:
-    """`submodules` has each player's. A parameter goes with the innermost that holds it."""
+    """Return a player for each entry of `submodules`. A parameter goes with the innermost that holds it."""
     players = {name: ImportedPlayer(name, source, {}) for name in submodules}
     owners = {path: name for name, paths in submodules.items() for path in paths}
     if len(owners) < sum(map(len, submodules.values())):
@@ -72,7 +75,7 @@ def by_submodules(source: StockCheckpoint, submodules: Mapping[str, Sequence[str
 
 
 def optimizer_class(player: ImportedPlayer) -> str:
-    """DeepSpeed doesn't record it, but the options of the groups give Adam and AdamW away."""
+    """Return the name of the optimizer's class, as far as the groups' options tell. DeepSpeed doesn't record it."""
     groups = [player.source.groups[number].options for number in player.groups]
     found = {_kind_of_adam(options, player.source.optimizer_config) for options in groups}
     if None in found:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gan_zero.checkpoint import Deferred, Piece
 from gan_zero.zero.deepspeed.same_save import require_same_weight
-from gan_zero.zero.deepspeed.stock_checkpoint import Run, Scattered, load
+from gan_zero.zero.deepspeed.stock_checkpoint import Run, ScatteredTensor, load
 
 WINDOW_BYTES = 64 * 2**20
 _LARGEST_PAGE = 2**21  # The kernel may map this much of a file for one byte that is read.
@@ -27,11 +27,14 @@ def compare_weights(copies: Mapping[Run, Run], *, trust: bool) -> None:
     for master, copy in sorted(copies.items(), key=lambda pair: pair[0].file):
         end += 2 * min(torch.float32.itemsize * len(master.elements), _LARGEST_PAGE)
         found, expected = (run.read(mapped(run.file, end // WINDOW_BYTES)) for run in (copy, master))
-        require_same_weight(copy.trail[-1], copy.file, found, master.file, expected)
+        require_same_weight(copy.key_path[-1], copy.file, found, master.file, expected)
 
 
-def pieces_of(tensors: Mapping[str, Scattered], *, trust: bool, on_read: Callable[[int], Any]) -> list[Piece]:
-    """`on_read` gets the number of bytes up to the end of each piece, as that piece is read."""
+def pieces_of(tensors: Mapping[str, ScatteredTensor], *, trust: bool, on_read: Callable[[int], Any]) -> list[Piece]:
+    """Return the tensors as pieces that are read while they are written.
+
+    `on_read` gets the number of bytes up to the end of each piece, as that piece is read.
+    """
     mapped = _mapper(1, trust=trust)
 
     def read(run: Run, end: int) -> Tensor:

@@ -8,14 +8,16 @@ import torch
 
 
 class _HeapInfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
     _fields_ = tuple(
         (name, ctypes.c_size_t)
         for name in ("arena", "ordblks", "smblks", "hblks", "hblkhd", "usmblks", "fsmblks", "uordblks", "free", "top")
     )
 
 
-def read_gauge(device: torch.device) -> tuple[int, int]:
-    """The bytes allocated now, and the allocator's own record. Either is 0 where it is not known."""
+def allocated_bytes(device: torch.device) -> tuple[int, int]:
+    """Return the bytes allocated now, and the allocator's own peak. Either is 0 where it is not known."""
     if device.type == "cuda":
         allocated = torch.cuda.memory_stats_as_nested_dict(device).get("allocated_bytes", {}).get("all", {})
         return allocated.get("current", 0), allocated.get("peak", 0)
