@@ -179,19 +179,14 @@ class Group:
             trace = self.connect().main.trace
             trace.listeners = [each for each in (*trace.listeners, weakref.WeakMethod(method)) if each() is not None]
 
-    @contextlib.contextmanager
-    def counting_failed_backward(self) -> Iterator[None]:
-        """A context around a backward that communicates. If it raises, the next agreement checks that all ranks' did.
+    def count_failed_backward(self, error: Exception | None = None) -> None:
+        """Count a backward that communicates and has raised. The next agreement checks that all ranks' have.
 
         Otherwise this rank's next backward would complete the collectives of the one that the others are still in.
         """
-        try:
-            yield
-        except Exception as error:
-            # A `CollectiveError` has already told the ranks that they are out of step.
-            if not isinstance(error, CollectiveError) and (connection := self._existing()) is not None:
-                connection.main.trace.fail_backward(quote(error))
-            raise
+        # A `CollectiveError` has already told the ranks that they are out of step.
+        if not isinstance(error, CollectiveError) and (connection := self._existing()) is not None:
+            connection.main.trace.fail_backward("an error in `loss.backward()`" if error is None else quote(error))
 
     def report_failure(self, error: BaseException) -> None:
         """Report that this error has ended the run here. Ranks that wait for this one will quote it, and give up."""

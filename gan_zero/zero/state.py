@@ -61,7 +61,7 @@ class ShardedState:
     closed: bool = False
 
     def __post_init__(self) -> None:
-        self._bare = BareBackwards(weakref.WeakMethod(self._finish_bare))
+        self._bare = BareBackwards(weakref.WeakMethod(self._finish_bare), self.group)
         if self.optimizers and self.group.rank == 0 and (notice := self.settings.notice(self.group.size)):
             warnings.warn(notice, stacklevel=1)
 

@@ -1,12 +1,13 @@
 """A backward that raises is never completed by another. Ranks whose backwards all raise at one point go on."""
 
 import contextlib
+import types
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from parity import assert_same, assert_same_weights, build, check, every_stage, shard
+from parity import assert_same, assert_same_weights, build, check, every_device, every_stage, shard
 from plain_torch import WIDTH, Pair, Plain, batches, mlp, sgd, update
 
 import gan_zero
@@ -96,6 +97,26 @@ def test_ranks_that_all_fail_at_one_point_go_on(ranks, stage, earlier):
         attempt(run, model, real, 6 if index in (earlier, earlier + 2) else None)
 
     ranks(2).run(check, stage, loop, deep, count=earlier + 5, deepspeed_config=CONFIG)
+
+
+@every_device
+@pytest.mark.parametrize("stage", [0, 2])
+def test_a_bare_backward_may_fail_on_all_ranks_but_not_on_one(ranks, stage, device):
+    def work():
+        plain_model, optimizers = build(deep, device=device)
+        zero, model = shard(stage, deep, device=device, deepspeed_config=CONFIG)
+        bare = types.SimpleNamespace(phase=zero.phase, backward=torch.Tensor.backward)
+        real = batches(1, device=device)[0][0]
+        for fails_at in (None, 6, None):
+            attempt(Plain(plain_model, optimizers), plain_model, real, fails_at)
+            attempt(bare, model, real, fails_at)
+        with pytest.raises(gan_zero.CollectiveError, match=r"a backward failed on some ranks only.* on rank 1"):
+            attempt(bare, model, real, 6 if dist.get_rank() else None)
+            attempt(bare, model, real)
+        assert_same_weights(model, plain_model)
+        zero.close()
+
+    ranks.on(device, 2).run(work)
 
 
 @pytest.mark.parametrize("stage", [0, 1])

@@ -3,7 +3,6 @@
 That is stage 0, any stage on one rank, and at every stage the parameters that are in no optimizer.
 """
 
-import contextlib
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -45,8 +44,7 @@ class Gradients:
 
         Without `settle`, `p.grad` may hold this rank's gradient alone until the step, which saves a round of messages.
         """
-        communicates = settle or self._reduces_in_backward
-        with self.group.counting_failed_backward() if communicates else contextlib.nullcontext():
+        try:
             with fp32_sums.accumulating(self._summed):
                 if scale != 1:
                     self._scale_locals(scale)
@@ -55,6 +53,10 @@ class Gradients:
                     self._unscale_locals(scale)
             if settle and self.group.size > 1:
                 self._settle()
+        except Exception as error:
+            if settle or self._reduces_in_backward:
+                self.group.count_failed_backward(error)
+            raise
 
     def finish_bare(self, reached: int) -> None:
         """Collective: a backward that we did not run has ended. It reached the parameters in this mask."""

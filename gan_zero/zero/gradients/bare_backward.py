@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from gan_zero import torch_private
+from gan_zero.comm.group import Group
 from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.layout import Slot
 
@@ -18,8 +19,8 @@ class BareBackwards:
 
     _unwatched = 0
 
-    def __init__(self, finish: "weakref.WeakMethod[Callable[[int], None]]") -> None:
-        self._finish = finish
+    def __init__(self, finish: "weakref.WeakMethod[Callable[[int], None]]", group: Group) -> None:
+        self._finish, self._group = finish, group
         self._reached: dict[int, int] = {}  # For each running backward. Checkpointing may nest them.
         self._hooks: list[RemovableHandle] = []
 
@@ -54,8 +55,14 @@ class BareBackwards:
             return
         if (backward := torch_private.current_backward()) not in self._reached:
             self._reached[backward] = 0
-            torch_private.at_end_of_backward(lambda: finish(self._reached.pop(backward)))
+            torch_private.at_end_of_backward(callback := lambda: finish(self._reached.pop(backward)))
+            weakref.finalize(callback, self._count_if_failed, backward)
         self._reached[backward] |= bit
+
+    def _count_if_failed(self, backward: int) -> None:
+        """Count a backward whose callback autograd has dropped without calling it, which it does after an error."""
+        if self._reached.pop(backward, None) is not None:
+            self._group.count_failed_backward()
 
 
 def hook_gradients(slots: Iterable[Slot], arrive: Callable[[int], None]) -> list[RemovableHandle]:
