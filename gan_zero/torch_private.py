@@ -24,7 +24,7 @@ VERSIONS = ">=2.11,<2.17"  # As in `pyproject.toml`.
 
 
 def find(path: str, *parameters: str, root: Any = torch) -> Any:
-    """The attribute at a dotted path, or an error that names the torch to install.
+    """Return the attribute at a dotted path, or raise an error that names the torch to install.
 
     For a function, `parameters` are the lists that it may have; see `describe_change`.
     """
@@ -39,6 +39,7 @@ def find(path: str, *parameters: str, root: Any = torch) -> Any:
 
 
 def _getter(name: str, sample: Any) -> Callable[[Any], Any]:
+    """Return a function that gets an attribute, after checking that `sample` has it."""
     find(name, root=sample)
     return lambda owner: getattr(owner, name)
 
@@ -55,6 +56,15 @@ register_pytree_node = find("utils._pytree.register_pytree_node", "cls, flatten_
 # Operators.
 TorchDispatchMode: Any = find("utils._python_dispatch.TorchDispatchMode")
 schema_of = _getter("_schema", torch.ops.aten.add.Tensor)
+_is_key_excluded = find("_C._dispatch_tls_is_dispatch_key_excluded", "arg0, ...")
+_ABOVE_PYTHON_DISPATCH = find("_C.DispatchKey.PythonTLSSnapshot")  # It is excluded inside `__torch_dispatch__`.
+_compile_context = find("_guards.CompileContext.try_get", "")
+
+
+def is_inspecting() -> bool:
+    """Whether this thread is in the compiler, or in a `__torch_dispatch__`, as on a compiled graph's first run."""
+    return _compile_context() is not None or _is_key_excluded(_ABOVE_PYTHON_DISPATCH)
+
 
 # Tensors and their subclasses.
 version_of: Callable[[Tensor], int] = _getter("_version", Tensor)
@@ -74,7 +84,7 @@ _is_zeros = find("Tensor._is_zerotensor")
 PROPERTIES_WITHOUT_VALUES = ("_version", "_base", "_backward_hooks", "_post_accumulate_grad_hooks")
 _storage_use_count = find("_C._storage_Use_Count", "arg0, ...")
 _storage_handle = _getter("_cdata", torch.UntypedStorage)
-count_references = find("_C.TensorBase._use_count")  # Those that C++ holds.
+_set_access_error = find("_C._set_storage_data_ptr_access_error_msg", "arg0, arg1, ...")
 # After this, C++ raises where it would follow a null pointer.
 forbid_raw_access = find("_C._set_throw_on_mutable_data_ptr", "arg0, ...")
 
@@ -89,9 +99,20 @@ def has_storage(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_nested or _is_func_wrapper(tensor) or _is_zeros(tensor))
 
 
+def storage_id(tensor: Tensor) -> int:
+    """Return a number that only this tensor's storage has, for as long as it lives. It reads no data."""
+    return _storage_handle(tensor.untyped_storage())
+
+
+def refuse_access(tensor: Tensor, message: str) -> None:
+    """Make every read or write of this tensor's storage raise a `RuntimeError` with this message, in C++ too."""
+    _set_access_error(storage_id(tensor), message)
+
+
 def count_sharers(tensor: Tensor) -> int:
-    """How many tensors have this one's storage, itself included. Python's object for it holds one more reference."""
-    return _storage_use_count(_storage_handle(tensor.untyped_storage())) - 1
+    """Return how many tensors have this one's storage, itself included."""
+    # Python's object for the storage holds one more reference.
+    return _storage_use_count(storage_id(tensor)) - 1
 
 
 # Autograd.
@@ -105,6 +126,7 @@ allows_saved_tensors_hooks = find("_C._autograd._saved_tensors_hooks_is_enabled"
 
 
 def in_backward() -> bool:
+    """Whether this thread is running a backward."""
     return current_backward() != -1
 
 
@@ -115,7 +137,6 @@ forward_pre_hooks, forward_hooks = _getter("_forward_pre_hooks", _MODULE), _gett
 always_called_hooks = _getter("_forward_hooks_always_called", _MODULE)
 COMPILED_CALL = "_compiled_call_impl"  # If a module has this attribute, calling the module calls it.
 _compiled_call, eager_call = _getter(COMPILED_CALL, _MODULE), _getter("_call_impl", _MODULE)
-_CALL_CODE = eager_call(nn.Module).__code__
 _unsaved_buffers = _getter("_non_persistent_buffers_set", _MODULE)
 _is_tracing = getattr(torch.jit, "is_tracing", bool)
 _dispatch_mode, _PROXY_MODE = find("_C._get_dispatch_mode"), find("_C._TorchDispatchModeKey.PROXY")
@@ -123,11 +144,12 @@ rnn_weights = _getter("_flat_weights", nn.RNN(1, 1, device="meta"))
 
 
 def set_own_parameters(module: nn.Module, params: dict[str, Any]) -> None:
+    """Replace the dict in which a module keeps its own parameters."""
     vars(module)["_parameters"] = params
 
 
 def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
-    """By name. `state_dict` would tell too, but the user may have overridden it."""
+    """Return the buffers that are saved, by name. `state_dict` would tell too, but the user may have overridden it."""
     return {
         f"{path}.{name}" if path else name: buffer
         for path, owner in module.named_modules(remove_duplicate=False)
@@ -137,19 +159,12 @@ def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    """By `torch.compile(module)` or `module.compile()`."""
+    """Whether a module was compiled, by `torch.compile(module)` or `module.compile()`."""
     return not is_scripted(module) and ("_orig_mod" in module._modules or _compiled_call(module) is not None)
 
 
-def in_forward() -> bool:
-    """Whether this thread is inside the call of any module."""
-    frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code is not _CALL_CODE:
-        frame = frame.f_back
-    return frame is not None
-
-
 def is_scripted(module: object) -> bool:
+    """Whether this is a TorchScript module."""
     return issubclass(type(module), getattr(torch.jit, "ScriptModule", ()))  # TorchScript is on its way out.
 
 
@@ -159,17 +174,18 @@ def is_exporting() -> bool:
 
 
 def in_torch_export() -> bool:
-    """`torch.compiler.is_exporting` is still false while the parameters are being inspected."""
+    """Whether `torch.export` is running. `torch.compiler.is_exporting` is false while it inspects the parameters."""
     export = sys.modules.get("torch.export._trace")
     return torch.compiler.is_exporting() or (export is not None and find("_EXPORT_FLAGS", root=export) is not None)
 
 
 def metadata_of(state_dict: Any) -> Any:
-    """The versions of the modules that made a state dict, which `load_state_dict` reads."""
+    """Return the versions of the modules that made a state dict, which `load_state_dict` reads."""
     return getattr(state_dict, "_metadata", None)
 
 
 def set_metadata(state_dict: Any, metadata: Any) -> None:
+    """Set what `metadata_of` returns."""
     state_dict._metadata = metadata
 
 
@@ -187,22 +203,23 @@ WRAPPED_BY_SCHEDULER = "_wrapped_by_lr_sched"  # A mark on `step`.
 
 
 def note_step(optimizer: Optimizer) -> None:
-    """Or its scheduler warns that it was stepped before the optimizer."""
+    """Mark an optimizer as having stepped, or its scheduler warns that it was stepped before the optimizer."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
 def has_step_pre_hooks(optimizer: Optimizer) -> bool:
-    """Beside the one global hook that gan_zero has."""
+    """Whether any hook runs before this optimizer's step, beside the one global hook that gan_zero has."""
     return bool(getattr(optimizer, _STEP_HOOKS[0]) or len(getattr(_OPTIMIZER, _GLOBAL_STEP_HOOKS[0])) > 1)
 
 
 def has_hooks(optimizer: Optimizer, method: str) -> bool:
-    """On `state_dict` or `load_state_dict`."""
+    """Whether an optimizer has hooks on this method, `state_dict` or `load_state_dict`."""
     return any(getattr(optimizer, name) for name in _STATE_DICT_HOOKS if name.startswith(f"_optimizer_{method}"))
 
 
 @contextlib.contextmanager
 def without_step_hooks(optimizer: Optimizer) -> Iterator[None]:
+    """A context in which an optimizer's step runs neither its own hooks nor the global ones."""
     with (
         patched(optimizer, **{name: {} for name in _STEP_HOOKS}),
         patched(_OPTIMIZER, **{name: {} for name in _GLOBAL_STEP_HOOKS}),
@@ -211,9 +228,9 @@ def without_step_hooks(optimizer: Optimizer) -> Iterator[None]:
 
 
 def loading_uncast(place: Callable[[Tensor, Tensor], Tensor]) -> contextlib.AbstractContextManager[None]:
-    """`load_state_dict` would copy all state to the parameters' device, and round it to their dtype.
+    """Return a context in which an optimizer's `load_state_dict` passes each tensor to `place(parameter, value)`.
 
-    It calls `place(parameter, value)` instead.
+    Otherwise it would copy all state to the parameters' device, and round it to their dtype.
     """
 
     def cast(param: Tensor, value: Tensor, param_id: Any, param_groups: Any, key: Any = None) -> Tensor:
@@ -239,17 +256,17 @@ find("distributed.distributed_c10d._get_split_source", "pg", "pg, requested_back
 
 
 def process_groups() -> dict[dist.ProcessGroup, str]:
-    """Those that this rank is in, each with the name that all its members know it by."""
+    """Return the process groups that this rank is in, each with the name that all its members know it by."""
     return dict(dist.distributed_c10d._world.pg_names)
 
 
 def is_alive(group: dist.ProcessGroup | None) -> bool:
-    """Whether it has not been destroyed."""
+    """Whether a process group has not been destroyed."""
     return group in dist.distributed_c10d._world.pg_names
 
 
 def new_gloo_group(store: dist.Store, rank: int, size: int, timeout: Any) -> dist.ProcessGroup:
-    """One that torch does not list."""
+    """Make a gloo process group that torch does not list. Collective."""
     group, kind = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.GLOO
     group._set_default_backend(kind)
     group._register_backend(torch.device("cpu"), kind, dist.ProcessGroupGloo(store, rank, size, timeout))
@@ -270,26 +287,29 @@ def new_named_group(ranks: list[int], name: str, backend: str, timeout: Any) -> 
 
 
 def groups_with_unfinished_gloo_collectives() -> set[str]:
-    """Their names, from torch's flight recorder. Sends and receives don't count."""
+    """Return the names of those process groups, from torch's flight recorder. Sends and receives don't count."""
     entries = pickle.loads(_dump_flight_recorder(True, False, True)).get("entries", ())
     return {entry["process_group"][0] for entry in entries if not (entry["retired"] or entry["is_p2p"])}
 
 
 def count_collectives(group_or_backend: Any) -> int:
-    """How many this rank has entered. NCCL's count leaves out sends and receives; gloo's does not."""
+    """Return how many collectives this rank has entered. Gloo counts sends and receives too, and NCCL doesn't."""
     return group_or_backend._get_sequence_number_for_group()
 
 
 def timeout_of(group: dist.ProcessGroup) -> Any:
+    """Return the timeout of a process group's collectives."""
     return find("options._timeout", root=backend_of(group, device_types_of(group)[0]))
 
 
 # CUDA. A build without CUDA lacks these, so they are looked up when they are called.
 def has_cuda_context(index: int) -> bool:
+    """Whether this process has created a CUDA context on that GPU."""
     return find("_C._cuda_hasPrimaryContext")(index)
 
 
 def clear_cublas_workspaces() -> None:
+    """Free the memory that cuBLAS keeps for each stream."""
     find("_C._cuda_clearCublasWorkspaces")()
 
 
@@ -299,28 +319,25 @@ def _compiler(module: str, name: str) -> Any:
 
 
 def compiler_backend(name: Any) -> Callable[..., Any]:
+    """Return the backend of `torch.compile` that has this name."""
     return _compiler("_dynamo", "lookup_backend")(name)
 
 
 def compiler_error() -> type[Exception]:
+    """Return the base class of the compiler's errors."""
     return _compiler("_dynamo.exc", "TorchDynamoException")
 
 
-def is_called_by_compiler() -> bool:
-    """Whether gan_zero was entered from the compiler's own code, which inspects tensors when a graph is new."""
-    frame: Any = sys._getframe(1)
-    while (name := frame.f_globals.get("__name__", "")).startswith(("gan_zero.", "torch._dynamo.eval_frame")):
-        frame = frame.f_back
-    return name.startswith(("torch._dynamo.", "torch._functorch.", "torch._inductor.", "torch._subclasses."))
-
-
 def tracing_for_phases() -> Any:
-    """A context. `global_step` must not be a constant, and DDP's buckets take no account of frozen players."""
+    """Return a context in which a module's integers are not compiled in, and graphs are not split for DDP.
+
+    `global_step` must not be a constant, and DDP's buckets take no account of frozen players.
+    """
     return _compiler("_dynamo.config", "patch")(allow_unspec_int_on_nn_module=True, optimize_ddp=False)
 
 
 def differentiating_for_phases(*, retains_graphs: bool) -> Any:
-    """A context, in which compiled backwards run outside autocast, and keep their inputs if asked to."""
+    """Return a context in which compiled backwards run outside autocast, and keep their inputs if asked to."""
     settings: MutableMapping[str, Any] = {"backward_pass_autocast": "off"}
     if retains_graphs:
         settings["donated_buffer"] = False
@@ -328,7 +345,7 @@ def differentiating_for_phases(*, retains_graphs: bool) -> Any:
 
 
 def make_compiler_notice_freezing() -> None:
-    """In torch 2.11, compiled code goes on treating a parameter as frozen or trainable as it first found it.
+    """Have compiled code check whether each parameter is frozen, which in torch 2.11 it does only the first time.
 
     The setting is read when a function is compiled. It stays, as that may be any function, at any later time.
     """

@@ -79,12 +79,20 @@ def _dense_parts(tensor: Tensor) -> list[Tensor]:
 
 
 def _weights(state: ShardedState) -> Iterator[_Holding]:
+    # A weight in a flat buffer has a storage of its own, but no memory of its own.
+    in_buffers = set()
+    for bucket in state.buckets:
+        if bucket.flat is not None:
+            for slot, offset in zip(bucket.slots, bucket.offsets, strict=True):
+                in_buffers.add((view := bucket.flat[offset : offset + slot.shape.numel()]).data_ptr())
+                yield _Holding(view, slot.player, "weights")
     for slot in state.slots.values():
         if (shard := shard_of(slot.param)) is None:
-            yield _Holding(slot.param, slot.player, "weights")
+            if slot.param.layout != torch.strided or slot.param.data_ptr() not in in_buffers:
+                yield _Holding(slot.param, slot.player, "weights")
             continue
         yield _Holding(shard.partition.tensor, slot.player, "weights", slot.offloaded)
-        if shard.whole is not None:
+        if shard.whole is not None and shard.is_copy:
             yield _Holding(shard.whole, slot.player, "weights")
 
 

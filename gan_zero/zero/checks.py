@@ -19,6 +19,7 @@ from gan_zero.zero.weights.drift import checksums_in
 
 
 def checked_slots(model: nn.Module, optimizers: Mapping[str, Optimizer], settings: Settings) -> dict[Tensor, Slot]:
+    """Return a slot for each parameter, or raise if the model and its optimizers can't be sharded exactly."""
     if not isinstance(optimizers, Mapping) or not all(
         isinstance(name, str) and isinstance(optimizer, Optimizer) for name, optimizer in optimizers.items()
     ):
@@ -38,7 +39,7 @@ def checked_slots(model: nn.Module, optimizers: Mapping[str, Optimizer], setting
 def facts(
     model: nn.Module, slots: Mapping[Tensor, Slot], optimizers: Mapping[str, Optimizer], settings: Settings
 ) -> list[str]:
-    """What all ranks must have alike."""
+    """Describe the settings, the model and the optimizers, in lines that must be the same on all ranks."""
     found = [f"{name}={value}" for name, value in vars(settings).items() if name != "collective_timeout"]
     for slot in slots.values():
         state = "trainable" if slot.param.requires_grad else "frozen"
@@ -55,7 +56,7 @@ def facts(
 
 
 def require_same_shards(model: nn.Module, group: Group) -> None:
-    """At stage 3, weights that are sharded already stay where they are."""
+    """Raise if the weights are already sharded among other ranks than this group's, since they stay where they are."""
     if (coordinator := coordinator_of(model)) is None:
         return
     held = coordinator.group
@@ -72,14 +73,17 @@ def require_same_shards(model: nn.Module, group: Group) -> None:
 
 
 def _loaded_state(optimizer: Optimizer, slots: Mapping[Tensor, Slot]) -> Iterator[str]:
-    """What the optimizer brings along. A vector is left out, as it may be the slice of an earlier, sharded one."""
+    """Describe the state that an optimizer already has, but for vectors, which may be slices of a sharded one's."""
     for param in (param for group in optimizer.param_groups for param in group["params"] if param.ndim > 1):
         if whole := [each for each in optimizer.state.get(param, {}).values() if getattr(each, "ndim", 0) > 1]:
             yield f"optimizer state for {slots[param].name} with the checksums {checksums_in(whole)}"
 
 
 def _check_no_ddp(model: nn.Module) -> None:
-    """A wrapper may also be outside the model, around a network in it. Only the garbage collector knows of those."""
+    """Raise if any part of the model is wrapped in `DistributedDataParallel`.
+
+    The wrapper may be outside the model. It leaves no mark on what it wraps, so only the garbage collector knows of it.
+    """
     names = {module: name or "the model" for name, module in model.named_modules()}
 
     def find() -> str | None:
@@ -101,6 +105,7 @@ def _inside(wrapper: nn.Module) -> nn.Module | None:
 
 
 def _check_optimizer(name: str, optimizer: Optimizer) -> None:
+    """Raise if an optimizer wraps another, or its `step` was replaced."""
     held = (item for value in vars(optimizer).values() for item in (value if isinstance(value, list) else [value]))
     if inner := next((item for item in held if isinstance(item, Optimizer)), None):
         raise ValueError(
@@ -118,13 +123,14 @@ def _check_optimizer(name: str, optimizer: Optimizer) -> None:
 
 
 def _check_no_overlap(slots: Iterable[Slot]) -> None:
-    """Sharding moves each parameter into memory of its own, which would untie them."""
+    """Raise if a trained parameter shares memory with another. Sharding would untie them."""
     for first, second in overlapping(slot for slot in slots if shard_of(slot.param) is None):
         if first.player or second.player:
             raise sharing_memory(first, second)
 
 
 def _check_parameters(slots: Mapping[Tensor, Slot], settings: Settings) -> None:
+    """Raise if a parameter has a dtype or a class that these settings can't train."""
     for slot in slots.values():
         param = slot.param
         if slot.player is not None and settings.stage and not param.is_floating_point():

@@ -9,7 +9,7 @@ from torch import Tensor
 
 @contextlib.contextmanager
 def frozen(params: Sequence[Tensor]) -> Iterator[None]:
-    """Freeze parameters that are trainable now."""
+    """A context in which these parameters are frozen. They must be trainable before, and are so again afterwards."""
     for param in params:
         param.requires_grad = False
     try:
@@ -20,7 +20,10 @@ def frozen(params: Sequence[Tensor]) -> Iterator[None]:
 
 
 def input_gradients(output: Tensor, inputs: Tensor | Sequence[Tensor], scale: float) -> tuple[Tensor, ...]:
-    """Unscaled, the small gradients of a penalty would underflow in fp16 on their way back."""
+    """Return the differentiable gradients of `output.sum()` with respect to the inputs.
+
+    They are computed under the loss's `scale`, without which they would underflow in fp16, and returned unscaled.
+    """
     with torch.autocast(output.device.type, enabled=False):
         if scale == 1:
             return torch.autograd.grad(output.sum(), inputs, create_graph=True)

@@ -25,7 +25,7 @@ from gan_zero.zero.state_dict.on_demand import OnDemand, weight_behind, with_val
 
 @uncompiled
 def full_state_dict(module: nn.Module) -> dict[str, Any]:
-    """Collective: a copy of the plain state dict on rank 0's CPU, and an empty dict on the other ranks.
+    """Return a copy of the plain state dict on rank 0's CPU, and an empty dict on the other ranks. Collective.
 
     Sharded weights are gathered one tensor at a time.
     """
@@ -45,13 +45,14 @@ def full_state_dict(module: nn.Module) -> dict[str, Any]:
 
 
 def copy_to_host(tensor: Tensor) -> Tensor:
+    """Return a copy of a tensor on the CPU. Collective, if it is a sharded weight."""
     whole = tensor if (shard := shard_of(tensor)) is None else holder_of(shard).fetch(shard)
     return whole.detach().to("cpu", copy=True)
 
 
 @uncompiled_context
 def gathered(module: nn.Module) -> Iterator[None]:
-    """Collective: a context in which the module's weights are whole, so that any one rank may use them.
+    """A context in which the module's weights are whole, so that any one rank may use them. Collective.
 
     Edits are kept. If the ranks edit differently, all end up with rank 0's values.
     """
@@ -68,6 +69,7 @@ def gathered(module: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def whole_weights(module: nn.Module, group: Group, what: str) -> Iterator[None]:
+    """A context like `gathered`, which leaves it to the caller to keep the ranks' weights alike. Collective."""
     with _pinned(module, group, what), BareBackwards.unwatched():
         yield
 
@@ -79,7 +81,7 @@ def _pinned(module: nn.Module, group: Group, what: str) -> Iterator[None]:
         yield
         return
     coordinator = holder_of(shards[0])
-    released_later = any(not shard.pins for shard in shards)
+    released_later = any(not shard.is_pinned for shard in shards)
     coordinator.pin(shards)
     try:
         saving = SavingByReference(coordinator) if released_later else contextlib.nullcontext()

@@ -1,12 +1,13 @@
 """Copies between a GPU and host memory: on a side stream, a bucket at a time, and with no wait on the host.
 
-Device memory is taken and freed on the computing stream alone, which waits for a copy just before it frees that copy's
-buffer. So at most two buckets are in transit, however far the host runs ahead of the device.
+`to_host` and `to_device` take and free device memory on the computing stream alone, which waits for a copy just before
+it frees that copy's buffer. So at most two buckets are in transit, however far the host runs ahead of the device.
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -21,21 +22,23 @@ class Span:
 
     @functools.cached_property
     def covering(self) -> Tensor:
-        """From the first to the last, with whatever lies between."""
+        """One view from the first member to the last, with whatever lies between."""
         begin = min(member.storage_offset() for member in self.members)
         end = max(member.storage_offset() + len(member) for member in self.members)
         return self.members[0].detach().as_strided((end - begin,), (1,), begin)
 
     def views(self, copy: Tensor) -> list[Tensor]:
-        """The members' parts of a copy of `covering`."""
+        """Return the members' parts of a copy of `covering`."""
         begin = self.covering.storage_offset()
         return [copy.narrow(0, member.storage_offset() - begin, len(member)) for member in self.members]
 
     def pick(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Return the entries of another list that are in the members' places."""
         return [tensors[place] for place in self.places]
 
 
 def spans_of(tensors: Sequence[Tensor]) -> list[Span]:
+    """Group flat tensors by the buffer that they lie in."""
     spans: dict[int, Span] = {}
     for place, tensor in enumerate(tensors):
         span = spans.setdefault(tensor.untyped_storage().data_ptr(), Span([], []))
@@ -62,7 +65,7 @@ class CopyStream:
         return out
 
     def to_device(self, spans: Sequence[Span]) -> Iterator[tuple[Span, Tensor]]:
-        """Each span with a copy of it. The next is on its way while the caller works on this one."""
+        """Yield each span with a copy on the device. The next is on its way while the caller works on this one."""
         copies = (self._copy(torch.empty_like(span.covering, device=self._device), span.covering) for span in spans)
         coming = next(copies, None)
         for span in spans:
@@ -71,6 +74,18 @@ class CopyStream:
             assert arrived is not None
             yield span, arrived
 
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[Callable[[], None]]:
+        """A context that runs on this stream. It yields a function that makes the current stream wait for its work.
+
+        This stream first waits for the computing one, so it can't reuse memory that the other still reads.
+        """
+        self._stream.wait_stream(self._computing)
+        done = torch.cuda.Event()
+        with torch.cuda.stream(self._stream):
+            yield lambda: self._computing.wait_event(done)
+            done.record(self._stream)
+
     def release(self) -> None:
         """Let go of the device's side of the last copy to the host."""
         if self._leaving is not None:
@@ -78,7 +93,7 @@ class CopyStream:
             self._leaving = None
 
     def wait(self) -> None:
-        """Before the host reads what was copied to it, or writes what is being copied from it."""
+        """Wait for the copies. Call it before the host reads their targets, or writes their sources."""
         if self._is_busy:
             self._stream.synchronize()
             self._leaving, self._is_busy = None, False
@@ -96,4 +111,5 @@ class CopyStream:
 
 @functools.cache
 def copy_stream(device: torch.device) -> CopyStream:
+    """Return the one `CopyStream` of a GPU."""
     return CopyStream(device)

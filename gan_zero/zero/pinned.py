@@ -22,7 +22,7 @@ _unused: list[int] = []  # Addresses that are still to be freed.
 
 
 def pinned_empty(elements: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A flat, pinned tensor for copies to and from `device`. Dropping its last view waits for the device."""
+    """Return a flat, pinned tensor for copies to and from `device`. Dropping its last view waits for the device."""
     cuda = ctypes.CDLL(None)  # Torch has loaded CUDA's runtime for the whole process.
     if not elements or not hasattr(cuda, "cudaHostAlloc"):  # A build for ROCm has no such call.
         return torch.empty(elements, dtype=dtype, device="cpu", pin_memory=True)
@@ -42,14 +42,14 @@ def pinned_empty(elements: int, dtype: torch.dtype, device: torch.device) -> Ten
 
 
 def pinned_copy(flat: Tensor, device: torch.device) -> Tensor:
-    """A flat tensor's values in pinned memory: the tensor itself, if it is there already."""
+    """Return a flat tensor's values in pinned memory: the tensor itself, if it is there already."""
     return flat if flat.is_pinned() else pinned_empty(len(flat), flat.dtype, device).copy_(flat)
 
 
 def _free(address: int, device: torch.device, process: int) -> None:
     """Unpin memory, now or on a later call.
 
-    The garbage collector may call this in a data loader's fork or on a watcher's thread. Those must not wait for a GPU.
+    The garbage collector may call this in a data loader's fork or on a background thread. Neither may wait for a GPU.
     """
     _unused.append(address)
     if os.getpid() == process and not threading.current_thread().daemon:
@@ -66,7 +66,7 @@ def _free_unused(device: torch.device) -> None:
 
 
 def aligned(size: int) -> int:
-    """The bytes that a row of this size takes in `HostRows`."""
+    """Return the bytes that a row of this size takes in `HostRows`."""
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
@@ -87,7 +87,7 @@ class HostRows:
         return bool(self._blocks)
 
     def take(self, elements: int, dtype: torch.dtype) -> Tensor:
-        """A flat tensor with a storage of its own, in the first gap that has room."""
+        """Return a flat tensor with a storage of its own, in the first gap that has room."""
         size = aligned(elements * dtype.itemsize)
         for block, rows in self._blocks:
             start = 0

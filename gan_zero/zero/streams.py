@@ -14,6 +14,7 @@ from gan_zero import torch_private
 
 
 def current_stream(device: torch.device) -> torch.Stream | None:
+    """Return the current stream of a GPU, or `None` for the CPU."""
     return torch.accelerator.current_stream(device.index) if device.type == "cuda" else None
 
 
@@ -33,12 +34,12 @@ class BackwardStream:
         self.begin()
 
     def begin(self) -> None:
-        """Call this before each backward."""
+        """Take the current stream as the caller's. Call this before each backward."""
         self._caller = current_stream(self._device)
         self._writers: set[torch.Stream] = set()
 
     def note_writer(self) -> None:
-        """The current stream has written a gradient."""
+        """Note that the current stream has written a gradient."""
         if (stream := current_stream(self._device)) is not None and stream != self._caller:
             self._writers.add(stream)
 
@@ -93,6 +94,7 @@ class StreamOrder:
 
 @contextlib.contextmanager
 def _on(stream: torch.Stream) -> Iterator[None]:
+    """A context in which this stream is the current one."""
     before = torch.accelerator.current_stream(stream.device_index)
     torch.accelerator.set_stream(stream)
     try:

@@ -25,4 +25,11 @@ def live_bytes():
         found += [each.grad for each in found if isinstance(each, torch.nn.Parameter) and each.grad is not None]
         real = [each for each in found if type(each).__torch_dispatch__ is torch.Tensor.__torch_dispatch__]
         storages = [each.untyped_storage() for each in real if not each.is_meta and each.layout == torch.strided]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    spans = []
+    for storage in storages:
+        with contextlib.suppress(RuntimeError):  # A storage may refuse to be read.
+            spans.append((storage.data_ptr(), storage.data_ptr() + storage.nbytes()))
+    total = covered = 0
+    for start, end in sorted(spans):  # One storage may lie inside another.
+        total, covered = total + max(end - max(start, covered), 0), max(covered, end)
+    return total

@@ -1,10 +1,9 @@
 """Stage 3: DeepSpeed cuts every parameter into one padded partition per rank, offloads them and gathers them."""
 
 import contextlib
-import functools
 import types
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from gan_zero.torch_private import foreach_copy_
 from gan_zero.zero.deepspeed.environment import accelerator_for, deepspeed_config, deepspeed_on, on_host_by_default
 from gan_zero.zero.deepspeed.version import require_methods
 from gan_zero.zero.layout import HALF, Bucket
+from gan_zero.zero.offload import copy_stream
 from gan_zero.zero.pinned import pinned_copy, pinned_empty
 from gan_zero.zero.settings import Settings
 
@@ -159,7 +159,8 @@ def start_gather(group: Ranks, partitions: list[Partition], device: torch.device
     by_dtype: dict[torch.dtype, list[Partition]] = {}
     for partition in partitions:
         by_dtype.setdefault(partition.tensor.dtype, []).append(partition)
-    with _on_copy_stream(partitions, device) as join:
+    is_offloaded = device.type == "cuda" and any(partition.tensor.is_cpu for partition in partitions)
+    with copy_stream(device).entered() if is_offloaded else contextlib.nullcontext(lambda: None) as join:
         if group.size == 1:  # DeepSpeed would synchronize the device here.
             waits = [_start_copies(alike, device) for alike in by_dtype.values()]
         else:
@@ -171,27 +172,6 @@ def start_gather(group: Ranks, partitions: list[Partition], device: torch.device
         return [padded[partition].resize_(partition.shape) for partition in partitions]
 
     return finish
-
-
-@contextlib.contextmanager
-def _on_copy_stream(partitions: list[Partition], device: torch.device) -> Iterator[Callable[[], None]]:
-    """Run the block on a stream of its own if a partition is offloaded. Call the result before using what it made.
-
-    That stream begins by waiting for the computing one, so it can't reuse memory that the other still reads.
-    """
-    if device.type != "cuda" or not any(partition.tensor.is_cpu for partition in partitions):
-        yield lambda: None
-        return
-    stream, copied = _copy_stream(device), torch.cuda.Event()
-    stream.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.stream(stream):
-        yield lambda: torch.cuda.current_stream(device).wait_event(copied)
-        copied.record(stream)
-
-
-@functools.cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
 
 
 def _start_copies(partitions: list[Partition], device: torch.device) -> _Arrival:

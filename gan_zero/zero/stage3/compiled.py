@@ -12,8 +12,9 @@ from gan_zero.torch_private import COMPILED_CALL
 from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.stage3 import hooks
 from gan_zero.zero.stage3.coordinator import holder_of
+from gan_zero.zero.stage3.parameter import forwards
 from gan_zero.zero.stage3.saved_tensors import SavingByReference
-from gan_zero.zero.stage3.shard import Shard
+from gan_zero.zero.stage3.shard import Shard, State
 
 
 def wrap(module: nn.Module) -> None:
@@ -23,7 +24,7 @@ def wrap(module: nn.Module) -> None:
 
 
 def unwrap(module: nn.Module) -> bool:
-    """Returns whether it was wrapped."""
+    """Undo `wrap`, and return whether the module was wrapped."""
     wrapper = vars(module).get(COMPILED_CALL)
     if not isinstance(wrapper, functools.partial) or wrapper.func is not _call_compiled:
         return False
@@ -33,7 +34,7 @@ def unwrap(module: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def as_plain_model(model: nn.Module) -> Iterator[None]:
-    """For while all of its weights are pinned, to export it or to copy it."""
+    """A context in which a model has no hooks or wrappers, to export it or to copy it. Its weights must be pinned."""
     wrapped = [module for module in model.modules() if unwrap(module)]
     try:
         with hooks.removed(model.modules()):
@@ -54,21 +55,26 @@ class Region:
 
     @property
     def is_unknown(self) -> bool:
-        """If so, run the function eagerly, which gathers layer by layer."""
-        return not self._has_run and any(not shard.pins for shard in hooks.own_shards(self._model.modules()))
+        """Whether its modules are still to be found. Then run the function eagerly, which gathers layer by layer."""
+        return not self._has_run and any(not shard.is_pinned for shard in hooks.own_shards(self._model.modules()))
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Collective. A module that is new to the function breaks its graph once, and then joins the others."""
+        """A context for one call of the function, in which the known modules' weights are whole. Collective.
+
+        A module that is new to the function breaks its graph once, and is known from then on.
+        """
         uses = {shard: shard.uses for shard in hooks.own_shards(self._model.modules())} if self._is_sharded else {}
         with _gathered_at_once(list(self._modules)):
             yield
         self._has_run = True
-        # The modules of weights that are kept whole may have hooks too.
-        if needed := {shard for shard, count in uses.items() if shard.uses != count or shard.kept_whole} - self._known:
+        # Modules whose weights are persistent may have hooks too, and so may those that have no weights of their own.
+        needed = {shard for shard, count in uses.items() if shard.uses != count or State.PERSISTENT in shard.states}
+        if needed := needed - self._known:
             self._known |= needed
-            modules = self._model.modules()
-            self._modules |= {each: None for each in modules if not needed.isdisjoint(hooks.own_shards([each]))}
+            for module in self._model.modules():
+                if not (own := hooks.own_shards([module])) or not needed.isdisjoint(own):
+                    self._modules[module] = None
 
 
 @uncompiled
@@ -79,24 +85,26 @@ def _call_compiled(module: nn.Module, call: Callable[..., Any] | None, /, *args:
 
 @contextlib.contextmanager
 def _gathered_at_once(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Collective: a forward in which these modules' own weights are all whole, and the modules have no hooks."""
+    """A context for a forward in which these modules' own weights are unsharded, and have no hooks. Collective."""
     if not (shards := hooks.own_shards(modules)) or not torch_private.allows_saved_tensors_hooks():
         yield
         return
     coordinator = holder_of(shards[0])
-    coordinator.use([shard for shard in shards if not shard.binds])
-    coordinator.bind(shards)
+    coordinator.use([shard for shard in shards if not shard.is_unsharded])
+    coordinator.unshard(shards)
     for shard in shards:
         shard.is_compiled = True
+    forwards.depth += 1
     try:
         with hooks.removed(modules), _SavingTogether(shards):
             yield
     finally:
-        coordinator.unbind(shards)
+        forwards.depth -= 1
+        coordinator.reshard(shards)
 
 
 class _SavingTogether(SavingByReference):
-    """Backward gathers each network of which anything was saved, whole.
+    """Has backward gather each network of which anything was saved, whole.
 
     Which weights a compiled graph saves, and in what order, may depend on the shapes that this rank has seen.
     """

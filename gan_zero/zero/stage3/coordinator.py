@@ -1,32 +1,39 @@
-"""Stage 3: which weights are whole on this rank right now, and why.
+"""Stage 3: deciding when each weight is gathered and released, and moving it from one `State` to the next.
 
-A weight is whole while it is *bound* (in its module's forward, in `gathered`, or for good if persistent), while it is
-*lent* (something read it elsewhere, and may still hold the tensor), or because the prefetcher wants it. Releasing
-only drops a reference, so a tensor that someone still holds stays valid.
+Releasing only drops a reference, so a tensor that someone still holds stays valid.
 """
 
+import contextlib
 import itertools
-import re
-from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import cast
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from gan_zero.comm import collectives
 from gan_zero.comm.group import Group
-from gan_zero.torch_private import foreach_copy_, version_of
 from gan_zero.zero.deepspeed.stage3 import Partitioner
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3.exporting import require_not_exporting
 from gan_zero.zero.stage3.gather import GatheredWeights, outside_autograd
-from gan_zero.zero.stage3.parameter import BoundParameter, ShardedParameter, raw_data, set_data, set_values
+from gan_zero.zero.stage3.parameter import ShardedParameter, Stage3Parameter, new_stub, raw_data, set_data, set_values
 from gan_zero.zero.stage3.prefetch import Budget, Prefetcher, default_window
-from gan_zero.zero.stage3.shard import SHARD, Shard
-from gan_zero.zero.weights.drift import differing, drifted
+from gan_zero.zero.stage3.references import References
+from gan_zero.zero.stage3.shard import SHARD, Shard, State
+from gan_zero.zero.storage import with_own_storage
+from gan_zero.zero.weights.drift import differing
 
 _MOST_LIVE = 10**9
-_LOANS_WORTH_RECALLING = 2**22  # Elements. Fewer take little memory, and no longer to gather than a message takes.
+_WORTH_A_CHECK = 2**22  # Elements. Fewer take little memory, and no longer to gather than a message takes.
+
+
+class GatherHooks(NamedTuple):
+    """What a coordinator calls before it gathers."""
+
+    # Called with a shard and "read" or "fetch", the method that needs it. A tensor that it returns is the result.
+    before_read: Callable[[Shard, str], Tensor | None]
+    before_use: Callable[[], None] = lambda: None  # Called before a forward or backward gathers.
 
 
 class Coordinator:
@@ -36,30 +43,48 @@ class Coordinator:
         self.settings, self.group, self.device = settings, group, device
         self.shards: list[Shard] = []
         self.gathered = GatheredWeights(self.shards, group, device)
-        self.building = False
         self.names_to_keep_whole: tuple[str, ...] = ()  # From `init_sharded`, which can't tell what they name.
+        self._references = References(self.shards, self.gathered, group)
         self._partitioner = Partitioner(group, device)
-        self._lent: set[Shard] = set()
-        self._busy_loans = 0  # How many the last recall had to leave.
-        self._unannounced: set[Shard] = set()  # The loans that a pass has begun since then, without a message.
-        self._unannounced_elements = 0
+        self._hooks: list[GatherHooks] = []  # The latest comes first.
+        self._is_building = False
         self._in_use: set[Shard] = set()  # What the latest use and its prefetch asked for.
         self._prefetched: frozenset[int] = frozenset()
-        self.forget_traces()
-        group.on_desync(self._forget_pass)
+        self.reset_prefetcher()
+        group.on_desync(self._abandon_pass)
+
+    @contextlib.contextmanager
+    def hooked(self, hooks: GatherHooks) -> Iterator[None]:
+        """A context in which these hooks are called."""
+        self._hooks.insert(0, hooks)
+        try:
+            yield
+        finally:
+            self._hooks.remove(hooks)
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        """A context in which the model is unfinished: shapes and dtypes may change, and rank 0's edits win."""
+        before, self._is_building = self._is_building, True
+        try:
+            yield
+        finally:
+            self._is_building = before
+
+    # Adding and removing parameters.
 
     def add(self, param: nn.Parameter, name: str, *, offloaded: bool) -> Shard:
-        """Collective: shard a plain parameter, with rank 0's values."""
+        """Shard a plain parameter, with rank 0's values. Collective."""
         self.group.agree(f"sharding a parameter of shape {tuple(param.shape)}")
-        return self.add_alike({param: name}, {param} if offloaded else set())[0]
+        return self.add_many({param: name}, {param} if offloaded else set())[0]
 
-    def add_alike(self, names: Mapping[nn.Parameter, str], offloaded: Container[Tensor]) -> list[Shard]:
-        """`add`, for parameters that the ranks have found to be alike. They are all on the device at once."""
+    def add_many(self, names: Mapping[nn.Parameter, str], offloaded: Container[Tensor]) -> list[Shard]:
+        """Shard parameters that the ranks have agreed on. They are all on the device at once. Collective."""
         first = len(self.shards)
         with outside_autograd():
             partitions = self._partitioner.partition([raw_data(param) for param in names])
             for (param, name), partition in zip(names.items(), partitions, strict=True):
-                stub = torch.full((), torch.nan, dtype=param.dtype, device=self.device).expand(param.shape)
+                stub = new_stub(param, name, self.device)
                 share, count = partition.length, param.numel()
                 start = min(self.group.shards.rank * share, count)
                 shard = Shard(self, param, name, len(self.shards), partition, stub, start, min(share, count - start))
@@ -69,16 +94,25 @@ class Coordinator:
                 self.place(shard, offloaded=param in offloaded)
         return self.shards[first:]
 
+    def keep_updated(self, tensors: Mapping[Shard, Tensor]) -> None:
+        """Make these tensors the whole values of their shards, for as long as somebody holds them. Collective."""
+        for shard, tensor in tensors.items():
+            self.gathered.hold(shard, tensor)
+            self._references.add(shard)
+        self.gathered.refill(list(tensors))
+        for shard in tensors:
+            shard.mark_unedited()
+
     def place(self, shard: Shard, *, offloaded: bool) -> None:
-        """Put its partition in host memory or on the device."""
+        """Put a partition in host memory or on the device."""
         shard.offloaded = offloaded
         pinned = offloaded and self.settings.pin_memory and self.device.type == "cuda"
         with outside_autograd():
             shard.partition.move(torch.device("cpu") if offloaded else self.device, pinned=pinned)
 
     def remove(self, shard: Shard, values: Tensor) -> None:
-        """Make a parameter plain again."""
-        self._lent.discard(shard)
+        """Make a parameter plain again, with these values."""
+        self._references.discard(shard)
         self.gathered.release(shard)
         shard.param.__class__ = nn.Parameter
         del shard.param.__dict__[SHARD]
@@ -87,321 +121,272 @@ class Coordinator:
         shard.param = nn.Parameter()  # The shard keeps its place in the list, but must not keep these values alive.
 
     def take_over(self, shard: Shard, values: Tensor) -> None:
-        """Collective: shard a parameter anew with these values, whichever coordinator has held it."""
+        """Shard a parameter anew with these values, whichever coordinator has held it. Collective."""
         param = shard.param
         holder_of(shard).remove(shard, values)
         self.add(param, shard.name, offloaded=shard.offloaded)
 
     def configure(self, settings: Settings, device: torch.device, shards: Sequence[Shard]) -> None:
-        """Collective: release these, for a new engine."""
-        kept = [] if self.building else [shard for shard in shards if shard.kept_whole and not shard.private]
-        wholes = [cast(Tensor, shard.whole) for shard in kept]
-        for shard in itertools.compress(kept, differing(self.group, wholes, "comparing weights")):
-            self.make_private(shard)
+        """Release these weights, and take the settings of a new engine. Collective."""
+        persistent = [] if self._is_building else [shard for shard in shards if shard.state is State.PERSISTENT]
+        self.keep_per_rank(list(itertools.compress(persistent, self._differing(persistent))))
         self.end_persistence(shards)
         self.end_pass()
-        self._return_loans(self._lent)
+        self._drop_references(self._references.shards)
         if device != self.device:
             raise ValueError(f"These weights are sharded on {self.device}, so they can't be trained on {device}.")
         self.settings = settings
 
-    def forget_traces(self, held: int = 0) -> None:
-        """`held` elements of the budget are spent on frozen networks."""
+    def reset_prefetcher(self, reserved: int = 0) -> None:
+        """Forget the recorded passes, and compute the budget anew, less `reserved` elements for frozen networks."""
         settings = self.settings
         sizes = [shard.stub.numel() if SHARD in vars(shard.param) else 0 for shard in self.shards]
         window, reuse, live = settings.prefetch_elements, settings.reuse_elements or 0, settings.live_elements
         if window is None:
             window = default_window(sum(sizes), self.group.shards.size)
         if live is None:  # Two compiled networks are not to be whole at once, merely to gather one of them ahead.
-            live = _MOST_LIVE if reuse else min(max(sum(sizes) // 2, 4 * window) + held, _MOST_LIVE)
-        self.budget = Budget(window, reuse, live - held)
+            live = _MOST_LIVE if reuse else min(max(sum(sizes) // 2, 4 * window) + reserved, _MOST_LIVE)
+        self.budget = Budget(window, reuse, live - reserved)
         self.prefetcher = Prefetcher(sizes, self.budget)
 
-    # Use by a forward or a backward.
+    # A pass: the forwards and backwards between two calls of `end_pass`, which all ranks run alike.
 
     def use(self, shards: Sequence[Shard]) -> None:
-        """Make these whole, and move the prefetch window on."""
-        if pinned := [shard for shard in shards if shard.pins]:
+        """Gather these weights for a forward or a backward, and move the prefetch window on. Collective."""
+        if pinned := [shard for shard in shards if shard.is_pinned]:
             self.gathered.wait(pinned)
-        if not (shards := [shard for shard in shards if not shard.pins]):
+        if len(pinned) == len(shards):
             return
         require_not_exporting()
+        for hooks in self._hooks:
+            hooks.before_use()
+        shards = [shard for shard in shards if not shard.is_pinned]
         self.gathered.order.join()
         for shard in shards:
             shard.uses += 1
         # The prefetcher knows only the weights of a finished model.
-        wanted = frozenset() if self.building else self.prefetcher.request(tuple([shard.index for shard in shards]))
+        request = tuple([shard.index for shard in shards])
+        wanted = frozenset() if self._is_building else self.prefetcher.request(request)
         if wanted and wanted is self._prefetched:
             self.gathered.obtain(shards)
             return
         self._prefetched, ahead = wanted, [self.shards[index] for index in sorted(wanted)]
-        self._move_on({*shards, *ahead})
+        self._release_all_but({*shards, *ahead})
         self.gathered.obtain(shards)
         self.gathered.request(ahead)
 
     def find(self, tensor: Tensor) -> Shard | None:
+        """Return the shard whose gathered values this tensor is a view of."""
         return self.gathered.find(tensor)
 
-    def bind(self, shards: Sequence[Shard]) -> None:
-        """Put whole values into the parameters themselves. They must be held already."""
+    def unshard(self, shards: Sequence[Shard], state: State = State.IN_FORWARD) -> None:
+        """Enter a state, and put the whole values into the parameters. They must have been gathered."""
         for shard in shards:
-            if not shard.binds:
+            if (before := shard.state) < State.IN_FORWARD:
                 assert shard.whole is not None
-                set_values(shard.param, BoundParameter, shard.whole)
-                shard.version_at_bind = version_of(shard.param)
-            shard.binds += 1
+                set_values(shard.param, Stage3Parameter, shard.whole)
+                if before is State.SHARDED:
+                    shard.mark_unedited()
+            shard.states.append(state)
 
-    def unbind(self, shards: Sequence[Shard]) -> None:
+    def reshard(self, shards: Sequence[Shard], state: State = State.IN_FORWARD) -> None:
+        """Leave a state, and take the whole values out of the parameters that no other state keeps unsharded."""
         for shard in shards:
-            shard.binds -= 1
-            if not shard.binds:
-                shard.edited |= version_of(shard.param) != shard.version_at_bind
-                if shard.edited and shard not in self._lent:  # It stays until the ranks have compared their edits.
-                    self._begin_loan(shard)
-                    self._unannounced.add(shard)
+            shard.states.remove(state)
+            if not shard.is_unsharded:
+                if shard.may_be_edited:  # The values stay until the ranks have compared their edits.
+                    self._references.add(shard, announced=False)
                 set_values(shard.param, ShardedParameter, shard.stub)
                 self._release_if_unused(shard)
 
     def end_pass(self) -> None:
-        """Collective: release all that is not in use."""
+        """Release all weights that are not in use. Collective."""
         self.gathered.order.join()
         self.prefetcher.end_pass()
         self._prefetched = frozenset()
-        if self._lent:
-            self._recall("releasing weights that were read outside their module's forward")
-        self._move_on(set())
+        if self._references.shards:
+            self._check_references("releasing weights that were read outside their module's forward")
+        self._release_all_but(set())
 
-    def _forget_pass(self) -> None:
-        """The ranks have parted. Drop whatever this one holds or has counted that the others may not."""
+    def _abandon_pass(self) -> None:
+        """Drop whatever this rank holds or has counted that the others may not, after they have lost step."""
         self.prefetcher.forget()
         self._prefetched = frozenset()
-        if not self.building:
-            self._return_loans(self._unannounced & self._lent)
-        self._move_on(set())
+        if not self._is_building:
+            self._drop_references(self._references.unannounced)
+        self._release_all_but(set())
         for shard in self.shards:
             shard.uses = 0
 
-    # Use by anything else.
+    # Pinned weights, which one rank may use alone.
 
-    def pin(self, shards: Sequence[Shard]) -> None:
-        """Collective: keep these whole, and their parameters usable on any one rank, until `unpin`."""
+    def pin(self, shards: Sequence[Shard], state: State = State.GATHERED) -> None:
+        """Gather and unshard these weights until `unpin`. Collective."""
         for shard in shards:
-            if shard.whole is None and shard.arriving is None and self.group.shards.size == 1 and not shard.offloaded:
-                self.gathered.hold(shard, shard.owned.view(shard.stub.shape).data)
-        self.gathered.obtain(shards)
-        self.bind(shards)
-        for shard in shards:
-            shard.pins += 1
+            if self.group.shards.size == 1 and shard not in self.gathered.held and not shard.offloaded:
+                with outside_autograd():
+                    self.gathered.hold(shard, with_own_storage(shard.owned.view(shard.stub.shape)))
+        self.gathered.obtain_unpadded(shards)
+        self.unshard(shards, state)
 
-    def unpin(self, shards: Sequence[Shard]) -> None:
-        self._write_back([shard for shard in shards if shard.binds == 1])
-        for shard in shards:
-            shard.pins -= 1
-            if shard.binds == 1:
-                shard.edited, shard.version_at_bind = False, version_of(shard.param)
-        self.unbind(shards)
+    def unpin(self, shards: Sequence[Shard], state: State = State.GATHERED) -> None:
+        """Undo `pin`, and keep any edits, which must be the same on all ranks."""
+        ending = [shard for shard in shards if sum(each >= State.IN_FORWARD for each in shard.states) == 1]
+        self.gathered.write_back(ending)
+        for shard in ending:
+            shard.mark_unedited()
+        self.reshard(shards, state)
 
     def make_persistent(self, shards: Sequence[Shard]) -> None:
-        """Collective: keep these whole for as long as this engine runs."""
-        self.pin(added := [shard for shard in shards if not shard.kept_whole])
-        for shard in added:
-            shard.kept_whole = True
+        """Keep these weights whole for as long as this engine runs. Collective."""
+        self.pin([shard for shard in shards if State.PERSISTENT not in shard.states], State.PERSISTENT)
 
     def end_persistence(self, shards: Sequence[Shard]) -> None:
-        self.unpin(ending := [shard for shard in shards if shard.kept_whole])
-        for shard in ending:
-            shard.kept_whole = False
+        """Undo `make_persistent`."""
+        self.unpin([shard for shard in shards if State.PERSISTENT in shard.states], State.PERSISTENT)
 
-    def make_private(self, shard: Shard) -> None:
-        """Collective: keep it whole for good, and never again fill it from the partitions."""
-        if not shard.private:
-            shard.private = True
-            self._lent.discard(shard)
-            self.pin([shard])
+    def keep_per_rank(self, shards: Sequence[Shard]) -> None:
+        """Let each rank keep whole values of its own for these weights. Collective."""
+        self.pin([shard for shard in shards if shard.state is not State.PER_RANK], State.PER_RANK)
+        for shard in shards:
+            self._references.discard(shard)
+
+    def end_per_rank(self, shards: Sequence[Shard]) -> list[Shard]:
+        """Undo `keep_per_rank` where the ranks have the same values again, and return the others. Collective."""
+        shards = [shard for shard in shards if shard.state is State.PER_RANK]
+        differs = self._differing(shards)
+        alike = [shard for shard, flag in zip(shards, differs, strict=True) if not flag]
+        for shard in alike:
+            if State.PERSISTENT not in shard.states:
+                self._references.add(shard)
+        self.unpin(alike, State.PER_RANK)
+        return list(itertools.compress(shards, differs))
+
+    # Reading and assigning a weight outside its module's forward.
 
     def read(self, shard: Shard) -> Tensor:
-        return self.lend(shard)
+        """Return a tensor on the whole values, which follows updates and keeps edits.
 
-    def lend(self, shard: Shard) -> Tensor:
-        """Collective, unless it is lent already: a new tensor on the whole values. Edits through it are kept."""
+        Collective, unless the weight is `REFERENCED` already.
+        """
         require_not_exporting()
-        if shard not in self._lent:
+        if State.REFERENCED not in shard.states:
+            if (whole := self._call_hooks(shard, "read")) is not None:
+                return whole
             what = f"reading {shard.name} outside its module's forward"
-            # A state dict holds on to every loan, so looking through them all each time would be quadratic.
-            if len(self._lent) >= self._busy_loans + self._busy_loans // 8:
-                self._recall(what)
+            if self._references.has_grown:
+                self._check_references(what)
             else:
                 self.group.agree(what)
-            self.gathered.obtain([shard])
-            self._begin_loan(shard)
             shard.uses += 1
-        self.gathered.wait([shard])
-        assert shard.whole is not None
-        return shard.whole.detach()
+        self.gathered.obtain_unpadded([shard])
+        return self._new_reference(shard, announced=True)
 
-    def lend_to_forward(self, shard: Shard) -> Tensor:
-        """`lend` for the forward of another module: a use like any other, so it is prefetched and needs no message.
-
-        Earlier loans are recalled only once they are worth one.
-        """
-        if self.building or shard in self._lent:
-            return self.lend(shard)
+    def read_in_pass(self, shard: Shard) -> Tensor:
+        """Return what `read` does, but as part of a pass, so that it is prefetched and needs no message."""
+        if self._is_building or State.REFERENCED in shard.states:
+            return self.read(shard)
         require_not_exporting()
-        if self._unannounced_elements > max(self.budget.window, _LOANS_WORTH_RECALLING):
-            self._recall(f"reading {shard.name} outside its module's forward")
+        if self._references.unannounced_elements > max(self.budget.window, _WORTH_A_CHECK):
+            self._check_references(f"reading {shard.name} outside its module's forward")
         self.use([shard])
-        self._begin_loan(shard)
-        self._unannounced.add(shard)
-        self._unannounced_elements += shard.stub.numel()
-        assert shard.whole is not None
-        return shard.whole.detach()
+        return self._new_reference(shard, announced=False)
 
-    def cancel_loan(self, shard: Shard) -> None:
-        """After `lend_to_forward`: the operation is over, and has handed out no view of the values."""
-        if shard in self._lent and not self.building and not shard.may_be_edited:
-            self._lent.remove(shard)
-            self._unannounced.discard(shard)
-            self._unannounced_elements -= shard.stub.numel()
+    def end_read(self, shard: Shard) -> None:
+        """Release a weight after `read_in_pass`, when the operation that read it has returned no view of it."""
+        if State.REFERENCED in shard.states and not self._is_building and not shard.may_be_edited:
+            self._references.discard(shard)
             self._release_if_unused(shard)
 
-    def is_lent(self, shard: Shard) -> bool:
-        return shard in self._lent
-
     def fetch(self, shard: Shard) -> Tensor:
-        """Collective: the whole values, for reading once. The coordinator does not keep them."""
-        if shard.pins:
+        """Return the whole values for reading once, without keeping them. Collective, unless the weight is pinned."""
+        if shard.is_pinned:
             self.gathered.wait([shard])
             return raw_data(shard.param)  # Averaged weights may have been swapped in.
-        self.gathered.obtain([shard])
-        whole = shard.whole
-        assert whole is not None
-        self._release_if_unused(shard)
+        if (whole := self._call_hooks(shard, "fetch")) is None:
+            self.gathered.obtain_unpadded([shard])
+            whole = cast(Tensor, shard.whole)
+            self._release_if_unused(shard)
         return whole
 
-    def copy(self, param: nn.Parameter) -> nn.Parameter:
-        clone = nn.Parameter(self.lend(param.__dict__[SHARD]).clone(), param.requires_grad)
-        if self.building:
-            self.add(clone, param.__dict__[SHARD].name, offloaded=param.__dict__[SHARD].offloaded)
+    def copy(self, shard: Shard) -> nn.Parameter:
+        """Return a copy of a parameter, which is sharded too while the model is being built. Collective."""
+        clone = nn.Parameter(self.read(shard).clone(), shard.param.requires_grad)
+        if self._is_building:
+            self.add(clone, shard.name, offloaded=shard.offloaded)
         return clone
 
     def replace(self, shard: Shard, values: Tensor) -> None:
-        """Serve `param.data = values`."""
+        """Serve `param.data = values`. Collective, unless the weight is whole already."""
         if (values.shape, values.dtype, values.device) != (shard.stub.shape, shard.stub.dtype, shard.stub.device):
-            if not self.building and (shard.is_taken or shard.binds or values.device != shard.stub.device):
+            is_fixed = shard.is_laid_out or shard.is_unsharded or values.device != shard.stub.device
+            if is_fixed and not self._is_building:
                 raise RuntimeError(
                     f"Parameter {shard.name} is sharded, so its shape, dtype and device can't change. Convert the "
                     "model before you pass it to `GANZero`, `fit`, `prepare` or `setup`, or load "
                     "`gan_zero.full_state_dict(module)` into a new one."
                 )
             self.take_over(shard, values)
-            if not self.building:
-                self.forget_traces()
+            if not self._is_building:
+                self.reset_prefetcher()
             return
-        if not shard.binds:
-            self.lend(shard)
+        if not shard.is_unsharded:
+            self.read(shard)
         if not shard.is_copy:  # The old tensor is the partition itself, and whoever holds it must see no update.
             shard.partition.tensor.data = shard.partition.tensor.clone()
             if shard.stepped is not None:
                 shard.stepped.data = shard.owned
         self.gathered.release(shard)
-        self.gathered.hold(shard, values.contiguous().data)
-        shard.edited = True
-        if shard.binds:
-            assert shard.whole is not None
-            set_data(shard.param, shard.whole)
-        if values.ndim <= 1 and not shard.param.requires_grad and not self.building and not shard.pins:
+        self.gathered.hold(shard, whole := values.contiguous().data)
+        shard.mark_edited()
+        if shard.is_unsharded:
+            set_data(shard.param, whole)
+        if values.ndim <= 1 and not shard.param.requires_grad and not self._is_building and not shard.is_pinned:
             # Hand-written spectral norm replaces its vectors between two forwards of one graph. Torch's backward then
             # sees the new ones in both, which takes the parameter itself in the graph.
             self.make_persistent([shard])
 
-    # Keeping the partitions and the whole values alike.
+    def _call_hooks(self, shard: Shard, method: str) -> Tensor | None:
+        results = (hooks.before_read(shard, method) for hooks in self._hooks)
+        return next((result for result in results if result is not None), None)
 
-    def write_back(self, shards: Iterable[Shard]) -> None:
-        """Copy this rank's elements of whatever may have been edited into its partitions."""
-        self._write_back([shard for shard in shards if shard.binds or shard in self._lent])
+    def _new_reference(self, shard: Shard, *, announced: bool) -> Tensor:
+        if shard.state is State.SHARDED:
+            shard.mark_unedited()
+        self._references.add(shard, announced=announced)
+        return cast(Tensor, shard.whole).detach()
 
-    def refresh(self, shards: Iterable[Shard]) -> None:
-        """Collective, after `end_pass`: the partitions have changed, so bring what is still whole up to date."""
+    def _check_references(self, what: str) -> None:
+        """Compare the ranks' edits of the `REFERENCED` weights, and release those that no rank holds. Collective."""
         self.gathered.order.join()
-        stale = []
-        for shard in shards:
-            shard.updates += 1
-            if shard.whole is not None and not shard.private:
-                torch.autograd.graph.increment_version([shard.whole, shard.param])
-                if shard.pins:
-                    shard.edited, shard.version_at_bind = False, version_of(shard.param)
-                if shard.is_copy:
-                    stale.append(shard)
-        self.gathered.refill(stale)
+        held, edited = self._references.check(what)
+        if edited and not self._is_building:
+            self.keep_per_rank(self._references.compare(edited))
+        self._drop_references(self._references.shards - held)
 
-    def finish_copies(self) -> None:
-        """Wait until the device neither reads nor writes offloaded partitions. No gather may be on its way."""
-        if (stream := self.gathered.order.join()) is not None:
-            stream.synchronize()
-
-    def _write_back(self, shards: Sequence[Shard]) -> None:
-        self.gathered.order.join()
-        if not (shards := [shard for shard in shards if shard.size and shard.is_copy]):
-            return
-        self.gathered.wait(shards)
-        with outside_autograd():
-            values = [cast(Tensor, each.whole).view(-1)[each.start : each.start + each.size] for each in shards]
-            foreach_copy_([shard.owned for shard in shards], values, non_blocking=True)
-        if any(shard.offloaded for shard in shards):
-            self.finish_copies()
-
-    def _recall(self, what: str) -> None:
-        """Take back the lent weights that no rank refers to any more."""
-        self.gathered.order.join()
-        flags = [2 * shard.index for shard in self._lent if shard.binds or shard.is_referenced]
-        flags += [2 * shard.index + 1 for shard in self._lent if shard.may_be_edited and not shard.pins]
-        flags = _bits_in(self.group.agree(what, sum(1 << flag for flag in flags)))
-        if not self.building and (edited := [self.shards[flag // 2] for flag in flags if flag % 2]):
-            self._compare(edited)
-        self._return_loans(self._lent.difference(self.shards[flag // 2] for flag in flags if not flag % 2))
-
-    def _begin_loan(self, shard: Shard) -> None:
-        assert shard.whole is not None
-        shard.version_at_loan = version_of(shard.whole)
-        self._lent.add(shard)
-
-    def _compare(self, shards: Sequence[Shard]) -> None:
-        """A codebook that follows each rank's own batches, say, can't be shared."""
-        missing = self.group.agree("comparing edited weights", any(shard.whole is None for shard in shards))
-        if missing:  # Some rank has not even read it.
-            raise drifted(shards[0].name)
-        self.gathered.wait(shards)
-        wholes = [shard.whole for shard in shards if shard.whole is not None]
-        for shard, differs in zip(shards, differing(self.group, wholes, "comparing edited weights"), strict=True):
-            self._begin_loan(shard)
-            shard.edited = False
-            if differs:
-                self.make_private(shard)
-
-    def _return_loans(self, loans: Iterable[Shard]) -> None:
-        shards = sorted(loans, key=lambda shard: shard.index)
-        if self.building:  # Ranks may have been seeded apart. As under DDP, the model is rank 0's.
+    def _drop_references(self, shards: Iterable[Shard]) -> None:
+        shards = sorted(shards, key=lambda shard: shard.index)
+        if self._is_building:  # Ranks may have been seeded apart. As under DDP, the model is rank 0's.
             collectives.broadcast(self.group, [cast(Tensor, shard.whole) for shard in shards])
-        self._write_back(shards)
+        self.gathered.write_back(shards)
         for shard in shards:
-            shard.edited = False
-            self._lent.remove(shard)
+            self._references.discard(shard)
             self._release_if_unused(shard)
-        self._busy_loans, self._unannounced, self._unannounced_elements = len(self._lent), set(), 0
 
-    def _move_on(self, in_use: set[Shard]) -> None:
+    def _differing(self, shards: Sequence[Shard]) -> list[bool]:
+        self.gathered.wait(shards)
+        return differing(self.group, [cast(Tensor, shard.whole) for shard in shards], "comparing weights")
+
+    def _release_all_but(self, in_use: set[Shard]) -> None:
         left, self._in_use = self._in_use - in_use, in_use
         for shard in left:
             self._release_if_unused(shard)
 
     def _release_if_unused(self, shard: Shard) -> None:
-        if not shard.binds and shard.index not in self._prefetched and shard not in self._lent:
+        if shard.state is State.SHARDED and shard.index not in self._prefetched:
             self.gathered.release(shard)
 
 
-def _bits_in(mask: int) -> list[int]:
-    return [match.start() for match in re.finditer("1", f"{mask:b}"[::-1])]
-
-
 def holder_of(shard: Shard) -> Coordinator:
+    """Return the coordinator of a shard."""
     return cast(Coordinator, shard.owner)

@@ -3,11 +3,15 @@
 import contextlib
 import gc
 import warnings
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
+import torch
+
 from gan_zero import torch_private
-from gan_zero.zero.stage3.shard import Shard
+from gan_zero.patching import patched
+from gan_zero.zero.stage3.shard import Shard, State
 
 HOW_TO_EXPORT = (
     "A network whose weights are sharded at stage 3 can't be traced, scripted or exported. Enter "
@@ -16,26 +20,36 @@ HOW_TO_EXPORT = (
 
 
 def refuse_export() -> NoReturn:
+    """Raise the error that says how to export a sharded network."""
     raise RuntimeError(HOW_TO_EXPORT)
 
 
 def require_not_exporting() -> None:
+    """Raise that error if torch is tracing or exporting now."""
     if torch_private.is_exporting():
         refuse_export()
 
 
 @contextlib.contextmanager
 def noticing_torchscript(shards: Sequence[Shard]) -> Iterator[list[Shard]]:
-    """Afterwards, the list holds those of these weights that a TorchScript module made meanwhile still shares."""
-    counts = [torch_private.count_references(shard.param) for shard in shards]
+    """Yield a list that afterwards holds those of these pinned weights that a new TorchScript module still shares."""
     shared: list[Shard] = []
-    yield shared
-    # A graph or a view adds a reference too. The counts only spare most calls the search.
-    if any(torch_private.count_references(shard.param) > count for shard, count in zip(shards, counts, strict=True)):
+    if not shards or not hasattr(torch.jit, "ScriptModule"):
+        yield shared
+        return
+    made, initialize = list[weakref.ref[Any]](), torch.jit.ScriptModule.__init__
+
+    def note_and_initialize(module: Any, /, *args: Any, **kwargs: Any) -> None:
+        made.append(weakref.ref(module))
+        initialize(module, *args, **kwargs)
+
+    with patched(torch.jit.ScriptModule, __init__=note_and_initialize):  # No hook of torch's reports a new one.
+        yield shared
+    if made:
         gc.collect()  # Tracing leaves modules behind in cycles.
-        modules: list[Any] = list(filter(torch_private.is_scripted, gc.get_objects()))
-        found = {id(param) for module in modules for param in module.parameters()}
-        shared += [shard for shard in shards if id(shard.param) in found and shard.pins == 1]
+        found = {id(param) for each in made if (module := each()) is not None for param in module.parameters()}
+        ending = (shard for shard in shards if shard.state is State.GATHERED and shard.states.count(shard.state) == 1)
+        shared += [shard for shard in ending if id(shard.param) in found]
     if shared:
         warnings.warn(
             f"Stage 3 keeps {shared[0].name} and its network whole from now on, because a TorchScript module shares "

@@ -1,7 +1,8 @@
-"""Stage 3: gathering whole values, holding them and releasing them. The coordinator says when."""
+"""Stage 3: moving values between the partitions and whole tensors. The coordinator says when."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -9,14 +10,16 @@ from torch import Tensor
 from gan_zero import torch_private
 from gan_zero.comm.group import Group
 from gan_zero.comm.repeated import Repeated
+from gan_zero.torch_private import storage_id
 from gan_zero.zero.deepspeed.stage3 import start_gather
-from gan_zero.zero.stage3.shard import Shard
+from gan_zero.zero.stage3.shard import Shard, State
 from gan_zero.zero.streams import StreamOrder, current_stream
 
 _LARGEST_BATCH = 2**24  # Elements. A gather needs its size again as a buffer.
 
 
 def outside_autograd() -> contextlib.AbstractContextManager[object]:
+    """Return a context without gradients, inference mode and `torch.func` transforms."""
     is_plain = not torch.is_inference_mode_enabled() and not torch_private.in_func_transform()
     return torch.no_grad() if is_plain else _outside_all_modes()
 
@@ -29,74 +32,122 @@ def _outside_all_modes() -> Iterator[None]:
 
 
 class GatheredWeights:
+    """The whole values that this rank holds, or is waiting for."""
+
     def __init__(self, shards: Sequence[Shard], group: Group, device: torch.device) -> None:
         self._shards, self._group, self._device = shards, group, device
-        self._gathers = Repeated(group, self._stand_in)
-        # All that touches partitions or gathered values joins this. The model's waits don't cover those.
+        self._gathers = Repeated(group, self._join_gather)
+        # All work on partitions or gathered values is ordered by this. The model's own waits don't cover it.
         self.order = StreamOrder(device)
-        self.held: set[Shard] = set()  # Whole or arriving.
-        self._by_address: dict[int, Shard] = {}  # Gathered values, each at the start of a storage of its own.
+        self.held: set[Shard] = set()  # Whole, or being gathered.
+        self._unfinished: dict[Shard, Callable[[], None]] = {}  # What finishes each one's gather.
+        self._readers: dict[Shard, set[torch.Stream | None]] = {}  # The streams that may read each one's values.
+        self._by_storage: dict[int, Shard] = {}  # Gathered values, each at the start of a storage of its own.
 
     def request(self, shards: Iterable[Shard]) -> None:
-        """Collective: begin one gather of those that are not held."""
+        """Begin one gather of those that are not held. Collective."""
         if not (missing := [shard for shard in shards if shard not in self.held]):
             return
-        finish = self._start(missing, f"gathering {missing[0].name}")
+        wait = self._start(missing, f"gathering {missing[0].name}")
 
-        def arrive() -> None:
+        def finish() -> None:
             with outside_autograd():
-                for shard, whole in zip(missing, finish(), strict=True):
-                    shard.arriving = None
+                for shard, whole in zip(missing, wait(), strict=True):
+                    del self._unfinished[shard]
                     self.hold(shard, whole)
-                    self._by_address[whole.data_ptr()] = shard
+                    self._by_storage[storage_id(whole)] = shard
 
-        for shard in missing:
-            shard.arriving = arrive
+        self._unfinished.update(dict.fromkeys(missing, finish))
         self.held.update(missing)
 
     def wait(self, shards: Iterable[Shard]) -> None:
         """Let the current stream read those that are held, even if they are released before it gets to that."""
         stream = current_stream(self._device)
         for shard in shards:
-            if shard.arriving:
-                shard.arriving()
-            if stream not in shard.readers and stream is not None and shard.whole is not None:
+            if finish := self._unfinished.get(shard):
+                finish()
+            if stream is not None and shard.whole is not None and stream not in self._readers[shard]:
                 self.order.join()
                 shard.whole.record_stream(stream)
-                shard.readers.add(stream)
+                self._readers[shard].add(stream)
 
     def obtain(self, shards: Sequence[Shard]) -> None:
-        """Collective: make any number of them whole now."""
+        """Gather any number of weights, and wait for them. Collective."""
         if not self.held.issuperset(shards):
             for batch in _batches([shard for shard in shards if shard not in self.held]):
                 self.request(batch)
                 self.wait(batch)
         self.wait(shards)
 
+    def obtain_unpadded(self, shards: Sequence[Shard]) -> None:
+        """Do as `obtain`, and cut the partitions' padding off each storage, as safetensors requires. Collective."""
+        self.obtain(shards)
+        for shard in shards:
+            whole = cast(Tensor, shard.whole)
+            storage = whole.untyped_storage()
+            if storage.nbytes() > whole.nbytes and storage.resizable() and self.find(whole) and not shard.has_aliases:
+                self.order.join()
+                storage.resize_(whole.nbytes)
+                self._reset_readers(shard)
+
+    def find(self, tensor: Tensor) -> Shard | None:
+        """Return the shard whose gathered values this tensor is a view of."""
+        return self._by_storage.get(storage_id(tensor))
+
+    def hold(self, shard: Shard, whole: Tensor) -> None:
+        """Take a tensor as the whole values of a shard that has none."""
+        shard.whole = whole
+        self._reset_readers(shard)
+        self.held.add(shard)
+
+    def release(self, shard: Shard) -> None:
+        """Drop the reference to a shard's whole values, if it has any."""
+        if finish := self._unfinished.get(shard):
+            finish()
+        if shard.whole is not None:
+            self._by_storage.pop(storage_id(shard.whole), None)
+            shard.whole = None
+        self.held.discard(shard)
+
     def refill(self, shards: Sequence[Shard]) -> None:
-        """Collective: overwrite their whole values, in place, from the partitions."""
+        """Overwrite their whole values, in place, from the partitions. Collective."""
         for batch in _batches(shards):
             finish = self._start(batch, "gathering updated weights")
             with outside_autograd():
                 torch_private.foreach_copy_([shard.whole for shard in batch], finish())
 
-    def find(self, tensor: Tensor) -> Shard | None:
-        """The one whose whole values this tensor is a view of. Those may have moved, as in `share_memory_`."""
-        shard = self._by_address.get(address := tensor.untyped_storage().data_ptr())
-        return shard if shard is not None and shard.whole is not None and shard.whole.data_ptr() == address else None
+    def refresh(self, shards: Iterable[Shard]) -> None:
+        """Bring the weights that are still whole up to date, after their partitions were written. Collective."""
+        self.order.join()
+        stale = []
+        for shard in shards:
+            shard.updates += 1
+            if shard.whole is not None and shard.state is not State.PER_RANK:
+                torch.autograd.graph.increment_version([shard.whole, shard.param])
+                if shard.is_copy:
+                    stale.append(shard)
+        self.refill(stale)
 
-    def hold(self, shard: Shard, whole: Tensor) -> None:
+    def write_back(self, shards: Iterable[Shard]) -> None:
+        """Copy this rank's elements of the weights that may have been edited into its partitions."""
+        self.order.join()
+        if not (shards := [each for each in shards if each.state > State.SHARDED and each.size and each.is_copy]):
+            return
+        self.wait(shards)
+        with outside_autograd():
+            values = [cast(Tensor, each.whole).view(-1)[each.start : each.start + each.size] for each in shards]
+            torch_private.foreach_copy_([shard.owned for shard in shards], values, non_blocking=True)
+        if any(shard.offloaded for shard in shards):
+            self.finish_copies()
+
+    def finish_copies(self) -> None:
+        """Wait until the device neither reads nor writes offloaded partitions. No gather may be on its way."""
+        if (stream := self.order.join()) is not None:
+            stream.synchronize()
+
+    def _reset_readers(self, shard: Shard) -> None:
         # One stream alone needs no `record_stream`, which would delay the reuse of what an offloading copy has made.
-        shard.whole, shard.readers = whole, set() if self.order.has_switched else {current_stream(self._device)}
-        self.held.add(shard)
-
-    def release(self, shard: Shard) -> None:
-        if shard.arriving:
-            shard.arriving()
-        if shard.whole is not None and self._by_address.get(shard.whole.data_ptr()) is shard:
-            del self._by_address[shard.whole.data_ptr()]
-        shard.whole = None
-        self.held.discard(shard)
+        self._readers[shard] = set() if self.order.has_switched else {current_stream(self._device)}
 
     def _start(self, shards: Sequence[Shard], what: str) -> Callable[[], list[Tensor]]:
         stream = self.order.join()
@@ -109,13 +160,14 @@ class GatheredWeights:
 
         return wait
 
-    def _stand_in(self, indices: tuple[int, ...]) -> None:
-        """Serve a gather of the other ranks'."""
+    def _join_gather(self, indices: tuple[int, ...]) -> None:
+        """Take part in a gather that only the other ranks need. Collective."""
         with outside_autograd():
             start_gather(self._group.shards, [self._shards[index].partition for index in indices], self._device)()
 
 
 def _batches(shards: Sequence[Shard]) -> Iterator[list[Shard]]:
+    """Cut the shards into runs that are small enough for one gather."""
     batch: list[Shard] = []
     count = 0
     for shard in shards:

@@ -34,7 +34,10 @@ _OVERRIDES: dict[str, dict[str, Any]] = {
 
 @contextlib.contextmanager
 def loading_one_by_one() -> Iterator[Callable[[], None]]:
-    """Call the result whenever a module is built: the libraries import their loaders only when they need them."""
+    """A context in which the loaders read one tensor at a time, in the same order on all ranks.
+
+    Call the function that it yields whenever a module is built: the libraries import their loaders only when needed.
+    """
     remaining = dict(_OVERRIDES)
 
     def adapt() -> None:
@@ -50,9 +53,10 @@ def loading_one_by_one() -> Iterator[Callable[[], None]]:
 
 
 def _lazy_state_dicts() -> contextlib.AbstractContextManager[None]:
-    """A loader calls `state_dict` for the keys and shapes, which would gather the whole model.
+    """Return a context in which `state_dict` gathers nothing if a loader calls it, for the keys and shapes.
 
-    Other callers get the values, since they may go on to use them on one rank alone.
+    Other callers get the values, since they may go on to use them on one rank alone. Only the stack tells the two
+    apart: the libraries have many loaders, and no hook around them.
     """
     eager = nn.Module.state_dict
 
@@ -69,7 +73,7 @@ def _lazy_state_dicts() -> contextlib.AbstractContextManager[None]:
 
 
 def _components_in_order() -> contextlib.AbstractContextManager[None]:
-    """A pipeline loads its components in the order of a set of names, which differs between processes."""
+    """A context in which a pipeline loads its components by name, not in a set's order, which differs by rank."""
     mixin = importlib.import_module("diffusers.configuration_utils").ConfigMixin
     extract = mixin.extract_init_dict.__func__
 

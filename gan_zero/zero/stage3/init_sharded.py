@@ -18,11 +18,10 @@ from gan_zero.patching import patched
 from gan_zero.torch_private import own_parameters, set_own_parameters
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3 import hooks
-from gan_zero.zero.stage3.coordinator import Coordinator
+from gan_zero.zero.stage3.coordinator import Coordinator, GatherHooks
 from gan_zero.zero.stage3.hugging_face import loading_one_by_one
 from gan_zero.zero.stage3.mapped_files import releasing_mapped_files
 from gan_zero.zero.stage3.parameter import ShardedParameter, shard_of
-from gan_zero.zero.stage3.shard import Shard
 from gan_zero.zero.stage3.weights import is_shardable, shards_of
 from gan_zero.zero.state_dict.on_demand import Detached
 
@@ -31,7 +30,7 @@ from gan_zero.zero.state_dict.on_demand import Detached
 def sharding_new_parameters(
     settings: Settings, group: Group, device: torch.device, coordinator: Coordinator | None = None
 ) -> Iterator[None]:
-    """Collective. Shard each module's parameters once other modules' follow them.
+    """A context that shards each module's parameters once other modules' follow them. Collective.
 
     By then its constructor has usually initialised them. Code that comes later, a parent's `nn.init` or a pretrained
     state dict, gathers one tensor at a time, so it works as written. A parameter that takes the place of one on the
@@ -39,10 +38,10 @@ def sharding_new_parameters(
     """
     coordinator = coordinator or Coordinator(settings, group, device)
     coordinator.names_to_keep_whole = settings.keep_whole
-    construct, set_state, lend = nn.Parameter.__new__, nn.Module.__setstate__, coordinator.lend
+    construct, set_state = nn.Parameter.__new__, nn.Module.__setstate__
 
     def new_parameter(cls: type[nn.Parameter], data: Any = None, requires_grad: bool = True) -> nn.Parameter:
-        """Torch refuses to wrap a subclass, which `nn.Parameter(layer.weight)` and weight norm would run into."""
+        """Build a parameter, also from a sharded one, as weight norm does. Torch would refuse to wrap a subclass."""
         data = data.values_or_raise() if isinstance(data, Detached) else data
         return construct(cls, data.detach() if isinstance(data, ShardedParameter) else data, requires_grad)
 
@@ -52,14 +51,10 @@ def sharding_new_parameters(
             builder.watch(module)
 
     def on_copy(module: nn.Module, state: dict[str, Any]) -> None:
-        """A copy of a plain module, or one that is unpickled, is whole already and is left so."""
+        """Watch the copy of a sharded or empty module. Any other copy is whole already, and is left so."""
         set_state(module, state)
         if any(param.is_meta or shard_of(param) for param in own_parameters(module).values() if param is not None):
             builder.watch(module)
-
-    def on_use(shard: Shard) -> Tensor:
-        release_pages()
-        return lend(shard)
 
     with contextlib.ExitStack() as stack:
         adapt_loaders = stack.enter_context(loading_one_by_one())
@@ -70,16 +65,17 @@ def sharding_new_parameters(
         stack.callback(nn.modules.module.register_module_parameter_registration_hook(on_registration).remove)
         stack.enter_context(patched(nn.Parameter, __new__=staticmethod(new_parameter)))
         stack.enter_context(patched(nn.Module, __setstate__=on_copy))
-        stack.enter_context(patched(coordinator, building=True, lend=on_use))
+        stack.enter_context(coordinator.building())
+        stack.enter_context(coordinator.hooked(GatherHooks(lambda shard, method: release_pages())))
         yield
         builder.shard_the_rest()
         coordinator.configure(settings, device, coordinator.shards)
     builder.release_unused()
-    coordinator.forget_traces()
+    coordinator.reset_prefetcher()
 
 
 class _WatchedParameters(dict[str, Any]):
-    """A module's own parameters. Loaders write into that dict directly, which no hook of torch's reports."""
+    """A module's dict of parameters that reports writes. Loaders write into it directly, past torch's hooks."""
 
     on_write: Callable[[str, Any], None]  # With the name, and what it held before.
     on_copy: Callable[[], None]
@@ -115,6 +111,7 @@ class _Builder:
         self._placed: set[Tensor] = set()  # The sharded parameters that any of those modules has held.
 
     def watch(self, module: nn.Module) -> None:
+        """Follow the parameters that a module has, and those that it is given later."""
         if type(params := own_parameters(module)) is _WatchedParameters or not isinstance(params, dict):
             return
         if self._is_own_thread():
@@ -127,6 +124,7 @@ class _Builder:
                 self._note(_Place(number, name), module)
 
     def stop_watching(self) -> None:
+        """Give each module a plain dict of parameters again."""
         for _, module in self._alive():
             if type(params := own_parameters(module)) is _WatchedParameters:
                 # A shallow copy of the module shares it.
@@ -134,7 +132,7 @@ class _Builder:
                 set_own_parameters(module, dict(params))
 
     def shard_the_rest(self) -> None:
-        """Collective."""
+        """Shard all parameters that are still waiting. Collective."""
         for number, module in self._alive():
             for name in own_parameters(module):
                 self._note(_Place(number, name), module)
@@ -144,7 +142,7 @@ class _Builder:
         )
 
     def release_unused(self) -> None:
-        """Collective: give up the shards of deleted modules, and of replaced parameters, as under weight norm."""
+        """Give up the shards of deleted modules, and of replaced parameters, as under weight norm. Collective."""
         gc.collect()
         held = shards_of(param for _, module in self._alive() for param in module.parameters(recurse=False))
         in_use = self._coordinator.group.agree("the end of building", sum(1 << shard.index for shard in set(held)))
@@ -164,7 +162,7 @@ class _Builder:
             self._shard([each for each in self._waiting if each.module != place.module])
 
     def _note(self, place: _Place, module: nn.Module) -> bool:
-        """Whether the parameter in this place is yet to be sharded."""
+        """Record what is in this place now, and return whether it is a parameter that is yet to be sharded."""
         param = own_parameters(module).get(place.name)
         if type(param) is nn.Parameter and is_shardable(param):
             self._waiting[place] = module
@@ -180,7 +178,7 @@ class _Builder:
             self._shard(list(self._waiting))
 
     def _shard(self, ready: list[_Place]) -> None:
-        """Collective: shard those that are ready on every rank. A loader that walks a set fills them in any order."""
+        """Shard those that are ready on every rank, since a loader may fill them in any order. Collective."""
         found = self._coordinator.group.collect("sharding new parameters", (len(self._modules), sorted(ready)))
         if len({count for count, _ in found}) > 1:
             raise CollectiveError(
@@ -198,7 +196,7 @@ class _Builder:
         return [(number, module) for number, each in enumerate(self._modules) if (module := each()) is not None]
 
     def _is_own_thread(self) -> bool:
-        """The collectives of several threads would pair up by chance."""
+        """Whether this thread entered the block; warn if not. Several threads' collectives would pair up by chance."""
         if threading.current_thread() is not self._thread:
             warnings.warn(
                 "Parameters that another thread creates stay whole for now. To shard each one as it comes, build and "

@@ -27,7 +27,7 @@ _MOST_RELEASES = 256  # For one reading of the files, since each release looks a
 
 @contextlib.contextmanager
 def releasing_mapped_files() -> Iterator[Callable[[], None]]:
-    """Call the result to release what has been read of the files that this thread has mapped in the block.
+    """Yield a function that releases what has been read of the files that this thread has mapped in the block.
 
     Their tensors stay valid, as the system maps a page again when it is next used.
     """
@@ -56,7 +56,7 @@ def releasing_mapped_files() -> Iterator[Callable[[], None]]:
         lowest = min(lowest, resident)
 
     def make_tensor(*args: Any, **kwargs: Any) -> torch.Tensor:
-        """Safetensors opens every tensor with this. It reads one byte, for which Linux may map 2 MB."""
+        """Release pages, and call `torch.asarray`. Safetensors opens each tensor with it, which may map 2 MB."""
         release()
         return as_array(*args, **kwargs)
 
@@ -70,7 +70,7 @@ def _resident_file_bytes() -> int:
 
 
 def _release_unedited(storage: torch.UntypedStorage) -> None:
-    """An edited page is this process's own copy, and releasing it would bring back the file's values."""
+    """Release the pages of a mapped storage, but for edited ones, which would fall back to the file's values."""
     first, end = -(-storage.data_ptr() // mmap.PAGESIZE), (storage.data_ptr() + storage.nbytes()) // mmap.PAGESIZE
     advise = ctypes.CDLL(None).madvise
     with contextlib.suppress(PermissionError), _PAGE_MAP.open("rb", buffering=0) as page_map:

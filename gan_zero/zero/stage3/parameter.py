@@ -1,11 +1,12 @@
 """Stage 3: what a parameter is while only its partition is here.
 
-It keeps its identity, shape, dtype and device, so optimizers, summaries and autograd see nothing new. Its data is one
-NaN, repeated. Its class is `ShardedParameter`, which gathers the values for any operation that needs them: no read
-outside the module's forward can see that NaN, and no edit is lost.
+It keeps its identity, shape, dtype and device, so optimizers, summaries and autograd see nothing new. Its class is
+`ShardedParameter`, which gathers the values for any operation that needs them, and keeps edits. Code that bypasses that
+class, such as TorchScript, finds a stub that raises an error when it is read.
 """
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,7 +18,7 @@ from gan_zero import torch_private
 from gan_zero.torch_private import tree_leaves, tree_map_only
 from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.stage3.saved_tensors import SavingByReference
-from gan_zero.zero.stage3.shard import SHARD, Shard
+from gan_zero.zero.stage3.shard import SHARD, Shard, State
 
 _DATA: Any = torch_private.data_property
 
@@ -32,6 +33,7 @@ _METHODS = (
     "is_inference", "requires_grad_", "retain_grad", "register_hook", "register_post_accumulate_grad_hook", "new_empty",
     "new_zeros", "new_ones", "new_full", "new_tensor", "__len__", "__hash__", "__dir__",
 )  # fmt: skip
+# The operations that need only a tensor's shape, dtype and other attributes.
 WITHOUT_VALUES: set[Any] = {
     *(getattr(getattr(Tensor, name), verb) for name in _PROPERTIES if hasattr(Tensor, name)
       for verb in ("__get__", "__set__", "__delete__")),
@@ -42,6 +44,11 @@ WITHOUT_VALUES: set[Any] = {
 CONVERSIONS: set[Any] = {Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.float, Tensor.bfloat16, Tensor.half, Tensor.double}
 
 
+class _Forwards(threading.local):
+    depth = 0  # How many forwards of hooked modules and compiled regions this thread is inside.
+
+
+forwards = _Forwards()
 _detach_hooks: list[Callable[[nn.Parameter], Tensor]] = []
 _assignment_hooks: list[Callable[[nn.Parameter], None]] = []
 
@@ -66,27 +73,43 @@ def before_assignment(hook: Callable[[nn.Parameter], None]) -> Iterator[None]:
         _assignment_hooks.pop()
 
 
-def _assign(param: nn.Parameter, values: Tensor) -> None:
-    """Serve `param.data = values`."""
-    if values is not param:  # `module.to` assigns what it did not convert.
-        values = values.detach()
-        for hook in _assignment_hooks:
-            hook(param)
-        param.__dict__[SHARD].owner.replace(param.__dict__[SHARD], values)
-
-
 def shard_of(param: Tensor) -> Shard | None:
+    """Return the record of a parameter that stage 3 has sharded, or `None` for any other tensor."""
     return param.__dict__.get(SHARD)
 
 
+def new_stub(param: Tensor, name: str, device: torch.device) -> Tensor:
+    """Return a tensor of this parameter's shape and dtype that takes no memory, and raises an error when it is read."""
+    stub = torch.empty((), dtype=param.dtype, device=device).expand(param.shape)
+    name_stub(stub, name)
+    return stub
+
+
+def name_stub(stub: Tensor, name: str) -> None:
+    """Set the name of the parameter in a stub's error."""
+    torch_private.refuse_access(
+        stub,
+        f"The sharded parameter {name} is an input of code that gan_zero can't gather it for, such as a `torch.func` "
+        "transform, a TorchScript function or a C++ extension. Pass `p.detach()` in its place, or `p.view_as(p)` to "
+        "backpropagate to it; or name its module in `keep_whole`.",
+    )
+
+
+def raw_data(param: Tensor) -> Tensor:
+    """Return `param.data` without gathering, and without counting it as an edit."""
+    with torch_private.without_subclasses():
+        return _DATA.__get__(param)
+
+
 def set_data(param: Tensor, data: Tensor) -> None:
+    """Assign `param.data` without telling the coordinator."""
     with torch_private.without_subclasses(), torch_private.outside_func_transforms():
         _DATA.__set__(param, data)
 
 
 def set_values(param: Tensor, cls: type[nn.Parameter], data: Tensor) -> None:
-    """Change its class and its data together. This runs around every forward."""
-    param.__class__ = BoundParameter
+    """Change a parameter's class and its data together. This runs around every forward, so it avoids `set_data`."""
+    param.__class__ = Stage3Parameter
     if torch_private.in_func_transform():
         set_data(param, data)
     else:
@@ -94,13 +117,8 @@ def set_values(param: Tensor, cls: type[nn.Parameter], data: Tensor) -> None:
     param.__class__ = cls
 
 
-def raw_data(param: Tensor) -> Tensor:
-    with torch_private.without_subclasses():
-        return _DATA.__get__(param)
-
-
-class _Lend(torch.autograd.Function):
-    """The gathered values in the parameter's place: gradients pass through to it."""
+class _Gathered(torch.autograd.Function):
+    """Returns the gathered values in the parameter's place, and passes their gradient on to the parameter."""
 
     @staticmethod
     def forward(ctx: Any, param: Tensor, whole: Tensor) -> Tensor:
@@ -111,28 +129,58 @@ class _Lend(torch.autograd.Function):
         return gradient, None
 
 
-class _Partitioned(nn.Parameter):
-    """`ds_tensor` and `ds_numel` are how tools that know DeepSpeed size a stage 3 parameter."""
+class Stage3Parameter(nn.Parameter):
+    """A parameter that has a shard. While it is unsharded, this is its class, which adds no cost to operations."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """Loaders replace a parameter with `type(old)(values)`, which has no shard."""
+        """Return a plain parameter. Loaders replace a parameter with `type(old)(values)`, which has no shard."""
         return nn.Parameter(*args, **kwargs)
 
     @property
     def ds_tensor(self) -> Tensor:
+        """This rank's partition. With `ds_numel`, it lets tools that know DeepSpeed size the parameter."""
         return self.__dict__[SHARD].partition.tensor
 
     @property
     def ds_numel(self) -> int:
         return self.numel()
 
+    @property
+    @uncompiled
+    def data(self) -> Tensor:
+        """The whole values. An edit through them would leave no trace, so each access counts as one."""
+        whole = _read(self).data if isinstance(self, ShardedParameter) else raw_data(self)
+        # The compiler edits nothing. One rank may compile again alone, and must not then differ from the others.
+        if not torch_private.is_inspecting():
+            self.__dict__[SHARD].mark_edited()
+        return whole
+
+    @data.setter
+    @uncompiled
+    def data(self, value: Tensor) -> None:
+        if value is not self:  # `module.to` assigns what it did not convert.
+            value = value.detach()
+            for hook in _assignment_hooks:
+                hook(self)
+            self.__dict__[SHARD].owner.replace(self.__dict__[SHARD], value)
+
     def set_(self, source: Tensor) -> Tensor:  # type: ignore[override]
-        """Parametrizations call this, and torch does not dispatch it."""
+        """Assign `data`. Parametrizations call this, and torch does not dispatch it."""
         self.data = source
         return self
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        if id(self) not in memo:
+            memo[id(self)] = nn.Parameter(self.detach().clone(), self.requires_grad)
+        return memo[id(self)]
 
-class ShardedParameter(_Partitioned):
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return nn.Parameter, (self.detach(), self.requires_grad)
+
+
+class ShardedParameter(Stage3Parameter):
+    """The class of a parameter while it is resharded. It gathers the values for each operation that needs them."""
+
     @classmethod
     @uncompiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
@@ -146,42 +194,15 @@ class ShardedParameter(_Partitioned):
                 sample = args[0].new_empty(0)
                 if "memory_format" not in kwargs and func(sample, *args[1:], **kwargs) is sample:
                     return args[0]
-            lent: list[tuple[Tensor, Tensor]] = []
-            passing: list[Shard] = []  # Lent for this operation of a forward, and for no longer unless it must be.
-            in_forward = _in_pass()
-
-            def lend(param: Tensor) -> Tensor:
-                shard = param.__dict__[SHARD]
-                if in_forward and not shard.owner.is_lent(shard):
-                    passing.append(shard)
-                # To `torch.func` the stand-in is then a captured tensor, as the parameter would be.
-                with _without_func_levels():
-                    whole = shard.owner.lend_to_forward(shard) if in_forward else shard.owner.lend(shard)
-                    lent.append((_Lend.apply(param, whole) if param.requires_grad else whole, param))
-                return lent[-1][0]
-
-            args, kwargs = tree_map_only(cls, lend, (args, kwargs))
-            if not lent:  # Hidden in a container that pytrees don't open.
-                raise RuntimeError(f"Call {func} on a sharded weight inside `with gan_zero.gathered(module):`.")
-        # Hooks that are open already are ours, or else checkpointing's, which must see the same tensors both times.
-        saves = passing and torch_private.top_saved_tensors_hooks() is None
-        with SavingByReference(passing[0].owner) if saves else contextlib.nullcontext():
-            result = func(*args, **kwargs)
-        if passing and (storages := _storages_in(result)) is not None:
-            for shard in passing:
-                if shard.whole is not None and shard.whole.untyped_storage().data_ptr() not in storages:
-                    shard.owner.cancel_loan(shard)
-        name = getattr(func, "__name__", "")
-        in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
-        return next((param for alias, param in lent if alias is result), result) if in_place else result
+        return _call_on_gathered(func, args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         if id(self) not in memo:
-            memo[id(self)] = self.__dict__[SHARD].owner.copy(self)
+            memo[id(self)] = self.__dict__[SHARD].owner.copy(self.__dict__[SHARD])
         return memo[id(self)]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return nn.Parameter, (_borrow(self), self.requires_grad)
+        return nn.Parameter, (_read(self), self.requires_grad)
 
     @uncompiled
     def detach(self) -> Tensor:
@@ -190,53 +211,49 @@ class ShardedParameter(_Partitioned):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Sharded parameter of shape {tuple(self.shape)}; see its values inside `gan_zero.gathered(module)`"
 
-    @property
-    @uncompiled
-    def data(self) -> Tensor:
-        whole = _borrow(self)
-        self.__dict__[SHARD].edited = True
-        return whole.data
 
-    @data.setter
-    @uncompiled
-    def data(self, value: Tensor) -> None:
-        _assign(self, value)
+def _call_on_gathered(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call an operation with the whole values in place of each sharded parameter. Collective."""
+    replaced: list[tuple[Tensor, Tensor]] = []  # Each tensor of whole values, with its parameter.
+    temporary: list[Shard] = []  # Gathered for this operation of a pass, and released unless it returns a view.
 
+    def gather(param: Tensor) -> Tensor:
+        shard = param.__dict__[SHARD]
+        if _in_pass() and shard.state is State.SHARDED:
+            temporary.append(shard)
+        whole = _read(param)
+        with _without_func_levels():  # To `torch.func` it is then a captured tensor, as the parameter would be.
+            replaced.append((_Gathered.apply(param, whole) if param.requires_grad else whole, param))
+        return replaced[-1][0]
 
-class BoundParameter(_Partitioned):
-    """A sharded parameter that is whole for now. It costs nothing, but notices `.data`, whose edits leave no trace."""
-
-    @property
-    @uncompiled
-    def data(self) -> Tensor:
-        # One rank may compile again while the others do not, and they must not differ in what they think edited.
-        self.__dict__[SHARD].edited |= not torch_private.is_called_by_compiler()
-        return raw_data(self)
-
-    @data.setter
-    @uncompiled
-    def data(self, value: Tensor) -> None:
-        _assign(self, value)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
-        if id(self) not in memo:
-            memo[id(self)] = nn.Parameter(self.detach().clone(), self.requires_grad)
-        return memo[id(self)]
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return nn.Parameter, (self.detach(), self.requires_grad)
+    with torch_private.without_subclasses():
+        args, kwargs = tree_map_only(ShardedParameter, gather, (args, kwargs))
+    if not replaced:  # The parameter is hidden in a container that pytrees don't open.
+        raise RuntimeError(f"Call {func} on a sharded weight inside `with gan_zero.gathered(module):`.")
+    # Hooks that are open already are ours, or else checkpointing's, which must see the same tensors both times.
+    saves = temporary and torch_private.top_saved_tensors_hooks() is None
+    with SavingByReference(temporary[0].owner) if saves else contextlib.nullcontext():
+        result = func(*args, **kwargs)
+    if temporary and (storages := _storages_in(result)) is not None:
+        for shard in temporary:
+            if shard.whole is not None and torch_private.storage_id(shard.whole) not in storages:
+                shard.owner.end_read(shard)
+    name = getattr(func, "__name__", "")
+    in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+    return next((param for whole, param in replaced if whole is result), result) if in_place else result
 
 
 @uncompiled
-def _borrow(param: Tensor) -> Tensor:
+def _read(param: Tensor) -> Tensor:
+    """Return a tensor on the whole values of a resharded parameter. Collective."""
     shard = param.__dict__[SHARD]
     with _without_func_levels():
-        return shard.owner.lend_to_forward(shard) if _in_pass() else shard.owner.lend(shard)
+        return shard.owner.read_in_pass(shard) if _in_pass() else shard.owner.read(shard)
 
 
 def _in_pass() -> bool:
-    """All ranks run the same forwards and backwards, so they need not announce what they read there."""
-    return torch_private.in_backward() or torch_private.in_forward()
+    """Whether a forward or a backward is running. All ranks run those, so they need not announce what they read."""
+    return forwards.depth > 0 or torch_private.in_backward()
 
 
 def _without_func_levels() -> contextlib.AbstractContextManager[Any]:
@@ -244,22 +261,25 @@ def _without_func_levels() -> contextlib.AbstractContextManager[Any]:
 
 
 def _storages_in(result: Any) -> set[int] | None:
-    """Their addresses, or `None` if the result holds something that may point anywhere, such as an array."""
+    """Return the ids of its storages, or `None` if it holds something that may point anywhere, such as an array."""
     leaves = [result] if type(result) is Tensor else [leaf for leaf in tree_leaves(result) if leaf is not None]
     leaves = [torch.func.debug_unwrap(leaf) if type(leaf) is Tensor else leaf for leaf in leaves]
     # A function that returns nothing, as `dist.all_reduce` does, may have written with no trace.
     if leaves and all(type(leaf) is Tensor and torch_private.has_storage(leaf) for leaf in leaves):
-        return {leaf.untyped_storage().data_ptr() for leaf in leaves}
+        return {torch_private.storage_id(leaf) for leaf in leaves}
     return None
 
 
 def _differentiate(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Name the parameters by their edges in the graph. Disabling the dispatch would disable it inside backward too."""
-    probing = func is torch.autograd.grad
-    inputs = args[1] if probing else kwargs["inputs"]
+    """Call `autograd.grad` or `autograd.backward`, with the sharded inputs named by their edges in the graph.
+
+    Disabling the dispatch instead would disable it inside backward too.
+    """
+    returns_gradients = func is torch.autograd.grad
+    inputs = args[1] if returns_gradients else kwargs["inputs"]
     with torch_private.without_subclasses():
         edges = tuple(get_gradient_edge(x) if isinstance(x, ShardedParameter) else x for x in inputs)
-    if not probing:
+    if not returns_gradients:
         return func(*args, **{**kwargs, "inputs": edges})
     gradients = func(args[0], edges, **{**kwargs, "materialize_grads": False})
     if not kwargs.get("materialize_grads"):

@@ -17,18 +17,19 @@ _MOST_FROZEN = 10**8
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """No parameter is in both."""
+    """The parameters that stay whole, and those whose partitions are in host memory. None is in both."""
 
     whole: set[Tensor]
     offloaded: set[Tensor]
 
 
 def is_shardable(param: Tensor) -> bool:
+    """Whether stage 3 partitions a parameter of this dtype and shape."""
     return param.is_floating_point() and param.numel() > 0
 
 
 def check_names(model: nn.Module, settings: Settings) -> None:
-    """For the start of training. Later, a submodule that has left the model is passed over."""
+    """Raise if the settings name a submodule that the model lacks. One that leaves it later is passed over."""
     for option, name in _names(settings):
         if _find(model, name) is None:
             known = [path for path, _ in model.named_modules(remove_duplicate=False) if path]
@@ -43,6 +44,7 @@ def check_names(model: nn.Module, settings: Settings) -> None:
 
 
 def place(model: nn.Module, settings: Settings, shard_ranks: int) -> Placement:
+    """Decide where each parameter goes, by the named submodules first and then by its size."""
     params: list[Tensor] = [param for param in model.parameters() if is_shardable(param)]
     named, default = _named(model, settings), "offload_parameters" if settings.offload_parameters is True else None
     offloaded = {param for param in params if named.get(param, default) == "offload_parameters"}
@@ -63,7 +65,7 @@ def place(model: nn.Module, settings: Settings, shard_ranks: int) -> Placement:
 
 
 def frozen_networks(model: nn.Module, trained: Container[Tensor]) -> Iterator[nn.Module]:
-    """The outermost modules of which no parameter is in an optimizer."""
+    """Yield the outermost modules of which no parameter is in an optimizer."""
     if not any(param in trained for param in model.parameters()):
         yield model
         return
@@ -72,7 +74,7 @@ def frozen_networks(model: nn.Module, trained: Container[Tensor]) -> Iterator[nn
 
 
 def room_for_frozen(settings: Settings, model_elements: int, window: int) -> int:
-    """How many elements of frozen networks may stay whole between their runs."""
+    """Return how many elements of frozen networks may stay whole between their runs."""
     limits = [] if settings.reuse_elements is None else [settings.reuse_elements]
     if settings.live_elements is not None:
         limits.append(settings.live_elements - 2 * window)
@@ -80,7 +82,7 @@ def room_for_frozen(settings: Settings, model_elements: int, window: int) -> int
 
 
 def _tiny_threshold(sizes: list[int], model_elements: int) -> int:
-    """The largest size such that all tensors up to it make a negligible part of the model."""
+    """Return the largest size such that all tensors up to it make a negligible part of the model."""
     threshold, room = 0, model_elements // _TINY_PER_MODEL
     for size, alike in itertools.groupby(sorted(sizes)):
         if size > _LARGEST_TINY or (room := room - sum(alike)) < 0:
@@ -102,7 +104,7 @@ def _find(model: nn.Module, name: str) -> nn.Module | None:
 
 
 def _named(model: nn.Module, settings: Settings) -> dict[Tensor, str]:
-    """The option that names each parameter. Of two submodules, one inside the other, the inner one decides."""
+    """Return the option that names each parameter. Of two nested submodules, the inner one decides."""
     found = [(option, name, _find(model, name)) for option, name in _names(settings)]
     claims = [(option, name, {*module.parameters()}) for option, name, module in found if module is not None]
     for (option, name, params), (other_option, other, others) in itertools.combinations(claims, 2):

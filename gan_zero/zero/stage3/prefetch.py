@@ -19,21 +19,21 @@ _NOTHING: frozenset[int] = frozenset()
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
-    """In elements: gathered by one collective, passed over while keeping a weight for reuse, and kept at most."""
+    """Limits on prefetching, in elements."""
 
-    window: int
-    reuse: int
-    live: int
+    window: int  # Gathered by one collective.
+    reuse: int  # Passed over while a weight is kept for its next use.
+    live: int  # Whole at once.
 
 
 def default_window(model_elements: int, ranks: int) -> int:
-    """A part of the model, but not so little that a gather's latency is all of its cost."""
+    """Return a window's size: a part of the model, but not so little that a gather's latency is all of its cost."""
     least = min(_SMALL_WINDOW, model_elements // 3)
     return min(max(model_elements // parts_at_stage_3(ranks), least), _LARGEST_WINDOW)
 
 
 def plan(trace: Sequence[Request], sizes: Sequence[int], budget: Budget) -> list[frozenset[int]]:
-    """For each request, the parameters that should be whole or on their way.
+    """Return, for each request, the parameters that should be whole or on their way.
 
     The trace is cut into windows. The current one and the next are live, so each gather overlaps with one window's
     computation.
@@ -70,16 +70,21 @@ def plan(trace: Sequence[Request], sizes: Sequence[int], budget: Budget) -> list
 
 @dataclasses.dataclass(eq=False)
 class _Trace:
+    """The requests of one pass, and their `plan`."""
+
     requests: list[Request]
     live: list[frozenset[int]]
 
 
 class Prefetcher:
+    """Records each pass, and predicts the rest of the current one from those before it."""
+
     def __init__(self, sizes: Sequence[int], budget: Budget) -> None:
         self._sizes, self._budget = sizes, budget
         self.forget()
 
     def forget(self) -> None:
+        """Drop all that was recorded."""
         self._traces: list[_Trace] = []  # The most recently used comes last.
         self._followers: dict[Hashable, _Trace] = {}
         self._history: tuple[_Trace | None, _Trace | None] = (None, None)
@@ -107,6 +112,7 @@ class Prefetcher:
         return self._following.live[position] if self._following else _NOTHING
 
     def end_pass(self) -> None:
+        """Keep the current pass as a trace, and begin the next."""
         if not (requests := self._requests):
             return
         trace = next((trace for trace in self._traces if trace.requests == requests), None)

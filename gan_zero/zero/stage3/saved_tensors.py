@@ -12,14 +12,17 @@ from torch import Tensor
 from gan_zero import torch_private
 from gan_zero.torch_private import version_of
 from gan_zero.uncompiled import uncompiled
-from gan_zero.zero.stage3.shard import SHARD, Owner, Shard
+from gan_zero.zero.stage3.shard import SHARD, Owner, Shard, State
 
 Restore = Callable[[], Tensor]
 _MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
 
 
 class SavingByReference:
-    """A context. `cast` is a weight whose copy in another dtype can be told by its size."""
+    """A context in which autograd saves references to weights in place of their values.
+
+    `cast` is a weight whose copy in another dtype can be told by its size.
+    """
 
     def __init__(self, owner: Owner, cast: Shard | None = None) -> None:
         self._owner, self._cast = owner, cast
@@ -37,24 +40,25 @@ class SavingByReference:
             torch_private.pop_saved_tensors_hooks()
 
     def note_saved(self, shard: Shard) -> None:
-        """The forward has saved this weight."""
+        """Note that the forward has saved this weight."""
 
     def gather(self, shard: Shard) -> None:
-        """Collective: a backward needs it."""
+        """Gather a weight that a backward needs. Collective."""
         self._owner.use([shard])
 
     def leaves_to_outer_hooks(self, shard: Shard) -> bool:
-        """Compiled code runs without the modules' hooks, and checkpointing may then repeat a part of it with them.
+        """Whether enclosing hooks, such as checkpointing's, are to save this weight.
 
-        It must be handed the same tensors both times.
+        Compiled code runs without the modules' hooks, and checkpointing may then repeat a part of it with them. It must
+        be handed the same tensors both times.
         """
         return shard.is_compiled
 
     @uncompiled
     def _pack(self, tensor: Tensor) -> Restore:
-        """Only the innermost hooks apply, so what is not a weight is passed on to the outer ones: checkpointing's."""
+        """Return what restores a tensor. Only the innermost hooks apply, so all but weights go on to the outer ones."""
         shard, outer = self._weight_behind(tensor), self._outer
-        if shard is not None and not shard.private and (outer is None or not self.leaves_to_outer_hooks(shard)):
+        if shard and shard.state is not State.PER_RANK and (outer is None or not self.leaves_to_outer_hooks(shard)):
             return self._by_reference(shard, None if tensor is shard.param else tensor)
         if outer is None:
             return _by_value(tensor)
@@ -62,10 +66,11 @@ class SavingByReference:
         return lambda: outer[1](packed)
 
     def _weight_behind(self, tensor: Tensor) -> Shard | None:
+        """Return the shard of which a tensor is the parameter, a view or a cast."""
         if type(tensor) is not Tensor:
             shard = tensor.__dict__.get(SHARD)
             # An average may have been swapped in for the whole values.
-            return None if shard and shard.binds and tensor.data_ptr() != shard.whole.data_ptr() else shard
+            return None if shard and shard.is_unsharded and tensor.data_ptr() != shard.whole.data_ptr() else shard
         if not torch_private.has_storage(tensor):
             return None
         if (shard := self._owner.find(tensor)) is not None and tensor.dtype == shard.stub.dtype:
@@ -74,7 +79,7 @@ class SavingByReference:
         return cast if cast and tensor.dtype != cast.stub.dtype and tensor.numel() == cast.stub.numel() else None
 
     def _by_reference(self, shard: Shard, view: Tensor | None) -> Restore:
-        """Of a view or a cast of the weight, or else of the parameter itself."""
+        """Return what gathers this view or cast of a weight again, or with `None` the weight itself."""
         form = None if view is None else (view.dtype, view.shape, view.stride(), view.storage_offset())
         updates = shard.updates
         self.note_saved(shard)
@@ -100,7 +105,7 @@ def _unpack(restore: Restore) -> Tensor:
 
 
 def _by_value(tensor: Tensor) -> Restore:
-    """Autograd skips its check of versions on what goes through hooks, so it is made here."""
+    """Return what restores any other tensor. It checks the version, which autograd skips when there are hooks."""
     version = version_of(saved := tensor.detach())
 
     def restore() -> Tensor:

@@ -1,20 +1,33 @@
-"""Stage 3: the record of one sharded parameter."""
+"""Stage 3: the record of one sharded parameter, and the states that it can be in."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import enum
+from collections.abc import Sequence
 from typing import Protocol
 
-from torch import Stream, Tensor, nn
+from torch import Tensor, nn
 
-from gan_zero import torch_private
-from gan_zero.torch_private import version_of
+from gan_zero.torch_private import count_sharers, version_of
 from gan_zero.zero.deepspeed.stage3 import Partition
 
 SHARD = "_gan_zero_shard"  # The attribute under which a parameter holds its record.
 
 
+class State(enum.IntEnum):
+    """Why a weight is whole on this rank. If there are several reasons, the last of this list decides."""
+
+    SHARDED = enum.auto()  # There is none. Its values may still have been prefetched.
+    REFERENCED = enum.auto()  # It was read outside its module, and somebody may still hold or edit those values.
+    # From here on it is unsharded: the parameter itself holds the whole values.
+    IN_FORWARD = enum.auto()  # Its module's forward is running.
+    # From here on it is pinned: one rank may use it without the others.
+    GATHERED = enum.auto()  # A `gathered` or `ema.applied()` block is open.
+    PERSISTENT = enum.auto()  # It stays whole for as long as this engine runs.
+    PER_RANK = enum.auto()  # The ranks have edited it differently, so it can't be gathered from the partitions.
+
+
 class Owner(Protocol):
-    """What a parameter asks of the coordinator that holds its shard."""
+    """The methods of `Coordinator` that the files below it call."""
 
     def use(self, shards: Sequence["Shard"]) -> None: ...
 
@@ -22,52 +35,52 @@ class Owner(Protocol):
 
     def read(self, shard: "Shard") -> Tensor: ...
 
-    def lend(self, shard: "Shard") -> Tensor: ...
+    def read_in_pass(self, shard: "Shard") -> Tensor: ...
 
-    def lend_to_forward(self, shard: "Shard") -> Tensor: ...
-
-    def cancel_loan(self, shard: "Shard") -> None: ...
-
-    def is_lent(self, shard: "Shard") -> bool: ...
+    def end_read(self, shard: "Shard") -> None: ...
 
     def replace(self, shard: "Shard", values: Tensor) -> None: ...
 
-    def copy(self, param: nn.Parameter) -> nn.Parameter: ...
+    def copy(self, shard: "Shard") -> nn.Parameter: ...
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Shard:
+    """One sharded parameter. This rank owns `size` of its elements, from `start`, in row-major order."""
+
     owner: Owner
     param: nn.Parameter
     name: str
-    index: int
+    index: int  # Its place in its coordinator's list, which is the same on all ranks.
     partition: Partition
-    stub: Tensor
+    stub: Tensor  # The parameter's data while it is resharded: the whole shape, and an error for whoever reads it.
     start: int
     size: int
-    offloaded: bool = False  # Its partition is in host memory.
-    is_taken: bool = False  # A `GANZero` has laid it out, so it can no longer be converted or moved.
-    kept_whole: bool = False  # It is persistent: pinned for as long as this engine runs.
-    is_compiled: bool = False  # Compiled code has used it.
+    states: list[State] = dataclasses.field(default_factory=lambda: [State.SHARDED])  # All that apply; blocks nest.
     whole: Tensor | None = None
-    readers: set[Stream | None] = dataclasses.field(default_factory=set)  # The streams that may read `whole`.
-    arriving: Callable[[], None] | None = None
-    binds: int = 0
-    pins: int = 0  # Binds that outlast a forward. Only one rank may be using such a weight.
-    edited: bool = False  # Or may be: `.data` was touched.
-    private: bool = False  # Each rank has values of its own, which stay whole.
-    version_at_bind: int = 0
-    version_at_loan: int = 0
-    updates: int = 0
-    uses: int = 0  # How often it was needed while it was not pinned.
     stepped: Tensor | None = None  # The view of the partition that its player updates.
+    offloaded: bool = False  # Its partition is in host memory.
+    is_laid_out: bool = False  # A `GANZero` has taken it, so it can no longer be converted or moved.
+    is_compiled: bool = False  # Compiled code has used it.
+    updates: int = 0  # How often its partition was written.
+    uses: int = 0  # How often it was needed while it was not pinned.
+    _unedited_version: int | None = None
+
+    @property
+    def state(self) -> State:
+        return max(self.states)
+
+    @property
+    def is_unsharded(self) -> bool:
+        return max(self.states) >= State.IN_FORWARD
 
     @property
     def is_pinned(self) -> bool:
-        return bool(self.pins)
+        return max(self.states) >= State.GATHERED
 
     @property
     def owned(self) -> Tensor:
+        """This rank's elements, without the partition's padding."""
         return self.partition.tensor[: self.size]
 
     @property
@@ -77,13 +90,25 @@ class Shard:
         return self.whole.data_ptr() != self.partition.tensor.data_ptr()
 
     @property
-    def may_be_edited(self) -> bool:
-        """Since it was lent."""
+    def has_aliases(self) -> bool:
+        """Whether any tensor but `whole` shares the whole values."""
         assert self.whole is not None
-        return self.edited or version_of(self.whole) != self.version_at_loan
+        return count_sharers(self.whole) > 1
 
     @property
-    def is_referenced(self) -> bool:
-        """Whether any tensor but this record's shares the whole values."""
+    def may_be_edited(self) -> bool:
+        """Whether the whole values may have changed since `mark_unedited`."""
+        return self._unedited_version is None or self._unedited_version != self._version
+
+    def mark_unedited(self) -> None:
+        """Note that all ranks have the same whole values now."""
+        self._unedited_version = self._version
+
+    def mark_edited(self) -> None:
+        """Note a possible edit that no version counter sees, such as one through `.data`."""
+        self._unedited_version = None
+
+    @property
+    def _version(self) -> int:
         assert self.whole is not None
-        return torch_private.count_sharers(self.whole) > 1
+        return version_of(self.param) + version_of(self.whole)

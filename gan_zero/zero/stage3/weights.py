@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from gan_zero import torch_private
 from gan_zero.comm.group import Group
-from gan_zero.patching import patched
 from gan_zero.zero.layout import Bucket, Slot
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3 import compiled, hooks, placement
 from gan_zero.zero.stage3.coordinator import Coordinator, holder_of
 from gan_zero.zero.stage3.frozen import FrozenNetworks
-from gan_zero.zero.stage3.parameter import shard_of
-from gan_zero.zero.stage3.shard import Shard
+from gan_zero.zero.stage3.parameter import name_stub, raw_data, shard_of
+from gan_zero.zero.stage3.shard import Shard, State
+from gan_zero.zero.storage import aliased
 from gan_zero.zero.weights.drift import drifted
 from gan_zero.zero.weights.replicated import Source, Weights
 
@@ -26,25 +26,27 @@ _SHARDED_AT_ONCE = 2**22  # Elements.
 
 
 def is_shardable(param: nn.Parameter) -> bool:
+    """Whether a parameter has floating-point values that stage 3 can partition now."""
     return placement.is_shardable(param) and not param.is_meta
 
 
 def shards_of(params: Iterable[Tensor]) -> list[Shard]:
+    """Return the shards of those parameters that have one."""
     return [shard for param in params if (shard := shard_of(param)) is not None]
 
 
 def coordinator_of(model: nn.Module) -> Coordinator | None:
-    """Each `init_sharded` block has its own. This is the one that `_unite` will give all the weights to."""
+    """Return the coordinator that `_unite` will give all the weights to. Each `init_sharded` block has its own."""
     shards = shards_of(model.parameters())
-    return next((holder_of(shard) for shard in [each for each in shards if each.is_taken] or shards), None)
+    return next((holder_of(shard) for shard in [each for each in shards if each.is_laid_out] or shards), None)
 
 
 def _unite(model: nn.Module, coordinator: Coordinator | None = None) -> Coordinator | None:
-    """Collective: give all the model's shards to one coordinator, a tensor at a time, and return it."""
+    """Give all the model's shards to one coordinator, a tensor at a time, and return it. Collective."""
     if (coordinator := coordinator or coordinator_of(model)) is None:
         return None
     others = [shard for shard in shards_of(model.parameters()) if shard.owner is not coordinator]
-    if any(shard.is_taken for shard in others):
+    if any(shard.is_laid_out for shard in others):
         raise ValueError(
             "Parts of this model were sharded separately, each by another `GANZero`. Pass them all to the first one, "
             "or load `gan_zero.full_state_dict(module)` into a new network."
@@ -54,23 +56,23 @@ def _unite(model: nn.Module, coordinator: Coordinator | None = None) -> Coordina
         coordinator.names_to_keep_whole += holder.names_to_keep_whole
         for shard in shards:
             coordinator.take_over(shard, holder.fetch(shard))
-        holder.forget_traces()
+        holder.reset_prefetcher()
     return coordinator
 
 
 @contextlib.contextmanager
 def converting(model: nn.Module) -> Iterator[None]:
-    """Let sharded parameters change their dtype, which they may only while no engine holds them."""
+    """A context in which sharded parameters may change their dtype. No engine may hold them. Collective."""
     if (coordinator := _unite(model)) is None:
         yield
         return
     coordinator.configure(coordinator.settings, coordinator.device, shards_of(model.parameters()))
-    with patched(coordinator, building=True):
+    with coordinator.building():
         yield
 
 
 def unshard_model(model: nn.Module) -> None:
-    """Collective: make a sharded model plain again, as a lower stage needs it."""
+    """Make a sharded model plain again, as a lower stage needs it. Collective."""
     if (coordinator := _unite(model)) is not None:
         coordinator.configure(coordinator.settings, coordinator.device, shards := shards_of(model.parameters()))
         for shard in shards:
@@ -81,7 +83,7 @@ def unshard_model(model: nn.Module) -> None:
 
 
 def _batches(slots: Iterable[Slot]) -> Iterator[list[Slot]]:
-    """Small parameters are sharded together. A batch is whole on the device meanwhile."""
+    """Cut the slots into runs that are sharded together. A run is whole on the device meanwhile."""
     slots = list(slots)
     ends = itertools.accumulate(slot.shape.numel() for slot in slots)
     for _, batch in itertools.groupby(zip(ends, slots, strict=True), lambda pair: pair[0] // _SHARDED_AT_ONCE):
@@ -89,12 +91,15 @@ def _batches(slots: Iterable[Slot]) -> Iterator[list[Slot]]:
 
 
 def _is_swapped(shard: Shard) -> bool:
-    """A `load_state_dict` that swaps tensors leaves a plain view of the lent values, which follows the updates."""
+    """Whether `torch.utils.swap_tensors` has cut a parameter off from its shard.
+
+    A `load_state_dict` that swaps tensors has not: it leaves a view of the whole values, which follows the updates.
+    """
     return shard_of(shard.param) is not shard and (shard.whole is None or not shard.param.is_set_to(shard.whole))
 
 
 class PartitionedWeights(Weights):
-    """Frozen networks and parameters in no optimizer are partitioned like the players'."""
+    """All weights of a model at stage 3: the players', and also the frozen ones and those in no optimizer."""
 
     def __init__(self, model: nn.Module, settings: Settings, group: Group, device: torch.device) -> None:
         self._coordinator = coordinator = _unite(model) or Coordinator(settings, group, device)
@@ -107,7 +112,7 @@ class PartitionedWeights(Weights):
         self._model, self._settings, self._frozen = model, settings, FrozenNetworks(coordinator)
         self._shards: dict[Slot, Shard] = {}
         self._whole: set[Tensor] = set()
-        self._newcomers: set[Slot] = set()
+        self._whole_until_updated: set[Slot] = set()
         self._is_starting = True
 
     def add(self, slots: Sequence[Slot]) -> None:
@@ -116,20 +121,39 @@ class PartitionedWeights(Weights):
         places = placement.place(self._model, self._settings, coordinator.group.shards.size)
         slots = [slot for slot in slots if is_shardable(slot.param)]
         gradients = [slot.param.grad if is_training else None for slot in slots]
-        for batch in _batches(slot for slot in slots if shard_of(slot.param) is None):
-            coordinator.group.agree("sharding parameters")
-            coordinator.add_alike({slot.param: slot.name for slot in batch}, places.offloaded)
+        plain = [slot for slot in slots if shard_of(slot.param) is None]
+        held = aliased(slot.param for slot in plain if slot.param.device == coordinator.device)
+        for batch in _batches(plain):
+            self._shard_batch(batch, places.offloaded, held, is_training=is_training)
         for slot, shard, gradient in zip(slots, shards_of(slot.param for slot in slots), gradients, strict=True):
             self._shards[slot], shard.name, slot.param.grad = shard, slot.name, gradient
             slot.managed, slot.start, slot.size = shard.partition.twin, shard.start, shard.size
-            slot.offloaded, shard.is_taken = slot.param in places.offloaded, True
+            slot.offloaded, shard.is_laid_out = slot.param in places.offloaded, True
             coordinator.place(shard, offloaded=slot.offloaded)
+            name_stub(shard.stub, slot.name)
         self._whole.update(slot.param for slot in slots if slot.param in places.whole)
 
+    def _shard_batch(self, slots: list[Slot], offloaded: set[Tensor], held: set[Tensor], *, is_training: bool) -> None:
+        """Shard plain parameters. The user holds the memory of those in `held`, which must not go stale. Collective."""
+        old = [raw_data(slot.param) for slot in slots]
+        mask = sum(1 << place for place, slot in enumerate(slots) if slot.param in held and old[place].is_contiguous())
+        mask = self._coordinator.group.agree("sharding parameters", mask)
+        shards = self._coordinator.add_many({slot.param: slot.name for slot in slots}, offloaded)
+        self._coordinator.keep_updated({shard: old[place] for place, shard in enumerate(shards) if mask >> place & 1})
+        for slot, data in zip(slots, old, strict=True):
+            # Whole values are in row-major order, so these can't follow. During training, a graph may still need them.
+            is_stale = slot.param in held and slot.player is not None and not data.is_contiguous() and not is_training
+            if is_stale and data.nbytes == data.untyped_storage().nbytes():
+                torch_private.refuse_access(
+                    data,
+                    f"This tensor was taken from {slot.name} before gan_zero sharded it, and can't follow its updates "
+                    "at stage 3. Take it after sharding, or `clone()` it for a copy of the first values.",
+                )
+
     def keep_whole_until_updated(self, slots: Sequence[Slot]) -> None:
-        passing = [slot for slot in slots if slot in self._shards and not self._shards[slot].pins]
-        self._coordinator.make_persistent([self._shards[slot] for slot in passing])
-        self._newcomers.update(passing)
+        added = [slot for slot in slots if slot in self._shards and not self._shards[slot].is_pinned]
+        self._coordinator.make_persistent([self._shards[slot] for slot in added])
+        self._whole_until_updated.update(added)
 
     def adopt(self, buckets: Sequence[Bucket]) -> None:
         for slot in (slot for bucket in buckets for slot in bucket.slots):
@@ -137,24 +161,25 @@ class PartitionedWeights(Weights):
         whole = self._whole | self._scripted()
         self._coordinator.make_persistent(shards_of(slot.param for slot in self._shards if slot.param in whole))
         trained = {shard: slot for slot, shard in self._shards.items() if slot.player is not None}
-        thawed = self._frozen.find(self._model, {shard.param for shard in trained})
-        self._newcomers.update(trained[shard] for shard in thawed)
+        now_trained = self._frozen.find(self._model, {shard.param for shard in trained})
+        self._whole_until_updated.update(trained[shard] for shard in now_trained)
         for module in self._model.modules():
-            if any(shard.param not in whole for shard in shards_of(module.parameters(recurse=False))):
+            params = module.parameters(recurse=hooks.reads_weights(module))
+            if any(param not in whole and shard_of(param) for param in params):
                 hooks.install(module)
             elif not torch_private.is_scripted(module):
                 hooks.remove(module)
         self._is_starting = True
-        self._notice_compiled()
+        self._wrap_compiled()
 
-    def _notice_compiled(self) -> None:
-        """Until the first update, since a network may be compiled between the start and its first run."""
+    def _wrap_compiled(self) -> None:
+        """Wrap compiled modules. Until the first update, as a network may be compiled after the start."""
         for module in filter(torch_private.is_compiled, self._model.modules() if self._is_starting else ()):
             if not self._whole.issuperset(module.parameters()):
                 compiled.wrap(module)
 
     def _scripted(self) -> set[Tensor]:
-        """TorchScript reads its weights without going through Python, so they stay whole."""
+        """Return the weights of TorchScript modules, which stay whole, since it reads them without Python."""
         scripted = {name: module for name, module in self._model.named_modules() if torch_private.is_scripted(module)}
         params: set[Tensor] = {param for module in scripted.values() for param in module.parameters()}
         if shards_of(params - self._whole):
@@ -167,64 +192,58 @@ class PartitionedWeights(Weights):
 
     def announce(self, label: str) -> None:
         self._coordinator.prefetcher.announce(label)
-        self._notice_compiled()
+        self._wrap_compiled()
 
     def end_pass(self) -> None:
         self._coordinator.end_pass()
         self._frozen.keep_reused()
-        self._notice_compiled()
+        self._wrap_compiled()
 
     def before_update(self, slots: Sequence[Slot]) -> None:
-        self._quiesce(slots)
-        if private := next((slot for slot in slots if self._shards[slot].private), None):
-            raise drifted(private.name)
+        self._prepare_to_write(slots)
+        if different := self._coordinator.end_per_rank([self._shards[slot] for slot in slots]):
+            raise drifted(different[0].name)
         if swapped := next((slot for slot in slots if _is_swapped(self._shards[slot])), None):
             raise RuntimeError(
                 f"Parameter {swapped.name} has lost its shard, as happens in `torch.utils.swap_tensors`. Assign "
                 "`p.data = new` instead."
             )
-        self._coordinator.write_back(self._shards[slot] for slot in slots)
+        self._coordinator.gathered.write_back(self._shards[slot] for slot in slots)
         super().before_update(slots)
 
     def after_update(self, slots: Sequence[Slot]) -> None:
         super().after_update(slots)
         self._is_starting = False
-        self._coordinator.refresh(self._shards[slot] for slot in slots)
-        if self._newcomers:
-            self._coordinator.end_persistence([self._shards[slot] for slot in slots if slot in self._newcomers])
-            self._newcomers.difference_update(slots)
+        self._coordinator.gathered.refresh(self._shards[slot] for slot in slots)
+        if self._whole_until_updated:
+            self._coordinator.end_persistence(
+                [self._shards[slot] for slot in slots if slot in self._whole_until_updated]
+            )
+            self._whole_until_updated.difference_update(slots)
 
     def copy_on_rank(self, slot: Slot) -> Tensor | None:
         shard = shard_of(slot.param)
-        return super().copy_on_rank(slot) if shard is None else shard.whole if shard.pins else None
-
-    def notices_edits(self, slots: Sequence[Slot]) -> bool:
-        pinned = (shard for shard in map(self._shards.__getitem__, slots) if shard.pins)
-        return any(
-            (shard.edited or torch_private.version_of(shard.param) != shard.version_at_bind)
-            and shard.param.grad is not None
-            for shard in pinned
-        )
+        return super().copy_on_rank(slot) if shard is None else shard.whole if shard.is_pinned else None
 
     def keep_on_rank(self, slot: Slot) -> None:
         if (shard := shard_of(slot.param)) is not None:
-            self._coordinator.make_private(shard)
+            self._coordinator.keep_per_rank([shard])
 
     def before_writes(self) -> None:
-        self._quiesce(self._shards)
-        self._coordinator.write_back(self._shards.values())
+        self._prepare_to_write(self._shards)
+        self._coordinator.gathered.write_back(self._shards.values())
 
-    def _quiesce(self, slots: Iterable[Slot]) -> None:
-        """The host is about to write partitions, from which the device may still be copying if they are offloaded."""
+    def _prepare_to_write(self, slots: Iterable[Slot]) -> None:
+        """End the pass, and wait until the device no longer copies from offloaded partitions. Collective."""
         self._coordinator.end_pass()
         if any(slot.offloaded for slot in slots):
-            self._coordinator.finish_copies()
+            self._coordinator.gathered.finish_copies()
 
     def after_writes(self) -> None:
-        self._coordinator.refresh(self._shards.values())
+        self._coordinator.gathered.refresh(self._shards.values())
 
     def release(self) -> None:
-        """One rank has nothing to gain from a sharded model, so it gets a plain one back."""
+        """Make the model plain again if there is one rank, which has nothing to gain from a sharded one."""
         if self._coordinator.group.size == 1 and not any(slot.offloaded for slot in self._shards):
             unshard_model(self._model)
             for slot in self._shards:
@@ -234,11 +253,11 @@ class PartitionedWeights(Weights):
     def _owned(self, slot: Slot) -> Tensor:
         if (shard := shard_of(slot.param)) is None:
             return super()._owned(slot)
-        self._coordinator.write_back([shard])
+        self._coordinator.gathered.write_back([shard])
         return shard.owned
 
     def _write_weight(self, slot: Slot, source: Source) -> None:
-        if (shard := shard_of(slot.param)) is None or shard.private:
+        if (shard := shard_of(slot.param)) is None or shard.state is State.PER_RANK:
             super()._write_weight(slot, source)
         else:
             source(shard.start, shard.owned)

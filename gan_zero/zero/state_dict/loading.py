@@ -242,7 +242,7 @@ def write(target: Tensor, values: Tensor) -> None:
         return
     holder_of(shard).gathered.wait([shard])
     if shard.offloaded:
-        holder_of(shard).finish_copies()
+        holder_of(shard).gathered.finish_copies()
     source(shard.start, shard.owned)
     if shard.whole is not None and shard.is_copy:
         fill(shard.whole, source, 0)

@@ -1,0 +1,194 @@
+"""The memory behind a weight: what savers see of it, who follows it, and who is refused it."""
+
+import copy
+import io
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from parity import assert_same, assert_same_weights, build, check, every_device, every_stage, shard, train
+from plain_torch import LATENT, WIDTH, Pair, Plain, alternate, mlp
+from torch import nn
+
+import gan_zero
+
+
+class Published(nn.Sequential, pytest.importorskip("huggingface_hub").PyTorchModelHubMixin):
+    pass
+
+
+def published():
+    return Pair(Published(*mlp(LATENT, 13, 11, WIDTH)))
+
+
+def assert_own_storages(tensors):
+    tensors = list(tensors)
+    assert [each.untyped_storage().nbytes() for each in tensors] == [each.nbytes for each in tensors]
+
+
+@every_device
+@every_stage
+@pytest.mark.parametrize("size", [1, 2])
+def test_savers_write_each_weight_and_nothing_else(ranks, size, stage, device, tmp_path):
+    def job():
+        folder = tmp_path / str(dist.get_rank())
+        plain_model, optimizers = build(published, device=device)
+        train(Plain(plain_model, optimizers), plain_model, count=2, device=device)
+        zero, model = shard(stage, published, device=device)
+        ema = zero.ema("generator", decay=0.0)
+        train(zero, model, count=2, device=device)
+        ema.update()
+
+        def save_and_compare():
+            expected = dict(plain_model.generator.state_dict())
+            model.generator.save_pretrained(folder)
+            assert_same(safetensors.torch.load_file(folder / "model.safetensors"), expected)
+            safetensors.torch.save_model(model.generator, folder / "weights")
+            assert_same(safetensors.torch.load_file(folder / "weights"), expected)
+            torch.save(model.generator.state_dict(), file := io.BytesIO())
+            file.seek(0)
+            assert_own_storages(torch.load(file).values())
+
+        save_and_compare()
+        for block in (gan_zero.gathered(model.generator), ema.applied()):
+            with block:
+                assert_own_storages(model.generator.parameters())
+                save_and_compare()
+        zero.close()
+        save_and_compare()
+
+    ranks.on(device, size).run(job)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_weights_that_stage_3_keeps_whole_have_their_own_storages(ranks, size):
+    def job():
+        zero, model = shard(3, keep_whole=["generator"])
+        train(zero, model, count=1)
+        assert_own_storages(model.generator.parameters())
+
+    ranks(size).run(job)
+
+
+def referenced():
+    pair = Pair()
+    pair.live = [*pair.generator.state_dict().values(), pair.discriminator[0].weight.data[1]]
+    return pair
+
+
+@every_device
+@every_stage
+@pytest.mark.parametrize("size", [1, 2])
+def test_references_from_before_sharding_follow_the_weights_and_edit_them(ranks, size, stage, device):
+    def on_device():
+        with torch.device(device):
+            return referenced()
+
+    def loop(run, model, index, real, z):
+        alternate(run, model, index, real, z)
+        seen = copy.deepcopy(model.live)
+        for tensor in model.live:
+            tensor.mul_(0.9)
+        if index == 2:
+            model.live.clear()
+        return seen
+
+    ranks.on(device, size).run(check, stage, loop, on_device, device=device)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_one_rank_alone_may_hold_references_and_they_cost_nothing_once_dropped(ranks, stage):
+    def model():
+        pair = referenced()
+        if dist.get_rank():
+            pair.live.clear()
+        return pair
+
+    def job():
+        (plain_model, optimizers), (zero, sharded), (other_zero, other) = (
+            build(model),
+            shard(stage, model),
+            shard(stage),
+        )
+        train(Plain(plain_model, optimizers), plain_model, count=2)
+        train(zero, sharded, count=2)
+        assert_same(sharded.live, plain_model.live)
+        sharded.live.clear()
+        train(zero, sharded, count=1)
+        train(other_zero, other, count=1)
+        assert gan_zero.memory_report(sharded).bytes(kind="weights") == gan_zero.memory_report(other).bytes(
+            kind="weights"
+        )
+
+    ranks(2).run(job)
+
+
+@every_stage
+def test_a_reference_in_another_memory_format_follows_or_is_refused(ranks, stage):
+    def model():
+        pair = Pair()
+        pair.generator[0].weight.data = pair.generator[0].weight.data.T.contiguous().T
+        pair.live = pair.generator[0].weight.detach()
+        return pair
+
+    def job():
+        (plain_model, optimizers), (zero, sharded) = build(model), shard(stage, model)
+        train(Plain(plain_model, optimizers), plain_model)
+        train(zero, sharded)
+        assert_same_weights(sharded, plain_model)
+        if stage < 3:
+            assert_same(sharded.live, plain_model.live)
+        else:
+            with pytest.raises(RuntimeError, match=r"generator\.0\.weight before gan_zero sharded it.*`clone\(\)`"):
+                sharded.live.sum()
+
+    ranks(2).run(job)
+
+
+def scripted(weight):
+    return torch.jit.CompilationUnit("def f(w):\n    return (w.t() @ w).tanh().sum()\n").f(weight)
+
+
+PAST_PYTHON = {
+    "grad": lambda weight: torch.func.grad(lambda w: w.sin().sum())(weight),
+    "vmap": lambda weight: torch.vmap(torch.sin)(weight),
+    "dlpack": lambda weight: torch.from_dlpack(torch.utils.dlpack.to_dlpack(weight)).clone(),  # A raw address.
+    **({"script": scripted} if hasattr(torch.jit, "script") else {}),
+}
+
+
+@every_device
+def test_code_that_reads_a_released_weight_past_python_is_refused_and_the_fix_works(ranks, device):
+    def job():
+        plain_model, (_zero, model) = build(device=device)[0], shard(3, device=device)
+        for use in PAST_PYTHON.values():
+            with pytest.raises(RuntimeError, match=r"generator\.2\.weight is an input .* Pass `p\.detach\(\)`"):
+                use(model.generator[2].weight)
+            assert_same(use(model.generator[2].weight.detach()), use(plain_model.generator[2].weight.detach()))
+
+    ranks.on(device, 2).run(job)
+
+
+def copy_in(param, values):
+    param.data.copy_(values)
+
+
+def assign(param, values):
+    param.data = values
+
+
+@every_stage
+@pytest.mark.parametrize("put", [copy_in, assign])
+def test_ranks_may_edit_weights_differently_and_undo_that(ranks, stage, put):
+    def loop(run, model, index, real, z):
+        alternate(run, model, index, real, z)
+        live = [param.detach().clone() for param in model.generator.parameters()]
+        for param, values in zip(model.generator.parameters(), live, strict=True):
+            put(param, values + 0.1 * dist.get_rank())
+        sample = model.generator(z).detach()
+        for param, values in zip(model.generator.parameters(), live, strict=True):
+            put(param, values)
+        return sample
+
+    ranks(2).run(check, stage, loop)
