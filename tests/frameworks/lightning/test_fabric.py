@@ -286,3 +286,28 @@ def test_each_namespace_has_its_class_and_what_cannot_work_is_refused(ranks):
             fabric.clip_gradients(gan.g, gan.opt_g, max_norm=1)
 
     ranks(1).run(script)
+
+
+def test_the_loss_scale_of_a_phase_resumes(ranks, tmp_path):
+    def start():
+        fabric, network = make(2, precision="16-true"), nn.Linear(2, 1)
+        network, optimizer = fabric.setup(network, torch.optim.SGD(network.parameters(), 0.0))
+        return fabric, {"network": network, "optimizer": optimizer}
+
+    def train_phases(fabric, network, count):
+        for _ in range(count):
+            with fabric.strategy.zero.phase("optimizer_0") as optimizer:
+                fabric.backward(2 * network(torch.ones(2)).sum())
+                optimizer.step()
+        return optimizer.skipped_steps
+
+    def script():
+        # From GradScaler's 2**16, the gradient of 2 overflows fp16 twice, until the scale has halved to 2**14.
+        fabric, state = start()
+        assert train_phases(fabric, state["network"], 3) == 2
+        fabric.save(tmp_path / "run", state)
+        fabric, state = start()
+        fabric.load(tmp_path / "run", state)
+        assert train_phases(fabric, state["network"], 3) == 2
+
+    ranks(1).run(script)
