@@ -49,10 +49,10 @@ class Checkpointing(accelerate.Accelerator):
             self._engine.group.meet("accelerator.get_state_dict(model) or save_model")
             if not self.project_configuration.save_on_each_node:
                 return full_state_dict(model)
-        return _separately(model.state_dict) if self._engine.settings.stage else model.state_dict()
+        return _separately(model.state_dict) if self._is_stage_3 else model.state_dict()
 
     def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
-        is_state_dict = safe_serialization and isinstance(obj, collections.OrderedDict)
+        is_state_dict = self._is_stage_3 and safe_serialization and isinstance(obj, collections.OrderedDict)
         super().save(_separate(obj) if is_state_dict else obj, f, safe_serialization)
 
     def save_state(
@@ -112,7 +112,7 @@ class Checkpointing(accelerate.Accelerator):
         if not is_sharded:
             self._require_one_save(input_dir, {})
             with contextlib.ExitStack() as stack:
-                for model in self._models:  # safetensors looks at them, and refuses a weight in a flat buffer.
+                for model in self._models if self._is_stage_3 else ():  # safetensors looks at their storages.
                     stack.enter_context(patched(model, state_dict=functools.partial(_separately, model.state_dict)))
                 super().load_state(input_dir, load_kwargs, **options)
             return
@@ -142,6 +142,10 @@ class Checkpointing(accelerate.Accelerator):
             project.iteration = max(project.iteration, saved["iteration"] + 1)
             checkpoint.load_random_state(self.device)
             saved.clear()  # Or closing would read the models and optimizers that this script does not have.
+
+    @property
+    def _is_stage_3(self) -> bool:
+        return self._engine.settings.stage == 3
 
     def _list_for_hooks(self, entries: list[_T]) -> list[_T]:
         """Return the list for a hook to remove what it saves itself. With masters, which it would miss, a copy."""
@@ -195,13 +199,14 @@ def _numbered(kind: str, objects: list[_T]) -> dict[str, _T]:
 
 
 def _separately(state_dict: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Call a module's `state_dict`, and copy the result to the host one weight at a time."""
     with detaching_lazily():
         entries = state_dict(*args, **kwargs)
     return entries if args or kwargs else _separate(entries)  # With arguments, it is part of a parent's.
 
 
 def _separate(state_dict: dict[str, Any]) -> dict[str, Any]:
-    """A copy on the host. Weights may share a flat buffer, and accelerate would save only one of them, as if tied."""
+    """Copy a state dict to the host, with ties kept. safetensors refuses the padded storage of a gathered weight."""
     separate = copy.copy(state_dict)
     copies: dict[Hashable, Tensor] = {}
     for key, value in state_dict.items():
