@@ -118,6 +118,21 @@ def test_a_rank_downloads_its_own_ranges_in_few_requests(s3):
     assert downloaded(seen) == [MB] * 12
 
 
+def test_a_damaged_chunk_that_is_read_ahead_fails_only_the_tensor_that_is_in_it(s3):
+    pieces = [Piece(f"t{i:02}", (MB // 4,), 0, torch.randn(MB // 4)) for i in range(16)]  # A chunk each.
+    Writer(Group()).save(path := f"{s3.url}/last.ckpt", Snapshot(pieces))
+    shard = next(str(file) for file in Reader(path).files if "safetensors" in file.name)
+    data = bytearray(s3.fs.cat_file(shard))
+    data[11 * MB + MB // 2] ^= 1
+    s3.fs.pipe_file(shard, bytes(data))
+    reader = Reader(path)
+    with requests() as seen:
+        assert all(torch.equal(reader.read(piece.key), piece.data) for piece in pieces[:10])
+    assert sum(downloaded(seen)) >= 12 * MB  # So the damaged chunk has come too.
+    with pytest.raises(CheckpointError, match='"t11", fail their checksum'):
+        reader.read("t11")
+
+
 def test_a_rank_killed_while_it_uploads_fails_the_others_and_the_next_save_clears_up(ranks, s3):
     def work():
         save(path, 1)
