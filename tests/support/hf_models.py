@@ -5,8 +5,6 @@ import torch
 import transformers
 from torch import nn
 
-from gan_zero.zero.stage3.parameter import shard_of
-
 diffusers.utils.logging.disable_progress_bar()
 transformers.utils.logging.disable_progress_bar()
 
@@ -50,4 +48,4 @@ def loss_of(network: nn.Module, seed: int):
 
 
 def whole_parameters(network):
-    return [name for name, param in network.named_parameters() if shard_of(param) is None]
+    return [name for name, param in network.named_parameters() if not hasattr(param, "ds_tensor")]

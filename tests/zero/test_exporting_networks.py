@@ -11,7 +11,6 @@ from parity import assert_same, assert_same_weights, build, every_stage, shard, 
 from plain_torch import Plain, batches
 
 import gan_zero
-from gan_zero.zero.stage3.parameter import ShardedParameter
 
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
@@ -48,7 +47,7 @@ def test_one_rank_exports_and_training_goes_on(ranks, stage):
             if dist.get_rank() == 0:
                 for export in EXPORTERS.values():
                     assert_same(export(model.generator, example)(z), plain.model.generator(z))
-        assert (type(model.generator[0].weight) is ShardedParameter) == (stage == 3)
+        assert repr(model.generator[0].weight).startswith("Sharded parameter") == (stage == 3)
         train(plain, plain.model, count=2)
         train(zero, model, count=2)
         assert_same_weights(model, plain.model)

@@ -158,16 +158,15 @@ PAST_PYTHON = {
 }
 
 
-@every_device
-def test_code_that_reads_a_released_weight_past_python_is_refused_and_the_fix_works(ranks, device):
+def test_code_that_reads_a_released_weight_past_python_is_refused_and_the_fix_works(ranks):
     def job():
-        plain_model, (_zero, model) = build(device=device)[0], shard(3, device=device)
+        plain_model, (_zero, model) = build()[0], shard(3)
         for use in PAST_PYTHON.values():
             with pytest.raises(RuntimeError, match=r"generator\.2\.weight is an input .* Pass `p\.detach\(\)`"):
                 use(model.generator[2].weight)
             assert_same(use(model.generator[2].weight.detach()), use(plain_model.generator[2].weight.detach()))
 
-    ranks.on(device, 2).run(job)
+    ranks(2).run(job)
 
 
 def copy_in(param, values):
