@@ -36,7 +36,10 @@ class ChunkCache:
         self._lock = threading.Lock()
 
     def read(self, name: str, start: int, stop: int, fetch: _Fetch) -> Iterator[memoryview]:
-        """Yield the bytes of a file from `start` to `stop`, at most a chunk at a time. `fetch` gets missing chunks."""
+        """Yield the bytes of a file from `start` to `stop`, as views that are each valid until the next.
+
+        `fetch` gets the chunks that are not cached.
+        """
         step, file = self._manifest.chunk_bytes, self._manifest.files[name]
         indices, end = range(start // step), -(-stop // step)
         while (first := indices.stop) < end:
@@ -51,7 +54,7 @@ class ChunkCache:
                     continue  # It was read ahead, and fails only the read that needs it.
                 # No other read will want a chunk that this one uses up. But a small file of state is read many times.
                 is_used_up = start <= span.start and span.stop <= stop and file.size > step
-                self._store(name, index, None if is_used_up else chunk)
+                self._store(name, index, None if is_used_up else cached or chunk.copy())
                 if index < end:
                     yield memoryview(chunk)[max(start - span.start, 0) : stop - span.start]
 

@@ -40,10 +40,10 @@ class DiskFiles:
     def read(self, name: str, indices: range) -> Iterator[bytearray]:
         with (self.shards / name).open("rb") as file:
             file.seek(indices.start * self.chunk_bytes)
+            chunk = bytearray(self.chunk_bytes if indices else 0)
             for _ in indices:
-                chunk = bytearray(self.chunk_bytes)
-                del chunk[file.readinto(chunk) :]
-                yield chunk
+                size = file.readinto(chunk)
+                yield chunk if size == len(chunk) else chunk[:size]
 
 
 @dataclasses.dataclass

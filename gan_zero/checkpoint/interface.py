@@ -30,7 +30,7 @@ class Files(Protocol):
         """Return a file's size in bytes. Raise `FileNotFoundError` if it is missing."""
 
     def read(self, name: str, indices: range) -> Iterator[bytearray]:
-        """Yield these chunks of a file, holding only a few in memory at a time."""
+        """Yield these chunks of a file. The next one may overwrite each."""
 
 
 class Save(Protocol):
