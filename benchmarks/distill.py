@@ -32,7 +32,7 @@ from zero.job import Job
 from zero.memory import Peak
 from zero.rounds import positive
 
-from gan_zero import GANZeroStrategy, full_state_dict, memory_report
+from gan_zero import GANZeroStrategy, ShardedTensor, full_state_dict, memory_report
 
 # The student is updated on steps 0, 5 and 10. So memory is read once both players have their state and have run again,
 # and the timed steps hold five updates of the critic and one of the student.
@@ -148,7 +148,7 @@ def run_plain(job: Job, diffusion: Diffusion, lora: int, batches: list[Tensor], 
 
 
 def local_bytes(tensors: Iterable[Tensor]) -> int:
-    return sum((each.to_local() if isinstance(each, DTensor) else each).nbytes for each in tensors)
+    return sum((each.to_local() if isinstance(each, DTensor | ShardedTensor) else each).nbytes for each in tensors)
 
 
 def sample(weight: Tensor | nn.Parameter) -> list[float]:

@@ -12,6 +12,7 @@ _MODULES = {
     "GANZero": "gan_zero.core",
     "Schedule": "gan_zero.schedule",
     "ScheduleError": "gan_zero.schedule",
+    "ShardedTensor": "gan_zero.zero.tensor",
     "export_adapter": "gan_zero.zero.state_dict.adapters",
     "free_devices": "gan_zero.comm.free_devices",
     "full_state_dict": "gan_zero.zero.full_weights",

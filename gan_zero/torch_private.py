@@ -46,6 +46,7 @@ def _getter(name: str, sample: Any) -> Callable[[Any], Any]:
 
 # Arithmetic on lists of tensors, in one kernel.
 foreach_clamp_max_, foreach_clamp_min_ = find("_foreach_clamp_max_"), find("_foreach_clamp_min_")
+foreach_add_, foreach_sub_ = find("_foreach_add_"), find("_foreach_sub_")
 foreach_copy_, foreach_lerp_, foreach_norm = find("_foreach_copy_"), find("_foreach_lerp_"), find("_foreach_norm")
 foreach_mul, foreach_mul_, chunk_cat = find("_foreach_mul"), find("_foreach_mul_"), find("_chunk_cat")
 tree_leaves = find("utils._pytree.tree_leaves", "tree, is_leaf, ...")

@@ -73,8 +73,8 @@ def _plan(arguments: argparse.Namespace) -> None:
         )
     for name in estimator.on_owners:
         print(f'The optimizer of "{printable(name)}" keeps each tensor\'s state on one GPU. The table has the fullest.')
-    for name, coupling in estimator.unsharded.items():
-        print(f'The optimizer of "{printable(name)}" keeps its whole state on every rank, as {printable(coupling)}.')
+    for name, reason in estimator.unsharded.items():
+        print(f'The optimizer of "{printable(name)}" keeps its whole state on every rank, as {printable(reason)}.')
 
 
 def _counts(text: str) -> list[int]:

@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from gan_zero import torch_private
 from gan_zero.torch_private import tree_leaves
 from gan_zero.zero.gradients import fp32_sums
-from gan_zero.zero.gradients.placeholders import Pending, Placeholder
+from gan_zero.zero.gradients.storage import pending_storage
 from gan_zero.zero.layout import Slot
+from gan_zero.zero.sliced import SlicedStorage
 from gan_zero.zero.stage3.parameter import shard_of
 from gan_zero.zero.state import ShardedState
+from gan_zero.zero.tensor import ShardedTensor, storage_of
 
 KINDS = ("weights", "gradients", "optimizer", "ema", "buffers")
 NO_PLAYER = "no player"
@@ -99,12 +101,11 @@ def _weights(state: ShardedState) -> Iterator[_Holding]:
 def _gradients(state: ShardedState) -> Iterator[_Holding]:
     for slot in state.slots.values():
         gradient = slot.param.grad
-        if type(gradient) is Pending:
-            parts = gradient.parts
-            for part, offloaded in ((parts.local, False), (parts.whole, False), (parts.reduced, True)):
+        if (storage := pending_storage(slot)) is not None:
+            for part, offloaded in ((storage.parts.local, False), (storage.parts.reduced, True)):
                 if part is not None:
                     yield _Holding(part, slot.player, "gradients", offloaded and state.settings.offload_optimizer)
-        elif gradient is not None and not isinstance(gradient, Placeholder):
+        elif gradient is not None and not isinstance(gradient, ShardedTensor):
             yield _Holding(gradient, slot.player, "gradients")
             if (total := fp32_sums.sums.get(gradient)) is not None:
                 yield _Holding(total, slot.player, "gradients")
@@ -114,8 +115,10 @@ def _optimizers(state: ShardedState) -> Iterator[_Holding]:
     for player in state.all_players:
         masters = [slot.master for slot in player.slots.values() if slot.master is not slot.weight]
         for value in tree_leaves([masters, list(player.optimizer.state.values())]):
-            if isinstance(value, Tensor):
-                yield _Holding(value, player.name, "optimizer", state.settings.offload_optimizer)
+            storage = storage_of(value)
+            for held in (storage.elements, storage.whole) if isinstance(storage, SlicedStorage) else (value,):
+                if isinstance(held, Tensor) and not isinstance(held, ShardedTensor):
+                    yield _Holding(held, player.name, "optimizer", state.settings.offload_optimizer)
 
 
 def _averages(state: ShardedState) -> Iterator[_Holding]:

@@ -12,9 +12,8 @@ from torch.optim import Optimizer
 from gan_zero.torch_private import persistent_buffers
 from gan_zero.zero.deepspeed.stage3 import partition_elements
 from gan_zero.zero.layout import HALF, Slot, assign_owners, fill_buckets, widened
-from gan_zero.zero.optim import trial
 from gan_zero.zero.optim.exchange import round_elements
-from gan_zero.zero.optim.rehearsal import Rehearsal
+from gan_zero.zero.optim.traits import FUSED_ADAM, examine, is_a, step_copy
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3 import placement
 
@@ -37,18 +36,17 @@ class Estimator:
     """Estimates a module's memory under many settings. `averaged` names the submodules that have an `EMA`."""
 
     def __init__(self, module: nn.Module, optimizers: Mapping[str, Optimizer], averaged: Sequence[str] = ()) -> None:
-        self.unsharded: dict[str, str] = {}  # The players whose optimizers couple their tensors, each with the reason.
+        self.unsharded: dict[str, str] = {}  # The players whose optimizers keep whole state, each with the reason.
         self.on_owners: list[str] = []  # Those whose optimizers need whole tensors, one at a time.
         owners: dict[Tensor, tuple[str, float]] = {}
         for player, optimizer in optimizers.items():
             for group in optimizer.param_groups:
                 group.update({key: False for key in ("capturable", "fused") if group.get(key)})  # These need a GPU.
                 owners |= dict.fromkeys(group["params"], (player, _moments(player, optimizer, group)))
-            if (traits := trial.examine(optimizer, torch.device("cpu"))).obstacle:
-                if coupling := Rehearsal(optimizer, traits, torch.device("cpu")).at_start():
-                    self.unsharded[player] = coupling
-                else:
-                    self.on_owners.append(player)
+            if (traits := examine(optimizer, torch.device("cpu"))).is_per_tensor:
+                self.on_owners.append(player)
+            elif traits.needs_wholes and not traits.is_elementwise:
+                self.unsharded[player] = traits.needs_wholes
         slots = {param: Slot(name, param, 0, param.shape, param) for name, param in module.named_parameters()}
         self._groups = {
             player: [[slots[p] for p in group["params"] if p in slots] for group in optimizer.param_groups]
@@ -208,11 +206,11 @@ def _submodule(module: nn.Module, name: str) -> nn.Module:
 
 def _moments(player: str, optimizer: Optimizer, group: dict[str, object]) -> float:
     """Step a copy of the real optimizer, and weigh the state that it makes. Factored state is too small to count."""
-    if trial.is_a(optimizer, trial.FUSED_ADAM):  # Its kernel needs a GPU.
+    if is_a(optimizer, FUSED_ADAM):  # Its kernel needs a GPU.
         return 2.0
     values = torch.randn(_PROBE_SHAPE, generator=torch.Generator().manual_seed(0), device="cpu")
     try:
-        param, state = trial.train_copy(optimizer, trial.trial_options(group), values)
+        param, state = step_copy(optimizer, group, values)
     except Exception as error:
         raise ValueError(
             f'Can\'t size the state of "{player}": {type(optimizer).__name__} does not step on a plain CPU tensor '

@@ -137,11 +137,12 @@ class PlainUpdates(Updates):
         if not params:
             return
         clipper = Clipper(params, [param.grad for param in params], self._loop.device)
+        clipper.measure(rules)
         checks = rules.nonfinite != "zero" and not scaler_skips
-        if checks and self._skips[name].judge(bool(clipper.find_nonfinite()), rules):
+        if checks and self._skips[name].should_skip(bool(clipper.find_nonfinite()), rules):
             optimizer.zero_grad()  # Torch passes over parameters that have no gradient.
         else:
-            clipper.apply(rules)
+            clipper.clip(rules)
 
     def _had_gradients(self, player: str) -> bool:
         return self._reached

@@ -21,13 +21,8 @@ from gan_zero.zero.gradients.all_reduce import Gradients
 from gan_zero.zero.gradients.overlapped import OverlappedGradients
 from gan_zero.zero.gradients.reduce_scatter import ShardedGradients
 from gan_zero.zero.layout import Slot, assign_owners, fill_buckets
-from gan_zero.zero.optim.fused_adam import OnFusedAdam
-from gan_zero.zero.optim.on_masters import OnMasters
-from gan_zero.zero.optim.on_owners import OnOwners
-from gan_zero.zero.optim.on_slices import OnSlices
-from gan_zero.zero.optim.on_wholes import OnWholes
-from gan_zero.zero.optim.presenter import Presenter
-from gan_zero.zero.optim.trial import CPU_ADAM, FUSED_ADAM, OptimizerTraits, examine, is_a
+from gan_zero.zero.optim.runner import OptimizerRunner
+from gan_zero.zero.optim.traits import CPU_ADAM, FUSED_ADAM, examine, is_a
 from gan_zero.zero.optimizer import adopt, make_plain, player_of
 from gan_zero.zero.player import Player
 from gan_zero.zero.settings import Settings
@@ -36,12 +31,13 @@ from gan_zero.zero.stage3.parameter import shard_of
 from gan_zero.zero.stage3.weights import PartitionedWeights, converting, unshard_model
 from gan_zero.zero.state import ShardedState
 from gan_zero.zero.state_dict.modules import Networks
-from gan_zero.zero.state_dict.optimizer_state import slice_existing
+from gan_zero.zero.state_dict.optimizer_state import shard_existing
 from gan_zero.zero.weights.flat_buffers import FlatWeights
 from gan_zero.zero.weights.replicated import Weights
 
 
 def as_module(model: nn.Module | Mapping[str, nn.Module]) -> nn.Module:
+    """Return the one module that holds all of the user's networks."""
     if isinstance(model, nn.Module):
         return model
     if not isinstance(model, Mapping) or not all(isinstance(network, nn.Module) for network in model.values()):
@@ -62,6 +58,7 @@ def assemble(
     device: torch.device | str | None,
     process_group: launch.ProcessGroup | None = None,
 ) -> ShardedState:
+    """Check a model and its optimizers, and shard them. Collective."""
     slots = checks.checked_slots(model, optimizers, settings)
     placement.check_names(model, settings)
     device = launch.resolve_device(device or next((p.device for p in model.parameters()), "cpu"))
@@ -88,12 +85,9 @@ def assemble(
 
 
 def _follow(state: ShardedState) -> None:
-    """Collective."""
+    """Shard what has changed in the optimizers since they were last sharded. Collective."""
     slots = checks.checked_slots(state.model, state.optimizers, state.settings)
     _check_kernels(state.optimizers, state.settings, state.device)
-    for optimizer, player in itertools.product(state.optimizers.values(), state.players.values()):
-        if player_of(optimizer) is None:
-            player.presenter.complete(optimizer.state)
     state.group.require_same("model and optimizers", checks.facts(state.model, slots, state.optimizers, state.settings))
     if any(average.is_applied for average in state.averages.values()):
         raise RuntimeError("The optimizers can't change inside `ema.applied()`. Leave it first.")
@@ -109,7 +103,7 @@ def _follow(state: ShardedState) -> None:
 
 
 def _place(model: nn.Module, settings: Settings, device: torch.device) -> None:
-    """At stage 3 the parameters go to the device later, one at a time, as they are partitioned."""
+    """Give the model its dtype and device. At stage 3 the parameters move later, as they are partitioned."""
     if settings.stage < 3:
         unshard_model(model)
         model.to(device)
@@ -123,7 +117,7 @@ def _holding(model: nn.Module, params: set[Tensor]) -> list[nn.Module]:
 
 
 def _extend(state: ShardedState, found: Mapping[Tensor, Slot]) -> list[Slot]:
-    """Shard what is not sharded yet, and seat the players. Returns the slots that were given a bucket."""
+    """Shard what is not sharded yet, and make the players. Returns the slots that were given a bucket."""
     model, group, settings, is_start = state.model, state.group, state.settings, not state.slots
     added = _merge_slots(state, found)
     state.weights.add(added)
@@ -147,12 +141,12 @@ def _extend(state: ShardedState, found: Mapping[Tensor, Slot]) -> list[Slot]:
     if not is_start:
         state.weights.keep_whole_until_updated(added)
     state.use_gradients(_gradients(state), added)
-    _seat_players(state)
+    _assign_players(state)
     return [slot for bucket in buckets for slot in bucket.slots]
 
 
 def _merge_slots(state: ShardedState, found: Mapping[Tensor, Slot]) -> list[Slot]:
-    """Returns those that are new. A parameter that has left the model keeps its slot, as its bucket does."""
+    """Add these slots to the state, and return the new ones. A parameter that has left the model keeps its own."""
     for slot in state.slots.values():
         slot.player = None
     added = []
@@ -166,6 +160,7 @@ def _merge_slots(state: ShardedState, found: Mapping[Tensor, Slot]) -> list[Slot
 
 
 def _gradients(state: ShardedState) -> Gradients:
+    """Make what reduces the gradients at this stage."""
     slots, settings, buckets = list(state.slots.values()), state.settings, list(state.buckets)
     placed = {slot for bucket in buckets for slot in bucket.slots}
     unplaced = [slot for slot in slots if slot not in placed and slot.can_train]
@@ -177,20 +172,18 @@ def _gradients(state: ShardedState) -> Gradients:
     return kind(slots, unowned, state.group, state.device, buckets, settings)
 
 
-def _seat_players(state: ShardedState) -> None:
-    """An optimizer that was replaced keeps its state, and can go on stepping or come back."""
+def _assign_players(state: ShardedState) -> None:
+    """Give each optimizer a player. One that was replaced keeps its state, and can go on stepping or come back."""
     before, known = state.players, {*state.players.values(), *state.replaced}
     state.players = {}
     for name, optimizer in state.optimizers.items():
         slots = [state.slots[param] for group in optimizer.param_groups for param in group["params"]]
         player = player_of(optimizer)
-        kind = player and _presenter_class(state, optimizer, player.traits, slots)
-        if player is not None and player in known and type(player.presenter) is kind:
-            player.presenter.player, joined = name, {*slots} - {*player.slots.values()}
+        if player is not None and player in known:
+            player.runner.player, joined = name, {*slots} - {*player.slots.values()}
             _attach(state, player, slots)
-            slice_existing(player, joined)
+            shard_existing(player, joined)
         else:
-            known.discard(player)
             player = _new_player(state, name, optimizer, slots)
             if (scale := before[name].own_scale if name in before else state.shared_scale) is not None:
                 player.own_scale, player.scale_in_use = dataclasses.replace(scale), state.shared_scale
@@ -205,34 +198,20 @@ def _seat_players(state: ShardedState) -> None:
 def _new_player(state: ShardedState, name: str, optimizer: Optimizer, slots: list[Slot]) -> Player:
     make_plain(optimizer)
     traits = examine(optimizer, torch.device("cpu") if state.settings.offload_optimizer else state.device)
-    kind = _presenter_class(state, optimizer, traits, slots)
-    player = Player(kind(name, optimizer, traits, state.settings), state.weak_follow())
+    player = Player(OptimizerRunner(name, optimizer, traits, state.settings), state.weak_follow())
     _attach(state, player, slots)
     adopt(player)
     return player
 
 
 def _attach(state: ShardedState, player: Player, slots: list[Slot]) -> None:
-    if isinstance(player.presenter, OnOwners):
+    if player.traits.is_per_tensor:
         assign_owners(slots, state.slots.values(), state.group.shards.size)
     player.attach(slots, state.weights, state.gradients)
 
 
-def _presenter_class(
-    state: ShardedState, optimizer: Optimizer, traits: OptimizerTraits, slots: list[Slot]
-) -> type[Presenter]:
-    slots = [slot for slot in slots if slot.shape.numel()]
-    if traits.is_stock or all(slot.master is slot.param for slot in slots):
-        return OnFusedAdam if is_a(optimizer, FUSED_ADAM) else OnMasters
-    if not all(slot.sliced for slot in slots):
-        return OnWholes
-    if traits.obstacle is None:
-        return OnSlices
-    return OnOwners if state.group.shards.size > 1 else OnWholes
-
-
 def _check_kernels(optimizers: Mapping[str, Optimizer], settings: Settings, device: torch.device) -> None:
-    """DeepSpeed's optimizers hand their kernels bare addresses, so the masters must be where those kernels run."""
+    """Refuse a DeepSpeed optimizer whose kernel runs elsewhere than the masters. It gets only their addresses."""
     for name, optimizer in optimizers.items() if device.type == "cuda" else ():
         if is_a(optimizer, CPU_ADAM) and not settings.offload_optimizer:
             raise ValueError(

@@ -12,15 +12,16 @@ from gan_zero.comm import collectives
 from gan_zero.comm.group import Group
 from gan_zero.uncompiled import uncompiled, uncompiled_context
 from gan_zero.zero.gradients.bare_backward import BareBackwards
-from gan_zero.zero.registry import group_of
+from gan_zero.zero.registry import finish_checks, group_of
 from gan_zero.zero.stage3 import compiled
 from gan_zero.zero.stage3.coordinator import holder_of
 from gan_zero.zero.stage3.exporting import noticing_torchscript
 from gan_zero.zero.stage3.parameter import shard_of
 from gan_zero.zero.stage3.saved_tensors import SavingByReference
 from gan_zero.zero.stage3.weights import shards_of
+from gan_zero.zero.state_dict.detached import weight_behind, with_values
 from gan_zero.zero.state_dict.modules import identity, state_dict_of
-from gan_zero.zero.state_dict.on_demand import OnDemand, weight_behind, with_values
+from gan_zero.zero.state_dict.on_demand import OnDemand
 
 
 @uncompiled
@@ -29,6 +30,7 @@ def full_state_dict(module: nn.Module) -> dict[str, Any]:
 
     Sharded weights are gathered one tensor at a time.
     """
+    finish_checks(module)
     group = group_of(module)
     state: Any = collections.OrderedDict()
     with group.together("gan_zero.full_state_dict(module)"), OnDemand(module, group).block():
@@ -56,6 +58,7 @@ def gathered(module: nn.Module) -> Iterator[None]:
 
     Edits are kept. If the ranks edit differently, all end up with rank 0's values.
     """
+    finish_checks(module)
     group = group_of(module)
     with whole_weights(module, group, "gan_zero.gathered(module)"):
         shards = shards_of(module.parameters())

@@ -13,31 +13,31 @@ from torch.optim import Optimizer
 
 from gan_zero import torch_private
 from gan_zero.uncompiled import uncompiled
-from gan_zero.zero.optim.on_slices import OnSlices, SlicedParameter
-from gan_zero.zero.optim.presenter import Presenter
-from gan_zero.zero.optim.trial import own_methods
+from gan_zero.zero.optim.on_sharded import OnShardedTensors
+from gan_zero.zero.optim.runner import OptimizerRunner
+from gan_zero.zero.optim.traits import own_methods
 from gan_zero.zero.player import Player
 from gan_zero.zero.state_dict import optimizer_state
+from gan_zero.zero.tensor import ShardedTensor, gather_all
 
 _ATTRIBUTES = ("defaults", "param_groups", "state")  # We use these ourselves, even if a class makes them properties.
 
 
 class PlayerOptimizer(Optimizer):
-    """Its groups hold the model's real parameters, so schedulers, toggling and monitors need no change.
+    """What each of the user's optimizers becomes, beside its own class.
 
-    Above stage 0, `state[parameter]` holds this rank's flat slice of each moment, or the whole ones on their owner.
+    Its groups hold the model's real parameters, so schedulers, toggling and monitors need no change. Above stage 0, the
+    moments in `state[parameter]` are `ShardedTensor`s.
     """
 
     # Methods work on `_player.optimizer`, since `self` may be Lightning's wrapper, which has a subclass of this class.
     _player: Player
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
-        """Collective. Updates this player alone, and consumes its gradients."""
+        """Update this player alone, and consume its gradients. Collective."""
         torch_private.note_step(self)
         if args and (args[0] is None or callable(args[0])):
             kwargs["closure"], args = args[0], args[1:]
-        optimizer_state.slice_assigned(self._player)
-        self._player.presenter.has_arguments = bool(args or kwargs.keys() - {"closure"})
         with self._player.observer.watching_step(self._player.name):
             return self._player.step(*args, **kwargs)
 
@@ -45,12 +45,12 @@ class PlayerOptimizer(Optimizer):
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, *, parameters: Iterable[Tensor] | Tensor | None = None
     ) -> Tensor:
-        """Collective. Clips the player's gradients, or those of `parameters`, and returns their norm before that."""
+        """Clip the player's gradients, or those of `parameters`, and return their norm before that. Collective."""
         return self._player.clip_norm(float(max_norm), float(norm_type), parameters)
 
     @uncompiled
     def clip_grad_value_(self, clip_value: float, *, parameters: Iterable[Tensor] | Tensor | None = None) -> None:
-        """Collective. Clamps the player's gradients, or those of `parameters`."""
+        """Clamp the player's gradients, or those of `parameters`. Collective."""
         self._player.clip_value(float(clip_value), parameters)
 
     @property
@@ -61,19 +61,19 @@ class PlayerOptimizer(Optimizer):
 
     @uncompiled
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """The plain optimizer's state dict. Above stage 0 it is collective, and gathered to every rank's CPU."""
+        """Return the plain optimizer's state dict. Above stage 0 it is collective, and gathers to every rank's CPU."""
         return optimizer_state.plain_state_dict(self._player, *args, **kwargs)
 
     @uncompiled
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        """Takes the plain optimizer's state dict, and keeps this rank's slices."""
+        """Take the plain optimizer's state dict, and keep this rank's part of it."""
         return optimizer_state.load_plain(self._player, *args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Collective, as `state_dict` is. A pickle or a copy is a plain optimizer."""
+        """Pickle or copy as a plain optimizer with whole state. Collective, as `state_dict` is."""
         player = self._player
-        with optimizer_state.as_in_plain_torch(player):
-            attributes = optimizer_state.gather_slices_in(player.optimizer.__getstate__())
+        with optimizer_state.reading(player):
+            attributes = gather_all(player.optimizer.__getstate__(), "cpu")
         kept = {name: value for name, value in attributes.items() if name != "_player"}
         return object.__new__, (player.optimizer_class,), kept
 
@@ -84,7 +84,7 @@ vars(PlayerOptimizer.step).update({"hooked": True, torch_private.WRAPPED_BY_SCHE
 
 
 class _Underneath(Optimizer):
-    """Comes after the user's class, so that an override there runs, and its `super()` ends up here."""
+    """Replaces methods of torch's. It comes after the user's class, so that an override there runs and calls this."""
 
     @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -98,95 +98,95 @@ class _Underneath(Optimizer):
 
 @functools.cache
 def _subclass_of(cls: type[Optimizer]) -> type[PlayerOptimizer]:
-    members: dict[str, Any] = {name: _presented(getattr(cls, name)) for name in own_methods(cls)}
+    """Make the class that an optimizer of this class is given."""
+    members: dict[str, Any] = {name: _wrapped(getattr(cls, name)) for name in own_methods(cls)}
     for name, member in inspect.getmembers_static(cls, lambda member: isinstance(member, property)):
         if name not in _ATTRIBUTES:
-            members[name] = member.getter(_presented_getter(member.fget))
+            members[name] = member.getter(_wrapped_getter(member.fget))
     members = {name: member for name, member in members.items() if name not in vars(PlayerOptimizer)}
     # Python takes the memory layout from the first base, and lets an object change its class only if that stays.
     layout = type(cls.__name__, (cls,), {})
     return type(cls.__name__, (layout, PlayerOptimizer, cls, _Underneath), members)
 
 
-def _presented(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A method of the user's class, which finds its parameters and its state alike, as it does in a step."""
+def _wrapped(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a method of the user's class, so that it finds the masters in place of the parameters, as a step does."""
 
     @functools.wraps(function)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         player = self._player
-        if player.presenter.is_running:
+        if player.runner.is_running:
             return function(player.optimizer, *args, **kwargs)
         player.follow()
-        with _running(presenter := player.presenter):
-            args, kwargs = torch_private.tree_map(functools.partial(_as_argument, presenter), (args, kwargs))
+        with _running(runner := player.runner):
+            args, kwargs = torch_private.tree_map(functools.partial(_as_argument, runner), (args, kwargs))
             result = function(player.optimizer, *args, **kwargs)
-        return _as_result(presenter, result)
+        return _as_result(runner, result)
 
     return uncompiled(method)
 
 
-def _presented_getter(getter: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """One rank must be able to read a property alone, so whole weights are not gathered for it."""
-    presented = _presented(getter)
+def _wrapped_getter(getter: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Wrap a property likewise, unless that would gather whole weights. One rank must be able to read it alone."""
+    wrapped = _wrapped(getter)
 
     def get(self: Any) -> Any:
-        if isinstance(presenter := self._player.presenter, OnSlices):
-            return presented(self)
-        with presenter.for_property():
-            return getter(self._player.optimizer)
+        is_free = isinstance(self._player.runner.method_swap, OnShardedTensors)
+        return wrapped(self) if is_free else getter(self._player.optimizer)
 
     return get
 
 
 @contextlib.contextmanager
-def _running(presenter: Presenter) -> Iterator[None]:
-    """Lightning validates in inference mode, whose tensors could not be trained afterwards."""
+def _running(runner: OptimizerRunner) -> Iterator[None]:
+    """Run a method outside inference mode, in which Lightning validates. Its tensors could not be trained later."""
     differentiates = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.set_grad_enabled(differentiates), presenter.for_method():
+    with torch.inference_mode(False), torch.set_grad_enabled(differentiates), runner.running_method():
         yield
 
 
-def _as_argument(presenter: Presenter, value: Any) -> Any:
-    """A closure runs the model, so it must find the weights as the optimizer has left them."""
+def _as_argument(runner: OptimizerRunner, value: Any) -> Any:
+    """Return what a method gets for an argument. A closure runs the model, so it must find the real parameters."""
     if callable(value) and not isinstance(value, type | nn.Module | Optimizer):
-        return lambda *args, **kwargs: presenter.suspended()(value)(*args, **kwargs)
-    return presenter.stand_in_for(value)
+        return lambda *args, **kwargs: runner.suspended()(value)(*args, **kwargs)
+    return runner.swapped_for(value)
 
 
-def _as_result(presenter: Presenter, result: Any) -> Any:
+def _as_result(runner: OptimizerRunner, result: Any) -> Any:
+    """Return what the caller gets for a method's result."""
     if isinstance(result, contextlib.AbstractContextManager):
-        return _Context(presenter, result)
+        return _Context(runner, result)
     if inspect.isgenerator(result):
-        return _items(presenter, result)
-    if any(isinstance(leaf, SlicedParameter) for leaf in torch_private.tree_leaves(result)):
-        return torch_private.tree_map_only(SlicedParameter, lambda shown: shown.elements.slot.param, result)
+        return _items(runner, result)
+    if any(runner.parameter_for(leaf) is not leaf for leaf in torch_private.tree_leaves(result)):
+        return torch_private.tree_map_only(ShardedTensor, runner.parameter_for, result)
     return result
 
 
-def _items(presenter: Presenter, generator: Iterator[Any]) -> Iterator[Any]:
-    """What a method that yields returns. Its code runs for each item."""
+def _items(runner: OptimizerRunner, generator: Iterator[Any]) -> Iterator[Any]:
+    """Yield the items of a method that is a generator, whose code runs for each of them."""
     while True:
-        with _running(presenter):
+        with _running(runner):
             found = list(itertools.islice(generator, 1))
         if not found:
             return
-        yield _as_result(presenter, found[0])
+        yield _as_result(runner, found[0])
 
 
 class _Context(contextlib.ContextDecorator):
-    """What a method such as `with optimizer.averaged():` returns. Its code runs on entering and on leaving."""
+    """Wraps what a method such as `with optimizer.averaged():` returns, whose code runs on entering and on leaving."""
 
-    def __init__(self, presenter: Presenter, inner: contextlib.AbstractContextManager[Any]) -> None:
-        self._presenter, self._inner = presenter, inner
+    def __init__(self, runner: OptimizerRunner, inner: contextlib.AbstractContextManager[Any]) -> None:
+        self._runner, self._inner = runner, inner
 
     @uncompiled
     def __enter__(self) -> Any:
-        with _running(self._presenter):
+        with _running(self._runner):
             return self._inner.__enter__()
 
     @uncompiled
     def __exit__(self, *error: Any) -> Any:
-        with _running(self._presenter):
+        with _running(self._runner):
             return self._inner.__exit__(*error)
 
 
@@ -200,12 +200,10 @@ def adopt(player: Player) -> None:
     vars(optimizer).pop("step", None)  # A scheduler's wrapper, which calls the plain class's step.
     optimizer.__class__ = _subclass_of(optimizer.__class__)
     vars(optimizer)["_player"] = player
-    optimizer_state.slice_existing(player)
+    optimizer_state.shard_existing(player)
 
 
 def make_plain(optimizer: Optimizer) -> None:
-    """Collective: undo `adopt`, for an optimizer that goes on to another engine."""
-    if (player := player_of(optimizer)) is not None:
-        optimizer.state = optimizer_state.gather(player)
+    """Undo `adopt`, for an optimizer that goes on to another engine. That one reshards its state, entry by entry."""
+    if player_of(optimizer) is not None:
         optimizer.__class__ = vars(optimizer).pop("_player").optimizer_class
-        vars(optimizer).update(optimizer_state.gather_slices_in(vars(optimizer)))

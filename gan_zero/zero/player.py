@@ -1,4 +1,4 @@
-"""One player's update: its reduction, its checks, the user's optimizer on this rank's slices, and its gather."""
+"""`Player`: one optimizer's step, from its gradients to the new weights on every rank."""
 
 import contextlib
 import dataclasses
@@ -14,67 +14,74 @@ from gan_zero.comm import collectives
 from gan_zero.patching import patched_items
 from gan_zero.schedule import PlayerRules
 from gan_zero.zero.gradients.all_reduce import Gradients, Pieces
+from gan_zero.zero.gradients.clipping import Clipper
 from gan_zero.zero.layout import Slot
 from gan_zero.zero.loss_scale import LossScale, StaticLossScale
 from gan_zero.zero.observer import Observer
-from gan_zero.zero.optim.presenter import Presenter
-from gan_zero.zero.optim.trial import closure_parameter
+from gan_zero.zero.optim.runner import OptimizerRunner
+from gan_zero.zero.optim.traits import closure_parameter
 from gan_zero.zero.skips import Skips
-from gan_zero.zero.weights.drift import differing, drifted, require_same_replicas
+from gan_zero.zero.weights.drift import DriftCheck, describe_options
 from gan_zero.zero.weights.replicated import Weights
 
-_CHECK_EVERY = 1024
 Closure = Callable[[], Any]
 
 
 class Player:
-    def __init__(self, presenter: Presenter, follow: Callable[[], None]) -> None:
+    """An optimizer and its parameters, as gan_zero trains them."""
+
+    def __init__(self, runner: OptimizerRunner, follow: Callable[[], None]) -> None:
         """`follow` takes in any change that the user has made to the optimizers."""
-        self.presenter, self.follow = presenter, follow
-        self.optimizer: Optimizer = presenter.optimizer
-        self.optimizer_class, self.traits, self.observer = type(self.optimizer), presenter.traits, Observer()
+        self.runner, self.follow = runner, follow
+        self.optimizer: Optimizer = runner.optimizer
+        self.optimizer_class, self.traits, self.observer = type(self.optimizer), runner.traits, Observer()
         self.rules: PlayerRules | None = None  # A schedule's. A manual loop treats NaN as torch does.
         self.skips = Skips(self.name)
+        self.drift = DriftCheck()
         self.own_scale: LossScale | None = None
         self.scale_in_use: LossScale | None = None
         self.blocked: str | None = None  # Why it can't step now.
         self.had_gradients = False  # At its last step, on any rank.
         self.loaded: list[int] | None = None  # Checksums of a loaded state, until the ranks have compared them.
-        self._updates = 0
+        self._norms: tuple[list[Slot], Tensor | None] = [], None  # Of the gradients that were last checked.
         closure = closure_parameter(self.optimizer_class)
-        self._takes_closure = closure is not None and not self.traits.is_stock
+        self._takes_closure = closure is not None and not self.traits.is_known
         self._needs_closure = closure is not None and closure.default is closure.empty
 
     @property
     def name(self) -> str:
-        return self.presenter.player
+        return self.runner.player
 
     def attach(self, slots: list[Slot], weights: Weights, gradients: Gradients) -> None:
-        """At the start, and whenever the optimizers have changed."""
-        self.presenter.attach(slots, weights, gradients)
-        self.slots, self._updated = {id(slot.param): slot for slot in slots}, self.presenter.slots
+        """Take the optimizer's parameters: at the start, and whenever the optimizers have changed."""
+        self.runner.attach(slots, weights, gradients)
+        self.slots = {id(slot.param): slot for slot in slots}
         self.group, self.device = gradients.group, gradients.device
         self._weights, self._gradients, self._attached = weights, gradients, self._parameter_ids()
-        self._master_device = torch.device("cpu") if self.presenter.settings.offload_optimizer else self.device
+        self._master_device = torch.device("cpu") if self.runner.settings.offload_optimizer else self.device
+        self._compares_ranks = self.group.size > 1 and self.runner.settings.stage > 0
 
     @property
     def has_changed(self) -> bool:
         """Whether the optimizer has gained or lost parameters."""
-        return not self.presenter.is_running and self._parameter_ids() != self._attached
+        return not self.runner.is_running and self._parameter_ids() != self._attached
 
     def step(self, *args: Any, closure: Closure | None = None, **kwargs: Any) -> Any:
+        """Check and clip the gradients, update this rank's part of the weights, and share it. Collective."""
         if self.blocked:
             raise RuntimeError(f'"{self.name}" can\'t step {self.blocked}')
-        with self.presenter.suspended():  # One of the optimizer's own methods may have called this.
+        if self._needs_closure and (closure is None or self.scale_in_use is not None):
+            raise ValueError(f"{self.optimizer_class.__name__} needs a closure, and a precision other than fp16.")
+        with self.runner.suspended():  # One of the optimizer's own methods may have called this.
             self.follow()
             self.require_same_state()
-            has_checks = self.rules is not None or self.scale_in_use is not None  # They come between closure and step.
-            if self._needs_closure or (
-                self.traits.drives_closure and self._takes_closure and closure and not has_checks
-            ):
-                result = self._let_it_drive(closure, args, kwargs)
+            may_skip = self.rules is not None or self.scale_in_use is not None  # That must be known before the step.
+            if closure is not None and (self._needs_closure or (self._takes_closure and not may_skip)):
+                result = self._step_with_closure(closure, args, kwargs)
             else:
-                result = self._evaluate_and_update(closure, args, kwargs)
+                result = self._step_after_closure(closure, args, kwargs)
+            used = [slot for slot in self.runner.slots if slot.param.grad is not None]
+            self._gradients.consume(used, *self._norms)
         torch.clear_autocast_cache()  # It may hold casts of the old weights.
         return result
 
@@ -92,7 +99,10 @@ class Player:
         self._gradients.edited(pieces)
 
     def require_same_state(self) -> None:
-        """Collective after `load_state_dict`, which is not: ranks may take turns at it, to save memory."""
+        """Raise if the ranks gave `load_state_dict` different states. Collective after such a call.
+
+        That call itself is not collective, so that the ranks may take turns at it to save memory.
+        """
         if self.loaded is not None:
             found = self.group.collect(f'comparing the loaded optimizer state of "{self.name}"', self.loaded)
             if any(each != found[0] for each in found):
@@ -109,7 +119,7 @@ class Player:
 
     def _collect_to_clip(self, parameters: Iterable[Tensor] | Tensor | None) -> Pieces:
         self.follow()
-        slots = self._updated
+        slots = self.runner.slots
         if parameters is not None:
             chosen = {self.slot_of(param) for param in ([parameters] if isinstance(parameters, Tensor) else parameters)}
             slots = [slot for slot in slots if slot in chosen]
@@ -118,115 +128,119 @@ class Player:
     def _parameter_ids(self) -> list[int]:
         return [id(param) for group in self.optimizer.param_groups for param in group["params"]]
 
-    def _evaluate_and_update(self, closure: Closure | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        loss = result = None
+    def _step_after_closure(self, closure: Closure | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call any closure first, as torch's optimizers do. If the optimizer asks for it, it gets that loss."""
+        loss = None
         if closure is not None:
             with torch.enable_grad():
-                loss = result = closure()
+                loss = closure()
             if self._takes_closure:
                 losses = [loss]
-                kwargs["closure"] = lambda: losses.pop() if losses else self._evaluate(closure)
+                kwargs["closure"] = lambda: losses.pop() if losses else self._evaluate(closure)[1]
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            self._gradients.flag = self.group.size > 1 and self._weights.notices_edits(self._updated)
-            pieces = self._gradients.precise(self._gradients.collect(self._updated, f'stepping "{self.name}"'))
-            if self._gradients.flag:
-                self._require_alike(list(pieces))
-            self.observer.note_gradients()
-            self.had_gradients = bool(pieces)
+            pieces, skip = self._check_and_clip(self.runner.slots)
             # An optimizer of the user's own may count the steps that have no gradients.
-            skip = self._judge(pieces) if pieces else self.traits.is_stock
-            if skip is not True:
-                returned = self._call_step(pieces, None if skip is False else skip, args, kwargs)
-                result = loss if returned is None else returned
-            self._consume()
-        return result
-
-    def _let_it_drive(self, closure: Closure | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """For an optimizer that evaluates the loss when it likes, as LBFGS does."""
-        if closure is None or self.scale_in_use is not None:
-            raise ValueError(f"{self.optimizer_class.__name__} needs a closure, and a precision other than fp16.")
-        result = self._call_step(None, None, args, kwargs | {"closure": lambda: self._evaluate(closure)})
-        self.had_gradients = self._consume()
-        return result
-
-    def _evaluate(self, closure: Closure) -> Any:
-        """The optimizer may decide by the loss, so all ranks must see the same one."""
-        with self.presenter.suspended(), torch.enable_grad():
-            loss = closure()
-            if (max_norm := self.presenter.settings.gradient_clipping) is not None:
-                self.clip_norm(max_norm, 2.0, None)
-            if self.group.agree(f'averaging the loss of "{self.name}"', not isinstance(loss, Tensor)):
+            if skip is True or (not pieces and self.traits.is_known):
                 return loss
-            return collectives.all_reduce(self.group, loss.detach().to(self.device, copy=True)) / self.group.size
+            result = self._call_step(pieces, None if skip is False else skip, args, kwargs)
+        return loss if result is None else result
 
-    def _consume(self) -> bool:
-        self._gradients.consume(used := [slot for slot in self._updated if slot.param.grad is not None])
-        return bool(used)
+    def _step_with_closure(self, closure: Closure, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Let an optimizer that we don't know call the closure when it likes, as LBFGS does."""
+        losses: list[tuple[Any, Any]] = []
 
-    def _judge(self, pieces: Pieces) -> bool | Tensor:
-        """Check and clip the gradients. Returns whether to skip, perhaps as a flag on the device."""
-        rules, scale, max_norm = self.rules, self.scale_in_use, self.presenter.settings.gradient_clipping
-        skip: bool | Tensor = False
-        if scale is None and rules is None and max_norm is None:
-            return skip
-        clipper = self._gradients.clipper(pieces)
+        def evaluate() -> Any:
+            losses.append(self._evaluate(closure))
+            return losses[-1][1]
+
+        with torch.no_grad():
+            pieces, _ = self._check_and_clip(self._gradients.unconsumed(self.runner.slots))
+        result = self._call_step(pieces, None, args, kwargs | {"closure": evaluate})
+        # An optimizer that only passes the loss on returns this rank's own, as under DDP.
+        return result if self._needs_closure else next((own for own, mean in losses if mean is result), result)
+
+    def _evaluate(self, closure: Closure) -> tuple[Any, Any]:
+        """Run the closure in the middle of a step. Returns this rank's loss, and the mean over the ranks.
+
+        The optimizer gets the mean, because it may decide by the loss, and all ranks must decide alike.
+        """
+        with self.runner.suspended():
+            with torch.enable_grad():
+                loss = closure()
+            with torch.no_grad():
+                self._gradients.edited(self._check_and_clip(self._gradients.unconsumed(self.runner.slots))[0])
+            if self.group.agree(f'averaging the loss of "{self.name}"', not isinstance(loss, Tensor)):
+                return loss, loss
+            return loss, collectives.all_reduce(self.group, loss.detach().to(self.device, copy=True)) / self.group.size
+
+    def _check_and_clip(self, slots: list[Slot]) -> tuple[Pieces, bool | Tensor]:
+        """Make the step's one check. Returns the gradients, and whether to skip, perhaps as a flag on the device.
+
+        One message between the hosts compares the optimizer's options. One all-reduce on the device compares the
+        weights and measures the gradients.
+        """
+        options = describe_options(self.optimizer) if self._compares_ranks else ()
+        pieces = self._gradients.precise(self._gradients.collect(slots, f'stepping "{self.name}"', options))
+        self.observer.note_gradients()
+        self.had_gradients, self._norms = bool(pieces), ([], None)
+        if not pieces:
+            return pieces, False
+        clipper, rules = self._gradients.clipper(pieces), self.rules or PlayerRules()
+        if self._compares_ranks:
+            compared = self._weights.overwritten_with(list(pieces))
+            terms = self.drift.terms(compared, self._weights, self.optimizer, self.group, self.device)
+            self.drift.submit(clipper.measure(rules, terms))
+        else:
+            clipper.measure(rules)
+        if (skip := self._decide_to_skip(clipper)) is not True:
+            max_norm = rules.clip_norm or self.runner.settings.gradient_clipping
+            clipper.clip(rules if max_norm == rules.clip_norm else dataclasses.replace(rules, clip_norm=max_norm))
+        self._norms = list(pieces), clipper.norms
+        return pieces, skip
+
+    def _decide_to_skip(self, clipper: Clipper) -> bool | Tensor:
+        """Return whether the gradients are not finite, if a loss scale or a schedule wants such updates skipped."""
+        rules, scale = self.rules, self.scale_in_use
         if scale is not None:
             scale.update(skip := bool(clipper.find_nonfinite()))
             self.skips.record(skip, limited=rules is not None or isinstance(scale, StaticLossScale))
-        elif rules is not None and rules.nonfinite != "zero":
-            found = clipper.find_nonfinite()
-            if rules.nonfinite == "skip" and self._skips_by(found):
-                self.skips.record_later(skip := found)
-            else:
-                skip = self.skips.judge(bool(found), rules)
-        if skip is not True:
-            rules = rules or PlayerRules()
-            clipper.apply(rules if rules.clip_norm or not max_norm else dataclasses.replace(rules, clip_norm=max_norm))
-        return skip
+            return skip
+        if rules is None or rules.nonfinite == "zero":
+            return False
+        found = clipper.find_nonfinite()
+        if rules.nonfinite == "skip" and self._can_skip_by(found):
+            self.skips.record_later(found)
+            return found
+        return self.skips.should_skip(bool(found), rules)
+
+    def _can_skip_by(self, flag: Tensor) -> bool:
+        """Return whether the optimizer can be told to skip by a flag that stays on its device, as fused Adam can."""
+        return (
+            self.traits.is_known
+            and isinstance(self.optimizer, torch.optim.Adam | torch.optim.AdamW)
+            and all(group.get("fused") for group in self.optimizer.param_groups)
+            and self._master_device == flag.device
+        )
 
     def _call_step(
-        self, pieces: Pieces | None, skip_flag: Tensor | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, pieces: Pieces, skip_flag: Tensor | None, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        self._updates += 1
-        if self._updates % _CHECK_EVERY == 0 or self._updates.bit_count() == 1:
-            self._require_alike(self._updated if pieces is None else list(pieces))
         # The hooks run around our own `step`, where they see the parameters.
         with (
             torch_private.without_step_hooks(self.optimizer),
-            self._flags(skip_flag),
-            self.presenter.presenting(pieces),
+            self._scaler_flags(skip_flag),
+            self.runner.running_step(pieces),
         ):
             result = self.optimizer_class.step(self.optimizer, *args, **kwargs)
             self.observer.sample()
         return result
 
-    def _require_alike(self, slots: list[Slot]) -> None:
-        """A pass over the weights and a read of the device, so it is made often at first and seldom later."""
-        copies = {
-            slot: copy for slot in slots if slot.sliced and (copy := self._weights.copy_on_rank(slot)) is not None
-        }
-        for slot, differs in zip(
-            copies, differing(self.group, list(copies.values()), "comparing weights"), strict=True
-        ):
-            if differs:
-                raise drifted(slot.name, has_replicas=self.group.replicas.size > 1)
-        if self.group.replicas.size > 1:
-            require_same_replicas(self.group, {slot.name: slot.master for slot in slots})
-
-    def _skips_by(self, flag: Tensor) -> bool:
-        """Torch's fused Adam can be told to skip by a flag that stays on its device."""
-        return (
-            self.optimizer_class in (torch.optim.Adam, torch.optim.AdamW)
-            and all(group.get("fused") for group in self.optimizer.param_groups)
-            and self._master_device == flag.device
-        )
-
     @contextlib.contextmanager
-    def _flags(self, skip_flag: Tensor | None) -> Iterator[None]:
-        """A `GradScaler` leaves these for a fused optimizer, which would copy them to the host without waiting."""
+    def _scaler_flags(self, skip_flag: Tensor | None) -> Iterator[None]:
+        """Set the attributes by which a `GradScaler` steers a fused optimizer, on the device of the masters."""
         attributes = vars(self.optimizer)
         flags = {name: attributes[name] for name in ("found_inf", "grad_scale") if attributes.get(name) is not None}
-        if self._master_device.type == "cpu":
+        if self._master_device.type == "cpu":  # The optimizer would copy them to the host without waiting.
             flags = {name: torch.as_tensor(value).cpu() for name, value in flags.items()}
         if skip_flag is not None:
             flags["found_inf"] = skip_flag

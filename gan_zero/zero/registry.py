@@ -34,7 +34,7 @@ def _latest_first() -> Iterator[ShardedState]:
 
 
 def find(module: nn.Module) -> ShardedState | None:
-    """The latest of those that have the most of this module's parameters, if any has one."""
+    """Return the latest of the states that have the most of this module's parameters, if any has one."""
     params = list(module.parameters())
     counts = {state: sum(param in state.slots for param in params) for state in _latest_first()}
     return max(
@@ -63,7 +63,7 @@ def make_way(model: nn.Module, slots: Mapping[Tensor, Slot], settings: Settings)
 
 
 def _check_stranger(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    """Before any optimizer's step: one that gan_zero was never given may be meant to replace a player's."""
+    """Warn or raise if an optimizer that gan_zero was never given steps a player's parameters."""
     if torch.compiler.is_compiling() or isinstance(optimizer, PlayerOptimizer):
         return
     for state in (state for state in _latest_first() if not state.closed and state.group.size > 1):
@@ -86,8 +86,14 @@ def _check_stranger(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     _checked.add(optimizer)
 
 
+def finish_checks(module: nn.Module) -> None:
+    """Raise if the last step found that the ranks' weights differ. Call it before this module's weights are read."""
+    if (state := find(module)) is not None:
+        state.finish_checks()
+
+
 def group_of(module: nn.Module) -> Group:
-    """The ranks that train a module. If none do, or their process group is gone, all that there are."""
+    """Return the ranks that train a module. If none do, or their process group is gone, all that there are."""
     state = find(module)
     if state is not None and not state.closed:
         return state.group

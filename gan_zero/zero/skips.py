@@ -3,27 +3,29 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gan_zero.schedule import PlayerRules
+from gan_zero.zero.deferred import DeferredRead
 
 LONGEST_RUN = 50
 
 
 class Skips:
+    """Counts one player's skipped updates, and raises once too many have come in a row."""
+
     def __init__(self, player: str) -> None:
         self._player = player
         self._total = self._run = 0
-        self._unread: tuple[Tensor, Any] | None = None
+        self._unread: DeferredRead | None = None
 
     @property
     def total(self) -> int:
         self._read()
         return self._total
 
-    def judge(self, nonfinite: bool, rules: PlayerRules | None) -> bool:
-        """Whether to skip an update with such gradients, where no loss scale explains them."""
+    def should_skip(self, nonfinite: bool, rules: PlayerRules | None) -> bool:
+        """Count an update, and return whether to skip it. It is for gradients that no loss scale explains."""
         if nonfinite and rules is not None and rules.nonfinite == "error":
             raise FloatingPointError(
                 f'The gradients of "{self._player}" are not finite. The weights are as they were before this update. '
@@ -33,6 +35,7 @@ class Skips:
         return nonfinite
 
     def record(self, skipped: bool, *, limited: bool = True) -> None:
+        """Count an update. Unless `limited`, any number may be skipped in a row, as while a loss scale falls."""
         self._total += skipped
         self._run = self._run + 1 if skipped else 0
         if limited and self._run >= LONGEST_RUN:
@@ -43,12 +46,9 @@ class Skips:
             )
 
     def record_later(self, flag: Tensor) -> None:
-        """Read a flag on the device at this player's next update, by when it costs no wait."""
+        """Count an update by a flag on the device, which is read at the next update, when that costs no wait."""
         self._read()
-        event = torch.cuda.Event() if flag.is_cuda else None
-        self._unread = flag.to("cpu", non_blocking=True), event
-        if event is not None:
-            event.record()
+        self._unread = DeferredRead(flag)
 
     def saved(self) -> dict[str, int]:
         return {"skipped": self.total, "skipped_in_a_row": self._run}
@@ -58,7 +58,5 @@ class Skips:
 
     def _read(self) -> None:
         if self._unread is not None:
-            (flag, event), self._unread = self._unread, None
-            if event is not None:
-                event.synchronize()
-            self.record(bool(flag))
+            flag, self._unread = self._unread, None
+            self.record(bool(flag.tolist()))

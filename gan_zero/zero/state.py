@@ -40,6 +40,8 @@ class AveragedWeights(Protocol):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class ShardedState:
+    """The model, its players, and this rank's part of their weights and gradients."""
+
     model: nn.Module
     optimizers: dict[str, Optimizer]  # The user may change this, and the optimizers in it. See `follow`.
     settings: Settings
@@ -70,7 +72,7 @@ class ShardedState:
         return [*self.players.values(), *self.replaced]
 
     def follow(self) -> None:
-        """Collective, if an optimizer has been replaced, added or given other parameters: shard it."""
+        """Shard any optimizer that has been replaced, added or given other parameters. Collective, if there is one."""
         players = self.players
         if not self.closed and (
             len(players) != len(self.optimizers)
@@ -81,14 +83,14 @@ class ShardedState:
             self.on_change(self)
 
     def replace_optimizers(self, optimizers: Mapping[str, Optimizer]) -> None:
-        """Collective."""
+        """Train with these optimizers from now on. Collective."""
         replacements = dict(optimizers)
         self.optimizers.clear()
         self.optimizers.update(replacements)
         self.follow()
 
     def weak_follow(self) -> Callable[[], None]:
-        """For a player, whose optimizer must not keep the engine alive."""
+        """Return `follow` for a player, whose optimizer must not keep the engine alive."""
         method = weakref.WeakMethod(self.follow)
         return lambda: None if (follow := method()) is None else follow()
 
@@ -122,7 +124,7 @@ class ShardedState:
             self.active = None
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], None], *, settle: bool = True) -> None:
-        """Collective. `run` backpropagates the scaled loss. See `Gradients.backward` for `settle`."""
+        """Have `run` backpropagate the scaled loss, and reduce. Collective. `Gradients.backward` explains `settle`."""
         if self.closed:
             raise RuntimeError("This `GANZero` is closed. Build a new one to train on.")
         self.follow()
@@ -139,6 +141,7 @@ class ShardedState:
 
     @uncompiled
     def _finish_bare(self, reached: int) -> None:
+        """Reduce the gradients of a `loss.backward()` that has just ended, and has reached this mask of parameters."""
         if self.shared_scale is not None:
             raise RuntimeError(
                 f'A bare `loss.backward()` can\'t scale the loss, as "{self.settings.precision}" must. Call '
@@ -157,7 +160,7 @@ class ShardedState:
 
     @property
     def loss_scale(self) -> LossScale | None:
-        """In a phase, its player's own. Elsewhere a backward may feed any player, so they share one, as in torch."""
+        """The fp16 loss scale: in a phase its player's own, and elsewhere one that all players share, as in torch."""
         return self.shared_scale if self.active is None else self.players[self.active].own_scale
 
     def use_loss_scale(self, scale: LossScale | None) -> None:
@@ -165,14 +168,20 @@ class ShardedState:
         for player in self.players.values():
             player.own_scale, player.scale_in_use = scale and dataclasses.replace(scale), scale
 
+    def finish_checks(self) -> None:
+        """Raise if the last step of any player found that the ranks' weights differ. Call it before they are saved."""
+        for player in self.all_players:
+            player.drift.finish()
+
     def close(self) -> None:
+        """End the training: release the engines, and wait for a background save."""
         if not self.closed:
             with self.group.draining():
                 torch.get_device_module(self.device).synchronize(self.device)
             self.closed = True
             for player in self.all_players:
                 player.blocked = "after `close()` or the end of `fit`. Build a new `GANZero`, or call `fit` again."
-                player.presenter.is_closed = True
+                player.runner.is_closed = True
             self._bare.close()
             self.gradients.close()
             self.weights.release()
@@ -182,3 +191,4 @@ class ShardedState:
             while self.engines:
                 self.engines.pop().destroy()
         self.writer.wait()
+        self.finish_checks()

@@ -16,6 +16,17 @@ every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", ma
 SMALL = {"zero_optimization": {"reduce_bucket_size": 150, "stage3_prefetch_bucket_size": 150}}
 
 
+def state_elements(optimizer):
+    """How many elements of its state this rank holds, scalars aside."""
+    entries = (value for state in optimizer.state.values() for value in state.values() if getattr(value, "ndim", 0))
+    return sum(held(value).numel() for value in entries)
+
+
+def held(tensor):
+    """The part of a tensor that is on this rank."""
+    return tensor.to_local() if isinstance(tensor, gan_zero.ShardedTensor) else tensor
+
+
 def build(model=Pair, optimizers=two_optimizers, device="cpu"):
     gc.freeze()  # DeepSpeed collects garbage when it starts, which is slow over all that has been imported.
     torch.manual_seed(0)

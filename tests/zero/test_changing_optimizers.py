@@ -11,16 +11,13 @@ from parity import (
     every_device,
     every_stage,
     shard,
+    state_elements,
     train,
 )
 from plain_torch import WIDTH, Pair, Plain, adam, alternate, average_gradients, batches, g_loss, mlp, sgd, update
 from torch import nn
 
 import gan_zero
-
-
-def state_elements(optimizer):
-    return sum(v.numel() for state in optimizer.state.values() for v in state.values() if torch.is_tensor(v) and v.ndim)
 
 
 def new_layer(model):

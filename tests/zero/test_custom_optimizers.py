@@ -9,7 +9,17 @@ import warnings
 
 import pytest
 import torch
-from parity import assert_same, assert_same_weights, build, check, every_device, every_stage, shard, train
+from parity import (
+    assert_same,
+    assert_same_weights,
+    build,
+    check,
+    every_device,
+    every_stage,
+    shard,
+    state_elements,
+    train,
+)
 from plain_torch import Plain, adam, alternate, d_loss, g_loss, update
 from torch import optim
 
@@ -20,10 +30,6 @@ def for_both(make):
 
 def with_gradients(optimizer):
     return [(group, p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-
-
-def state_elements(optimizer):
-    return sum(v.numel() for state in optimizer.state.values() for v in state.values() if torch.is_tensor(v) and v.ndim)
 
 
 class SignMomentum(optim.Optimizer):
@@ -131,15 +137,13 @@ NOT_ELEMENTWISE = {
 
 @every_stage
 @pytest.mark.parametrize("name", NOT_ELEMENTWISE)
-def test_optimizers_that_are_not_elementwise(ranks, stage, name):
+def test_optimizers_that_are_not_elementwise_keep_their_state_sharded(ranks, stage, name):
     def job():
         with warnings.catch_warnings(record=True, action="always") as notices:
             check(stage, optimizers=for_both(NOT_ELEMENTWISE[name]))
         return [str(notice.message) for notice in notices if "keeps its whole state" in str(notice.message)]
 
-    first, second = ranks(2).run(job)
-    assert (len(first), second) == (2 if stage and name == "ClippingAdam" else 0, [])
-    assert all(name in notice and "for each value that it stores" in notice for notice in first)
+    assert ranks(2).run(job) == [[], []]
 
 
 @every_device

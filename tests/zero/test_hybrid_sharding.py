@@ -16,6 +16,7 @@ from parity import (
     build,
     check,
     every_device,
+    held,
     shard,
     train,
 )
@@ -143,9 +144,9 @@ def test_one_all_reduce_of_a_shard_crosses_nodes_and_the_replicas_stay_identical
                         optimizer.step()
         assert 0.99 <= crossing.bytes / shard_bytes <= 1.1
         states = [state for each in zero.optimizers.values() for state in each.state.values()]
-        held = of_all_ranks(torch.cat([value.flatten() for state in states for value in state.values()]))
+        moments = of_all_ranks(torch.cat([held(value).flatten() for state in states for value in state.values()]))
         weights = of_all_ranks([param.detach().clone() for param in model.parameters()])
-        assert_same((held[:2], weights[:2]), (held[2:], weights[2:]), rtol=0, atol=0)
+        assert_same((moments[:2], weights[:2]), (moments[2:], weights[2:]), rtol=0, atol=0)
 
     ranks(4).run(job)
 

@@ -80,7 +80,8 @@ def test_each_network_is_placed_by_itself(ranks, device, size, keep_whole, offlo
         for name, param in model.named_parameters():
             assert device == "cpu" or param.ds_tensor.is_pinned() == (name in on_host) != param.ds_tensor.is_cuda
         weight = model.discriminator[0].weight
-        assert zero.optimizers["discriminator"].state[weight]["momentum_buffer"].numel() <= weight.numel() / size + 8
+        momentum = zero.optimizers["discriminator"].state[weight]["momentum_buffer"]
+        assert momentum.to_local().numel() <= weight.numel() / size + 8
 
     ranks.on(device, size).run(job)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from live_memory import live_bytes
-from parity import assert_same, assert_same_weights, build, check, every_stage, shard, train
+from parity import assert_same, assert_same_weights, build, check, every_stage, held, shard, train
 from plain_torch import (
     LATENT,
     WIDTH,
@@ -49,7 +49,8 @@ def test_each_rank_holds_its_share(ranks, size, stage):
         whole = 4 * sum(p.numel() for p in model.parameters())
         weights = live_bytes()
         train(zero, model, count=2)
-        moments = sum(t.nbytes for o in zero.optimizers.values() for state in o.state.values() for t in state.values())
+        states = [state for optimizer in zero.optimizers.values() for state in optimizer.state.values()]
+        moments = sum(held(entry).nbytes for state in states for entry in state.values())
         return weights / whole, (live_bytes() - weights) / (2 * whole), moments / (2 * whole)
 
     for weights, added, moments in ranks(size).run(job):

@@ -1,4 +1,4 @@
-"""Optimizers that need whole tensors: each tensor's state on one rank, unless the optimizer couples its tensors."""
+"""Optimizers that need whole tensors: known ones on each tensor's owner, and any other on `ShardedTensor`s."""
 
 import copy
 import functools
@@ -8,7 +8,17 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from parity import assert_same, assert_same_optimizer, assert_same_weights, build, check, every_device, shard
+from parity import (
+    assert_same,
+    assert_same_optimizer,
+    assert_same_weights,
+    build,
+    check,
+    every_device,
+    held,
+    shard,
+    state_elements,
+)
 from plain_torch import Pair, Plain, alternate, mlp
 from saved_runs import start, tensors_of
 from torch import nn, optim
@@ -19,10 +29,8 @@ from gan_zero.checkpoint import Reader, to_lightning
 from gan_zero.comm import collectives
 from gan_zero.memory.estimate import Estimator
 from gan_zero.zero.layout import Slot, assign_owners
-from gan_zero.zero.optim import rehearsal, trial
 from gan_zero.zero.settings import Settings
 
-CPU = torch.device("cpu")
 EXACT = {"rtol": 0, "atol": 0}
 
 
@@ -133,8 +141,10 @@ def steps(run, model, count):
                 optimizer.step()
 
 
-def state_elements(optimizer):
-    return sum(v.numel() for state in optimizer.state.values() for v in state.values() if getattr(v, "ndim", 0))
+def moment_elements(optimizer):
+    """What this rank holds of the state, but for CAME's small factors, which every rank computes and keeps."""
+    factors = (v for state in optimizer.state.values() for k, v in state.items() if k.endswith(("_rows", "_columns")))
+    return state_elements(optimizer) - sum(held(factor).numel() for factor in factors)
 
 
 def compare(make, stage, device="cpu", count=3, **options):
@@ -149,8 +159,8 @@ def compare(make, stage, device="cpu", count=3, **options):
     for name, optimizer in plain.items():
         assert_same_optimizer(zero.optimizers[name], optimizer, **tolerance)
     zero.close()
-    held = (sum(map(state_elements, each.values())) for each in (zero.optimizers, plain))
-    return *held, [str(notice.message) for notice in notices if "The optimizer of" in str(notice.message)]
+    counts = (sum(map(moment_elements, each.values())) for each in (zero.optimizers, plain))
+    return *counts, [str(notice.message) for notice in notices if "keeps its whole state" in str(notice.message)]
 
 
 def assert_held_once(results, copies=1):
@@ -163,7 +173,7 @@ def assert_held_once(results, copies=1):
     [muon, optim.Adafactor, from_transformers, Came, LAMB, Normalized],
     ids=["Muon", "Adafactor", "transformers", "CAME", "LAMB", "idle"],
 )
-def test_each_tensors_state_is_on_one_rank_and_the_result_is_torchs_bit_for_bit(ranks, make):
+def test_the_state_is_held_once_and_the_result_is_torchs_bit_for_bit(ranks, make):
     results = ranks(2).run(lambda: [compare(make, stage) for stage in (1, 2, 3)], timeout=180)
     for of_stage in zip(*results, strict=True):
         assert_held_once(of_stage)
@@ -175,7 +185,10 @@ def test_with_offloading_and_more_ranks_than_tensors(ranks, device):
         first = lambda params: Came(list(params)[:2])  # noqa: E731
         return [
             compare(first, 2, device),
+            compare(lambda params: optim.Adafactor(list(params)[:2]), 2, device),
             compare(Came, 1, device, offload_optimizer=True),
+            compare(optim.Adafactor, 1, device, offload_optimizer=True),
+            compare(optim.Adafactor, 3, device, offload_optimizer=True, offload_parameters=True),
             compare(Normalized, 3, device, offload_optimizer=True, offload_parameters=True),
         ]
 
@@ -183,8 +196,9 @@ def test_with_offloading_and_more_ranks_than_tensors(ranks, device):
         assert_held_once(of_case)
 
 
-def test_each_replica_holds_the_state_once(ranks):
-    for of_stage in zip(*ranks(4).run(lambda: [compare(Came, stage, shard_size=2) for stage in (1, 3)]), strict=True):
+@pytest.mark.parametrize("make", [Came, muon])
+def test_each_replica_holds_the_state_once(ranks, make):
+    for of_stage in zip(*ranks(4).run(lambda: [compare(make, stage, shard_size=2) for stage in (1, 3)]), strict=True):
         assert_held_once(of_stage, copies=2)
 
 
@@ -201,51 +215,21 @@ def test_owners_are_balanced_by_size_within_each_player_and_over_all():
     assert (loads(first), loads(second), loads(first + second)) == ([7, 8, 9], [1, 1, 6], [9, 10, 13])
 
 
-class Polyak(Normalized):
-    def step(self, closure=None):
-        self.param_groups[0]["lr"] = closure().item()
-        super().step()
+def with_rule(rule):
+    return functools.partial(Normalized, rule=rule)
 
 
-COUPLED = {
-    "depends on the others": [
-        functools.partial(Normalized, rule=lambda optimizer, group: clip(group, 1000)),
-        functools.partial(Normalized, rule=skip_overflows),
-        functools.partial(Normalized, rule=lambda _, group: [g.mul_(n) for n, g in enumerate(gradients(group))]),
-        from_timm("Lamb"),
-    ],
-    "its `param_groups` depends": [functools.partial(Normalized, rule=lambda _, g: g.update(seen=len(gradients(g))))],
-    "its `state` depends": [functools.partial(Normalized, rule=lambda o, g: o.state.update(seen=len(gradients(g))))],
-    "its `last` depends": [functools.partial(Normalized, rule=lambda o, g: setattr(o, "last", gradients(g)[-1:]))],
-    "random numbers": [functools.partial(Normalized, rule=lambda _, g: [each.normal_() for each in gradients(g)])],
-    "raised IndexError": [functools.partial(Normalized, rule=lambda _, group: group["params"][0])],
-    "works with the loss": [Polyak],
-    "refers to its parameters": [optim.LBFGS],
-}
+def normalize_large(optimizer, group):
+    """No small stand-in for the parameters would show this."""
+    large = [gradient for gradient in gradients(group) if gradient.numel() > 60]
+    total = sum(gradient.norm() for gradient in large)
+    for gradient in large:
+        gradient.div_(total)
 
 
-@pytest.mark.parametrize("reason", COUPLED)
-def test_the_trial_finds_each_kind_of_coupling_and_leaves_no_trace(reason):
-    for make in COUPLED[reason]:
-        optimizer = make(mlp(3, 4, 2).parameters())
-        before = rehearsal.shared_state(optimizer), torch.get_rng_state().tolist()
-        assert reason in rehearsal.Rehearsal(optimizer, trial.examine(optimizer, CPU), CPU).at_start()
-        assert (rehearsal.shared_state(optimizer), torch.get_rng_state().tolist()) == before
-
-
-def test_the_trials_compile_nothing():
-    graphs = []
-
-    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
-    def normalize(gradient):
-        gradient.div_(gradient.norm())
-
-    (layer := nn.Linear(3, 4, bias=False))(torch.ones(3)).sum().backward()
-    optimizer = Normalized(layer.parameters(), lambda _, group: [*map(normalize, gradients(group))])
-    traits = trial.examine(optimizer, CPU)
-    assert traits.obstacle and rehearsal.Rehearsal(optimizer, traits, CPU).at_start() is None and not graphs
-    optimizer.step()
-    assert len(graphs) == 1
+@torch.compile(backend="eager", fullgraph=True)
+def compiled_normalize(gradient):
+    gradient.div_(1 + gradient.norm())
 
 
 class Late(Normalized):
@@ -272,22 +256,84 @@ def with_collectives(params):
     return Normalized(params, lambda _, group: [dist.all_reduce(each, dist.ReduceOp.MAX) for each in gradients(group)])
 
 
-@pytest.mark.parametrize(
-    ("make", "stage", "count"),
-    [(from_timm("Lamb"), 2, 3), (with_names, 2, 2), (with_collectives, 2, 2), (Late, 1, 13), (Late, 3, 13)],
-)
-def test_an_optimizer_that_couples_its_tensors_keeps_its_whole_state_everywhere(ranks, make, stage, count):
-    first, second = ranks(2).run(compare, make, stage, count=count, timeout=120)
+COUPLED = {
+    "clipping": with_rule(lambda optimizer, group: clip(group, 10)),
+    "overflows": with_rule(skip_overflows),
+    "places": with_rule(lambda _, group: [g.mul_(n) for n, g in enumerate(gradients(group))]),
+    "names": with_names,
+    "a count in the group": with_rule(lambda _, group: group.update(seen=len(gradients(group)))),
+    "a tensor in an attribute": with_rule(lambda optimizer, group: setattr(optimizer, "last", gradients(group)[-1:])),
+    "random numbers": with_rule(lambda _, group: [each.normal_() for each in gradients(group)]),
+    "the first tensor": with_rule(lambda _, group: group["params"][0].mul_(0.5)),
+    "large tensors": with_rule(normalize_large),
+    "compiled": with_rule(lambda _, group: [*map(compiled_normalize, gradients(group))]),
+    "LAMB": from_timm("Lamb"),
+    "late": Late,
+}
+
+
+@pytest.mark.parametrize("name", COUPLED)
+def test_an_optimizer_that_couples_its_tensors_is_exact_with_sharded_state(ranks, name):
+    count = 13 if name == "late" else 3
+    results = ranks(2).run(lambda: [compare(COUPLED[name], stage, count=count) for stage in (1, 3)], timeout=120)
+    for of_stage in zip(*results, strict=True):
+        assert_held_once(of_stage)
+
+
+class WithKernels(Normalized):
+    """It writes through bare memory, as an extension does."""
+
+    def step(self, closure=None):
+        for p in self.param_groups[0]["params"]:
+            p.detach().numpy()[...] -= 0.01 * self.state[p].setdefault("mean", torch.zeros_like(p)).add_(1).numpy()
+
+
+def with_references(params):
+    optimizer = Normalized(params, lambda optimizer, group: optimizer.first.mul_(0.5))
+    optimizer.first = optimizer.param_groups[0]["params"][0]
+    return optimizer
+
+
+NEED_WHOLES = {
+    "collectives of its own": with_collectives,
+    "kernels of its own": WithKernels,
+    "refers to its parameters": with_references,
+    "shape in place": with_rule(lambda _, group: [g.sub_(g.clone().unsqueeze_(0).mean()) for g in gradients(group)]),
+}
+
+
+@pytest.mark.parametrize("reason", NEED_WHOLES)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_an_optimizer_that_cannot_run_on_sharded_tensors_keeps_its_whole_state(ranks, reason, stage):
+    first, second = ranks(2).run(compare, NEED_WHOLES[reason], stage, timeout=120)
     assert first[0] == second[0] == first[1]
-    assert len(first[2]) == 2 and all("every rank keeps its whole state" in notice for notice in first[2])
+    assert len(first[2]) == 2 and all(reason in notice for notice in first[2])
 
 
-def test_a_rule_that_goes_by_a_tensors_place_is_found_also_in_a_later_group():
-    (optimizer := with_names(mlp(3, 4, 2).parameters())).param_groups[0]["names"] = ["body"] * 4
-    trials = rehearsal.Rehearsal(optimizer, trial.examine(optimizer, CPU), CPU)
-    assert trials.at_start() is trials.before_step() is None
-    optimizer.add_param_group(with_names(mlp(3, 4, 4, 2).parameters()).param_groups[0])
-    assert "its place" in trials.before_step()
+def test_an_optimizer_that_decides_by_the_loss_gets_the_same_one_on_every_rank(ranks):
+    class Polyak(Normalized):
+        def step(self, closure=None):
+            loss = closure()
+            self.param_groups[0]["lr"] = 0.1 * loss.item()
+            super().step()
+            return loss
+
+    def loop(run, model, index, real, z):
+        optimizer, own = run.optimizers["generator"], []
+
+        def closure():
+            optimizer.zero_grad()
+            run.backward(loss := model.generator(z).square().mean())
+            own.append(loss)
+            if isinstance(run, Plain):
+                dist.all_reduce(mean := loss.detach() / dist.get_world_size())
+                return mean
+            return loss
+
+        result = optimizer.step(closure)
+        assert isinstance(run, Plain) or result is own[0]
+
+    ranks(2).run(lambda: [check(stage, loop, optimizers=both(Polyak), count=3) for stage in (0, 2, 3)])
 
 
 def test_arguments_of_a_step_may_couple_the_tensors(ranks):
@@ -302,19 +348,6 @@ def test_arguments_of_a_step_may_couple_the_tensors(ranks):
             optimizer.step(**{"limit": 0.01} if index else {})
 
     ranks(2).run(check, 2, loop, optimizers=both(Limited), count=3)
-
-
-def test_coupling_that_only_the_real_tensors_show_is_refused(ranks):
-    def note(optimizer, group):
-        if large := sum(gradient.shape == (13, 5) for gradient in gradients(group)):
-            optimizer.large = large
-
-    def job():
-        zero, model = shard(2, optimizers=both(functools.partial(Normalized, rule=note)))
-        with pytest.raises(RuntimeError, match="has set its `large` from the tensors of each rank"):
-            steps(zero, model, 1)
-
-    ranks(2).run(job)
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -379,7 +412,7 @@ def test_it_resumes_on_any_layout_and_exports_the_plain_state(ranks, tmp_path):
     def resume(stage, saved, **options):
         run, model = start(stage, optimizers=two_kinds, **options)
         run.load(tmp_path / str(saved))
-        held = sum(map(state_elements, run.optimizers.values()))
+        held = sum(map(moment_elements, run.optimizers.values()))
         steps(run, model, 2)
         return tensors_of(model), held
 
@@ -429,8 +462,8 @@ def test_bf16_weights_with_offloaded_masters(ranks):
 
 def test_the_plan_gives_the_fullest_rank_and_names_what_is_not_sharded(ranks):
     def optimizers(model):
-        clipping = Normalized(model.discriminator.parameters(), lambda _, group: clip(group, 1))
-        return {"generator": muon(model.generator.parameters()), "discriminator": clipping}
+        whole = with_references(model.discriminator.parameters())
+        return {"generator": muon(model.generator.parameters()), "discriminator": whole}
 
     def job():
         zero, model = shard(2, optimizers=optimizers)
@@ -458,7 +491,7 @@ def peak_during(action):
 @pytest.mark.parametrize(("stage", "precision"), [(2, "32-true"), (3, "bf16-true")])
 def test_a_step_takes_memory_for_a_ranks_share_and_the_plan_knows_it(ranks, stage, precision):
     def job():
-        model, optimizers = build(deep, both(Normalized))
+        model, optimizers = build(deep, both(functools.partial(optim.Muon, ns_steps=1)))
         zero = gan_zero.GANZero(model, optimizers, stage=stage, precision=precision)
         steps(zero, model, 1)
         with zero.phase("generator") as optimizer:
@@ -469,8 +502,8 @@ def test_a_step_takes_memory_for_a_ranks_share_and_the_plan_knows_it(ranks, stag
         return peak, gan_zero.memory_report(model).bytes(kind="optimizer")
 
     results, share = ranks(4).run(job), 32 * 256 * 256 * 4 // 4
-    estimator, settings = Estimator(*build(deep, both(Normalized))), Settings(stage=stage, precision=precision)
+    estimator, settings = Estimator(*build(deep, both(optim.Muon))), Settings(stage=stage, precision=precision)
     wholes = 1 if stage == 2 else 2  # The gradients, and at stage 3 the weights.
-    for peak, held in results:
+    for peak, counted in results:
         assert wholes * share <= peak < (wholes + 1.25) * share
-        assert held == [estimator.estimate(settings, 4)["device"]["optimizer"]] * 4
+        assert counted == [estimator.estimate(settings, 4)["device"]["optimizer"]] * 4

@@ -24,9 +24,9 @@ from gan_zero.frameworks.merged_engine import MergedEngine
 from gan_zero.patching import patched
 from gan_zero.zero.full_weights import full_state_dict
 from gan_zero.zero.stage3.weights import shards_of
+from gan_zero.zero.state_dict.detached import detaching_lazily
 from gan_zero.zero.state_dict.load import open_checkpoint
 from gan_zero.zero.state_dict.modules import identity, state_dict_of
-from gan_zero.zero.state_dict.on_demand import detaching_lazily
 from gan_zero.zero.state_dict.save import Contents, save_checkpoint
 
 _SAVE, _LOAD = "accelerator.save_state()", "accelerator.load_state()"

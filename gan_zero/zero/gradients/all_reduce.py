@@ -6,7 +6,6 @@ That is stage 0, any stage on one rank, and at every stage the parameters that a
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,26 +16,28 @@ from gan_zero.comm.group import Group
 from gan_zero.torch_private import version_of
 from gan_zero.zero.gradients import fp32_sums
 from gan_zero.zero.gradients.clipping import Clipper
-from gan_zero.zero.gradients.placeholders import Consumed, Placeholder
+from gan_zero.zero.gradients.storage import ConsumedGradient, GradientStorage, is_consumed
 from gan_zero.zero.layout import HALF, Bucket, Slot, mask_of
 from gan_zero.zero.observer import Observer
 from gan_zero.zero.streams import record_use
+from gan_zero.zero.tensor import ShardedTensor, storage_of
 
 # The gradients that a step or a clip works on: for each parameter that has one, this rank's elements, if it has any.
 Pieces = dict[Slot, Tensor | None]
 
 
 class Gradients:
+    """Averages whole gradients over the ranks, by an all-reduce for each bucket."""
+
     _reduces_in_backward = False
 
     def __init__(self, slots: Sequence[Slot], whole_buckets: list[Bucket], group: Group, device: torch.device) -> None:
         self._slots, self.group, self.device, self.observer = slots, group, device, Observer()
         self._whole_buckets = whole_buckets
-        self.flag = False  # A player's. A sharded `collect` sends it along, and sets it if any rank's is set.
         whole = (slot for bucket in whole_buckets for slot in bucket.slots)
         self._summed = {slot: None for slot in whole if slot.player is not None and slot.param.dtype in HALF}
         self._has_fp16 = any(slot.player is not None and slot.param.dtype == torch.float16 for slot in slots)
-        self._consumed: dict[Slot, Consumed] = {}
+        self._consumed: dict[Slot, ShardedTensor] = {}
         self._averaged: dict[Slot, tuple[weakref.ref[Tensor], int]] = {}
 
     def backward(self, run: Callable[[], None], scale: float = 1.0, *, settle: bool = True) -> None:
@@ -59,11 +60,14 @@ class Gradients:
             raise
 
     def finish_bare(self, reached: int) -> None:
-        """Collective: a backward that we did not run has ended. It reached the parameters in this mask."""
+        """Finish a backward that we did not run, which has reached the parameters in this mask. Collective."""
         self.backward(lambda: None)
 
-    def collect(self, slots: Sequence[Slot], what: str) -> Pieces:
-        """Collective: finish averaging these gradients."""
+    def collect(self, slots: Sequence[Slot], what: str, options: Sequence[str] = ()) -> Pieces:
+        """Finish averaging these gradients, and return this rank's pieces. Collective.
+
+        If the gradients are sharded, the ranks also check that they have the same `options`.
+        """
         gradients = self._fresh(slots, what)
         if self.group.size > 1:
             self._average(slots, what)
@@ -72,18 +76,14 @@ class Gradients:
         return {slot: gradient for slot, gradient in gradients.items() if gradient is not None}
 
     def precise(self, pieces: Pieces) -> Pieces:
-        """With fp32 sums in place of half gradients. If they are changed and not consumed, call `edited`."""
+        """Return them with fp32 sums in place of half gradients. If you change those and don't step, call `edited`."""
         return pieces | {slot: fp32_sums.precise(g) for slot in self._summed if (g := pieces.get(slot)) is not None}
 
     def clipper(self, pieces: Pieces) -> Clipper:
-        return Clipper([slot.param for slot in pieces], pieces.values(), self.device, self._combine)
-
-    def _combine(self, values: Tensor, operation: Any) -> Tensor:
-        """Turn a statistic of this rank's pieces into one of the whole gradients."""
-        return values
+        return Clipper([slot.param for slot in pieces], pieces.values(), self.device)
 
     def edited(self, pieces: Pieces) -> None:
-        """All ranks changed these alike, so there is no need to average them again."""
+        """Take in edits that all ranks have made alike, so that these gradients are not averaged again."""
         for slot, piece in pieces.items():
             if (gradient := slot.param.grad) is None or piece is None:
                 continue
@@ -92,20 +92,29 @@ class Gradients:
             if slot in self._averaged:
                 self._averaged[slot] = weakref.ref(gradient), version_of(gradient)
 
-    def consume(self, slots: Iterable[Slot]) -> None:
+    def consume(self, slots: Iterable[Slot], measured: Sequence[Slot], norms: Tensor | None) -> None:
+        """Free these gradients after their step, and keep the `norms` of the `measured` ones for `p.grad.norm()`."""
+        places = {slot: place for place, slot in enumerate(measured)}
         for slot in slots:
-            slot.param.grad = self.consumed(slot)
+            slot.param.grad = gradient = self.consumed(slot)
+            storage = storage_of(gradient)
+            storage.norms, storage.place = norms if slot in places else None, places.get(slot, 0)
 
-    def consumed(self, slot: Slot, *, anew: bool = False) -> Consumed:
+    def consumed(self, slot: Slot, *, anew: bool = False) -> ShardedTensor:
+        """Return what a step leaves in `p.grad`. It is made once, or `anew` for a parameter that was converted."""
         if anew or slot not in self._consumed:
-            self._consumed[slot] = Consumed.of(slot, self)
+            self._consumed[slot] = ConsumedGradient(slot, self).tensor(slot)
         return self._consumed[slot]
+
+    def unconsumed(self, slots: Iterable[Slot]) -> list[Slot]:
+        return [slot for slot in slots if not is_consumed(slot.param.grad)]
 
     def set_to_zero(self, slot: Slot) -> None:
         slot.param.grad = torch.zeros_like(slot.param)
 
     def has_pending(self, slots: Iterable[Slot]) -> bool:
-        return any(slot.param.grad is not None and type(slot.param.grad) is not Consumed for slot in slots)
+        """Return whether any of these has a gradient that no step has used yet."""
+        return any(slot.param.grad is not None for slot in self.unconsumed(slots))
 
     def drop_accumulators(self) -> None:
         """Let go of any `AccumulateGrad` nodes that are kept between backwards."""
@@ -114,16 +123,16 @@ class Gradients:
         self.drop_accumulators()
 
     def take_over(self, earlier: "Gradients") -> None:
-        """Become the owner of the placeholders in `p.grad`."""
+        """Become the owner of the sharded gradients that are in `p.grad`."""
         earlier.unhook()
         for slot in self._slots:
-            if isinstance(gradient := slot.param.grad, Placeholder):
-                vars(gradient)["owner"] = weakref.ref(self)
+            if isinstance(storage := storage_of(slot.param.grad), GradientStorage):
+                storage.owner = weakref.ref(self)
 
     def close(self) -> None:
         self.unhook()
         for slot in self._slots:
-            if isinstance(slot.param.grad, Placeholder):
+            if isinstance(slot.param.grad, ShardedTensor):
                 slot.param.grad = None
         self._consumed.clear()
 
@@ -131,10 +140,11 @@ class Gradients:
         run()
 
     def _local(self, slot: Slot) -> Tensor | None:
-        return None if isinstance(gradient := slot.param.grad, Placeholder) else gradient
+        """Return this rank's own gradient, if it has one that has not been reduced."""
+        return None if is_consumed(gradient := slot.param.grad) else gradient
 
     def _locals(self) -> dict[Slot, Tensor]:
-        """The tensors that a backward may add to."""
+        """Return the tensors that a backward may add to."""
         found = ((slot, self._local(slot)) for slot in self._slots if slot.param.requires_grad)
         return {slot: gradient for slot, gradient in found if gradient is not None}
 
@@ -151,7 +161,7 @@ class Gradients:
 
     @torch.no_grad()
     def _unscale_locals(self, scale: float) -> None:
-        """An fp16 gradient is widened first, as in true units its small elements would underflow."""
+        """Divide by the loss scale. An fp16 gradient is widened first, or its small elements would underflow."""
         found = self._locals()
         totals = {slot: g.float() for slot, g in found.items() if slot in self._summed and g.dtype == torch.float16}
         unscale([gradient.detach() for gradient in (found | totals).values()], scale)
@@ -160,12 +170,14 @@ class Gradients:
             fp32_sums.assign(found[slot], total)
 
     def _settle(self) -> None:
+        """Make `p.grad` show the mean over the ranks, after a backward. Collective."""
         self._average([slot for bucket in self._whole_buckets for slot in bucket.slots], "ending a backward")
 
     def _fresh(self, slots: Sequence[Slot], what: str) -> Pieces:
+        """Return `p.grad` of each, or raise if a step has consumed one."""
         gradients: Pieces = {slot: slot.param.grad for slot in slots}
         for slot, gradient in gradients.items():
-            if type(gradient) is Consumed:
+            if is_consumed(gradient):
                 raise RuntimeError(
                     f"While {what}: the gradient of {slot.name} was consumed by the last step and has not been cleared "
                     "since, so it can't be added to or applied again. Call `optimizer.zero_grad()` between steps."
@@ -173,13 +185,13 @@ class Gradients:
         return gradients
 
     def _average(self, slots: Sequence[Slot], what: str) -> None:
-        """A parameter that any rank reached gets a gradient on all of them, as under DDP."""
+        """All-reduce those that any rank has changed. A parameter that one rank reached gets a gradient on all."""
         changed = mask_of(slot for slot in slots if self._is_unaveraged(slot))
         self._all_reduce(self.group.agree(what, changed))
 
     def _is_unaveraged(self, slot: Slot) -> bool:
         gradient = slot.param.grad
-        if gradient is None or type(gradient) is Consumed:
+        if gradient is None or is_consumed(gradient):
             return False
         reference, version = self._averaged.get(slot, (None, None))
         return reference is None or reference() is not gradient or version != version_of(gradient)
@@ -200,7 +212,7 @@ class Gradients:
 
     @torch.no_grad()
     def _pack(self, gradients: dict[Slot, Tensor], dtype: torch.dtype) -> Tensor:
-        """One buffer of them, divided by the number of ranks. If it is of their dtype, they move into it."""
+        """Copy them into one buffer, divided by the number of ranks. If it is of their dtype, they move into it."""
         flat = torch.empty(sum(slot.shape.numel() for slot in gradients), dtype=dtype, device=self.device)
         views = _views(flat, gradients)
         values = [fp32_sums.precise(each) if slot in self._summed else each for slot, each in gradients.items()]
@@ -222,14 +234,14 @@ class Gradients:
 
 def _dense_gradient(slot: Slot) -> Tensor:
     gradient = slot.param.grad
-    if gradient is None or type(gradient) is Consumed:
+    if gradient is None or is_consumed(gradient):
         gradient = slot.param.grad = torch.zeros_like(slot.param)
     require_dense(slot, gradient)
     return gradient
 
 
 def _views(flat: Tensor, gradients: dict[Slot, Tensor]) -> list[Tensor]:
-    """Fused optimizers need a gradient in its parameter's memory format, which autograd gave it."""
+    """Cut a buffer into a view for each gradient, in that one's memory format, which fused optimizers need."""
     spans = flat.split([slot.shape.numel() for slot in gradients])
     return [
         span.view(slot.shape)
@@ -249,6 +261,7 @@ def _stored(gradient: Tensor) -> Tensor:
 
 
 def unscale(gradients: list[Tensor], scale: float) -> None:
+    """Divide by the loss scale, in place."""
     if gradients := [_stored(gradient) for gradient in gradients]:
         torch_private.foreach_mul_(gradients, 1 / scale)
         # An overflow becomes NaN, which survives clipping by value where infinity would not.

@@ -19,8 +19,8 @@ from gan_zero.comm.group import Group
 from gan_zero.comm.repeated import Repeated
 from gan_zero.zero.gradients.all_reduce import Pieces
 from gan_zero.zero.gradients.bare_backward import hook_gradients
-from gan_zero.zero.gradients.placeholders import Consumed, Parts, Pending
 from gan_zero.zero.gradients.reduce_scatter import ShardedGradients
+from gan_zero.zero.gradients.storage import Parts, is_consumed, pending_storage
 from gan_zero.zero.layout import Bucket, Slot, mask_of
 from gan_zero.zero.settings import Settings
 
@@ -103,7 +103,7 @@ class OverlappedGradients(ShardedGradients):
 
     def arrive(self, bit: int) -> None:
         slot, index = self._places[bit]
-        if self._scale is None or type(slot.param.grad) is Consumed:
+        if self._scale is None or is_consumed(slot.param.grad):
             return
         self._unreduced |= bit
         self.stream.note_writer()
@@ -121,7 +121,7 @@ class OverlappedGradients(ShardedGradients):
                     self._negotiate(1 << index, running=True)
 
     def _is_expected(self, slot: Slot, index: int) -> bool:
-        if not slot.param.requires_grad or type(slot.param.grad) is Consumed:
+        if not slot.param.requires_grad or is_consumed(slot.param.grad):
             return False
         if index in self._refilled:  # It is filled by nested backwards, which can't be asked ahead.
             return True
@@ -164,7 +164,7 @@ class OverlappedGradients(ShardedGradients):
             if slot.bit & self._unreduced:
                 parts[slot] = self._parts(slot)
                 self._given |= slot.bit
-            elif self._local(slot) is None and type(slot.param.grad) is Pending:
+            elif self._local(slot) is None and pending_storage(slot):
                 parts[slot] = self._parts(slot)  # It has a gradient either way, so it needs no second sum.
             else:
                 parts[slot] = self._unclaimed.setdefault(slot, Parts())
@@ -182,10 +182,10 @@ class OverlappedGradients(ShardedGradients):
                 parts.reduced = found.reduced if parts.reduced is None else parts.reduced.add_(found.reduced)
         self._given = 0
 
-    def _collect(self, slots: Sequence[Slot], what: str) -> Pieces:
+    def _collect(self, slots: Sequence[Slot], what: str, options: Sequence[str]) -> Pieces:
         if self._scale is not None:  # A hook reads gradients during backward.
             self._claim(self.group.agree(what, self._given))
-        return super()._collect(slots, what)
+        return super()._collect(slots, what, options)
 
     def _stand_in(self, union: int) -> None:
         """Send zeros to reductions of the other ranks'."""

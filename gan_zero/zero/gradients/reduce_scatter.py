@@ -14,18 +14,21 @@ from gan_zero.comm.group import Group
 from gan_zero.zero.gradients import fp32_sums
 from gan_zero.zero.gradients.all_reduce import Gradients, Pieces, require_dense, unscale
 from gan_zero.zero.gradients.bare_backward import BareBackwards, has_users_hook
-from gan_zero.zero.gradients.placeholders import Consumed, Parts, Pending, Placeholder
+from gan_zero.zero.gradients.clipping import Clipper
+from gan_zero.zero.gradients.storage import Parts, PendingGradient, is_consumed, pending_storage
 from gan_zero.zero.layout import HALF, Bucket, Slot, mask_of, widened
 from gan_zero.zero.offload import copy_stream, spans_of
 from gan_zero.zero.pinned import HostRows, aligned
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.streams import BackwardStream, record_use
+from gan_zero.zero.tensor import ShardedTensor
+from gan_zero.zero.weights.drift import SAME_OPTIONS
 
 _BUCKETS_IN_FLIGHT = 2
 
 
 class ShardedGradients(Gradients):
-    """A real tensor in `p.grad` is this rank's contribution to the mean, whoever put it there."""
+    """Reduce-scatters gradients. A plain tensor in `p.grad` is this rank's share of the mean, whoever put it there."""
 
     def __init__(
         self,
@@ -48,25 +51,24 @@ class ShardedGradients(Gradients):
         self._in_flight: collections.deque[Callable[[], None]] = collections.deque()
         self._norms: dict[tuple[Slot, float], Tensor] = {}
 
-    def collect(self, slots: Sequence[Slot], what: str) -> Pieces:
+    def collect(self, slots: Sequence[Slot], what: str, options: Sequence[str] = ()) -> Pieces:
         with self.stream.entered():
-            pieces = self._collect(slots, what)
+            pieces = self._collect(slots, what, options)
         record_use(pieces.values(), self.device)
         return pieces
 
-    def _collect(self, slots: Sequence[Slot], what: str) -> Pieces:
+    def _collect(self, slots: Sequence[Slot], what: str, options: Sequence[str]) -> Pieces:
         self._norms.clear()
         gradients = self._fresh(slots, what)
         present = mask_of(slot for slot, gradient in gradients.items() if gradient is not None)
         unreduced = mask_of(slot for slot in slots if self._local(slot) is not None)
-        apart = 0
+        apart = 0  # The mask of those that have yet to be averaged over the replicas.
         if self.group.replicas.size > 1:
-            pending = ((slot, slot.param.grad) for slot in slots)
-            apart = unreduced | mask_of(slot for slot, g in pending if type(g) is Pending and g.parts.replicas_differ)
+            pending = ((slot, pending_storage(slot)) for slot in slots)
+            apart = unreduced | mask_of(slot for slot, each in pending if each and each.parts.replicas_differ)
         width = len(self._slots)
         message = present | unreduced << width | apart << 2 * width
-        union, flag = divmod(self.group.agree(what, message << 1 | self.flag), 2)
-        self.flag = bool(flag)
+        union = self.group.agree_and_compare(what, message, f"options while {what}", options, SAME_OPTIONS)
         del gradients  # So that each bucket's local gradients are freed as it leaves.
         for bucket in self._buckets:
             if bucket.mask & union >> width:
@@ -79,13 +81,19 @@ class ShardedGradients(Gradients):
         self.wait_for_copies()
         return {slot: self._piece(slot) for slot in slots if slot.bit & union}
 
-    def _combine(self, values: Tensor, operation: Any) -> Tensor:
-        """Over all ranks: each node might add in another order, and the replicas must get the same bits."""
+    def clipper(self, pieces: Pieces) -> Clipper:
+        return Clipper([slot.param for slot in pieces], pieces.values(), self.device, self._combine)
+
+    def _combine(self, values: Tensor, operation: Any, extra: Tensor | None) -> Tensor:
+        """All-reduce a statistic of the pieces, and `extra` behind it.
+
+        It spans all ranks: each node might add in another order, and the replicas must get the same bits.
+        """
         if operation is collectives.SUM and self.group.replicas.rank:
             values = torch.zeros_like(values)
         if values.device != self.device:
             values = (values.pin_memory() if self._pins else values).to(self.device, non_blocking=True)
-        return collectives.all_reduce(self.group, values, operation)
+        return collectives.all_reduce(self.group, values if extra is None else torch.cat([values, extra]), operation)
 
     def take_over(self, earlier: Gradients) -> None:
         super().take_over(earlier)
@@ -98,18 +106,21 @@ class ShardedGradients(Gradients):
 
     def set_to_zero(self, slot: Slot) -> None:
         if slot.sliced:
-            slot.param.grad = Pending.of(slot, self, None)
+            slot.param.grad = PendingGradient(slot, self, None).tensor(slot)
         else:
             super().set_to_zero(slot)
 
-    # What placeholders ask for.
+    # What a `PendingGradient` asks for.
+
+    def reduce(self, slot: Slot, what: str) -> Tensor:
+        """Return this rank's elements of the mean gradient. Collective; it reduces all of the player's gradients."""
+        BareBackwards.refuse_reading(slot)
+        piece = self.collect(self._pending_beside(slot), what)[slot]
+        return torch.empty(0, device=self.device) if piece is None else piece
 
     def make_whole(self, slot: Slot) -> Tensor:
-        """Collective: put the true gradient in `p.grad`, where it then counts as a contribution that all ranks make."""
-        BareBackwards.refuse_reading(slot)
-        pieces = self.collect(self._pending_beside(slot), f"reading the gradient of {slot.name}")
-        piece = pieces[slot] if slot.size else torch.empty(0, device=self.device)
-        assert piece is not None
+        """Put the whole gradient in `p.grad`, where it counts as a contribution that all ranks make. Collective."""
+        piece = self.reduce(slot, f"reading the gradient of {slot.name}")
         is_fp16 = slot.param.dtype == torch.float16  # It keeps its sum, or reading it would lose its small elements.
         with torch.inference_mode(False):
             piece = piece.to(torch.float32 if is_fp16 else slot.param.dtype)
@@ -121,7 +132,7 @@ class ShardedGradients(Gradients):
         return whole
 
     def norm_of(self, slot: Slot, order: float) -> Tensor:
-        """Collective. Callers go through a player's parameters one by one, so the first call answers for all."""
+        """Return a gradient's norm. Collective; the first call measures all of the player's, as the rest follow."""
         BareBackwards.refuse_reading(slot)
         with self.stream.entered():
             if (slot, order) not in self._norms:
@@ -129,7 +140,7 @@ class ShardedGradients(Gradients):
                 norms = self.clipper(pieces).each_norm(order)
                 self._norms = {(other, order): norm for other, norm in zip(pieces, norms.unbind(), strict=True)}
         record_use([self._norms[slot, order]], self.device)
-        return self._norms[slot, order].to(slot.param.dtype, copy=True)
+        return self._norms[slot, order]
 
     def forget_norms(self) -> None:
         self._norms.clear()
@@ -139,7 +150,7 @@ class ShardedGradients(Gradients):
             self._copies.wait()
 
     def _pending_beside(self, slot: Slot) -> list[Slot]:
-        return [other for other in self._sharded if other.player == slot.player and type(other.param.grad) is Pending]
+        return [other for other in self._sharded if other.player == slot.player and pending_storage(other)]
 
     # Backward.
 
@@ -151,11 +162,11 @@ class ShardedGradients(Gradients):
         self.stream.begin()
         for slot in self._halves:
             if slot.param.requires_grad and not has_users_hook(slot) and self._local(slot) is not None:
-                self._widen(slot)  # A placeholder adds in fp32, and autograd would not.
-        # Such a hook must find what it does under DDP: the mean so far, plus this rank's new gradient.
+                self._widen(slot)  # A `PendingGradient` adds in fp32, and autograd would not.
+        # A hook of the user's must find what it does under DDP: the mean so far, plus this rank's new gradient.
         for slot in self._sharded:
-            if type(gradient := slot.param.grad) is Pending and slot.param.requires_grad and has_users_hook(slot):
-                slot.param.grad = gradient.values_or_raise()
+            if (storage := pending_storage(slot)) and slot.param.requires_grad and has_users_hook(slot):
+                storage.whole = self.make_whole(slot)
         super().backward(run, scale, settle=settle)
 
     def _unscale_locals(self, scale: float) -> None:
@@ -181,19 +192,21 @@ class ShardedGradients(Gradients):
         self._all_reduce(reached)
 
     def _local(self, slot: Slot) -> Tensor | None:
-        gradient = slot.param.grad
-        if type(gradient) is Pending:
-            if gradient.slot() is slot and gradient.parts.whole is None:
-                return gradient.parts.local
-            gradient = slot.param.grad = gradient.values_or_raise()  # The user assigned it.
-        return None if isinstance(gradient, Placeholder) else gradient
+        if (storage := pending_storage(slot)) is not None:
+            return storage.parts.local
+        if is_consumed(gradient := slot.param.grad):
+            return None
+        if isinstance(gradient, ShardedTensor):  # The user has assigned it.
+            gradient = slot.param.grad = gradient.full_tensor()
+        return gradient
 
     def _parts(self, slot: Slot) -> Parts:
-        gradient = slot.param.grad
-        if type(gradient) is not Pending:
-            local = None if gradient is None or type(gradient) is Consumed else fp32_sums.precise(gradient).detach()
-            gradient = slot.param.grad = Pending.of(slot, self, local)
-        return gradient.parts
+        """Return the parts of a gradient, after hiding any plain one behind a `ShardedTensor`."""
+        if (storage := pending_storage(slot)) is None:
+            local = self._local(slot)
+            storage = PendingGradient(slot, self, None if local is None else fp32_sums.precise(local).detach())
+            slot.param.grad = storage.tensor(slot)
+        return storage.parts
 
     def _piece(self, slot: Slot) -> Tensor | None:
         parts = self._parts(slot)
@@ -251,8 +264,8 @@ class ShardedGradients(Gradients):
 
         They are added on the device, so that the host need not wait for any micro-batch.
         """
-        gradients = ((slot, slot.param.grad) for slot in bucket.slots)
-        held = {slot: g.parts for slot, g in gradients if type(g) is Pending and g.slot() is slot} | parts
+        storages = ((slot, pending_storage(slot)) for slot in bucket.slots)
+        held = {slot: storage.parts for slot, storage in storages if storage} | parts
         earlier = {slot: part.reduced for slot, part in held.items() if part.reduced is not None}
         for slot, piece in zip(earlier, self._on_device(list(earlier.values())), strict=True):
             (Tensor.add_ if slot in parts else Tensor.copy_)(_piece_in(row, slot), piece)
@@ -304,12 +317,12 @@ def _piece_in(row: Tensor, slot: Slot) -> Tensor:
 
 
 def _row_elements(bucket: Bucket) -> int:
-    """The length of this rank's row, up to the last element that it owns."""
+    """Return the length of this rank's row, up to the last element that it owns."""
     return max((slot.row_offset + slot.size for slot in bucket.slots if slot.size), default=0)
 
 
 def _largest_player_bytes(buckets: list[Bucket]) -> int:
-    """What this rank's rows of one player take on the host, at most."""
+    """Return the most host memory that this rank's rows of any one player take."""
     sizes: collections.Counter[str | None] = collections.Counter()
     for bucket in buckets:
         if any(slot.param.requires_grad for slot in bucket.slots):
@@ -318,7 +331,7 @@ def _largest_player_bytes(buckets: list[Bucket]) -> int:
 
 
 def _pack(bucket: Bucket, gradients: list[Tensor | None], ranks: int, device: torch.device) -> Tensor:
-    """One row for each rank, laid out like its partition of the bucket. Missing gradients count as zeros."""
+    """Make one row for each rank, laid out like its partition of the bucket. Missing gradients count as zeros."""
     flat = [None if gradient is None else gradient.reshape(-1) for gradient in gradients]
     dtype = bucket.slots[0].param.dtype
     if any(gradient is not None and gradient.dtype != dtype for gradient in flat):  # Some are fp32 sums.
@@ -337,7 +350,7 @@ def _pack(bucket: Bucket, gradients: list[Tensor | None], ranks: int, device: to
 
 
 def _pack_partitions(bucket: Bucket, gradients: list[Tensor | None], ranks: int, like: Tensor) -> Tensor:
-    """Stage 3. Torch cuts each tensor into equal chunks, so one whose partitions are longer is padded first."""
+    """Do `_pack` for stage 3. Torch cuts each tensor into equal chunks, so one with longer partitions is padded."""
     shares = [len(slot.managed.ds_tensor) for slot in bucket.slots]
     lengths = {
         place: share * ranks

@@ -1,4 +1,4 @@
-"""An optimizer that needs all its tensors at once: every rank holds its whole state, and makes the whole update."""
+"""An optimizer that can't run on `ShardedTensor`s: every rank holds its whole state, and makes the whole update."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,44 +8,59 @@ from torch import Tensor, nn
 
 from gan_zero.zero.gradients.all_reduce import Pieces
 from gan_zero.zero.layout import HALF, Slot, mask_of
-from gan_zero.zero.optim.presenter import Presenter
+from gan_zero.zero.optim.base import Swap
 from gan_zero.zero.stage3.parameter import raw_data, set_data, shard_of
 
 
-class OnWholes(Presenter):
-    def slices_state(self, slot: Slot) -> bool:
-        return False
+class OnWholes(Swap):
+    """The parameters stay in their groups, and hold the whole masters and gradients."""
 
-    def _helps_methods(self) -> bool:
-        """Its state is in the dtype and on the device of the masters. If the parameters are too, they serve."""
-        return not self.is_closed and any(map(self._has_other_master, self.slots))
+    def layout_of(self, slot: Slot, key: str, value: Tensor) -> Slot | None:
+        return None
 
-    def _has_other_master(self, slot: Slot) -> bool:
-        return slot.param.dtype in HALF or self.settings.offload_optimizer
+    @property
+    def is_needed_for_methods(self) -> bool:
+        """Whether the parameters differ from the state in dtype or device. If not, methods use them as they are."""
+        return not self.shards.is_closed and any(map(self._has_other_master, self.shards.slots))
 
-    def _show(self, pieces: Pieces | None) -> None:
+    def swap_in(self, pieces: Pieces | None) -> None:
+        shards = self.shards
         self._stepped = set(pieces or ())
-        self._in_place = {slot for slot in self.slots if self.settings.stage < 3 and not self._has_other_master(slot)}
-        self._pieces = self._collect() if pieces is None else pieces
-        self.weights.before_update(self.slots)
+        self._in_place = {
+            slot for slot in shards.slots if shards.settings.stage < 3 and not self._has_other_master(slot)
+        }
+        self._pieces = shards.collect_gradients() if pieces is None else pieces
+        shards.weights.before_update(shards.slots)
         with contextlib.ExitStack() as stack:
-            for slot in self.slots:
+            for slot in shards.slots:
                 values = None if slot in self._in_place else self._whole(slot, slot.master)
                 gradient = self._whole(slot, self._pieces[slot]) if slot in self._pieces else None
-                stack.enter_context(holding(slot.param, values, gradient))
+                stack.enter_context(_holding(slot.param, values, gradient))
             self._stack = stack.pop_all()
 
-    def _whole(self, slot: Slot, piece: Tensor | None) -> Tensor:
-        empty = self.empty_master(slot)
-        piece = empty if piece is None else piece.to(empty)
-        return self.gather(slot, piece) if slot.sliced else piece
-
-    def _hide(self) -> list[Slot]:
-        written = [slot for slot in self.slots if self._take_back(slot) or slot in self._stepped]
+    def swap_out(self) -> list[Slot]:
+        written = [slot for slot in self.shards.slots if self._take_back(slot) or slot in self._stepped]
         self._stack.close()
         self._pieces = {}
-        self.gradients.drop_accumulators()  # Torch makes new ones for a parameter whose dtype has changed.
+        self.shards.gradients.drop_accumulators()  # Torch makes new ones for a parameter whose dtype has changed.
         return written
+
+    def publish(self, written: list[Slot]) -> None:
+        shards = self.shards
+        mask = shards.group.agree(f'updating the weights of "{shards.player}"', mask_of(written))
+        written = [slot for slot in shards.slots if slot.bit & mask]
+        shards.weights.before_update([slot for slot in written if slot in self._in_place])  # For `p.data = new`.
+        super().publish(written)
+
+    def _has_other_master(self, slot: Slot) -> bool:
+        return slot.param.dtype in HALF or self.shards.settings.offload_optimizer
+
+    def _whole(self, slot: Slot, piece: Tensor | None) -> Tensor:
+        empty = self.shards.empty_master(slot)
+        piece = empty if piece is None else piece.to(empty)
+        if slot.sliced and self.shards.group.shards.size == 1:
+            piece = piece.clone()  # `_take_back` compares the optimizer's result with the master.
+        return self.shards.all_gather(slot, piece) if slot.sliced else piece
 
     def _take_back(self, slot: Slot) -> bool:
         """Keep this rank's part of what the optimizer made. Returns whether that may differ from before."""
@@ -61,16 +76,9 @@ class OnWholes(Presenter):
         master.copy_(slot.own(values))
         return differs
 
-    def _publish(self, slots: list[Slot]) -> None:
-        mask = self.group.agree(f'updating the weights of "{self.player}"', mask_of(slots))
-        slots = [slot for slot in self.slots if slot.bit & mask]
-        with torch.no_grad():
-            self.weights.before_update([slot for slot in slots if slot in self._in_place])
-        super()._publish(slots)
-
 
 @contextlib.contextmanager
-def holding(param: Tensor, values: Tensor | None, gradient: Tensor | None) -> Iterator[None]:
+def _holding(param: Tensor, values: Tensor | None, gradient: Tensor | None) -> Iterator[None]:
     """Make this a plain parameter with that gradient and, if there are any, those values."""
     cls, data, before = type(param), raw_data(param), param.grad
     param.grad = None

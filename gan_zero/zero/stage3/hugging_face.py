@@ -15,7 +15,7 @@ from typing import Any
 from torch import nn
 
 from gan_zero.patching import patched, patched_items
-from gan_zero.zero.state_dict.on_demand import detaching_lazily
+from gan_zero.zero.state_dict.detached import detaching_lazily
 
 _LIBRARIES = ("accelerate.", "diffusers.", "peft.", "transformers.")
 

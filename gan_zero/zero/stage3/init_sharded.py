@@ -23,7 +23,7 @@ from gan_zero.zero.stage3.hugging_face import loading_one_by_one
 from gan_zero.zero.stage3.mapped_files import releasing_mapped_files
 from gan_zero.zero.stage3.parameter import ShardedParameter, shard_of
 from gan_zero.zero.stage3.weights import is_shardable, shards_of
-from gan_zero.zero.state_dict.on_demand import Detached
+from gan_zero.zero.state_dict.detached import plain_values
 
 
 @contextlib.contextmanager
@@ -42,7 +42,7 @@ def sharding_new_parameters(
 
     def new_parameter(cls: type[nn.Parameter], data: Any = None, requires_grad: bool = True) -> nn.Parameter:
         """Build a parameter, also from a sharded one, as weight norm does. Torch would refuse to wrap a subclass."""
-        data = data.values_or_raise() if isinstance(data, Detached) else data
+        data = plain_values(data)
         return construct(cls, data.detach() if isinstance(data, ShardedParameter) else data, requires_grad)
 
     def on_registration(module: nn.Module, name: str, param: nn.Parameter | None) -> None:

@@ -15,8 +15,9 @@ from gan_zero.checkpoint import CheckpointError
 from gan_zero.checkpoint.adapter import Adapter, choose_adapter, write_adapter
 from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.full_weights import copy_to_host
-from gan_zero.zero.registry import group_of
-from gan_zero.zero.state_dict.on_demand import OnDemand, detaching_lazily
+from gan_zero.zero.registry import finish_checks, group_of
+from gan_zero.zero.state_dict.detached import detaching_lazily
+from gan_zero.zero.state_dict.on_demand import OnDemand
 
 
 @uncompiled
@@ -25,6 +26,7 @@ def export_adapter(network: nn.Module, folder: str | os.PathLike[str], *, adapte
 
     No other weight is gathered. `gan-zero export --adapter` writes the same from a checkpoint.
     """
+    finish_checks(network)
     group = group_of(network)
     with group.together("gan_zero.export_adapter(network, folder)", error_type=CheckpointError):
         found = choose_adapter(find_adapters(network), adapter, None, "The network")

@@ -15,12 +15,12 @@ from gan_zero.checkpoint.shards import blocks
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether its elements lie in memory in the ordinary way."""
+    """Return whether its elements lie in memory in the ordinary way."""
     return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
 
 
 def digest(tensor: Tensor) -> str:
-    """Of a tensor's shape, dtype and bits."""
+    """Return a hash of a tensor's shape, dtype and bits."""
     if not is_dense(tensor):
         return repr(tensor)
     total = xxhash.xxh3_128(f"{tuple(tensor.shape)} {tensor.dtype}".encode())
@@ -32,7 +32,7 @@ def digest(tensor: Tensor) -> str:
 
 
 def fingerprint(value: Any, describe: Callable[[Tensor], Hashable] = digest) -> str:
-    """Of all that pickling would save. What can't be pickled equals nothing, not even itself."""
+    """Return a hash of all that pickling would save. What can't be pickled equals nothing, not even itself."""
     pickler = _Pickler(buffer := io.BytesIO(), describe)
     pickler.fast = True  # Or the bytes would tell which equal strings are one object.
     try:
@@ -43,7 +43,7 @@ def fingerprint(value: Any, describe: Callable[[Tensor], Hashable] = digest) -> 
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    """All that pickling would meet. If it can't be pickled, whoever tries in earnest reports that."""
+    """Return the tensors that pickling would meet, or none if it would fail. The real pickling reports that."""
     found: list[Tensor] = []
     try:
         _Pickler(io.BytesIO(), found.append).dump(value)

@@ -12,13 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gan_zero import torch_private
-from gan_zero.checkpoint import CheckpointError
 from gan_zero.zero.layout import Slot
 from gan_zero.zero.stage3.parameter import shard_of
 from gan_zero.zero.state import ShardedState
 from gan_zero.zero.state_dict.contents import digest, is_dense
-from gan_zero.zero.state_dict.lazy import Lazy
+from gan_zero.zero.state_dict.stored import Stored
 
 _ELEMENTS_AT_ONCE = 2**20
 _MULTIPLIER, _MODULUS = 0x2545F4914F6CDD1D, 2**64
@@ -26,33 +24,8 @@ _MULTIPLIER, _MODULUS = 0x2545F4914F6CDD1D, 2**64
 _at_start: weakref.WeakKeyDictionary[ShardedState, dict[int, str]] = weakref.WeakKeyDictionary()  # By `Slot.bit`.
 
 
-class LeftOut(Lazy):
-    """In a loaded state dict, a weight that was not saved. Copying it into a parameter leaves that as it is."""
-
-    key: str
-    checksum: int
-
-    @classmethod
-    def of(cls, key: str, saved: Mapping[str, Any]) -> "LeftOut":
-        entry: Any = torch_private.make_wrapper_subclass(cls, saved["shape"], dtype=saved["dtype"], device="cpu")
-        entry.key, entry.checksum = key, saved["checksum"]
-        return entry
-
-    def values_or_raise(self) -> Tensor:
-        raise CheckpointError(
-            f"The loading code reads {self.key}, which is frozen and was left out of the checkpoint. Have it pass over "
-            "that entry."
-        )
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"Frozen weight of shape {tuple(self.shape)}, left out of the checkpoint"
-
-
 def note_start(state: ShardedState) -> None:
-    """An optimizer that has no trainable parameter at all is only waiting for its turn."""
+    """Note the weights that are frozen at the start. An optimizer with no trainable one only waits for its turn."""
     slots = [slot for slot in state.slots.values() if _is_ordinary(slot.param)] if state.players else []
     training = {slot.player for slot in slots if slot.param.requires_grad} | {None}
     _at_start[state] = {
@@ -61,12 +34,12 @@ def note_start(state: ShardedState) -> None:
 
 
 def forget(state: ShardedState, slot: Slot) -> None:
-    """Its values came from a checkpoint, and not from the program."""
+    """Stop counting a weight as frozen, because its values came from a checkpoint and not from the program."""
     _at_start.get(state, {}).pop(slot.bit, None)
 
 
 def find(state: ShardedState, private: Container[Slot]) -> dict[Slot, dict[str, Any]]:
-    """Collective: the frozen weights, each with what the checkpoint says in its place."""
+    """Return the frozen weights, each with what the checkpoint says in its place. Collective."""
     at_start = _at_start.get(state, {})
 
     def is_frozen(slot: Slot) -> bool:
@@ -81,8 +54,8 @@ def find(state: ShardedState, private: Container[Slot]) -> dict[Slot, dict[str, 
     }
 
 
-def differing(state: ShardedState | None, expected: Mapping[Tensor, LeftOut]) -> list[str]:
-    """Collective: the keys of the weights that were left out, and that the model has other values for."""
+def differing(state: ShardedState | None, expected: Mapping[Tensor, Stored]) -> list[str]:
+    """Return the keys of the weights that were left out, and that the model has other values for. Collective."""
     if not expected:
         return []
     if state is not None and all(param in state.slots for param in expected):
@@ -93,7 +66,7 @@ def differing(state: ShardedState | None, expected: Mapping[Tensor, LeftOut]) ->
 
 
 def _is_ordinary(param: Tensor) -> bool:
-    """Not sparse, say, or of a library's class for quantized weights."""
+    """Return whether it is a dense parameter of floats, and not of a library's class for quantized weights, say."""
     return (
         (type(param) is nn.Parameter or shard_of(param) is not None) and param.is_floating_point() and is_dense(param)
     )
@@ -104,14 +77,14 @@ def _is_idle(slot: Slot) -> bool:
 
 
 def _checksums(state: ShardedState, slots: Iterable[Slot]) -> list[int]:
-    """Collective: of the whole weights, from the slices of the first replica."""
+    """Return the checksums of the whole weights, from the slices of the first replica. Collective."""
     own = [_checksum(state.weights.read(slot), slot.start) for slot in slots]
     parts = state.group.collect("summing the frozen weights", own)[: state.group.shards.size]
     return [sum(column) % _MODULUS for column in zip(*parts, strict=True)]
 
 
 def _checksum(elements: Tensor, start: int) -> int:
-    """A sum with a factor for each position, so that the slices of any layout add up to the same.
+    """Sum with a factor for each position, so that the slices of any layout add up to the same.
 
     It is of the values rounded to bfloat16, so that a run may resume in that precision.
     """

@@ -1,15 +1,10 @@
-"""What a checkpoint's dict holds in place of what is costly to get, because it is on disk or sharded."""
+"""`LazyDict`: an optimizer's state dict in a checkpoint, which is gathered only if a hook uses it."""
 
 import collections
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from gan_zero import torch_private
-from gan_zero.zero.gradients.placeholders import Placeholder
-from gan_zero.zero.stage3.parameter import CONVERSIONS, WITHOUT_VALUES
 from gan_zero.zero.state_dict.contents import fingerprint
 
 _USES_OF_A_DICT = (
@@ -17,32 +12,6 @@ _USES_OF_A_DICT = (
     "__repr__", "__reversed__", "__ror__", "__setitem__", "clear", "copy", "get", "items", "keys", "pop", "popitem",
     "setdefault", "update", "values",
 )  # fmt: skip
-
-
-class Lazy(Placeholder):
-    """The user's code may treat it as any tensor. Only an operation that needs the values gets them."""
-
-    loaded: Tensor | None = None  # Once set, this tensor is all there is.
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if args and isinstance(first := args[0], Lazy) and first.loaded is None:
-            with torch_private.without_subclasses():
-                if func in WITHOUT_VALUES and func not in (Tensor.requires_grad_, Tensor.new_tensor):
-                    return func(*args, **kwargs)
-                if func in CONVERSIONS and "memory_format" not in kwargs:
-                    sample = torch.empty(0, dtype=first.dtype, device=first.device)
-                    if func(sample, *args[1:], **kwargs) is sample:
-                        return first
-        return cls.on_values(func, args, kwargs)
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return cls.on_values(func, args, kwargs)
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.values_or_raise())
 
 
 class LazyDict(dict[Any, Any]):
@@ -60,6 +29,7 @@ class LazyDict(dict[Any, Any]):
 
     @property
     def is_edited(self) -> bool:
+        """Whether it has been filled, and changed since."""
         return self._get is None and fingerprint(self) != self._fingerprint
 
     def fill(self) -> None:
@@ -69,7 +39,7 @@ class LazyDict(dict[Any, Any]):
             self._fingerprint = fingerprint(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A copy is an `OrderedDict`, the one mapping that `torch.load(weights_only=True)` builds by a call."""
+        """Pickle as an `OrderedDict`, the one mapping that `torch.load(weights_only=True)` builds by a call."""
         return collections.OrderedDict, (), None, None, iter(self.items())
 
 

@@ -20,7 +20,6 @@ from gan_zero.checkpoint import CheckpointError
 from gan_zero.checkpoint.plain import listed
 from gan_zero.comm.group import Group
 from gan_zero.patching import patched
-from gan_zero.zero.gradients.placeholders import Placeholder
 from gan_zero.zero.layout import Slot
 from gan_zero.zero.stage3.coordinator import holder_of
 from gan_zero.zero.stage3.parameter import WITHOUT_VALUES, shard_of
@@ -28,9 +27,9 @@ from gan_zero.zero.stage3.weights import shards_of
 from gan_zero.zero.state import ShardedState
 from gan_zero.zero.state_dict import frozen
 from gan_zero.zero.state_dict.contents import fingerprint, is_dense
-from gan_zero.zero.state_dict.lazy import Lazy
+from gan_zero.zero.state_dict.detached import detaching_lazily, is_lazy, plain_values, weight_behind
 from gan_zero.zero.state_dict.modules import identity
-from gan_zero.zero.state_dict.on_demand import OnDemand, detaching_lazily, weight_behind
+from gan_zero.zero.state_dict.on_demand import OnDemand
 from gan_zero.zero.state_dict.stored import Stored, origin_of, source_of
 from gan_zero.zero.weights.replicated import fill
 
@@ -46,7 +45,7 @@ class _Copies(TorchFunctionMode):
         self.waiting: dict[int | None, dict[Tensor, Stored]] = {}  # By the target's storage.
         self.latest: dict[Tensor, Tensor] = {}  # What was last copied into each tensor of the model.
         self.into_shards: dict[str, str] = {}
-        self.left_out: dict[Tensor, frozen.LeftOut] = {}
+        self.left_out: dict[Tensor, Stored] = {}
         self._targets = {tensor for tensor in _tensors_of(model).values() if identity(tensor) is not None}
         self._by_identity = {identity(tensor): tensor for tensor in self._targets}
         self._holders = {holder_of(shard) for shard in shards_of(model.parameters())}
@@ -54,7 +53,8 @@ class _Copies(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         is_copy = func is Tensor.copy_ and len(args) > 1
-        if is_copy and isinstance(args[1], frozen.LeftOut) and (kept := self._of_model(args[0])) is not None:
+        is_left_out = is_copy and isinstance(args[1], Stored) and args[1].checksum is not None
+        if is_left_out and (kept := self._of_model(args[0])) is not None:
             self.left_out[kept] = args[1]
             return args[0]
         target = self._target_of(*args[:2]) if is_copy else None
@@ -66,9 +66,9 @@ class _Copies(TorchFunctionMode):
                 self.make(_SHARDED)  # Gathers don't name the parameters that they read.
                 if identity(each) is not None:
                     self.make(_storage(weight_behind(each)))
-        if func == _SET_DATA and isinstance(args[1], Lazy):
+        if func == _SET_DATA and is_lazy(args[1]):
             self.note(*args)
-            args = args[0], args[1].values_or_raise()
+            args = args[0], plain_values(args[1])
         if target is None:
             return func(*args, **kwargs)
         self.note(target, args[1])
@@ -78,22 +78,25 @@ class _Copies(TorchFunctionMode):
         return args[0]
 
     def postpone(self, target: Tensor, stored: Stored) -> None:
+        """Put off a copy."""
         self.note(target, stored)
         copies = self.waiting.setdefault(_storage(target), {})
         copies.pop(target, None)
         copies[target] = stored
 
     def note(self, target: Tensor, source: Tensor) -> None:
+        """Record where a tensor of the model now has its values from."""
         self.latest[target] = source.unread() if isinstance(source, Stored) and not source.is_edited else source
         if (shard := shard_of(target)) is not None:
             self.into_shards[f"{shard.name} ({shard.index})"] = origin_of(source)
 
     def make(self, storage: int | None) -> None:
+        """Make the copies that wait for the tensors in this storage."""
         for target, stored in self.waiting.pop(storage, {}).items():
             write(target, stored)
 
     def _target_of(self, target: Tensor, source: Any) -> Tensor | None:
-        """The model's tensor, if this copy replaces all of its elements outside autograd, maybe through an alias."""
+        """Return the model's tensor, if this copy replaces all its elements outside autograd, even by an alias."""
         is_plain = type(source) in (Tensor, nn.Parameter) and is_dense(source)
         if not (is_plain or isinstance(source, Stored)) or identity(target) is None:
             return None
@@ -123,7 +126,7 @@ class Loading:
         self._waiting: dict[str, Stored] = {}
         self._latest: dict[str, Tensor] = {}
         self._per_rank: dict[str, Stored] = {}
-        self._left_out: dict[str, frozen.LeftOut] = {}
+        self._left_out: dict[str, Stored] = {}
         self._without_master: dict[Slot, Tensor] = {}
 
     def expect(self, saved: Mapping[str, Any]) -> None:
@@ -132,7 +135,7 @@ class Loading:
 
     @contextlib.contextmanager
     def watching(self, what: str) -> Iterator[None]:
-        """Collective: a block for the user's code. If it raises, the copies that still wait are not made."""
+        """Run the user's loading code in a block. Collective. If it raises, the copies that wait are not made."""
         copies, tensors = _Copies(self._model), _tensors_of(self._model)
         with self._group.together(what, error_type=CheckpointError):
             for name, stored in self._waiting.items():
@@ -144,7 +147,7 @@ class Loading:
             self._settle(copies)
 
     def finish(self, state: ShardedState | None) -> None:
-        """Collective: make the copies that still wait, each rank reading the elements that it holds."""
+        """Make the copies that still wait, each rank reading the elements that it holds. Collective."""
         tensors = _tensors_of(self._model)
         self._check_left_out(state, tensors)
         if state is None:
@@ -172,7 +175,7 @@ class Loading:
 
     @torch.no_grad()
     def fill_new_masters(self) -> None:
-        """For parameters that have joined an optimizer since `finish`, as a callback's `on_fit_start` may have it."""
+        """Load the masters of parameters that have joined an optimizer since `finish`, as in `on_fit_start`."""
         for slot, source in self._without_master.items():
             _fill_master(slot, source)
 
@@ -190,16 +193,16 @@ class Loading:
             warnings.warn(f"{fault} It keeps its own.", stacklevel=2)
 
     def _read_attributes(self, copies: _Copies) -> None:
-        """`assign=True`, and hooks that resize a buffer, put the state dict's own tensors into the modules."""
+        """Read the stored tensors that `assign=True`, or a hook that resizes a buffer, has put into the modules."""
         for module in self._model.modules():
             for holder in (torch_private.own_buffers(module), vars(module)):
                 for name, value in holder.items():
                     if isinstance(value, Stored):
-                        holder[name] = value.values_or_raise()
+                        holder[name] = value.full_tensor()
                         copies.note(holder[name], value)
 
     def _settle(self, copies: _Copies) -> None:
-        """Collective: go on waiting with the copies that all ranks have alike, and make the others."""
+        """Go on waiting with the copies that all ranks have alike, and make the others. Collective."""
         names = {tensor: name for name, tensor in _tensors_of(self._model).items()}
         waiting = {target: stored for each in copies.waiting.values() for target, stored in each.items()}
         self._latest |= {names[target]: source for target, source in copies.latest.items() if target in names}
@@ -222,7 +225,7 @@ class Loading:
         self._waiting = plan
 
     def _own_values(self, name: str, tensor: Tensor) -> Stored | None:
-        """What this rank saved for itself, if the tensor now holds just that."""
+        """Return what this rank saved for itself, if the tensor now holds just that."""
         latest = self._latest.get(name)
         stored = latest if isinstance(latest, Stored) and latest.per_rank and latest.loaded is None else None
         if shard_of(tensor) is not None:
@@ -230,12 +233,12 @@ class Loading:
         stored = self._per_rank.get(name) if stored is None else stored
         if stored is None or identity(tensor) is None:
             return None
-        return stored if torch.equal(stored.unread().values_or_raise().to(tensor), tensor) else None
+        return stored if torch.equal(stored.unread().full_tensor().to(tensor), tensor) else None
 
 
 @torch.no_grad()
 def write(target: Tensor, values: Tensor) -> None:
-    """Never collective, since only one rank may be using the target."""
+    """Copy values into a tensor of the model. It is never collective, since only one rank may be using the target."""
     source = source_of(values)
     if (shard := shard_of(target)) is None:
         fill(target.detach(), source, 0)
@@ -249,14 +252,14 @@ def write(target: Tensor, values: Tensor) -> None:
 
 
 def _fill_master(slot: Slot, source: Tensor) -> None:
-    """An element that was edited since it was loaded does not round from this master, and so keeps its edit."""
+    """Load a master. An element that was edited since it was loaded does not round from it, and so keeps its edit."""
     if slot.master is not None and slot.master.dtype != slot.param.dtype:
         fill(slot.master, source_of(source), slot.start if slot.sliced else 0)
 
 
 def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
     named = itertools.chain(model.named_parameters(), model.named_buffers())
-    return {name: tensor for name, tensor in named if not isinstance(tensor, Placeholder)}
+    return {name: tensor for name, tensor in named if not is_lazy(tensor)}
 
 
 def _storage(tensor: Tensor) -> int | None:
@@ -295,13 +298,13 @@ def _loading_by_copy() -> Iterator[None]:
 
 
 def _parameters_with_values(copies: _Copies) -> contextlib.AbstractContextManager[None]:
-    """Torch can't make a plain parameter of a subclass."""
+    """Let `nn.Parameter(entry)` read a lazy entry first. Torch can't make a plain parameter of a subclass."""
     construct = nn.Parameter.__new__
 
     def new(cls: type[nn.Parameter], data: Any = None, requires_grad: bool = True) -> nn.Parameter:
-        if not isinstance(data, Lazy):
+        if not is_lazy(data):
             return construct(cls, data, requires_grad)
-        param = construct(cls, data.values_or_raise(), requires_grad)
+        param = construct(cls, plain_values(data), requires_grad)
         copies.note(param, data)
         return param
 

@@ -19,8 +19,9 @@ from gan_zero.zero.stage3.parameter import shard_of
 from gan_zero.zero.state import ShardedState
 from gan_zero.zero.state_dict import frozen
 from gan_zero.zero.state_dict.contents import digest, fingerprint, is_dense
+from gan_zero.zero.state_dict.detached import weight_behind, with_values
 from gan_zero.zero.state_dict.modules import identity
-from gan_zero.zero.state_dict.on_demand import OnDemand, weight_behind, with_values
+from gan_zero.zero.state_dict.on_demand import OnDemand
 from gan_zero.zero.weights.drift import differing
 
 
@@ -32,7 +33,8 @@ class _Entry(NamedTuple):
 def add_model(
     state: ShardedState, state_dict: Mapping[str, Any], snapshot: Snapshot, *, exclude_frozen: bool
 ) -> Collection[Slot]:
-    """Collective. Returns the weights that it has left out."""
+    """Add this rank's part of a state dict to a snapshot, and return the weights that are left out. Collective."""
+    state.finish_checks()
     rank, slots = state.group.rank, {_label(slot): slot for slot in state.slots.values()}
     with state.group.together("saving the state dict", error_type=CheckpointError):
         with OnDemand(state.model, state.group).block():
@@ -85,7 +87,7 @@ def add_model(
 
 
 def pieces_of(key: str, slot: Slot, data: Tensor | Deferred, group: Group) -> list[Piece]:
-    """The replicas of a shard each write an equal part of it. A tensor with no elements is rank 0's."""
+    """Return what this rank writes of its shard. Replicas write equal parts, and rank 0 any tensor without elements."""
     replicas = group.replicas
     begin, end = (data.numel() * part // replicas.size for part in (replicas.rank, replicas.rank + 1))
     mine = begin < end or (group.rank == 0 and not slot.shape.numel())
@@ -93,20 +95,20 @@ def pieces_of(key: str, slot: Slot, data: Tensor | Deferred, group: Group) -> li
 
 
 def flat(make: Callable[[], Tensor], is_view: bool) -> Tensor | Deferred:
-    """Flattening copies a tensor that is, say, channels-last, and all such copies at once would be a second model."""
+    """Return a flat tensor, or defer it if it is a copy, as of channels-last: all at once would be a second model."""
     data = make()
     return data if is_view else Deferred(make, data.dtype, range(len(data)))
 
 
 def of_rank_0(group: Group, what: str, value: Any) -> Any:
-    """Collective. Usually all ranks have the same, and then only its fingerprint travels."""
+    """Return rank 0's value. Collective. Usually all ranks have the same, and then only its fingerprint travels."""
     if len(set(group.collect(what, fingerprint(value)))) == 1:
         return value
     return group.collect(what, value if group.rank == 0 else None)[0]
 
 
 def _label(slot: Slot) -> str:
-    """A parameter that has left the model keeps its slot, so two slots may have one name."""
+    """Return a unique label. Names are not unique, as a parameter that has left the model keeps its slot."""
     return str(slot.bit.bit_length())
 
 
@@ -137,7 +139,7 @@ def _describe(state: ShardedState, values: Mapping[str, Any]) -> dict[str, _Entr
 def _unchanged_copies(
     state: ShardedState, values: Mapping[str, Any], own: Mapping[str, _Entry], entries: Mapping[str, _Entry]
 ) -> dict[str, _Entry]:
-    """Collective: the entries that `clone()` or `cpu()` made of a weight. Saved as it, they keep its master."""
+    """Return the entries that are mere copies of a weight, so that its master is saved for them. Collective."""
     parameters = dict(state.model.named_parameters(remove_duplicate=False))
     keys = [key for key, entry in entries.items() if entry.kind == "computed" and parameters.get(key) in state.slots]
     if not keys:
@@ -158,7 +160,7 @@ def _unchanged_copies(
 
 
 def _private_weights(state: ShardedState) -> dict[Slot, Tensor]:
-    """Collective: the parameters whose values differ between ranks. Like buffers, they are saved by each."""
+    """Return the parameters whose values differ between the ranks, which each rank saves. Collective."""
     state.weights.end_pass()
     copies = {slot: copy for slot in state.slots.values() if (copy := state.weights.copy_on_rank(slot)) is not None}
     differs = differing(state.group, list(copies.values()), "comparing weights before a save")

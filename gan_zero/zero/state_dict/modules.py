@@ -11,10 +11,9 @@ from torch import Tensor, nn
 
 from gan_zero import torch_private
 from gan_zero.checkpoint import CheckpointError
-from gan_zero.zero.gradients.placeholders import Placeholder
 from gan_zero.zero.stage3.parameter import ShardedParameter, raw_data, shard_of
 from gan_zero.zero.state_dict.contents import is_dense
-from gan_zero.zero.state_dict.on_demand import detaching_lazily, weight_behind
+from gan_zero.zero.state_dict.detached import detaching_lazily, is_lazy, weight_behind
 
 _LISTED = 20
 _LINE_CHARACTERS = 1000
@@ -27,11 +26,11 @@ class Networks(nn.ModuleDict):
 
 
 class MismatchError(CheckpointError, RuntimeError):
-    """Also what torch raises for a state dict that does not fit."""
+    """A state dict that does not fit the model. It is a `RuntimeError` too, as torch raises for that."""
 
 
 def state_dict_of(model: nn.Module) -> Any:
-    """Call it in an `OnDemand` block."""
+    """Return the model's state dict, with stage 3's weights still sharded. Call it in an `OnDemand` block."""
     with detaching_lazily():
         if not isinstance(model, Networks):
             return model.state_dict()
@@ -47,7 +46,7 @@ def state_dict_of(model: nn.Module) -> Any:
 
 
 def load_into(model: nn.Module, saved: Mapping[str, Any], *, strict: bool = True) -> tuple[list[str], list[str]]:
-    """Returns the missing and the unexpected keys. The checkpoint may always lack what `state_dict` leaves out."""
+    """Load a state dict, and return the missing and the unexpected keys. It may lack what `state_dict` leaves out."""
     if not isinstance(model, Networks):
         return _load_network(model, "", saved, strict)
     missing, unexpected = [], [key for key in saved if key.partition(".")[0] not in model]
@@ -83,11 +82,11 @@ def _load_network(network: nn.Module, name: str, saved: Mapping[str, Any], stric
 
 
 def identity(value: Any) -> Hashable:
-    """The same for a parameter or buffer and for what `state_dict` makes of it. `None` for what has no elements."""
+    """Return a key that a parameter or buffer shares with its entry in a state dict, or `None` without elements."""
     value = weight_behind(value)
     if isinstance(value, ShardedParameter) and (shard := shard_of(value)) is not None:
         return shard if shard.whole is None else identity(shard.whole)
-    if not isinstance(value, Tensor) or isinstance(value, Placeholder) or nn.parameter.is_lazy(value):
+    if not isinstance(value, Tensor) or is_lazy(value) or nn.parameter.is_lazy(value):
         return None
     data = raw_data(value)
     if type(data) is not Tensor or not is_dense(data) or not data.numel():
@@ -97,7 +96,7 @@ def identity(value: Any) -> Hashable:
 
 @contextlib.contextmanager
 def explaining_mismatch(network: str = "") -> Iterator[None]:
-    """Around `load_state_dict`."""
+    """Turn torch's error from `load_state_dict` into one that names the fix."""
 
     def reword(found: re.Match[str]) -> str:
         name = f"{network}.{found[1]}" if network else found[1]

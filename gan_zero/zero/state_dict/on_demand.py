@@ -5,94 +5,22 @@ as they wait for that rank: when they ask for something themselves, enter a coll
 """
 
 import contextlib
-import copy
-import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor, nn
 
 from gan_zero.comm.group import Group
 from gan_zero.comm.interception import before_collectives
-from gan_zero.zero.gradients.placeholders import Placeholder
-from gan_zero.zero.optim.slices import Slice
 from gan_zero.zero.stage3.coordinator import GatherHooks, holder_of
-from gan_zero.zero.stage3.parameter import ShardedParameter, before_assignment, on_detach, shard_of
+from gan_zero.zero.stage3.parameter import before_assignment
 from gan_zero.zero.stage3.shard import Shard
 from gan_zero.zero.stage3.weights import shards_of
-from gan_zero.zero.state_dict.contents import tensors_in
-from gan_zero.zero.state_dict.lazy import Lazy, LazyDict
+from gan_zero.zero.state_dict.detached import keep_old_values
+from gan_zero.zero.state_dict.lazy import LazyDict
 
 _ASKING = "gathering what the saving or loading code reads"
-_Partial = Placeholder | ShardedParameter | Slice
 _Request = tuple[str, int | str]  # "read" or "fetch" and a shard's number, or "optimizer" and a player's name.
-
-
-class Detached(Lazy):
-    """`param.detach()` of a sharded weight. Each use of its values gathers them."""
-
-    param: nn.Parameter
-    alive: ClassVar["weakref.WeakValueDictionary[int, Detached]"] = weakref.WeakValueDictionary()
-
-    @classmethod
-    def of(cls, param: nn.Parameter) -> "Detached":
-        detached = cls.shaped_like(param)
-        detached.param, cls.alive[id(detached)] = param, detached
-        return detached
-
-    def values_or_raise(self) -> Tensor:
-        if self.loaded is not None:
-            return self.loaded
-        if (shard := shard_of(self.param)) is None:
-            return self.param.detach()
-        return shard.whole.detach() if shard.is_pinned and shard.whole is not None else shard.owner.read(shard)
-
-    @property
-    def data(self) -> Tensor:
-        return self
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        if value is not self:
-            self.loaded = value.values_or_raise() if isinstance(value, Lazy) else value.detach()
-
-    def data_ptr(self) -> int:
-        self.loaded = self.values_or_raise()  # Or the address would dangle.
-        return self.loaded.data_ptr()
-
-
-def detaching_lazily() -> contextlib.AbstractContextManager[None]:
-    """A context in which `state_dict` gathers nothing."""
-    return on_detach(Detached.of)
-
-
-def keep_old_values(param: nn.Parameter) -> None:
-    """Before `param.data = values`, give the old values to what was detached earlier."""
-    for detached in list(Detached.alive.values()):
-        if detached.param is param:
-            detached.loaded = detached.values_or_raise()
-
-
-def weight_behind(value: Any) -> Any:
-    """The parameter that a `Detached` stands for. Anything else stands for itself."""
-    if not isinstance(value, Detached):
-        return value
-    return value.param if value.loaded is None else value.loaded
-
-
-def with_values(value: Any) -> Any:
-    """Any object, or a copy of it with plain tensors in place of the sharded and the lazy ones."""
-    tensors = {id(tensor): tensor for tensor in tensors_in(value)}
-    plain = {key: _values(each) for key, each in tensors.items() if isinstance(each, _Partial)}
-    return copy.deepcopy(value, tensors | plain) if plain else value
-
-
-def _values(tensor: _Partial) -> Tensor:
-    if isinstance(tensor, Slice):
-        return tensor.whole().cpu()
-    if isinstance(tensor, ShardedParameter):
-        return nn.Parameter(_values(Detached.of(tensor)), tensor.requires_grad)
-    return tensor.values_or_raise().detach().to("cpu", copy=True)
 
 
 class OnDemand:

@@ -11,28 +11,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gan_zero import torch_private
 from gan_zero.checkpoint import Deferred, Piece, optimizer_key
 from gan_zero.zero.layout import Slot
-from gan_zero.zero.optim.slices import Slice
 from gan_zero.zero.player import Player
+from gan_zero.zero.sliced import covers_storage
 from gan_zero.zero.state_dict import optimizer_state
+from gan_zero.zero.state_dict.detached import with_values
 from gan_zero.zero.state_dict.model_entries import flat, pieces_of
-from gan_zero.zero.state_dict.on_demand import with_values
+from gan_zero.zero.tensor import gather_all, storage_of
 
 
 class OptimizerEntries:
-    """Collective: one call of the optimizer's `state_dict`. It gathers only what the user's code needs whole."""
+    """One call of the optimizer's `state_dict`. Collective; it gathers only what can't be saved in parts."""
 
     def __init__(self, player: Player) -> None:
         self._player, optimizer = player, player.optimizer
-        self._held = {
+        # Entries that every rank holds whole. The ranks write equal parts of them too.
+        self._replicated = {
             id(value): slot
-            for slot, each, _ in optimizer_state.entries(player)
-            for value in each.values()
-            if not player.presenter.shards_state(slot) and value.layout == torch.strided
+            for slot, _, value in optimizer_state.per_element_entries(player)
+            if type(value) is Tensor and value.layout == torch.strided
         }
-        with optimizer_state.as_in_plain_torch(player, lazily=True):
+        self._shapes = {slot.bit: slot.shape for slot in player.slots.values()}
+        with optimizer_state.reading(player):
             make = functools.partial(player.optimizer_class.state_dict, optimizer)
             self.state_dict = vars(optimizer).get("state_dict", make)()
         self.pieces: list[Piece] = []
@@ -41,11 +42,11 @@ class OptimizerEntries:
         self.fields: dict[str, Any] = _gathered(split())
 
     def whole(self) -> Any:
-        """Collective."""
+        """Return the state dict with whole tensors. Collective."""
         return _gathered(self.state_dict)
 
     def _by_name(self) -> dict[str, Any]:
-        """Torch's own dict, so that any reader can tell which parameter each entry is for."""
+        """Split torch's own dict, naming the parameter of each entry, so that any reader can tell it."""
         groups, loose = outline(self._player), dict(self.state_dict["state"])
         state = {}
         for number, name in enumerate(name for group in groups for name in group["params"]):
@@ -56,7 +57,7 @@ class OptimizerEntries:
         return {"param_groups": groups, "state": state, "loose": loose}
 
     def _as_it_is(self) -> dict[str, Any]:
-        """A dict of any structure. Each sharded tensor in it gives way to its key."""
+        """Split a dict of any structure. Each tensor that is saved in parts gives way to its key."""
 
         def with_keys(value: Any, label: str) -> Any:
             if type(value) in (dict, collections.OrderedDict, collections.defaultdict):
@@ -74,18 +75,19 @@ class OptimizerEntries:
         return {"param_groups": outline(self._player), "state": {}, "state_dict": state_dict, "keys": [*self._keys]}
 
     def _slot_of(self, value: Any) -> Slot | None:
-        """The parameter for each of whose elements this has a value."""
-        if isinstance(value, Slice):
-            return value.elements.slot if value.shape == value.elements.slot.shape else None
-        return self._held.get(id(value))
+        """Return which elements this rank writes of a tensor that has one value for each of a parameter's."""
+        if not covers_storage(value):
+            return self._replicated.get(id(value))
+        slot = storage_of(value).slot
+        return slot if value.shape == slot.shape == self._shapes.get(slot.bit) else None
 
     def _add(self, value: Any, label: Any, name: str) -> str | None:
-        """Returns its key, if each rank writes a part of it."""
+        """Add this rank's piece of a value, and return its key, if it is saved in parts."""
         if (slot := self._slot_of(value)) is None or slot.name != name or not isinstance(label, str):
             return None
         data: Tensor | Deferred
-        if isinstance(value, Slice):
-            data = value.elements.settle()
+        if covers_storage(value):
+            data = storage_of(value).local()
         else:
             data = flat(functools.partial(slot.own, value), value.is_contiguous())
         self._keys[key := optimizer_key(name, label)] = None
@@ -94,7 +96,7 @@ class OptimizerEntries:
 
 
 def outline(player: Player) -> list[dict[str, Any]]:
-    """The names of each group's parameters, and its learning rate for `gan-zero inspect`."""
+    """Return the names of each group's parameters, and its learning rate for `gan-zero inspect`."""
     return [
         {"params": [player.slot_of(param).name for param in group["params"]]}
         | ({"lr": group["lr"]} if isinstance(group.get("lr"), float) else {})
@@ -103,6 +105,4 @@ def outline(player: Player) -> list[dict[str, Any]]:
 
 
 def _gathered(tree: Any) -> Any:
-    if any(isinstance(leaf, Slice) for leaf in torch_private.tree_leaves(tree)):
-        tree = torch_private.tree_map_only(Slice, with_values, tree)
-    return with_values(tree)
+    return with_values(gather_all(tree, "cpu"))

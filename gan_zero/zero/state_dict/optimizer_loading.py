@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gan_zero.checkpoint import HOOKED_OPTIMIZERS, CheckpointError, Reader
-from gan_zero.zero.optim.trial import class_name
+from gan_zero.zero.optim.traits import class_name
 from gan_zero.zero.player import Player
 from gan_zero.zero.state import ShardedState
 from gan_zero.zero.state_dict import optimizer_state
@@ -19,7 +19,7 @@ _SAME_OPTIMIZERS = "Resume with the same optimizers, or take only the weights wi
 
 
 def load_by_position(state: ShardedState, states: Sequence[Any]) -> None:
-    """Collective: Lightning's `optimizer_states`. As there, an optimizer beyond their end keeps its own state."""
+    """Load Lightning's `optimizer_states` in order. An optimizer beyond their end keeps its state. Collective."""
     if len(set(state.group.collect("comparing the optimizer states", fingerprint_of_stored(states)))) > 1:
         raise CheckpointError(
             "The ranks would load different `optimizer_states`, of which each holds only a part. Make the same edits "
@@ -30,7 +30,7 @@ def load_by_position(state: ShardedState, states: Sequence[Any]) -> None:
 
 
 def load_by_name(state: ShardedState, reader: Reader, states: Sequence[Any]) -> None:
-    """Collective: the `optimizer_states` of this checkpoint, which no hook has edited."""
+    """Load this checkpoint's `optimizer_states`, which no hook has edited, by the players' names. Collective."""
     check_players(state, reader)
     players = reader.state("players")
     by_name = dict(zip(players, states, strict=True))
@@ -46,7 +46,7 @@ def load_by_name(state: ShardedState, reader: Reader, states: Sequence[Any]) -> 
 
 
 def paired(state: ShardedState, saved: Mapping[str, Any]) -> list[tuple[Player, str]]:
-    """Each player and its saved name: its own, or the one at its position if the players have been renamed."""
+    """Return each player with its saved name: its own, or the one at its position if the players have been renamed."""
     names = state.players if saved.keys() == state.players.keys() else saved
     return list(zip(state.players.values(), names, strict=False))
 
@@ -54,7 +54,7 @@ def paired(state: ShardedState, saved: Mapping[str, Any]) -> list[tuple[Player, 
 def order_schedulers(
     state: ShardedState, reader: Reader, checkpoint: Mapping[str, Any], schedulers: Sequence[Any]
 ) -> None:
-    """Lightning pairs schedulers with their states by position, and an import can't know the module's order."""
+    """Put an imported checkpoint's scheduler states in the module's order, by which Lightning pairs them."""
     states, owners = checkpoint.get("lr_schedulers", []), checkpoint.get(SCHEDULER_PLAYERS)
     if not owners or len(owners) != len(states):
         return
@@ -111,7 +111,7 @@ def _names(groups: Sequence[Mapping[str, Any]]) -> list[list[str]]:
 
 
 def _put_in_order(saved: dict[str, Any], found: Mapping[str, Any], player: Player) -> None:
-    """Torch pairs by position, so list each group's numbers in the order that its parameters have now."""
+    """List each saved group's numbers in the order that its parameters have now, as torch pairs by position."""
     groups = zip(saved["param_groups"], _names(found["param_groups"]), _names(outline(player)), strict=False)
     for group, theirs, ours in groups:
         if set(theirs) == set(ours):
@@ -121,13 +121,13 @@ def _put_in_order(saved: dict[str, Any], found: Mapping[str, Any], player: Playe
 
 
 def _load(player: Player, saved: Any) -> None:
-    """Our `load_state_dict` opens this context too, but the user may have assigned another to the optimizer."""
+    """Call `load_state_dict`. Ours opens the same context, but the user may have assigned another to the optimizer."""
     with optimizer_state.loading_plain(player, recycling=True):
         player.optimizer.load_state_dict(saved)
 
 
 def _load_directly(player: Player, saved: Mapping[str, Any], reader: Reader) -> None:
-    """The first release never called `state_dict`, so `load_state_dict` would miss what that adds."""
+    """Set the state and groups from a checkpoint that was saved without a call of the user's `state_dict`."""
     if player.group.rank == 0:
         warnings.warn(
             f'{reader.path} is from a release that did not save what the `state_dict` of "{player.name}" adds. Its '

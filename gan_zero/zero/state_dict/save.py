@@ -10,13 +10,14 @@ import torch
 from gan_zero.checkpoint import Snapshot, ema_key
 from gan_zero.checkpoint.paths import PathLike
 from gan_zero.zero.layout import Slot
-from gan_zero.zero.optim.trial import class_name
+from gan_zero.zero.optim.traits import class_name
 from gan_zero.zero.player import Player
 from gan_zero.zero.state import AveragedWeights, ShardedState
 from gan_zero.zero.state_dict import random_state
 from gan_zero.zero.state_dict.adapters import as_saved, find_adapters
+from gan_zero.zero.state_dict.detached import with_values
 from gan_zero.zero.state_dict.model_entries import add_model
-from gan_zero.zero.state_dict.on_demand import OnDemand, with_values
+from gan_zero.zero.state_dict.on_demand import OnDemand
 from gan_zero.zero.state_dict.optimizer_entries import OptimizerEntries, outline
 
 

@@ -1,64 +1,155 @@
-"""Noticing weights that the ranks have edited differently.
+"""Noticing that the ranks' weights, or their optimizers' options, differ.
 
 Under DDP such ranks drift apart. Sharding would silently stitch their values together, each element from its owner.
 """
 
-from collections.abc import Mapping, Sequence
+import functools
+import numbers
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from gan_zero.comm.group import Group
+from gan_zero.comm.subgroups import Ranks
 from gan_zero.torch_private import tree_leaves
+from gan_zero.zero.deferred import DeferredRead
+from gan_zero.zero.layout import Slot
+from gan_zero.zero.weights.replicated import Weights
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_UPDATE_ALIKE = "Give every rank the same learning rate, and any optimizer that draws random numbers the same seed."
+SAME_OPTIONS = (
+    "Each rank updates its own part of one model, so all need the same learning rate and other options. If a "
+    "scheduler such as `ReduceLROnPlateau` reads a loss, give it the mean over the ranks."
+)
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+# Small enough that products fit in int64, and sums over the ranks in float64. It is far from any power of two.
+_PRIME = 2_038_074_743
+_SAME_SEED = "Give any optimizer that draws random numbers the same seed on every rank."
+
+
+class DriftCheck:
+    """Compares a player's weights between the ranks at each step, and never waits for the device.
+
+    Each rank multiplies the checksum of each weight by a factor of its own, and the factors add up to zero. So the sum
+    over the ranks is zero if all hold the same values, and it fits into the all-reduce of the gradients' norms.
+    """
+
+    def __init__(self) -> None:
+        self._errors: list[tuple[Callable[[str], Exception], str]] = []  # For each term, with the name that it is for.
+        self._sums: DeferredRead | None = None
+
+    def terms(
+        self, slots: Sequence[Slot], weights: Weights, optimizer: Optimizer, group: Group, device: torch.device
+    ) -> Tensor:
+        """Return this rank's terms: one for each weight that the ranks hold copies of, and each option on the GPU."""
+        self.finish()
+        zero = torch.zeros((), dtype=torch.int64, device=device)
+        edited = functools.partial(drifted, has_replicas=group.replicas.size > 1)
+        of_all, of_replicas = [], []
+        self._errors = [(edited, slot.name) for slot in slots]
+        for slot in slots:
+            copy = weights.copy_on_rank(slot)
+            of_all.append(zero if copy is None else checksum(copy))
+            if group.replicas.size > 1:
+                of_replicas.append(None if copy is not None or slot.master is None else checksum(slot.master))
+        for name, value in _options(optimizer):
+            if type(value) is Tensor and not value.is_cpu:
+                of_all.append(checksum(value))
+                self._errors.append((_option_differs, name))
+        terms = _weighted(torch.stack(of_all), group)
+        if of_replicas:
+            self._errors += [(_replicas_differ, slot.name) for slot in slots]
+            terms = torch.cat([terms, _weighted(_stacked(of_replicas, zero), group.replicas)])
+        return terms
+
+    def submit(self, sums: Tensor) -> None:
+        """Take the sums of the terms. On a GPU they are read by the next `finish`, and on the CPU at once."""
+        self._sums = DeferredRead(sums)
+        if sums.is_cpu:
+            self.finish()
+
+    def finish(self) -> None:
+        """Raise if the last comparison found a difference. Every rank gets the same answer, and nothing is sent."""
+        if self._sums is not None:
+            sums, self._sums = self._sums.tolist(), None
+            for total, (error, name) in zip(sums, self._errors, strict=True):
+                if total % _PRIME:
+                    raise error(name)
+
+
+def describe_options(optimizer: Optimizer) -> list[str]:
+    """Return a line for each option that the host can read without waiting. Floats are rounded to nine digits."""
+    lines = []
+    for name, value in _options(optimizer):
+        if type(value) is Tensor and value.is_cpu:
+            value = value.item()
+        if isinstance(value, numbers.Real):
+            lines.append(f"{name} = {float(value):.9g}")
+    return lines
 
 
 def differing(group: Group, tensors: Sequence[Tensor], what: str) -> list[bool]:
-    """Collective: for each tensor, whether its bits differ between ranks. It reads the device once."""
+    """Return, for each tensor, whether its bits differ between the ranks. Collective; it reads the device once."""
     if group.size == 1 or not tensors:
         return [False] * len(tensors)
-    found = group.collect(what, _checksums(tensors))
+    sums = [checksum(tensor) for tensor in tensors]
+    found = group.collect(what, torch.stack([each.to(sums[0].device) for each in sums]).tolist())
     return [len(set(column)) > 1 for column in zip(*found, strict=True)]
 
 
-def require_same_replicas(group: Group, shards: Mapping[str, Tensor | None]) -> None:
-    """Collective. `shards` has this rank's elements of each weight, if it owns any."""
-    owned = {name: shard for name, shard in shards.items() if shard is not None}
-    found = group.collect("comparing the replicas", dict(zip(owned, _checksums(list(owned.values())), strict=True)))
-    for rank, sums in enumerate(found):
-        first = rank % group.shards.size
-        if name := next((name for name in sums if sums[name] != found[first][name]), None):
-            raise RuntimeError(
-                f"Ranks {first} and {rank} are replicas of one shard, but have updated {name} differently. "
-                + _UPDATE_ALIKE
-            )
-
-
 def drifted(name: str, *, has_replicas: bool = False) -> RuntimeError:
+    """Make the error for a weight that differs between the ranks."""
     return RuntimeError(
         f"The ranks have edited {name} differently, and a sharded optimizer can train only one version of it. Make the "
         "same edit on every rank; or make it inside `with gan_zero.gathered(module):`, which keeps rank 0's; or use "
         "stage 0, where ranks may drift apart as under DDP."
-        + (f" If you made no edit, replicas have updated it differently. {_UPDATE_ALIKE}" if has_replicas else "")
+        + (f" If you made no edit, replicas have updated it differently. {_SAME_SEED}" if has_replicas else "")
     )
 
 
 def checksums_in(tree: Any) -> list[int]:
-    """Of each plain, dense tensor."""
+    """Return the checksum of each plain, dense tensor in nested containers."""
     tensors = (leaf for leaf in tree_leaves(tree) if type(leaf) is Tensor and leaf.layout == torch.strided)
-    return [int(_checksum(tensor)) for tensor in tensors if not (tensor.is_meta or tensor.is_quantized)]
+    return [int(checksum(tensor)) for tensor in tensors if not (tensor.is_meta or tensor.is_quantized)]
 
 
-def _checksums(tensors: Sequence[Tensor]) -> list[int]:
-    sums = [_checksum(tensor) for tensor in tensors]
-    return torch.stack([total.to(sums[0].device, torch.int64) for total in sums]).tolist() if sums else []
+def checksum(tensor: Tensor) -> Tensor:
+    """Return the sum of a tensor's bits, read as integers, as an int64 on its device. The sum wraps around."""
+    flat = tensor.detach().contiguous().view(-1)
+    if flat.nbytes % 8 or not len(flat):
+        integers = flat.view(_INTEGERS.get(flat.itemsize, torch.int64))
+        return integers.sum(dtype=integers.dtype).long()  # A wider sum would copy the tensor.
+    return (flat.clone() if flat.storage_offset() * flat.itemsize % 8 else flat).view(torch.int64).sum()
 
 
-def _checksum(tensor: Tensor) -> Tensor:
-    """The bits summed as integers of their own size, which wraps around and takes no memory."""
-    tensor = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
-    dtype = _INTEGERS[tensor.element_size()]
-    return tensor.view(dtype).sum(dtype=dtype)
+def _stacked(sums: list[Tensor | None], zero: Tensor) -> Tensor:
+    """Return checksums as one vector on the device of `zero`. Those of offloaded masters come from the host."""
+    if all(each is None or each.device == zero.device for each in sums):
+        return torch.stack([zero if each is None else each for each in sums])
+    on_host = torch.tensor([0 if each is None else int(each) for each in sums], device="cpu")
+    return on_host.pin_memory().to(zero.device, non_blocking=True)
+
+
+def _weighted(sums: Tensor, ranks: Ranks) -> Tensor:
+    """Multiply by this rank's factor. Rank 0's is minus the sum of the others'."""
+    factor = ranks.rank or -ranks.size * (ranks.size - 1) // 2
+    return (sums % _PRIME * (factor % _PRIME) % _PRIME).double()
+
+
+def _options(optimizer: Optimizer) -> Iterator[tuple[str, Any]]:
+    """Yield the name and value of each option of each group that is one number, or might be."""
+    for number, group in enumerate(optimizer.param_groups):
+        for key, option in group.items():
+            for value in option if isinstance(option, tuple) else [option]:  # Such as `betas`.
+                if not isinstance(value, Tensor) or value.numel() == 1:
+                    yield f"`{key}` of group {number}", value
+
+
+def _option_differs(name: str) -> RuntimeError:
+    return RuntimeError(f"The ranks' optimizers differ in {name}. {SAME_OPTIONS}")
+
+
+def _replicas_differ(name: str) -> RuntimeError:
+    return RuntimeError(f"Ranks that are replicas of one shard have updated {name} differently. {_SAME_SEED}")

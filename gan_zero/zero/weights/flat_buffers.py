@@ -65,6 +65,9 @@ class FlatWeights(Weights):
         # As after a plain step, a graph that saved the old weights must refuse to run backward.
         torch.autograd.graph.increment_version([slot.param for slot in slots])
 
+    def overwritten_with(self, slots: Sequence[Slot]) -> Sequence[Slot]:
+        return [slot for bucket in self._buckets_of(slots) for slot in bucket.slots]
+
     def release(self) -> None:
         """Stop holding the flat buffers, so that moving the model off the device frees them."""
         for slot in self._views:

@@ -75,9 +75,9 @@ class Weights:
         """The whole values, if each rank holds a copy of them that could differ from the others'."""
         return slot.param.detach()
 
-    def notices_edits(self, slots: Sequence[Slot]) -> bool:
-        """Whether the ranks should compare their copies of these before the coming update."""
-        return False
+    def overwritten_with(self, slots: Sequence[Slot]) -> Sequence[Slot]:
+        """Return the parameters that an update of these overwrites on the other ranks."""
+        return slots
 
     def keep_on_rank(self, slot: Slot) -> None:
         """Collective: let each rank have values of its own for this parameter."""

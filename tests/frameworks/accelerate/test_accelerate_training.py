@@ -16,7 +16,7 @@ from accelerate.utils import (
 from accelerate_scripts import check, forget_accelerate, make, prepared, train  # noqa: F401
 from adapted_gans import GAN, Codebook, assert_same_gan, values_of, windows
 from cluster_processes import free_port
-from parity import STAGES, assert_same
+from parity import STAGES, assert_same, held
 from processes import SUPPORT, run_python
 from torch import nn
 from torch.utils.data import DataLoader
@@ -37,7 +37,7 @@ def test_any_order_of_calls_gives_one_engine_and_the_result_of_plain_torch(ranks
         for stage, calls in [*zip(STAGES, CALLS, strict=True), (3, CALLS[0]), (2, CALLS[3])]:
             gan = check(accelerator := make(stage), calls)
             assert len(state_of(accelerator.zero).engines) == 1
-            moments = sum(state["exp_avg"].numel() for state in gan.opt_g.state.values())
+            moments = sum(held(state["exp_avg"]).numel() for state in gan.opt_g.state.values())
             assert (moments < sum(p.numel() for p in gan.g.parameters())) == (stage > 0)
             assert ("Sharded" in repr(gan.d[0].weight)) == (stage == 3)
 

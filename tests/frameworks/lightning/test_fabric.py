@@ -19,7 +19,7 @@ from adapted_gans import (
 )
 from lightning_fabric import Fabric
 from lightning_fabric.plugins import MixedPrecision, TorchCheckpointIO
-from parity import SMALL, STAGES, assert_same
+from parity import SMALL, STAGES, assert_same, held
 from torch import nn
 
 import gan_zero
@@ -84,7 +84,7 @@ def test_any_order_of_calls_gives_one_engine_and_the_result_of_plain_torch(ranks
             fabric = make(stage)
             check(fabric, gan := set_up(fabric, GAN(building=fabric.init_module)))
             assert len(state_of(fabric.strategy.zero).engines) == 1
-            moments = sum(state["exp_avg"].numel() for state in gan.opt_g.state.values())
+            moments = sum(held(state["exp_avg"]).numel() for state in gan.opt_g.state.values())
             assert (moments < sum(p.numel() for p in gan.g.parameters())) == (stage > 0)
 
     ranks(2).run(script)

@@ -11,10 +11,11 @@ from gan_zero.frameworks.lightning.extending import extend
 from gan_zero.frameworks.lightning.resume import loops, monitors, signals
 from gan_zero.frameworks.lightning.strategy.resuming import Resuming, fit_loop_state, state_key_of
 from gan_zero.zero.stage3.weights import coordinator_of
+from gan_zero.zero.state_dict.detached import with_values
 from gan_zero.zero.state_dict.lazy import LazyDict
 from gan_zero.zero.state_dict.model_entries import of_rank_0
 from gan_zero.zero.state_dict.modules import state_dict_of
-from gan_zero.zero.state_dict.on_demand import OnDemand, with_values
+from gan_zero.zero.state_dict.on_demand import OnDemand
 from gan_zero.zero.state_dict.optimizer_entries import OptimizerEntries
 from gan_zero.zero.state_dict.save import Contents, save_checkpoint
 

@@ -16,8 +16,6 @@ _ALSO_ELEMENTWISE = {
     "full_like", "_fused_adagrad", "_fused_adam", "_fused_adamw", "_fused_sgd",
 }  # fmt: skip
 _POINTWISE_IN_NAME_ONLY = (torch.Tag.data_dependent_output, torch.Tag.nondeterministic_seeded)
-# They keep the elements in row-major order.
-RESHAPES = {aten.alias.default, aten.detach.default, aten.view.default, aten.unsqueeze.default}
 # They take only a dtype and a device from their tensor.
 FACTORIES = {aten.new_empty.default, aten.new_full.default, aten.new_ones.default, aten.new_zeros.default}
 # They take only a shape from it, but each element depends on its place in the random stream.
@@ -26,6 +24,7 @@ DRAWS = {aten.rand_like.default, aten.randn_like.default, aten.randint_like.defa
 
 @functools.cache
 def is_elementwise(operator: Any) -> bool:
+    """Return whether each element of the operator's result depends only on the same element of its operands."""
     name = operator.overloadpacket.__name__.removesuffix("_")
     if name in _ALSO_ELEMENTWISE or _is_pointwise(operator):
         return True
@@ -38,20 +37,24 @@ def is_elementwise(operator: Any) -> bool:
     return name in _ALSO_ELEMENTWISE or any(_is_pointwise(getattr(single, each)) for each in single.overloads())
 
 
-def needs_whole_tensors(operator: Any) -> bool:
-    return not (is_elementwise(operator) or operator in RESHAPES or operator in FACTORIES or operator in DRAWS)
-
-
 def by_name(operator: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments of a call by the names in the operator's schema."""
     names = (argument.name for argument in schema_of(operator).arguments)
     return dict(zip(names, args, strict=False), **kwargs)
 
 
 @functools.cache
 def written_arguments(operator: Any) -> tuple[str, ...]:
-    """By name. A fused optimizer's step counts are left out, as each belongs to a whole parameter."""
+    """Return the names of the arguments that it writes, but for a fused optimizer's step counts, which are whole."""
     aliased = ((each.name, each.alias_info) for each in schema_of(operator).arguments if each.alias_info)
     return tuple(name for name, alias in aliased if alias.is_write and name != "state_steps")
+
+
+def as_returned(result: Any, arguments: Mapping[str, Any], written: tuple[str, ...]) -> Any:
+    """Return the caller's own operands in place of those that an operator has written and returned."""
+    if isinstance(result, torch.Tensor):
+        return arguments[written[0]]
+    return result and tuple(arguments[name] for name in written)
 
 
 def _is_pointwise(operator: Any) -> bool:

@@ -1,0 +1,124 @@
+"""Every step compares the ranks, so that sharding never stitches one model together from several."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from parity import check, every_device, shard, train
+from plain_torch import adam, alternate
+from torch import optim
+
+import gan_zero
+
+sharded_stages = pytest.mark.parametrize("stage", [1, 2, 3])
+
+
+def both(make):
+    return lambda model: {name: make(network.parameters()) for name, network in model.named_children()}
+
+
+@sharded_stages
+@pytest.mark.parametrize(("key", "value"), [("lr", 0.5), ("betas", (0.5, 0.9)), ("maximize", True)])
+def test_options_that_differ_by_rank_are_refused_before_the_update(ranks, stage, key, value):
+    def job():
+        zero, model = shard(stage, optimizers=both(adam))
+        train(zero, model, count=5)
+        before = gan_zero.full_state_dict(model.generator)
+        if dist.get_rank() == 1:
+            zero.optimizers["generator"].param_groups[0][key] = value
+        with pytest.raises(gan_zero.CollectiveError, match=rf'stepping "generator".*`{key}`.*ReduceLROnPlateau'):
+            train(zero, model, count=1)
+        torch.testing.assert_close(gan_zero.full_state_dict(model.generator), before, rtol=0, atol=0)
+
+    ranks(2).run(job)
+
+
+@every_device
+def test_a_learning_rate_in_a_tensor_is_compared_too(ranks, device):
+    def job():
+        make = both(lambda params: optim.Adam(params, torch.tensor(0.01, device=device), fused=True))
+        zero, model = shard(2, optimizers=make, device=device)
+        train(zero, model, count=2, device=device)
+        zero.optimizers["generator"].param_groups[0]["lr"].add_(0.01 * dist.get_rank())
+        with pytest.raises(RuntimeError, match="`lr` of group 0"):
+            train(zero, model, count=2, device=device)
+
+    ranks.on(device, 2).run(job)
+
+
+def test_stage_0_lets_the_rates_differ_as_ddp_does(ranks):
+    def loop(run, model, index, real, z):
+        run.optimizers["generator"].param_groups[0]["lr"] = 0.01 * (1 + dist.get_rank())
+        alternate(run, model, index, real, z)
+
+    ranks(2).run(check, 0, loop)
+
+
+EDITS = {
+    "rows": lambda weight: weight[1].fill_(dist.get_rank()),
+    "one bit": lambda weight: weight.view(torch.int32)[0, 0].bitwise_xor_(dist.get_rank() == 2),
+    "signs": lambda weight: weight[:2].mul_(-1 if dist.get_rank() else 1),
+    # The middle rank has the mean of all three.
+    "evenly": lambda weight: weight.view(torch.int32)[0, 0].add_(dist.get_rank() - 1),
+}
+
+
+@sharded_stages
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_single_edit_that_differs_by_rank_is_refused_on_every_rank(ranks, stage, edit):
+    def job():
+        zero, model = shard(stage)
+        train(zero, model, count=5)
+        EDITS[edit](model.generator[0].weight.data)
+        with pytest.raises(RuntimeError, match=r"edited generator\.0\.weight differently"):
+            train(zero, model, count=1)
+
+    ranks(3).run(job)
+
+
+def test_an_edit_is_refused_in_a_weight_that_has_no_gradient_but_is_gathered_with_its_bucket(ranks):
+    def job():
+        zero, model = shard(2, deepspeed_config=None)
+        train(zero, model, count=2)
+        model.generator[0].bias.requires_grad_(False).add_(dist.get_rank())
+        with pytest.raises(RuntimeError, match=r"edited generator\.0\.bias differently"):
+            train(zero, model, count=1)
+
+    ranks(2).run(job)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_replicas_whose_optimizers_draw_other_numbers_are_refused(ranks, stage):
+    class Noisy(optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            for p in self.param_groups[0]["params"]:
+                p.add_(torch.randn_like(p), alpha=0.01)
+
+    def job():
+        zero, model = shard(stage, optimizers=both(Noisy), shard_size=2)
+        torch.manual_seed(dist.get_rank() // 2)
+        with pytest.raises(RuntimeError, match="same seed"):
+            train(zero, model, count=2)
+
+    ranks(4).run(job)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("then", ["step", "save", "full_state_dict", "close"])
+def test_on_gpus_an_edit_is_refused_a_step_later_or_before_the_weights_are_saved(ranks, tmp_path, then):
+    def job():
+        zero, model = shard(2, device="cuda")
+        train(zero, model, count=2, device="cuda")
+        model.generator[0].weight.data[1] = dist.get_rank()
+        train(zero, model, alternate, count=1, device="cuda")
+        actions = {
+            "step": lambda: train(zero, model, count=1, device="cuda"),
+            "save": lambda: zero.save(tmp_path / "saved"),
+            "full_state_dict": lambda: gan_zero.full_state_dict(model),
+            "close": zero.close,
+        }
+        with pytest.raises(RuntimeError, match=r"edited generator\.0\.weight differently"):
+            actions[then]()
+
+    ranks.on("cuda", 2).run(job)
+    assert not (tmp_path / "saved").exists()
