@@ -36,7 +36,7 @@ class Slot:
     offloaded: bool = False  # Stage 3: its partition is in host memory.
     # Where the owned elements lie in this rank's row of its bucket.
     row_offset: int = 0
-    # For an optimizer that needs it whole: the rank in `group.shards` that updates it. See `assign_owners`.
+    # For Muon and Adafactor: the rank in `group.shards` that updates it. See `assign_owners`.
     owner: int = -1
 
     @property
@@ -44,7 +44,7 @@ class Slot:
         return self.param.is_floating_point() or self.param.is_complex()
 
     def own(self, whole: Tensor) -> Tensor:
-        """This rank's elements of a tensor that is shaped like the parameter."""
+        """Return this rank's elements of a tensor that is shaped like the parameter."""
         return whole.reshape(-1)[self.start : self.start + self.size]
 
     def share_evenly(self, rank: int, world_size: int) -> None:
@@ -69,7 +69,7 @@ class Bucket:
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
-    """What masters and sums of gradients are kept in."""
+    """Return the dtype that masters and sums of gradients are kept in."""
     return torch.float32 if dtype in HALF else dtype
 
 
@@ -82,7 +82,7 @@ def mask_of(slots: Iterable[Slot]) -> int:
 
 
 def overlapping(slots: Iterable[Slot]) -> Iterator[tuple[Slot, Slot]]:
-    """Pairs whose parameters share memory."""
+    """Yield pairs whose parameters share memory."""
     dense = [slot for slot in slots if slot.shape.numel() and slot.param.is_contiguous()]
     for first, second in itertools.pairwise(sorted(dense, key=lambda slot: slot.param.data_ptr())):
         if first.param.data_ptr() + first.param.nbytes > second.param.data_ptr():
@@ -97,7 +97,7 @@ def sharing_memory(first: Slot, second: Slot) -> ValueError:
 
 
 def assign_slots(model: nn.Module, optimizers: Mapping[str, Optimizer]) -> dict[Tensor, Slot]:
-    """A slot for every parameter of the model, with its player."""
+    """Make a slot for every parameter of the model, with its player."""
     slots: dict[Tensor, Slot] = {}
     for index, (name, param) in enumerate(model.named_parameters()):
         if isinstance(param, nn.parameter.UninitializedParameter) or param.is_meta:
@@ -142,7 +142,7 @@ def assign_owners(slots: Iterable[Slot], everyone: Iterable[Slot], ranks: int) -
 
 
 def parts_at_stage_3(ranks: int) -> int:
-    """Into how many windows a model is cut, and a player into buckets.
+    """Return into how many windows a model is cut, and a player into buckets.
 
     Fewer take fewer collectives. But they are whole, so they must shrink with the shards to stay a small part of a
     rank's memory.
@@ -151,7 +151,7 @@ def parts_at_stage_3(ranks: int) -> int:
 
 
 def default_bucket_elements(player_elements: int, stage: int, ranks: int) -> int:
-    """Enough buckets to overlap with backward, each large enough to use the link's bandwidth."""
+    """Return a size that makes enough buckets to overlap with backward, each large enough to fill the link."""
     count, least = (parts_at_stage_3(ranks), 2**16) if stage == 3 else (8, 2**20)
     return min(max(player_elements // count, least), _LARGEST_BUCKET)
 

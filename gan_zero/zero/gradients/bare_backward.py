@@ -15,7 +15,7 @@ from gan_zero.zero.layout import Slot
 
 
 class BareBackwards:
-    """`finish` gets the mask of the parameters that such a backward has reached."""
+    """Notices such backwards, and at the end of each calls `finish` with the mask of the parameters that it reached."""
 
     _unwatched = 0
 
@@ -27,7 +27,7 @@ class BareBackwards:
     @classmethod
     @contextlib.contextmanager
     def unwatched(cls) -> Iterator[None]:
-        """For our own backwards, and for code that one rank may run alone."""
+        """Ignore the backwards in a block: our own, and those of code that one rank may run alone."""
         cls._unwatched += 1
         try:
             yield
@@ -36,7 +36,7 @@ class BareBackwards:
 
     @classmethod
     def refuse_reading(cls, slot: Slot) -> None:
-        """Before a sharded gradient is read. Only a backward that we start can set this rank's part aside first."""
+        """Raise if a hook reads a sharded gradient in a bare backward. Only ours can set this rank's part aside."""
         if not cls._unwatched and torch_private.in_backward() and has_users_hook(slot):
             raise RuntimeError(
                 f"A hook reads the gradient of {slot.name} while a bare `loss.backward()` adds to it, and would not "
@@ -77,7 +77,7 @@ def hook_gradients(slots: Iterable[Slot], arrive: Callable[[int], None]) -> list
 
 
 def has_users_hook(slot: Slot) -> bool:
-    """Whether a hook of the user's looks at `p.grad` during backward."""
+    """Return whether a hook of the user's looks at `p.grad` during backward."""
     hooks = torch_private.accumulation_hooks(slot.param)
     return bool(hooks) and any(getattr(hook, "func", None) is not _call for hook in hooks.values())
 

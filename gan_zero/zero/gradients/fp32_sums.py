@@ -17,7 +17,7 @@ sums = WeakIdKeyDictionary()
 
 
 def precise(gradient: Tensor) -> Tensor:
-    """Its sum, with the user's edits of the gradient, or else the gradient itself."""
+    """Return a gradient's sum, with the user's edits, or else the gradient itself."""
     total = sums.get(gradient)
     if total is None or (total.shape, total.device) != (gradient.shape, gradient.device):
         return gradient
@@ -27,11 +27,12 @@ def precise(gradient: Tensor) -> Tensor:
 
 
 def assign(gradient: Tensor, total: Tensor) -> None:
+    """Give a gradient this sum."""
     attach(gradient.copy_(total), total)
 
 
 def attach(gradient: Tensor, total: Tensor) -> None:
-    """`gradient` holds `total`, rounded."""
+    """Record the sum of a gradient that already holds it, rounded."""
     if gradient.dtype == torch.float16:
         # Small elements underflow to zero. As -0.0, they can be told from those that the user clears.
         gradient.masked_fill_(gradient == 0, -0.0)
@@ -46,7 +47,7 @@ def fold_in(gradient: Tensor, scale: float) -> None:
 
 @contextlib.contextmanager
 def accumulating(slots: Iterable[Slot]) -> Iterator[None]:
-    """Around a backward: hide the gradients that there are, which autograd would add to in half precision."""
+    """Add a backward's gradients to the earlier ones in fp32. Autograd would add them in half precision."""
     earlier = {
         slot: gradient
         for slot in slots

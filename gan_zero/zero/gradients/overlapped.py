@@ -16,7 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from gan_zero import torch_private
 from gan_zero.comm.group import Group
-from gan_zero.comm.repeated import Repeated
+from gan_zero.comm.repeated import RUNNING, Repeated
 from gan_zero.zero.gradients.all_reduce import Pieces
 from gan_zero.zero.gradients.bare_backward import hook_gradients
 from gan_zero.zero.gradients.reduce_scatter import ShardedGradients
@@ -25,10 +25,13 @@ from gan_zero.zero.layout import Bucket, Slot, mask_of
 from gan_zero.zero.settings import Settings
 
 _WHAT = "reducing gradients in backward"
-_RUNNING, _STRAYED, _FLAGS = 1, 2, 2  # Two bits of a message, and their count.
+# A message begins with two flags. One is `RUNNING`. The other says that the trace foresaw other reductions than needed.
+_MISPREDICTED, _FLAGS = 2, 2
 
 
 class OverlappedGradients(ShardedGradients):
+    """Reduce-scatters each bucket during backward."""
+
     _reduces_in_backward = True
 
     def __init__(
@@ -43,18 +46,18 @@ class OverlappedGradients(ShardedGradients):
         super().__init__(slots, whole_buckets, group, device, buckets, settings)
         self._places = {slot.bit: (slot, index) for index, bucket in enumerate(buckets) for slot in bucket.slots}
         self._scale: float | None = None  # None outside our backward.
-        self._unreduced = 0
-        self._awaited: dict[int, int] = {}
-        self._sent: set[int] = set()
-        self._refilled: set[int] = set()
+        self._unreduced = 0  # The mask of the gradients that have arrived, and have not been sent.
+        self._awaited: dict[int, int] = {}  # By a bucket's index: the mask of the gradients that it still lacks.
+        self._sent: set[int] = set()  # The buckets that this backward has filled.
+        self._refilled: set[int] = set()  # Those that any backward has filled more than once.
         # Buckets that were the last to fill in a backward. They leave with the closing message, which saves one.
-        self._closers: set[int] = set()
+        self._last_buckets: set[int] = set()
         self._latest: int | None = None
-        self._reductions = Repeated(group, self._stand_in)
-        # Of reductions that were not agreed: the slots that this rank gave to, and what it got for those without a
-        # gradient here, which may have none anywhere.
+        self._reductions = Repeated(group, self._replay)
+        # After reductions that followed the trace: the mask of the gradients that this rank has contributed, and the
+        # sums that it received for parameters without a gradient here. Those count only if another rank contributed.
         self._given, self._unclaimed = 0, dict[Slot, Parts]()
-        self._has_strayed = False
+        self._was_mispredicted = False
         self._accumulators: dict[Slot, Any] = {}
         self._hooks = dict(zip(self._sharded, hook_gradients(self._sharded, self.arrive), strict=True))
 
@@ -75,11 +78,11 @@ class OverlappedGradients(ShardedGradients):
     def _run(self, run: Callable[[], None], scale: float) -> None:
         self._keep_hooks_last()
         self._scale, self._unreduced, self._awaited, self._sent = scale, 0, {}, set()
-        self._given, self._has_strayed = 0, False
+        self._given, self._was_mispredicted = 0, False
         try:
             super()._run(run, scale)
             if self._latest is not None:
-                self._closers = self._closers - self._sent | {self._latest}
+                self._last_buckets = self._last_buckets - self._sent | {self._latest}
                 self._latest = None
             running = True
             while running:
@@ -91,7 +94,7 @@ class OverlappedGradients(ShardedGradients):
         self._finish(0)
 
     def _keep_hooks_last(self) -> None:
-        """A hook that the user has added since must have its say before the gradient leaves."""
+        """Move our hooks behind any that the user has added since, which must see the gradient before it leaves."""
         for slot, hook in self._hooks.items():
             if next(reversed(torch_private.accumulation_hooks(slot.param))) > hook.id:
                 hook.remove()
@@ -102,6 +105,7 @@ class OverlappedGradients(ShardedGradients):
             super()._settle()
 
     def arrive(self, bit: int) -> None:
+        """Note that autograd has filled a parameter's gradient, and reduce its bucket if that is now complete."""
         slot, index = self._places[bit]
         if self._scale is None or is_consumed(slot.param.grad):
             return
@@ -116,11 +120,12 @@ class OverlappedGradients(ShardedGradients):
             del self._awaited[index]
             self._sent.add(index)
             self._latest = index
-            if index not in self._closers:
+            if index not in self._last_buckets:
                 with self.stream.entered(wait=False):
                     self._negotiate(1 << index, running=True)
 
     def _is_expected(self, slot: Slot, index: int) -> bool:
+        """Return whether the running backward may yet give this parameter a gradient."""
         if not slot.param.requires_grad or is_consumed(slot.param.grad):
             return False
         if index in self._refilled:  # It is filled by nested backwards, which can't be asked ahead.
@@ -135,7 +140,7 @@ class OverlappedGradients(ShardedGradients):
         assert self._scale is not None
         count, width = len(self._buckets), len(self._slots)
         message = (buckets | self._unreduced << count | self._given << (count + width)) << _FLAGS
-        message |= running * _RUNNING | self._has_strayed * _STRAYED
+        message |= running * RUNNING | self._was_mispredicted * _MISPREDICTED
         with self._reductions.negotiating(_WHAT, message) as (union, is_agreed):
             chosen, mask = self._read(union)
             if is_agreed:
@@ -145,20 +150,21 @@ class OverlappedGradients(ShardedGradients):
                 self._reduce(bucket, parts, self._scale)
                 self._unreduced &= ~(bucket.mask & mask)
         if not is_agreed:
-            self._has_strayed |= chosen != self._chosen(buckets) or any(b.mask & self._unreduced for b in chosen)
-        if not union & _RUNNING:
-            self._reductions.end_backward(was_mispredicted=bool(union & _STRAYED))
-        return bool(union & _RUNNING)
+            self._was_mispredicted |= chosen != self._chosen(buckets) or any(b.mask & self._unreduced for b in chosen)
+        if not union & RUNNING:
+            self._reductions.end_backward(was_mispredicted=bool(union & _MISPREDICTED))
+        return bool(union & RUNNING)
 
     def _chosen(self, buckets: int) -> list[Bucket]:
         return [self._buckets[index] for index in reversed(range(buckets.bit_length())) if buckets >> index & 1]
 
     def _read(self, union: int) -> tuple[list[Bucket], int]:
-        """The buckets to reduce, and a mask whose bits for their slots say which of those."""
+        """Return the buckets that a message asks for, and the mask of the gradients in them."""
         count = len(self._buckets)
         return self._chosen((union >> _FLAGS) % (1 << count)), union >> (_FLAGS + count)
 
     def _parts_at_hand(self, bucket: Bucket, mask: int) -> dict[Slot, Parts]:
+        """Return where the sums go, for a reduction that follows the trace and that this rank may have nothing for."""
         parts = {}
         for slot in (slot for slot in bucket.slots if slot.bit & mask):
             if slot.bit & self._unreduced:
@@ -171,7 +177,7 @@ class OverlappedGradients(ShardedGradients):
         return parts
 
     def _claim(self, given: int) -> None:
-        """Keep what other ranks have given for these slots."""
+        """Turn the unclaimed sums into gradients, for the parameters in this mask, to which some rank contributed."""
         if claimed := [slot for slot in self._unclaimed if slot.bit & given]:
             self._finish(0)
             self.wait_for_copies()
@@ -187,8 +193,8 @@ class OverlappedGradients(ShardedGradients):
             self._claim(self.group.agree(what, self._given))
         return super()._collect(slots, what, options)
 
-    def _stand_in(self, union: int) -> None:
-        """Send zeros to reductions of the other ranks'."""
+    def _replay(self, union: int) -> None:
+        """Send zeros to reductions that the other ranks have started."""
         for bucket in self._read(union)[0]:
             self._reduce(bucket, {})
         self._finish(0)

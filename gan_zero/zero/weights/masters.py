@@ -17,7 +17,7 @@ _Pairs = tuple[list[Tensor], list[Tensor]]  # Masters, and their weights.
 
 
 def with_edits(precise: Tensor, rounded: Tensor) -> Tensor:
-    """`precise`, but for the elements of `rounded` that it does not round to."""
+    """Return `precise`, but for the elements of `rounded` that it does not round to."""
     rounded = rounded.to(precise.device, non_blocking=precise.is_cuda)
     if rounded.dtype == precise.dtype:
         return rounded
@@ -43,7 +43,7 @@ def take_edits(slots: Sequence[Slot]) -> None:
 
 
 def find_edits(masters: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Span]:
-    """The buckets of these offloaded masters in which a weight was edited. It reads the device once."""
+    """Return the buckets of these offloaded masters in which a weight was edited. It reads the device once."""
     if not masters:
         return []
     stream, spans, flags = copy_stream(weights[0].device), spans_of(masters), []
@@ -75,7 +75,7 @@ def give_updates(slots: Sequence[Slot]) -> None:
 
 
 def _sorted_out(slots: Sequence[Slot]) -> tuple[_Pairs, _Pairs]:
-    """Of the masters that are apart from their weights: the others, and the offloaded ones."""
+    """Split the masters that are apart from their weights into two lists, the second for the offloaded ones."""
     found: tuple[_Pairs, _Pairs] = ([], []), ([], [])
     for slot in slots:
         if slot.master is not slot.weight:

@@ -17,11 +17,13 @@ _BUFFERED_ELEMENTS = 2**18
 
 
 class Weights:
+    """Where a model's weights are, and how to read, write and update them."""
+
     def add(self, slots: Sequence[Slot]) -> None:
-        """Collective: these parameters of the model are new to it."""
+        """Take charge of parameters that are new to the model. Collective."""
 
     def keep_whole_until_updated(self, slots: Sequence[Slot]) -> None:
-        """They were added during training, so a graph may hold them as plain tensors."""
+        """Don't shard these yet. They were added during training, so a graph may hold them as plain tensors."""
 
     def adopt(self, buckets: Sequence[Bucket]) -> None:
         """Take charge of players' parameters, once an engine has laid them out."""
@@ -30,10 +32,10 @@ class Weights:
             slot.master = slot.param.detach().float() if slot.param.dtype in HALF else slot.param
 
     def announce(self, label: str) -> None:
-        """A phase of this name begins."""
+        """Note that a phase of this name begins."""
 
     def end_pass(self) -> None:
-        """Collective: a backward, or a forward that has none, is over."""
+        """Note that a backward, or a forward that has none, is over. Collective."""
 
     def before_update(self, slots: Sequence[Slot]) -> None:
         """Carry the user's edits of these weights over to their masters."""
@@ -44,7 +46,7 @@ class Weights:
         give_updates(slots)
 
     def read(self, slot: Slot, *, copy_freely: bool = False) -> Tensor:
-        """This rank's flat elements of a parameter, in the best precision held. Nothing is changed or sent.
+        """Return this rank's flat elements of a parameter, in the best precision held. Nothing is changed or sent.
 
         Masters are compared with the weights so as to return them uncopied. `copy_freely` spares that wait instead.
         """
@@ -58,7 +60,7 @@ class Weights:
         return master
 
     def read_many(self, slots: Sequence[Slot]) -> list[Tensor]:
-        """`read` with `copy_freely`, which would fetch each weight whose fp32 master is offloaded."""
+        """Do `read` with `copy_freely` for each, without fetching the weights whose fp32 masters are offloaded."""
         pairs = {
             slot: (slot.master, weight)
             for slot in slots
@@ -72,7 +74,7 @@ class Weights:
         return [masters[slot] if slot in masters else self.read(slot, copy_freely=True) for slot in slots]
 
     def copy_on_rank(self, slot: Slot) -> Tensor | None:
-        """The whole values, if each rank holds a copy of them that could differ from the others'."""
+        """Return the whole values, if each rank holds a copy of them that could differ from the others'."""
         return slot.param.detach()
 
     def overwritten_with(self, slots: Sequence[Slot]) -> Sequence[Slot]:
@@ -80,10 +82,10 @@ class Weights:
         return slots
 
     def keep_on_rank(self, slot: Slot) -> None:
-        """Collective: let each rank have values of its own for this parameter."""
+        """Let each rank have values of its own for this parameter. Collective."""
 
     def before_writes(self) -> None:
-        pass
+        """Prepare for calls of `write`. Collective."""
 
     def write(self, slot: Slot, source: Source) -> None:
         """Replace a parameter's values, and its master's, between `before_writes` and `after_writes`."""
@@ -94,10 +96,10 @@ class Weights:
             fill(slot.master, source, slot.start if slot.sliced else 0)
 
     def after_writes(self) -> None:
-        pass
+        """Bring any whole copies up to date after calls of `write`. Collective."""
 
     def release(self) -> None:
-        """Training is over: keep only what reading the weights needs."""
+        """Keep only what reading the weights needs, as training is over."""
 
     def _owned(self, slot: Slot) -> Tensor:
         return slot.own(slot.param.detach())
@@ -107,7 +109,7 @@ class Weights:
 
 
 def fill(target: Tensor, source: Source, start: int) -> None:
-    """A tensor that is not in row-major order goes through a buffer, a few rows at a time."""
+    """Fill a tensor from `start` on. One that is not in row-major order goes through a buffer, some rows at a time."""
     if target.is_contiguous():
         source(start, target.view(-1))
         return
