@@ -105,7 +105,7 @@ class GANZero:
     @uncompiled
     def optimizers(self) -> dict[str, PlayerOptimizer]:
         """The optimizers by player. To replace one or to add a player, assign to this mapping on every rank."""
-        self._state.follow()
+        self._state.shard_changes()
         return cast(dict[str, PlayerOptimizer], self._state.optimizers)
 
     @optimizers.setter
@@ -159,7 +159,7 @@ class GANZero:
     @uncompiled_context
     def phase(self, player: str) -> Iterator[PlayerOptimizer]:
         """Clear this player's gradients, freeze all other parameters, and enter the precision's autocast."""
-        with self._state.turn(player, player), self._state.autocast():
+        with self._state.training_only(player, player), self._state.autocast():
             yield self.optimizers[player]
 
     @uncompiled

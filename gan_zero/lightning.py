@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from gan_zero.zero.full_weights import full_state_dict as full_state_dict
     from gan_zero.zero.full_weights import gathered as gathered
     from gan_zero.zero.state_dict.adapters import export_adapter as export_adapter
+    from gan_zero.zero.tensor import ShardedTensor as ShardedTensor
 
 __all__ = list(_exports.NAMES)
 

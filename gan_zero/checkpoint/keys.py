@@ -14,9 +14,9 @@ def buffer_key(rank: int, name: str) -> str:
     return f"buffers/{rank}/{name}"
 
 
-def optimizer_key(name: str, slot: str) -> str:
-    """Return the key of a parameter's elementwise optimizer state, such as the slot `exp_avg`."""
-    return f"optimizer/{_escape(slot)}/{name}"
+def optimizer_key(name: str, entry: str) -> str:
+    """Return the key of a parameter's elementwise optimizer state, such as the entry `exp_avg`."""
+    return f"optimizer/{_escape(entry)}/{name}"
 
 
 def ema_key(label: str, name: str) -> str:
@@ -25,7 +25,7 @@ def ema_key(label: str, name: str) -> str:
 
 
 def group_keys(keys: Iterable[str], kind: str) -> dict[str, dict[str, str]]:
-    """The "buffers", "optimizer" or "ema" keys as `{rank, slot or label: {name: key}}`."""
+    """The "buffers", "optimizer" or "ema" keys as `{rank, entry or label: {name: key}}`."""
     groups: dict[str, dict[str, str]] = {}
     for key in keys:
         parts = key.split("/", 2)

@@ -56,11 +56,11 @@ def to_lightning(
     """An ordinary Lightning checkpoint, for `torch.save`. It has optimizer states if asked and if any were saved."""
     checkpoint: dict[str, Any] = {"lr_schedulers": []} | lightning_state(reader)
     selection = Selection.of(reader, None, ema)
-    slots = group_keys(reader.tensors, "optimizer") if optimizers else {}
-    slot_keys = [key for keys in slots.values() for key in keys.values()]
+    entries = group_keys(reader.tensors, "optimizer") if optimizers else {}
+    entry_keys = [key for keys in entries.values() for key in keys.values()]
     averages = group_keys(reader.tensors, "ema") if optimizers else {}
     ema_keys = [key for keys in averages.values() for key in keys.values()]
-    tensors = read_tensors(reader, [*selection.sources.values(), *slot_keys, *ema_keys], progress)
+    tensors = read_tensors(reader, [*selection.sources.values(), *entry_keys, *ema_keys], progress)
     if has_state_dict(reader):
         checkpoint["state_dict"] = selection.state_dict(tensors)
     for label, keys in averages.items():  # Where the `EMA` callback keeps them under Lightning's own strategies.
@@ -80,8 +80,8 @@ def has_state_dict(reader: Reader) -> bool:
 def optimizer_states(reader: Reader, tensor: Callable[[str], Tensor]) -> dict[str, Any]:
     """Return `{"optimizer_states": [...]}` as Lightning has it, or `{}`. `tensor` gives the tensor under a key."""
     players = reader.state("players") if "players" in reader.sections else {}
-    slots = group_keys(reader.tensors, "optimizer")
-    states = {name: _optimizer_state(player, slots, tensor) for name, player in players.items()}
+    entries = group_keys(reader.tensors, "optimizer")
+    states = {name: _optimizer_state(player, entries, tensor) for name, player in players.items()}
     if HOOKED_OPTIMIZERS not in reader.sections:
         resumes = players or "lr_schedulers" in lightning_state(reader, hyper_parameters=False)
         return {"optimizer_states": list(states.values())} if resumes else {}
@@ -230,7 +230,9 @@ def _no_such_submodule(reader: Reader, submodule: str, names: list[str]) -> Chec
     return CheckpointError(f'{reader.path} has no submodule "{submodule}". {fix}')
 
 
-def _optimizer_state(player: dict[str, Any], slots: dict[str, dict[str, str]], tensor: Callable[[str], Tensor]) -> Any:
+def _optimizer_state(
+    player: dict[str, Any], entries: dict[str, dict[str, str]], tensor: Callable[[str], Tensor]
+) -> Any:
     """Return a player's state as `Optimizer.state_dict` has it: by number, with no entry for one never stepped."""
     if "state_dict" in player:  # The optimizer's own code made it.
         keys = set(player["keys"])
@@ -241,7 +243,7 @@ def _optimizer_state(player: dict[str, Any], slots: dict[str, dict[str, str]], t
     numbers = {name: number for number, name in enumerate(names)}
     state = {}
     for name, number in numbers.items():
-        elementwise = {slot: tensor(each[name]) for slot, each in slots.items() if name in each}
+        elementwise = {key: tensor(each[name]) for key, each in entries.items() if name in each}
         if entry := player["state"].get(name, {}) | elementwise:
             state[number] = entry
     groups = [group | {"params": [numbers[name] for name in group["params"]]} for group in player["param_groups"]]

@@ -27,7 +27,7 @@ from typing import Any
 from gan_zero.comm import backends
 from gan_zero.comm.calls import IN_A_PASS, STUCK, Call, advise, disagreement, has_stray_collective
 from gan_zero.comm.errors import CollectiveError, did_not_reach, is_timeout, name_ranks
-from gan_zero.comm.trace import Step, Trace
+from gan_zero.comm.trace import Trace, TracedCollective
 from gan_zero.comm.tree import Tree, Wait
 from gan_zero.comm.watcher import MAIN, Series, Watcher
 
@@ -70,8 +70,8 @@ class Agreement:
             self._watcher.after_agreement()
         return result
 
-    def follow(self, accepts: Callable[[Step], bool]) -> Step | None:
-        """Return the step that all ranks expect, if this one accepts it. The caller must then start it."""
+    def follow(self, accepts: Callable[[TracedCollective], bool]) -> TracedCollective | None:
+        """Return the collective that all ranks expect, if this one accepts it. The caller must then start it."""
         self._watcher.before_collective()
         with self._lock:
             return self.trace.follow(accepts)
@@ -79,7 +79,7 @@ class Agreement:
     def answer(self, rounds: int, is_ahead: bool) -> None:
         """Take part in the round after `rounds` on behalf of the training thread. The watcher calls this.
 
-        That thread is stuck: in a step of the trace if it `is_ahead`, and otherwise in a barrier or the like.
+        That thread is stuck: in a traced collective if it `is_ahead`, and otherwise in a barrier or the like.
         """
         with self._lock:
             if self._rounds[self.name] != rounds:
@@ -97,7 +97,7 @@ class Agreement:
                 self._series.what = None
 
     def lost(self, error: RuntimeError, call: Call, series: str) -> CollectiveError:
-        """The error for a connection that has closed, in a round or a step. Under NCCL, training ends the process.
+        """The error for a connection that has closed, in any collective. Under NCCL, training ends the process.
 
         Ranks that have no connection to the lost one learn of it from ours, which this closes.
         """
@@ -129,7 +129,7 @@ class Agreement:
     def _round(self, call: Call, payload: int | bytes, deadline: float | None) -> Any:
         self._rounds[self.name] += 1
         wait = _wait if call.max_silence is None else functools.partial(self._wait_while_alive, call, call.max_silence)
-        header = _pack(call.tag(self.trace.steps, len(self.trace.failed_backwards)), payload)
+        header = _pack(call.tag(self.trace.traced, len(self.trace.failed_backwards)), payload)
         if deadline is None:
             header = self.tree.union(header, _HEADER_BYTES, wait)
         else:
@@ -158,10 +158,10 @@ class Agreement:
 
     def _handle_mismatch(self, call: Call, wait: Wait) -> object:
         """Exchange the ranks' different calls, and raise, or return `_AGAIN` if this rank should wait on."""
-        expected = None if (step := self.trace.expected()) is None else step.what
+        expected = None if (collective := self.trace.expected()) is None else collective.what
         recent = self._watcher.recent_error() if self.name == MAIN else None
-        steps, failed = self.trace.steps, tuple(self.trace.failed_backwards)
-        call = dataclasses.replace(call, recent_error=recent, steps=steps, failed_backwards=failed, expected=expected)
+        traced, failed = self.trace.traced, tuple(self.trace.failed_backwards)
+        call = dataclasses.replace(call, recent_error=recent, traced=traced, failed_backwards=failed, expected=expected)
         calls: list[Call] = self._values(pickle.dumps(call), wait)
         urgencies = {other.urgency for other in calls}
         raising = [other for other in calls if len(urgencies) == 1 or other.urgency > min(urgencies)]
@@ -171,10 +171,10 @@ class Agreement:
                 self._watcher.exit_under_nccl(str(error))
                 self._watcher.is_diagnosed, self._mismatch = True, str(error)
         # If only the ranks that are furthest behind raise, they may yet come back to the trace.
-        elif max(other.steps for other in raising) > min(other.steps for other in calls) or (
+        elif max(other.traced for other in raising) > min(other.traced for other in calls) or (
             raising == calls and all(other.what != STUCK for other in calls)
         ):
-            self.trace.request_resync(max(other.steps for other in calls), error)
+            self.trace.request_resync(max(other.traced for other in calls), error)
             return _AGAIN
         if error is not None:
             raise error

@@ -32,22 +32,24 @@ class Call:
     """What one rank is doing."""
 
     what: str
-    level: int = 0  # Twice the number of enclosing `together` blocks. The end of one lies between inside and outside.
+    # How deep the call is in `together` blocks: 2n inside n blocks, and 2n - 1 at the end of the innermost. When ranks
+    # are at different calls, the deeper ones raise, and so leave their blocks, while the others wait. See `urgency`.
+    level: int = 0
     key: int = 0  # Stands for any detail that must match too, but is not worth spelling out.
-    collectives: int | None = None  # How many it has queued beside the steps, where a stray one would not block.
+    collectives: int | None = None  # How many untraced ones it has queued, where a stray one would not block.
     timeout: float | None = None  # For the others to arrive at a call of the user's. It may be infinite.
     max_silence: float | None = None  # With no timeout: for how long another rank's heartbeats may stop.
     failure: str | None = None  # The error that has ended this rank's `together` block.
     # Filled in only once the ranks are known to differ:
     recent_error: str | None = None  # One that the rank is handling, or that has ended its `fit`.
-    steps: int = 0  # See `Trace`, for this and the next.
+    traced: int = 0  # See `Trace`, for this and the next.
     failed_backwards: tuple[str, ...] = ()
-    expected: str | None = None  # What the next step of the trace is.
+    expected: str | None = None  # What the trace expects next.
 
-    def tag(self, steps: int, failed_backwards: int) -> int:
+    def tag(self, traced: int, failed_backwards: int) -> int:
         """A hash of all that must match between the ranks."""
         what = zlib.crc32(self.what.encode())
-        return hash((what, self.level, self.key, self.collectives or 0, steps, failed_backwards)) % 2**64
+        return hash((what, self.level, self.key, self.collectives or 0, traced, failed_backwards)) % 2**64
 
     @property
     def urgency(self) -> tuple[int, bool]:
@@ -60,7 +62,7 @@ def disagreement(mine: Call, calls: list[Call]) -> CollectiveError:
     if failures := describe_failures([call.failure for call in calls]):
         return CollectiveError(f"Stopped by a failure on {failures}")
     backwards = [call.failed_backwards for call in calls]
-    if any(backwards) and len({(len(call.failed_backwards), call.steps) for call in calls}) > 1:
+    if any(backwards) and len({(len(call.failed_backwards), call.traced) for call in calls}) > 1:
         quoted = describe_failures([each[0] if each else None for each in backwards])
         where = "at different points on the ranks" if all(backwards) else "on some ranks only"
         return CollectiveError(
@@ -70,9 +72,9 @@ def disagreement(mine: Call, calls: list[Call]) -> CollectiveError:
     errors = [call.recent_error for call in calls]
     # An error that every rank has had does not explain why they differ.
     cause = "" if all(errors) else describe_failures(errors)
-    # Say what each rank did at the first step on which they differ, however far some have followed the trace since.
-    last = min(calls, key=lambda call: call.steps)
-    doings = [call.what if call.steps == last.steps else last.expected or call.what for call in calls]
+    # Say what each rank did at the first collective where they differ, though some have followed the trace since.
+    last = min(calls, key=lambda call: call.traced)
+    doings = [call.what if call.traced == last.traced else last.expected or call.what for call in calls]
     if mine.timeout is not None and not cause:
         reached = "; ".join(f"{ranks} reached {what}" for ranks, what in by_text(doings))
         absent = [rank for rank, call in enumerate(calls) if call.timeout is None]
@@ -86,7 +88,7 @@ def disagreement(mine: Call, calls: list[Call]) -> CollectiveError:
         counts = (f", after {call.collectives} collectives" if call.collectives else "" for call in calls)
         doings = [doing + count for doing, count in zip(doings, counts, strict=True)]
     elif len(set(doings)) == 1:
-        ways = [call.key if call.steps == last.steps else None for call in calls]
+        ways = [call.key if call.traced == last.traced else None for call in calls]
         doings = [doings[0] + ("" if way == ways[0] else ", along with other weights") for way in ways]
     summary = "; ".join(f"{ranks}: {text}" for ranks, text in by_text(doings))
     ending = f" after an error on {cause}" if cause else f". {advice}"
@@ -101,8 +103,8 @@ def advise(doings: Sequence[str], *, has_own_collective: bool = False) -> str:
 
 def has_stray_collective(calls: list[Call]) -> bool:
     """Whether the ranks have started collectives that don't match, so that those may never end."""
-    furthest = max(call.steps for call in calls)
-    is_stuck_behind = any(call.what == STUCK and call.steps < furthest for call in calls)
+    furthest = max(call.traced for call in calls)
+    is_stuck_behind = any(call.what == STUCK and call.traced < furthest for call in calls)
     return is_stuck_behind or len({call.collectives for call in calls} - {None}) > 1
 
 

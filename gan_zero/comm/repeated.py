@@ -8,7 +8,7 @@ from typing import Any
 from gan_zero.comm.calls import Call
 from gan_zero.comm.errors import CollectiveError, is_lost_connection, is_timeout
 from gan_zero.comm.group import Group
-from gan_zero.comm.trace import STEPS, Step
+from gan_zero.comm.trace import TRACED, TracedCollective
 
 RUNNING = 1  # The bit of a mask for `negotiating` which says that this rank's backward has not ended.
 
@@ -32,11 +32,12 @@ class Repeated:
             yield
             return
         agreement = self._group.connect().main
-        step = agreement.follow(lambda step: step.replay is self._replay and step.key == key)
-        if step is None:
+        collective = agreement.follow(lambda each: each.replay is self._replay and each.key == key)
+        if collective is None:
             self._group.agree(what, key=hash(key), in_pass=True)
-            agreement.trace.commit(step := Step(self._replay, what, key, agreement.trace.others_since_last()))
-        with agreement.trace.starting(step):
+            collective = TracedCollective(self._replay, what, key, agreement.trace.others_since_last())
+            agreement.trace.commit(collective)
+        with agreement.trace.starting(collective):
             yield
 
     @contextlib.contextmanager
@@ -50,16 +51,17 @@ class Repeated:
             yield mask, True
             return
         agreement = self._group.connect().main
-        step = followed = agreement.follow(lambda step: step.replay is self._replay)
-        if step is None:
+        collective = followed = agreement.follow(lambda each: each.replay is self._replay)
+        if collective is None:
             if not (union := self._group.agree(what, mask, in_pass=True)) & RUNNING:
                 yield union, True
                 return
-            step = Step(self._replay, what, union, agreement.trace.others_since_last(), is_predictable=False)
-            agreement.trace.commit(step)
-        assert isinstance(step.key, int)
-        with agreement.trace.starting(step):
-            yield step.key, followed is None
+            others = agreement.trace.others_since_last()
+            collective = TracedCollective(self._replay, what, union, others, is_predictable=False)
+            agreement.trace.commit(collective)
+        assert isinstance(collective.key, int)
+        with agreement.trace.starting(collective):
+            yield collective.key, followed is None
 
     def end_backward(self, *, was_mispredicted: bool) -> None:
         """End the pass, on every rank. If it `was_mispredicted`, the next that begins like it is negotiated afresh."""
@@ -79,6 +81,6 @@ class Repeated:
         except RuntimeError as error:
             if isinstance(error, CollectiveError) or not (is_lost_connection(error) or is_timeout(error)):
                 raise
-            raise agreement.lost(error, Call(what), STEPS) from error
+            raise agreement.lost(error, Call(what), TRACED) from error
         finally:
             agreement.trace.is_waiting = False

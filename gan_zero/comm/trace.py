@@ -1,9 +1,9 @@
 """The order in which earlier passes gathered and reduced, which spares a pass that repeats one its agreements.
 
-A pass is a run of steps, each a gather or a reduction, up to the next agreement on anything else. All ranks have taken
-the same steps so far, so all expect the same one next. A rank takes the expected step with no message, and any other
-only after an agreement. So no two ranks ever start different collectives: one that departs from the trace waits in an
-agreement, where the others meet it at the end of the pass, or their watchers do if they are stuck before that.
+A pass is a run of gathers and reductions, up to the next agreement on anything else. All ranks have started the same
+ones so far, so all expect the same one next. A rank starts the expected one with no message, and any other only after
+an agreement. So no two ranks ever start different collectives: one that departs from the trace waits in an agreement,
+where the others meet it at the end of the pass, or their watchers do if they are stuck before that.
 """
 
 import contextlib
@@ -14,46 +14,48 @@ from typing import Any
 
 from gan_zero.comm.errors import CollectiveError
 
-STEPS = "steps"  # Their count, beside those of the rounds of agreement.
+TRACED = "traced"  # The key of their count in a heartbeat, which also counts the rounds of agreement.
 _ENTRIES_KEPT = 2**16
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class TracedCollective:
     """One gather or reduction of a pass."""
 
-    replay: Callable[[Any], None]  # See `Repeated`. It also tells one kind of step from another.
+    replay: Callable[[Any], None]  # See `Repeated`. It also tells one kind of collective from another.
     what: str
     key: Hashable
-    others: int = 0  # How many other collectives were queued since the step before, where those don't block.
-    is_predictable: bool = True  # From the step before it alone. Otherwise only from the whole pass so far.
+    # How many untraced collectives, such as the user's, were queued since the previous traced one. Only NCCL counts.
+    others: int = 0
+    # Whether the previous collective is enough to predict this one. If not, the whole pass so far must match.
+    is_predictable: bool = True
 
 
 class Trace:
-    """Records the steps of each pass, and predicts the next. All ranks hold the same record.
+    """Records the collectives of each pass, and predicts the next. All ranks hold the same record.
 
     Only `follow` and `request_resync` may run on different threads at once, and the agreement's lock keeps those apart.
     """
 
     def __init__(self, counts: dict[str, int], count_others: Callable[[], int | None]) -> None:
-        """`count_others` counts the collectives that are not steps. It gives `None` if a stray one would block."""
+        """`count_others` counts the untraced collectives. It gives `None` if a stray one would block."""
         self._counts, self.count_others = counts, count_others
-        counts[STEPS] = 0
-        self._next: dict[Hashable, Step] = {}
-        self._path = self._earlier_path = 0  # Hashes of the steps of this pass, and of the pass before.
-        self._last: Step | None = None
+        counts[TRACED] = 0
+        self._next: dict[Hashable, TracedCollective] = {}
+        self._path = self._earlier_path = 0  # Hashes of the collectives of this pass, and of the pass before.
+        self._last: TracedCollective | None = None
         self._learnt: list[Hashable] = []  # The contexts under which this backward has recorded reductions.
         self._others_at_last = 0
-        self._has_failed = False  # Whether this pass was cut short, so that the next step needs an agreement.
+        self._has_failed = False  # Whether this pass was cut short, so the next collective needs an agreement.
         self.failed_backwards: list[str] = []  # Their errors, since the last agreement.
-        self.is_waiting = False  # For a step's collective.
+        self.is_waiting = False  # For a traced collective.
         self.listeners: list[weakref.WeakMethod[Callable[[], None]]] = []  # See `Group.on_desync`.
         self._resync: tuple[int, CollectiveError | None] | None = None
 
     @property
-    def steps(self) -> int:
-        """How many this rank has taken, in all passes."""
-        return self._counts[STEPS]
+    def traced(self) -> int:
+        """How many traced collectives this rank has started, in all passes."""
+        return self._counts[TRACED]
 
     @property
     def is_open(self) -> bool:
@@ -61,45 +63,45 @@ class Trace:
         return self._last is not None
 
     def others_since_last(self) -> int:
-        """How many collectives that are not steps have been queued since the last step of this pass."""
+        """Return how many untraced collectives have been queued since the last traced one of this pass."""
         return 0 if self._last is None else (self.count_others() or 0) - self._others_at_last
 
-    def expected(self) -> Step | None:
-        """The step that the other ranks may take with no agreement."""
+    def expected(self) -> TracedCollective | None:
+        """The collective that the other ranks may start with no agreement."""
         return (
             next(filter(None, map(self._next.get, self._contexts())), None) if self._path or self._has_failed else None
         )
 
-    def follow(self, accepts: Callable[[Step], bool]) -> Step | None:
-        """Commit this rank to the expected step, if it accepts that."""
-        if self._resync or self._has_failed or (step := self.expected()) is None:
+    def follow(self, accepts: Callable[[TracedCollective], bool]) -> TracedCollective | None:
+        """Commit this rank to the expected collective, if it accepts that."""
+        if self._resync or self._has_failed or (collective := self.expected()) is None:
             return None
-        if step.others != self.others_since_last() or not accepts(step):
+        if collective.others != self.others_since_last() or not accepts(collective):
             return None
-        self.commit(step)
-        return step
+        self.commit(collective)
+        return collective
 
-    def commit(self, step: Step) -> None:
-        """Count and record a step that was expected, or agreed on. `starting` must follow."""
+    def commit(self, collective: TracedCollective) -> None:
+        """Count and record a collective that was expected, or agreed on. `starting` must follow."""
         if len(self._next) > _ENTRIES_KEPT:
             self._next, self._learnt = {}, []
-        for context in self._contexts()[: 3 if step.is_predictable else 2]:
-            self._next[context] = step
-        if not step.is_predictable:
+        for context in self._contexts()[: 3 if collective.is_predictable else 2]:
+            self._next[context] = collective
+        if not collective.is_predictable:
             self._learnt += self._contexts()[:2]
         self._others_at_last = self.count_others() or 0
-        self._counts[STEPS] += 1
+        self._counts[TRACED] += 1
 
     @contextlib.contextmanager
-    def starting(self, step: Step) -> Iterator[None]:
-        """A context around the start of a step's collectives. If that raises, the step counts as not taken."""
+    def starting(self, collective: TracedCollective) -> Iterator[None]:
+        """A context around the start of a collective. If that raises, it counts as not started."""
         try:
             yield
         except BaseException:
-            self._counts[STEPS] -= 1
+            self._counts[TRACED] -= 1
             self._has_failed = True
             raise
-        self._path, self._last = hash((self._path, step)), step
+        self._path, self._last = hash((self._path, collective)), collective
 
     def fail_backward(self, error: str) -> None:
         """Count a backward that has raised, and follow the trace no further until the ranks have compared counts."""
@@ -107,7 +109,7 @@ class Trace:
         self._has_failed = True
 
     def confirm(self, *, ends_pass: bool) -> None:
-        """Note that an agreement has found all ranks at the same step, after equally many failed backwards."""
+        """Note that an agreement has found all ranks at the same place, after equally many failed backwards."""
         self.failed_backwards = []
         if ends_pass or self._has_failed:
             self._end_pass()
@@ -119,24 +121,24 @@ class Trace:
         self._learnt = []
         self._end_pass()
 
-    def request_resync(self, steps: int, error: CollectiveError | None) -> None:
-        """Have the next `resync` catch up with the furthest rank, which has taken `steps`, and then raise any error."""
-        self._resync = steps, error
+    def request_resync(self, traced: int, error: CollectiveError | None) -> None:
+        """Have the next `resync` catch up with the furthest rank, which has started `traced`, and raise any error."""
+        self._resync = traced, error
 
     def resync(self) -> None:
-        """If that was requested, replay the steps that other ranks are waiting in, which keeps the group usable.
+        """If that was requested, replay the collectives that other ranks are waiting in, which keeps the group usable.
 
         Only the thread that trains may call this.
         """
         if self._resync is None:
             return
-        (steps, error), self._resync = self._resync, None
-        while self.steps < steps:
-            step = self.expected()
-            assert step is not None
-            self.commit(step)
-            with self.starting(step):
-                step.replay(step.key)
+        (traced, error), self._resync = self._resync, None
+        while self.traced < traced:
+            collective = self.expected()
+            assert collective is not None
+            self.commit(collective)
+            with self.starting(collective):
+                collective.replay(collective.key)
         self._end_pass()
         if error is not None:
             self.failed_backwards = []
@@ -150,5 +152,5 @@ class Trace:
         self._path, self._last, self._has_failed = 0, None, False
 
     def _contexts(self) -> tuple[Hashable, ...]:
-        """The keys that predict the next step, the most specific first. The last predicts a loop within one pass."""
+        """The keys that predict what comes next, the most specific first. The last predicts a loop within one pass."""
         return (self._earlier_path, self._path), self._path, self._last

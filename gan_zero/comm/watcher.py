@@ -5,9 +5,9 @@
 | Has ended                 | Gloo's sockets close, or the `PeerSockets`.   | This rank raises, and quotes its error. |
 | Has failed, but stays     | Its "stopped" notice on the store.            | The same.                               |
 | Is in a barrier, say      | More collectives than the "waiting" notice.   | Its watcher joins the agreement for it. |
-| Is further in the trace   | More steps than the "waiting" notice.         | The same.                               |
+| Is further in the trace   | A higher count than the "waiting" notice.     | The same.                               |
 | Is in a barrier in a pass | More collectives than the "in pass" notice.   | Its watcher begins an agreement.        |
-| Is slow                   | Its heartbeat has fewer rounds or steps.      | This rank warns, and waits.             |
+| Is slow                   | Its heartbeat has lower counts.               | This rank warns, and waits.             |
 | Is silent                 | Its heartbeat stops.                          | A warning. With a time limit, an exit.  |
 
 A rank posts and reads notices only once it has made no progress for a few seconds.
@@ -37,7 +37,7 @@ from gan_zero import torch_private
 from gan_zero.comm import backends, liveness
 from gan_zero.comm.errors import CollectiveError, is_lost_connection, quote
 from gan_zero.comm.liveness import EXITED, Diagnosis, Heartbeats, PeerSockets, StoreTimeoutError, TimedStore
-from gan_zero.comm.trace import STEPS, Trace
+from gan_zero.comm.trace import TRACED, Trace
 from gan_zero.comm.tree import Tree
 
 MAIN = "main"  # The series of agreements of the thread that trains.
@@ -183,7 +183,7 @@ class Watcher:
         self.heartbeats.publish()
 
     def before_collective(self) -> None:
-        """Note that this thread trains, and is about to enter an agreement or a step of the trace."""
+        """Note that this thread trains, and is about to enter an agreement or a traced collective."""
         self._training_thread = threading.get_ident()
         if self.heartbeats.stop_reason:
             self._withdraw_stop()  # First, so that no rank that sees this one in the collective still finds its notice.
@@ -292,7 +292,7 @@ class Watcher:
                 self._warn(series.stall, series.name, f"has waited {series.stall.seconds:.0f} s in {series.what}")
         progress = rounds.get(MAIN), backends.count_collectives(), self.heartbeats.stop_reason
         if self._stall.tick(progress) and not any(series.what for series in all_series):
-            self._warn(self._stall, STEPS, f"has stood still for {self._stall.seconds:.0f} s")
+            self._warn(self._stall, TRACED, f"has stood still for {self._stall.seconds:.0f} s")
         with contextlib.suppress(StoreTimeoutError):
             self.heartbeats.beat()
             self._exchange_notices(all_series)
@@ -309,7 +309,7 @@ class Watcher:
     def _warn(self, stall: Stall, series: str, doing: str) -> None:
         """Log which ranks hold this one up. Only the first rank to ask does, as it has to read every heartbeat."""
         heartbeats, cause = self.heartbeats, ""
-        occasion = f"{series}/{heartbeats.rounds[series]}/{heartbeats.rounds.get(MAIN) if series == STEPS else ''}"
+        occasion = f"{series}/{heartbeats.rounds[series]}/{heartbeats.rounds.get(MAIN) if series == TRACED else ''}"
         try:
             if self._store.set_default(f"warning/{occasion}/{stall.warnings}", self.rank) == self.rank:
                 late, silent = heartbeats.late_ranks(series), heartbeats.silent_ranks()
@@ -342,9 +342,9 @@ class Watcher:
         return None if (found := self._store.get(key)) is None else Notice(*found)
 
     def _post_waiting(self, mine: Notice) -> None:
-        """Post that this rank waits in an agreement. The notice with the fewest steps stays: it concerns most ranks."""
+        """Post that this rank waits in an agreement, unless a rank that is earlier in the trace has posted so."""
         other = self._read_notice("waiting")
-        if other is None or (other.rounds[MAIN], -other.rounds[STEPS]) <= (mine.rounds[MAIN], -mine.rounds[STEPS]):
+        if other is None or (other.rounds[MAIN], -other.rounds[TRACED]) <= (mine.rounds[MAIN], -mine.rounds[TRACED]):
             self._store.set("waiting", mine)
 
     def _answer_if_stuck(self, main: Series, mine: Notice) -> None:
@@ -352,16 +352,16 @@ class Watcher:
 
         That takes proof from the other's notice, so a slow rank is never taken for stuck.
         """
-        rounds, steps = mine.rounds[MAIN], mine.rounds[STEPS]
+        rounds, traced = mine.rounds[MAIN], mine.rounds[TRACED]
         # The answer gets a thread of its own, because it waits for every rank and the heartbeats must go on.
         if (other := self._read_notice("waiting")) is not None and other.rounds[MAIN] > rounds:
-            if (is_ahead := steps > other.rounds[STEPS]) or self._is_in_a_stray_collective(other):
+            if (is_ahead := traced > other.rounds[TRACED]) or self._is_in_a_stray_collective(other):
                 liveness.start_daemon(main.answer, rounds, is_ahead)
         elif self.trace.is_open:
             other = self._read_notice("in pass")
-            if other is None or other.rounds[MAIN] != rounds or other.rounds[STEPS] < steps:
+            if other is None or other.rounds[MAIN] != rounds or other.rounds[TRACED] < traced:
                 self._store.set("in pass", mine)
-            elif other.rounds[STEPS] > steps and self._is_in_a_stray_collective(other):
+            elif other.rounds[TRACED] > traced and self._is_in_a_stray_collective(other):
                 liveness.start_daemon(main.answer, rounds, False)
 
     def _is_in_a_stray_collective(self, other: Notice) -> bool:
@@ -408,7 +408,7 @@ class Watcher:
         return None if self._nccl is None else torch_private.count_collectives(self._nccl)
 
     def _count_started(self) -> int:
-        return (self._count_queued() or 0) + self.trace.steps
+        return (self._count_queued() or 0) + self.trace.traced
 
     # Ending a wait, on any thread.
 

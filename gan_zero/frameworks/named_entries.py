@@ -11,7 +11,7 @@ from gan_zero import torch_private
 from gan_zero.checkpoint import is_checkpoint
 from gan_zero.checkpoint.paths import PathLike
 from gan_zero.core import loop_of
-from gan_zero.frameworks.merged_engine import MergedEngine
+from gan_zero.frameworks.builder import GANZeroBuilder
 from gan_zero.zero.optimizer import player_of
 from gan_zero.zero.state_dict.load import OpenCheckpoint
 from gan_zero.zero.state_dict.modules import explaining_mismatch
@@ -20,7 +20,7 @@ from gan_zero.zero.state_dict.save import Contents
 
 
 def contents_of(
-    engine: MergedEngine,
+    builder: GANZeroBuilder,
     state_dicts: Mapping[str, Mapping[str, Any]],
     optimizers: Mapping[str, Optimizer],
     extra: dict[str, Any],
@@ -33,17 +33,17 @@ def contents_of(
         state_dict=_joined(state_dicts),
         players=players,
         optimizers={name: OptimizerEntries(player) for name, player in players.items()},
-        sections={"extra": extra | plain} | loop_of(engine.current()).sections(),
+        sections={"extra": extra | plain} | loop_of(builder.current()).sections(),
         rank_state=rank_state,
     )
 
 
-def find(engine: MergedEngine, what: str, choose: Callable[[], PathLike]) -> tuple[PathLike, bool]:
+def find(builder: GANZeroBuilder, what: str, choose: Callable[[], PathLike]) -> tuple[PathLike, bool]:
     """Return the path that `choose` gives once any save has ended, and whether it is sharded. Collective."""
-    engine.finish_saving(what)
-    with engine.group.together(what):
+    builder.finish_saving(what)
+    with builder.group.together(what):
         is_sharded = is_checkpoint(path := choose())
-    return path, bool(engine.group.agree(what, is_sharded))
+    return path, bool(builder.group.agree(what, is_sharded))
 
 
 class NamedEntries:
@@ -52,18 +52,18 @@ class NamedEntries:
     Those that remain when the checkpoint closes are read whole.
     """
 
-    def __init__(self, engine: MergedEngine, checkpoint: OpenCheckpoint, what: str) -> None:
-        self._engine, self._checkpoint = engine, checkpoint
-        if engine.state is not None:
-            engine.begin_training()
-        with engine.group.together(what):
+    def __init__(self, builder: GANZeroBuilder, checkpoint: OpenCheckpoint, what: str) -> None:
+        self._builder, self._checkpoint = builder, checkpoint
+        if builder.state is not None:
+            builder.begin_training()
+        with builder.group.together(what):
             extra = checkpoint.section("extra")
             self.remaining: dict[str, Any] = extra if isinstance(extra, dict) else {}
             self.remaining = self.remaining | checkpoint.optimizers_by_name() | _split(checkpoint.state_dict())
 
     def load_networks(self, networks: Mapping[str, nn.Module], *, strict: bool) -> None:
         """Load each network from the entry of its name. Collective."""
-        with self._checkpoint.loading_model(nn.ModuleList(networks.values()), self._engine.state, strict=strict):
+        with self._checkpoint.loading_model(nn.ModuleList(networks.values()), self._builder.state, strict=strict):
             for name, network in networks.items():
                 with explaining_mismatch(name):
                     network.load_state_dict(self.remaining.pop(name), strict=strict)
@@ -72,9 +72,9 @@ class NamedEntries:
         """Load each optimizer from the entry of its name, and with them the loss scale and the averages. Collective."""
         if optimizers:
             states = {name: self.remaining.pop(name) for name in optimizers}
-            self._checkpoint.load_optimizers(optimizers, states, self._engine.loss_scale)
-            if self._engine.state is not None:
-                loop_of(self._engine.current()).restore(self._checkpoint)
+            self._checkpoint.load_optimizers(optimizers, states, self._builder.loss_scale)
+            if self._builder.state is not None:
+                loop_of(self._builder.current()).restore(self._checkpoint)
 
 
 def _joined(state_dicts: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:

@@ -37,14 +37,14 @@ class Average:
         self.model, self.label, self.state = model, label, state
         self.is_applied = False
         if state is not None:
-            state.follow()
+            state.shard_changes()
         self._shadows: dict[str, _Shadow] = {}
         self._buffers: dict[str, Tensor] = {}
-        self.follow({})
+        self.add_new_weights({})
         if state is not None:
             state.averages[label] = self
 
-    def follow(self, moved: Mapping[Slot, int]) -> None:
+    def add_new_weights(self, moved: Mapping[Slot, int]) -> None:
         """Add any new weights, and reshard those in `moved`, which gives each slot's former start. Collective."""
         model, state, network = self.model, self.state, self.model.get_submodule(self.label)
         inside, known = set(network.parameters()), {shadow.slot.param: shadow for shadow in self._shadows.values()}
@@ -65,7 +65,7 @@ class Average:
             prefix + name: self._buffers.get(prefix + name, buffer.detach().clone())
             for name, buffer in torch_private.persistent_buffers(network).items()
         }
-        self._homes = {
+        self._buffer_places = {
             name: (model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in self._buffers
         }
 
@@ -84,7 +84,9 @@ class Average:
             else:
                 torch_private.foreach_copy_([shadow.values for shadow in shadows], lives)
         if self._buffers:
-            torch_private.foreach_copy_(list(self._buffers.values()), [getattr(*home) for home in self._homes.values()])
+            torch_private.foreach_copy_(
+                list(self._buffers.values()), [getattr(*place) for place in self._buffer_places.values()]
+            )
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:

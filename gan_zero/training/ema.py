@@ -59,7 +59,7 @@ class MovingAverage:
         with self._attached().applied():
             yield
 
-    # For the loop that owns it.
+    # Methods that the training loop calls, and the user does not.
 
     @property
     def label(self) -> str | None:

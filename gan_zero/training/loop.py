@@ -34,8 +34,8 @@ class Loop:
         """Return the loss function's name, for messages."""
         raise NotImplementedError
 
-    def backward(self, loss: Tensor, *, retain_graph: bool, settle: bool) -> None:
-        """Backpropagate a loss. `settle=False` promises that nobody will look at `p.grad` before the step."""
+    def backward(self, loss: Tensor, *, retain_graph: bool, average_now: bool) -> None:
+        """Backpropagate a loss. `average_now=False` promises that nobody will look at `p.grad` before the step."""
         raise NotImplementedError
 
     def step(self, optimizer: Optimizer) -> None:

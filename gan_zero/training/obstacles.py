@@ -14,7 +14,7 @@ SYNCHRONISED: Obstacle = (
 _STAGE_3 = "at stage 3, which gathers and frees weights from Python in the middle of a pass", "Use stage 0, 1 or 2"
 
 
-def check_fast_paths(
+def check_cuda_graph(
     schedule: Schedule, model: nn.Module, stage: int | None, ranks: int, to_graphs: Obstacle | None = None
 ) -> None:
     """Raise if a phase has `cuda_graph` where it can't work. `to_graphs` is an obstacle that the framework knows of."""

@@ -13,7 +13,7 @@ from gan_zero.schedule.errors import did_you_mean, fault
 from gan_zero.training.average import read_averages
 from gan_zero.training.ema import MovingAverage
 from gan_zero.training.loop import Loop
-from gan_zero.training.obstacles import check_fast_paths
+from gan_zero.training.obstacles import check_cuda_graph
 from gan_zero.training.runner import Runner
 from gan_zero.training.updates import ShardedUpdates
 from gan_zero.zero.state import ShardedState
@@ -50,7 +50,7 @@ class OwnLoop:
         if self._runner is None or source != self._source or self._shares != (shared_forward is not None):
             self._prepare(source, losses, shares=shared_forward is not None)
         assert self._runner is not None
-        self._state.follow()
+        self._state.shard_changes()
         loop = self._loop
         _require_losses(self._runner.schedule, losses)
         loop.losses, loop.results = losses, {}
@@ -92,7 +92,7 @@ class OwnLoop:
         state, schedule = self._state, Schedule.load(source)
         _require_losses(schedule, losses)
         schedule.check(list(state.players), list(losses))
-        check_fast_paths(schedule, state.model, state.settings.stage, state.group.size)
+        check_cuda_graph(schedule, state.model, state.settings.stage, state.group.size)
         self._runner = Runner(self._loop, ShardedUpdates(self._loop, schedule, state), shares_graphs=shares)
         self._source, self._shares = copy.deepcopy(source), shares
 
@@ -116,8 +116,8 @@ class _Iteration(Loop):
     def name_loss(self, phase: Phase) -> str:
         return f'`losses["{phase.name}"]`'
 
-    def backward(self, loss: Tensor, *, retain_graph: bool, settle: bool) -> None:
-        self._state.backward(loss, lambda scaled: scaled.backward(retain_graph=retain_graph), settle=settle)
+    def backward(self, loss: Tensor, *, retain_graph: bool, average_now: bool) -> None:
+        self._state.backward(loss, lambda scaled: scaled.backward(retain_graph=retain_graph), average_now=average_now)
 
     def finish_phase(self, phase: Phase, loss: Tensor) -> None:
         self.results[phase.name] = loss

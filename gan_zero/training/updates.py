@@ -27,14 +27,14 @@ class Updates:
         self._loop, self.schedule, self.optimizers = loop, schedule, optimizers  # Its owner keeps this up to date.
         self._corrections = {name: schedule.lazy_correction(name) for name in optimizers}
         self._stepped: set[Phase] = set()
-        self._settles = True
+        self._average_now = True
 
     def in_phase(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
         """Clear the player's gradients, and freeze all other parameters, within this context."""
         raise NotImplementedError
 
     def backward(self, loss: Tensor, *, retain_graph: bool) -> None:
-        self._loop.backward(loss, retain_graph=retain_graph, settle=self._settles)
+        self._loop.backward(loss, retain_graph=retain_graph, average_now=self._average_now)
 
     def step(self, phase: Phase) -> None:
         """Step the player's optimizer and clear its gradients. Warns if the phase's first step had none."""
@@ -80,12 +80,12 @@ class ShardedUpdates(Updates):
 
     def in_phase(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
         # If nobody can look at `p.grad` before the step, the ranks need not agree on it after each backward.
-        self._settles = (
+        self._average_now = (
             self._is_watched
             or torch_private.has_step_pre_hooks(self.optimizers[phase.player])
             or inspect.isgeneratorfunction(self._loop.loss_function(phase))  # It goes on after each backward.
         )
-        return self._state.turn(phase.player, phase.name)
+        return self._state.training_only(phase.player, phase.name)
 
     def step(self, phase: Phase) -> None:
         player = self._state.players[phase.player]

@@ -73,7 +73,7 @@ def assemble(
         checks.require_same_shards(model, group)
     for optimizer in optimizers.values():
         make_plain(optimizer)
-    registry.make_way(model, slots, settings)
+    registry.close_overlapping_states(model, slots, settings)
     _place(model, settings, device)
     weights = Weights()
     if settings.stage:
@@ -99,7 +99,7 @@ def _follow(state: ShardedState) -> None:
                 module.to(dtype)
         bucketed = _extend(state, slots)
         for average in state.averages.values():
-            average.follow({slot: starts[slot] for slot in bucketed if slot in starts})
+            average.add_new_weights({slot: starts[slot] for slot in bucketed if slot in starts})
 
 
 def _place(model: nn.Module, settings: Settings, device: torch.device) -> None:
@@ -198,7 +198,7 @@ def _assign_players(state: ShardedState) -> None:
 def _new_player(state: ShardedState, name: str, optimizer: Optimizer, slots: list[Slot]) -> Player:
     make_plain(optimizer)
     traits = examine(optimizer, torch.device("cpu") if state.settings.offload_optimizer else state.device)
-    player = Player(OptimizerRunner(name, optimizer, traits, state.settings), state.weak_follow())
+    player = Player(OptimizerRunner(name, optimizer, traits, state.settings), state.weak_shard_changes())
     _attach(state, player, slots)
     adopt(player)
     return player

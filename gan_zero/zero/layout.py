@@ -24,7 +24,8 @@ class Slot:
     param: nn.Parameter
     bit: int  # Its place in the masks that ranks exchange.
     shape: torch.Size
-    managed: Any = dataclasses.field(repr=False)  # What the merged optimizer holds: `param`, or at stage 3 its twin.
+    # What the merged optimizer holds: `param`, or at stage 3 its twin.
+    deepspeed_param: Any = dataclasses.field(repr=False)
     player: str | None = None
     start: int = 0
     size: int = 0

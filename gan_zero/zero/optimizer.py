@@ -83,7 +83,7 @@ PlayerOptimizer.step = uncompiled(Optimizer.profile_hook_step(PlayerOptimizer.st
 vars(PlayerOptimizer.step).update({"hooked": True, torch_private.WRAPPED_BY_SCHEDULER: True})
 
 
-class _Underneath(Optimizer):
+class _BaseOverrides(Optimizer):
     """Replaces methods of torch's. It comes after the user's class, so that an override there runs and calls this."""
 
     @uncompiled
@@ -106,7 +106,7 @@ def _subclass_of(cls: type[Optimizer]) -> type[PlayerOptimizer]:
     members = {name: member for name, member in members.items() if name not in vars(PlayerOptimizer)}
     # Python takes the memory layout from the first base, and lets an object change its class only if that stays.
     layout = type(cls.__name__, (cls,), {})
-    return type(cls.__name__, (layout, PlayerOptimizer, cls, _Underneath), members)
+    return type(cls.__name__, (layout, PlayerOptimizer, cls, _BaseOverrides), members)
 
 
 def _wrapped(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -117,7 +117,7 @@ def _wrapped(function: Callable[..., Any]) -> Callable[..., Any]:
         player = self._player
         if player.runner.is_running:
             return function(player.optimizer, *args, **kwargs)
-        player.follow()
+        player.shard_changes()
         with _running(runner := player.runner):
             args, kwargs = torch_private.tree_map(functools.partial(_as_argument, runner), (args, kwargs))
             result = function(player.optimizer, *args, **kwargs)

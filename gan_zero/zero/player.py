@@ -30,9 +30,9 @@ Closure = Callable[[], Any]
 class Player:
     """An optimizer and its parameters, as gan_zero trains them."""
 
-    def __init__(self, runner: OptimizerRunner, follow: Callable[[], None]) -> None:
-        """`follow` takes in any change that the user has made to the optimizers."""
-        self.runner, self.follow = runner, follow
+    def __init__(self, runner: OptimizerRunner, shard_changes: Callable[[], None]) -> None:
+        """`shard_changes` takes in any change that the user has made to the optimizers."""
+        self.runner, self.shard_changes = runner, shard_changes
         self.optimizer: Optimizer = runner.optimizer
         self.optimizer_class, self.traits, self.observer = type(self.optimizer), runner.traits, Observer()
         self.rules: PlayerRules | None = None  # A schedule's. A manual loop treats NaN as torch does.
@@ -73,7 +73,7 @@ class Player:
         if self._needs_closure and (closure is None or self.scale_in_use is not None):
             raise ValueError(f"{self.optimizer_class.__name__} needs a closure, and a precision other than fp16.")
         with self.runner.suspended():  # One of the optimizer's own methods may have called this.
-            self.follow()
+            self.shard_changes()
             self.require_same_state()
             may_skip = self.rules is not None or self.scale_in_use is not None  # That must be known before the step.
             if closure is not None and (self._needs_closure or (self._takes_closure and not may_skip)):
@@ -118,7 +118,7 @@ class Player:
         return slot
 
     def _collect_to_clip(self, parameters: Iterable[Tensor] | Tensor | None) -> Pieces:
-        self.follow()
+        self.shard_changes()
         slots = self.runner.slots
         if parameters is not None:
             chosen = {self.slot_of(param) for param in ([parameters] if isinstance(parameters, Tensor) else parameters)}

@@ -25,7 +25,7 @@ _checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 def register(state: ShardedState) -> None:
     if not _states:
-        register_optimizer_step_pre_hook(_check_stranger)
+        register_optimizer_step_pre_hook(_check_unknown_optimizer)
     _states[:] = [*(reference for reference in _states if reference() is not None), weakref.ref(state)]
 
 
@@ -42,7 +42,7 @@ def find(module: nn.Module) -> ShardedState | None:
     )
 
 
-def make_way(model: nn.Module, slots: Mapping[Tensor, Slot], settings: Settings) -> None:
+def close_overlapping_states(model: nn.Module, slots: Mapping[Tensor, Slot], settings: Settings) -> None:
     """Close the states that a new one takes over from. Those that share only untrained networks with it go on."""
     ending = []
     for state in _latest_first():
@@ -62,7 +62,7 @@ def make_way(model: nn.Module, slots: Mapping[Tensor, Slot], settings: Settings)
         state.close()
 
 
-def _check_stranger(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def _check_unknown_optimizer(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """Warn or raise if an optimizer that gan_zero was never given steps a player's parameters."""
     if torch.compiler.is_compiling() or isinstance(optimizer, PlayerOptimizer):
         return
@@ -77,12 +77,12 @@ def _check_stranger(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     params = [param for group in optimizer.param_groups for param in group["params"]]
     for state in (state for state in _latest_first() if not state.closed):
         if slot := next((slot for param in params if (slot := state.slots.get(param)) and slot.player), None):
-            stranger = f'A {type(optimizer).__name__} that gan_zero was not given steps {slot.name} of "{slot.player}"'
+            problem = f'A {type(optimizer).__name__} that gan_zero was not given steps {slot.name} of "{slot.player}"'
             fix = f'Assign it to `zero.optimizers["{slot.player}"]`, or under Lightning put it in `trainer.optimizers`.'
             if state.shared_scale is not None:
                 overflows = f'the updates that overflow in "{state.settings.precision}"'
-                raise RuntimeError(f"{stranger}, and would not skip {overflows}. {fix}")
-            warnings.warn(f"{stranger}. Its state is neither sharded nor saved. {fix}", stacklevel=3)
+                raise RuntimeError(f"{problem}, and would not skip {overflows}. {fix}")
+            warnings.warn(f"{problem}. Its state is neither sharded nor saved. {fix}", stacklevel=3)
     _checked.add(optimizer)
 
 

@@ -23,7 +23,7 @@ from gan_zero.zero.tensor import (
 )
 
 
-class Owner(Protocol):
+class OptimizerAccess(Protocol):
     """What a `SlicedStorage` asks of the runner of the optimizer that it belongs to."""
 
     def before_use(self) -> None: ...
@@ -36,7 +36,7 @@ class Owner(Protocol):
 class SlicedStorage(ShardedStorage):
     """This rank's `elements` of a tensor that is shaped and sliced as `slot` says."""
 
-    def __init__(self, owner: Owner, slot: Slot, elements: Tensor, *, is_temporary: bool = False) -> None:
+    def __init__(self, owner: OptimizerAccess, slot: Slot, elements: Tensor, *, is_temporary: bool = False) -> None:
         self.owner, self.slot, self.elements = owner, slot, elements
         # An operator's result is soon freed, so it keeps what is gathered, and later operators need not gather again.
         self.is_temporary = is_temporary

@@ -35,7 +35,7 @@ class AveragedWeights(Protocol):
 
     def pieces(self) -> list[Piece]: ...
 
-    def follow(self, moved: Mapping[Slot, int]) -> None: ...
+    def add_new_weights(self, moved: Mapping[Slot, int]) -> None: ...
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -43,14 +43,14 @@ class ShardedState:
     """The model, its players, and this rank's part of their weights and gradients."""
 
     model: nn.Module
-    optimizers: dict[str, Optimizer]  # The user may change this, and the optimizers in it. See `follow`.
+    optimizers: dict[str, Optimizer]  # The user may change this, and the optimizers in it. See `shard_changes`.
     settings: Settings
     group: Group
     device: torch.device
     weights: Weights
     gradients: Gradients
     writer: Writer
-    on_change: "Callable[[ShardedState], None]"
+    shard_anew: "Callable[[ShardedState], None]"  # Lays out what has been added. `assembly`, a layer above, does it.
     slots: dict[Tensor, Slot] = dataclasses.field(default_factory=dict)
     buckets: list[Bucket] = dataclasses.field(default_factory=list)
     players: dict[str, Player] = dataclasses.field(default_factory=dict)
@@ -71,7 +71,7 @@ class ShardedState:
     def all_players(self) -> list[Player]:
         return [*self.players.values(), *self.replaced]
 
-    def follow(self) -> None:
+    def shard_changes(self) -> None:
         """Shard any optimizer that has been replaced, added or given other parameters. Collective, if there is one."""
         players = self.players
         if not self.closed and (
@@ -80,19 +80,19 @@ class ShardedState:
                 self.optimizers.get(name) is not each.optimizer or each.has_changed for name, each in players.items()
             )
         ):
-            self.on_change(self)
+            self.shard_anew(self)
 
     def replace_optimizers(self, optimizers: Mapping[str, Optimizer]) -> None:
         """Train with these optimizers from now on. Collective."""
         replacements = dict(optimizers)
         self.optimizers.clear()
         self.optimizers.update(replacements)
-        self.follow()
+        self.shard_changes()
 
-    def weak_follow(self) -> Callable[[], None]:
-        """Return `follow` for a player, whose optimizer must not keep the engine alive."""
-        method = weakref.WeakMethod(self.follow)
-        return lambda: None if (follow := method()) is None else follow()
+    def weak_shard_changes(self) -> Callable[[], None]:
+        """Return `shard_changes` for a player, whose optimizer must not keep the engine alive."""
+        method = weakref.WeakMethod(self.shard_changes)
+        return lambda: None if (bound := method()) is None else bound()
 
     def use_gradients(self, gradients: Gradients, added: Iterable[Slot]) -> None:
         gradients.take_over(self.gradients)
@@ -106,9 +106,9 @@ class ShardedState:
             player.observer = observer
 
     @contextlib.contextmanager
-    def turn(self, player: str, phase: str) -> Iterator[None]:
+    def training_only(self, player: str, phase: str) -> Iterator[None]:
         """Clear this player's gradients, and freeze all other parameters."""
-        self.follow()
+        self.shard_changes()
         if player not in self.players:
             raise ValueError(f'There is no player "{player}". Use one of: {", ".join(self.players)}.')
         if self.active is not None:
@@ -123,11 +123,11 @@ class ShardedState:
         finally:
             self.active = None
 
-    def backward(self, loss: Tensor, run: Callable[[Tensor], None], *, settle: bool = True) -> None:
-        """Have `run` backpropagate the scaled loss, and reduce. Collective. `Gradients.backward` explains `settle`."""
+    def backward(self, loss: Tensor, run: Callable[[Tensor], None], *, average_now: bool = True) -> None:
+        """Have `run` backpropagate the scaled loss, and reduce. Collective. See `Gradients.backward`."""
         if self.closed:
             raise RuntimeError("This `GANZero` is closed. Build a new one to train on.")
-        self.follow()
+        self.shard_changes()
         factor = 1.0
         if (scale := self.loss_scale) is not None:
             factor = scale.scale
@@ -136,7 +136,7 @@ class ShardedState:
                 if self.active in (None, player.name):
                     player.scale_in_use = scale
         with self.observer.watching_backward(loss), BareBackwards.unwatched():
-            self.gradients.backward(lambda: run(loss), factor, settle=settle)
+            self.gradients.backward(lambda: run(loss), factor, average_now=average_now)
         self.weights.end_pass()
 
     @uncompiled
@@ -150,7 +150,7 @@ class ShardedState:
             )
         with BareBackwards.unwatched():
             known = len(self.slots)
-            self.follow()  # Nothing has watched the parameters that this adds, so all count as reached.
+            self.shard_changes()  # Nothing has watched the parameters that this adds, so all count as reached.
             self.gradients.finish_bare(reached | (1 << len(self.slots)) - (1 << known))
         self.weights.end_pass()
 

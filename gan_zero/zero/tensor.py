@@ -117,7 +117,7 @@ class ShardedTensor(Tensor):
             first = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))
         return first.sharded_storage.dispatch(func, args, kwargs or {})
 
-    # What does not pass through torch's dispatcher.
+    # Methods and properties that bypass `__torch_dispatch__`, and so need an override each.
 
     @property
     def data(self) -> Tensor:

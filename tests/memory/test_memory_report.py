@@ -5,6 +5,7 @@ import io
 from unittest import mock
 
 import pytest
+import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 from live_memory import live_bytes
@@ -213,6 +214,24 @@ def test_rank_zero_prints_it_once_with_optimizer_state(ranks, kind, steps):
     assert first.count("Memory on 2 ranks: stage 2") == 1
     assert first.count(" optimizer ") == 2
     assert "Memory" not in second
+
+
+@pytest.mark.parametrize(
+    ("kind", "start", "batch"), [(Manual, None, 1), (Scheduled, 0, 1), (Scheduled, 3, 4), (Scheduled, 1000, 16)]
+)
+def test_it_prints_as_soon_as_every_player_has_stepped(ranks, kind, start, batch):
+    def run():
+        class Marks(pl.Callback):
+            def on_train_batch_end(self, *_):
+                print("<end of batch>")
+
+        phases = [{"name": "generator"}, {"name": "discriminator", "start": start}]
+        schedule = None if start is None else {"phases": phases}
+        return printed(kind, schedule, steps=18 if start else 6, summary=True, callbacks=[Marks()])
+
+    before, after = ranks(2).run(run)[0].split("Memory on 2 ranks")
+    assert before.count("<end of batch>") == batch
+    assert "<end of batch>" in after
 
 
 @pytest.mark.parametrize(("start", "waits"), [(3, True), (1000, False)])

@@ -10,14 +10,16 @@ import gan_zero
 from gan_zero.core import state_of
 
 
-def gradient_applied(stage, device, terms, between=lambda weight: None, settle=True, **options):
+def gradient_applied(stage, device, terms, between=lambda weight: None, average_now=True, **options):
     """The fp32 gradient that the optimizer gets, after one backward for each of the terms."""
     model = nn.Linear(16, 1, bias=False).to(device)
     optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
     zero = gan_zero.GANZero(model, {"only": optimizer}, stage=stage, precision="bf16-true", **options)
     for term in terms:
         loss = model(torch.full((16,), term, dtype=torch.bfloat16, device=device)).sum()
-        state_of(zero).backward(loss, lambda scaled: scaled.backward(), settle=settle)  # As a schedule calls it.
+        state_of(zero).backward(
+            loss, lambda scaled: scaled.backward(), average_now=average_now
+        )  # As a schedule calls it.
         between(model.weight)
     optimizer.clip_grad_value_(1000)
     optimizer.step()
@@ -34,7 +36,7 @@ def test_terms_that_bf16_would_lose_are_kept(ranks, size, stage, device):
         terms = [256, 1, 1, 1] if dist.get_rank() == 0 else [0.25] * 4  # In bf16, 256 + 1 is 256.
         expected = (259 + (size - 1)) / size
         assert gradient_applied(stage, device, terms) == expected
-        assert gradient_applied(stage, device, terms, settle=False, offload_optimizer=stage > 0) == expected
+        assert gradient_applied(stage, device, terms, average_now=False, offload_optimizer=stage > 0) == expected
         assert gradient_applied(stage, device, terms[:1], shard_size=1) == (256 + 0.25 * (size - 1)) / size
 
     ranks.on(device, size).run(job)

@@ -232,7 +232,7 @@ def test_each_kind_of_pass_is_prefetched_from_its_own_trace():
 
     def run(*indices):
         wanted = [prefetcher.request((index,)) for index in indices]
-        prefetcher.end_pass()
+        prefetcher.end_order()
         return wanted
 
     assert run(0, 1) == [set(), set()]

@@ -17,7 +17,7 @@ from gan_zero.comm import launch
 from gan_zero.core import GANZero
 from gan_zero.frameworks.accelerate import launch_config
 from gan_zero.frameworks.accelerate.checkpoints import Checkpointing
-from gan_zero.frameworks.merged_engine import MergedEngine, check_options
+from gan_zero.frameworks.builder import GANZeroBuilder, check_options
 from gan_zero.frameworks.scaler import Scaler, read_loss_scale
 from gan_zero.zero.options import DEFAULTS, Options, refuse_unknown, takes_options
 
@@ -73,18 +73,18 @@ class Accelerator(Checkpointing):
         self._start_engine()
 
     def _start_engine(self) -> None:
-        self._engine = engine = MergedEngine("`accelerator.prepare`", self._options, self.device, self._scale)
-        self.scaler = None if engine.loss_scale is None else Scaler(engine.loss_scale)
+        self._builder = builder = GANZeroBuilder("`accelerator.prepare`", self._options, self.device, self._scale)
+        self.scaler = None if builder.loss_scale is None else Scaler(builder.loss_scale)
 
     @property
     def zero(self) -> GANZero:
         """The `GANZero` that trains what has been prepared."""
-        return self._engine.begin_training()
+        return self._builder.begin_training()
 
     # Preparing.
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
-        with self._registering(), self._engine.adding_at_once():
+        with self._registering(), self._builder.adding_at_once():
             return super().prepare(*args, device_placement=device_placement)
 
     def prepare_model(
@@ -93,15 +93,15 @@ class Accelerator(Checkpointing):
         with self._registering():
             # Evaluation mode leaves out DDP. The engine moves the weights, one by one at stage 3.
             model = super().prepare_model(model, device_placement=False, evaluation_mode=True)
-            self._engine.add(networks=[model])
+            self._builder.add(networks=[model])
         return model
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
         plain = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
-        self._engine.add(optimizers=[plain])
+        self._builder.add(optimizers=[plain])
         if (prepared := next((each for each in self._optimizers if each.optimizer is plain), None)) is None:
             shares_buffers = self.ddp_handler is None or self.ddp_handler.broadcast_buffers
-            self._optimizers.append(prepared := _PreparedOptimizer(plain, self._engine, shares_buffers))
+            self._optimizers.append(prepared := _PreparedOptimizer(plain, self._builder, shares_buffers))
         return prepared
 
     @contextlib.contextmanager
@@ -113,7 +113,7 @@ class Accelerator(Checkpointing):
         except Exception:
             self._models, self._optimizers, self._schedulers = before
             raise
-        if (state := self._engine.state) is not None and state.group.size != self.num_processes:
+        if (state := self._builder.state) is not None and state.group.size != self.num_processes:
             raise RuntimeError(
                 f"The job has {state.group.size} ranks, but accelerate counts {self.num_processes}, so all would read "
                 "the same data. Start it with `accelerate launch` or torchrun, and without GPUs pass `cpu=True`."
@@ -122,23 +122,23 @@ class Accelerator(Checkpointing):
     # Training.
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        self._engine.backward(loss / self.gradient_accumulation_steps, lambda scaled: scaled.backward(**kwargs))
+        self._builder.backward(loss / self.gradient_accumulation_steps, lambda scaled: scaled.backward(**kwargs))
 
     def no_sync(self, model: Any) -> contextlib.AbstractContextManager[None]:
         """Skip the reduction in this block. Like accelerate, do nothing if `accumulate` was given a list."""
-        return self._engine.no_sync(model) if isinstance(model, nn.Module) else contextlib.nullcontext()
+        return self._builder.no_sync(model) if isinstance(model, nn.Module) else contextlib.nullcontext()
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor] | Tensor, max_norm: float, norm_type: float = 2) -> Tensor:
         owners = self._by_optimizer(parameters)
         if len(owners) == 1 and (optimizer := next(iter(owners))) is not None:
             return optimizer.clip_grad_norm_(max_norm, norm_type, parameters=owners[optimizer])
-        self._engine.settle()
+        self._builder.average_unsynced()
         return super().clip_grad_norm_([param for params in owners.values() for param in params], max_norm, norm_type)
 
     def clip_grad_value_(self, parameters: Iterable[Tensor] | Tensor, clip_value: float) -> None:
         for optimizer, params in self._by_optimizer(parameters).items():
             if optimizer is None:
-                self._engine.settle()
+                self._builder.average_unsynced()
                 super().clip_grad_value_(params, clip_value)
             else:
                 optimizer.clip_grad_value_(clip_value, parameters=params)
@@ -146,8 +146,8 @@ class Accelerator(Checkpointing):
     def _by_optimizer(self, parameters: Iterable[Tensor] | Tensor) -> dict[Any, list[Tensor]]:
         """Group parameters by their optimizer. `None` has those that are in none but have a gradient."""
         found: dict[Any, list[Tensor]] = collections.defaultdict(list)
-        if (state := self._engine.state) is not None:
-            state.follow()
+        if (state := self._builder.state) is not None:
+            state.shard_changes()
         for param in [parameters] if isinstance(parameters, Tensor) else parameters:
             if state is not None and (slot := state.slots.get(param)) is not None and slot.player is not None:
                 found[state.optimizers[slot.player]].append(param)
@@ -168,11 +168,11 @@ class Accelerator(Checkpointing):
         yield
 
     def end_training(self) -> None:
-        self._engine.close()
+        self._builder.close()
         super().end_training()
 
     def free_memory(self, *objects: Any) -> Any:
-        self._engine.close()
+        self._builder.close()
         self._start_engine()
         return super().free_memory(*objects)
 
@@ -191,18 +191,18 @@ def _refuse_incompatible(mixed_precision: str, handlers: Sequence[Any]) -> None:
 class _PreparedOptimizer(AcceleratedOptimizer):
     """accelerate's wrapper, but the engine places the state, and the player skips updates that overflow."""
 
-    def __init__(self, optimizer: Optimizer, engine: MergedEngine, shares_buffers: bool) -> None:
+    def __init__(self, optimizer: Optimizer, builder: GANZeroBuilder, shares_buffers: bool) -> None:
         super().__init__(optimizer, device_placement=False)
-        self._engine, self._shares_buffers, self._was_skipped = engine, shares_buffers, False
+        self._builder, self._shares_buffers, self._was_skipped = builder, shares_buffers, False
 
     def step(self, closure: Any = None) -> None:
         if self.gradient_state.sync_gradients:
-            self._engine.require_player(self.optimizer)
+            self._builder.require_player(self.optimizer)
             before = self.optimizer.skipped_steps
             super().step(closure)
             self._was_skipped = self.optimizer.skipped_steps > before
             if self._shares_buffers:
-                self._engine.share_buffers(self.optimizer)
+                self._builder.share_buffers(self.optimizer)
 
     @property
     def step_was_skipped(self) -> bool:

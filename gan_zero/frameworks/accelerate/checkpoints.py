@@ -20,7 +20,7 @@ from gan_zero.core import state_of
 from gan_zero.frameworks import named_entries
 from gan_zero.frameworks.accelerate.hook_note import HookNote
 from gan_zero.frameworks.accelerate.numbered_checkpoints import NumberedCheckpoints
-from gan_zero.frameworks.merged_engine import MergedEngine
+from gan_zero.frameworks.builder import GANZeroBuilder
 from gan_zero.patching import patched
 from gan_zero.zero.full_weights import full_state_dict
 from gan_zero.zero.stage3.weights import shards_of
@@ -36,7 +36,7 @@ _T = TypeVar("_T")
 class Checkpointing(accelerate.Accelerator):
     """Saves all that accelerate spreads over several files in one checkpoint, which is committed at once."""
 
-    _engine: MergedEngine
+    _builder: GANZeroBuilder
     _models: list[nn.Module]
     _optimizers: list[Any]
     _schedulers: list[Any]
@@ -46,7 +46,7 @@ class Checkpointing(accelerate.Accelerator):
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
         """Return the whole weights. If that takes a gather, only the ranks that save get them."""
         if not self._is_in_hook and any(not shard.is_pinned for shard in shards_of(model.parameters())):
-            self._engine.group.meet("accelerator.get_state_dict(model) or save_model")
+            self._builder.group.meet("accelerator.get_state_dict(model) or save_model")
             if not self.project_configuration.save_on_each_node:
                 return full_state_dict(model)
         return _separately(model.state_dict) if self._is_stage_3 else model.state_dict()
@@ -58,7 +58,7 @@ class Checkpointing(accelerate.Accelerator):
     def save_state(
         self, output_dir: Any = None, safe_serialization: bool = True, *, exclude_frozen_parameters: bool = False
     ) -> Any:
-        project, group = self.project_configuration, self._engine.group
+        project, group = self.project_configuration, self._builder.group
         numbered = NumberedCheckpoints(self.project_dir) if project.automatic_checkpoint_naming else None
         with group.together(_SAVE):
             if numbered is not None:
@@ -72,11 +72,11 @@ class Checkpointing(accelerate.Accelerator):
                 raise ValueError("Pass `output_dir`, or turn on `automatic_checkpoint_naming`.")
             note = HookNote(output_dir)
         if group.agree(_SAVE, bool(self._save_model_state_pre_hook)):
-            self._engine.finish_saving(_SAVE)  # If that save has failed, this one must change nothing.
+            self._builder.finish_saving(_SAVE)  # If that save has failed, this one must change nothing.
             with group.together(_SAVE):
                 if self.is_main_process:
                     note.begin()
-        state, collect = state_of(self._engine.current()), functools.partial(self._contents, output_dir, note)
+        state, collect = state_of(self._builder.current()), functools.partial(self._contents, output_dir, note)
         save_checkpoint(state, output_dir, _SAVE, collect, exclude_frozen=exclude_frozen_parameters)
         with group.together(_SAVE):
             if numbered is not None and project.total_limit is not None and self.is_main_process:
@@ -101,14 +101,14 @@ class Checkpointing(accelerate.Accelerator):
         extra |= {name: [each.state_dict() for each in objects] for name, objects in self._small_objects().items()}
         loaders = [loader.state_dict() for loader in self._stateful_loaders()]
         networks, optimizers = _numbered("model", weights), self._plain_optimizers()
-        return named_entries.contents_of(self._engine, networks, optimizers, extra, {"loaders": loaders})
+        return named_entries.contents_of(self._builder, networks, optimizers, extra, {"loaders": loaders})
 
     def load_state(self, input_dir: Any = None, load_kwargs: dict[str, Any] | None = None, **options: Any) -> None:
-        engine, project, group = self._engine, self.project_configuration, self._engine.group
+        builder, project, group = self._builder, self.project_configuration, self._builder.group
         if input_dir is None and not project.automatic_checkpoint_naming:
             raise ValueError("Pass `input_dir`, or turn on `automatic_checkpoint_naming`.")
         choose = NumberedCheckpoints(self.project_dir).newest if input_dir is None else lambda: input_dir
-        input_dir, is_sharded = named_entries.find(engine, _LOAD, choose)
+        input_dir, is_sharded = named_entries.find(builder, _LOAD, choose)
         if not is_sharded:
             self._require_one_save(input_dir, {})
             with contextlib.ExitStack() as stack:
@@ -117,8 +117,8 @@ class Checkpointing(accelerate.Accelerator):
                 super().load_state(input_dir, load_kwargs, **options)
             return
         weights_only = (options | (load_kwargs or {})).get("weights_only", True)
-        with open_checkpoint(group, engine.state, input_dir, _LOAD, weights_only=weights_only) as checkpoint:
-            entries = named_entries.NamedEntries(engine, checkpoint, _LOAD)
+        with open_checkpoint(group, builder.state, input_dir, _LOAD, weights_only=weights_only) as checkpoint:
+            entries = named_entries.NamedEntries(builder, checkpoint, _LOAD)
             saved = entries.remaining
             self._require_same_objects(input_dir, saved)
             self._require_one_save(input_dir, saved)
@@ -145,11 +145,11 @@ class Checkpointing(accelerate.Accelerator):
 
     @property
     def _is_stage_3(self) -> bool:
-        return self._engine.settings.stage == 3
+        return self._builder.settings.stage == 3
 
     def _list_for_hooks(self, entries: list[_T]) -> list[_T]:
         """Return the list for a hook to remove what it saves itself. With masters, which it would miss, a copy."""
-        return entries if self._engine.settings.weight_dtype is None else list(entries)
+        return entries if self._builder.settings.weight_dtype is None else list(entries)
 
     def _plain_optimizers(self) -> dict[str, Optimizer]:
         return _numbered("optimizer", [each.optimizer for each in self._optimizers])
@@ -162,7 +162,7 @@ class Checkpointing(accelerate.Accelerator):
 
     def _require_one_save(self, input_dir: Any, extra: dict[str, Any]) -> None:
         """Raise if the hooks' files in the folder are from another save than the checkpoint. Collective."""
-        with self._engine.group.together(_LOAD):
+        with self._builder.group.together(_LOAD):
             if self.is_main_process:
                 HookNote(input_dir).require(extra.get(HookNote.KEY))
 

@@ -27,7 +27,7 @@ def extended(instance: Any, mixin: type) -> Iterator[None]:
 @functools.cache
 def _subclass(base: type, mixin: type) -> type:
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        """A copy is in no run that would change it back, so it has the plain class and none of the mixin's fields."""
+        """Pickle or copy it with its original class and without the mixin's fields, as nothing would undo them."""
         fields = inspect.get_annotations(mixin)
         state = {name: value for name, value in self.__getstate__().items() if name not in fields}
         return object.__new__, (base,), state

@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 from gan_zero.comm import launch
 from gan_zero.core import GANZero
 from gan_zero.frameworks import named_entries
+from gan_zero.frameworks.builder import GANZeroBuilder, check_options
 from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.namespace import fabric, usage_note
 from gan_zero.frameworks.lightning.precision import FabricPrecision, plugin_for
 from gan_zero.frameworks.lightning.strategy.launcher import environment_under_deepspeed
-from gan_zero.frameworks.merged_engine import MergedEngine, check_options
 from gan_zero.frameworks.scaler import Scaler, read_loss_scale
 from gan_zero.zero.optimizer import PlayerOptimizer
 from gan_zero.zero.options import Options, refuse_unknown, takes_options
@@ -88,7 +88,7 @@ class Strategy(DDPStrategy):
     @property
     def zero(self) -> GANZero:
         """The `GANZero` that trains what has been set up."""
-        return self._engine.begin_training()
+        return self._builder.begin_training()
 
     @property
     def precision(self) -> Any:
@@ -125,32 +125,32 @@ class Strategy(DDPStrategy):
         )
 
     @functools.cached_property
-    def _engine(self) -> MergedEngine:
-        """The engine. Each rank makes its own, once Fabric has chosen the device and the precision."""
+    def _builder(self) -> GANZeroBuilder:
+        """What builds the `GANZero`. Each rank makes one, once Fabric has chosen the device and precision."""
         plugin = self.precision
         options = self._options | {"precision": plugin.precision}
-        engine = MergedEngine("`fabric.setup`", options, self.root_device, read_loss_scale(plugin))
-        if engine.loss_scale is not None:
-            plugin.scaler = Scaler(engine.loss_scale)
-        return engine
+        builder = GANZeroBuilder("`fabric.setup`", options, self.root_device, read_loss_scale(plugin))
+        if builder.loss_scale is not None:
+            plugin.scaler = Scaler(builder.loss_scale)
+        return builder
 
     # Setting up.
 
     @contextlib.contextmanager
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        with self._engine.building(), super().module_init_context(empty_init):
+        with self._builder.building(), super().module_init_context(empty_init):
             yield
 
     def setup_module_and_optimizers(self, *args: Any, **kwargs: Any) -> Any:
-        with self._engine.adding_at_once():
+        with self._builder.adding_at_once():
             return super().setup_module_and_optimizers(*args, **kwargs)
 
     def setup_module(self, module: nn.Module) -> Any:
-        self._engine.add(networks=[module])
+        self._builder.add(networks=[module])
         return _Forwarding(module)
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        self._engine.add(optimizers=[optimizer])
+        self._builder.add(optimizers=[optimizer])
         return optimizer
 
     # Training.
@@ -158,17 +158,17 @@ class Strategy(DDPStrategy):
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
         plain = super().backward
         with self.precision.without_scaler():
-            self._engine.backward(tensor, lambda scaled: plain(scaled, module, *args, **kwargs))
+            self._builder.backward(tensor, lambda scaled: plain(scaled, module, *args, **kwargs))
 
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> contextlib.AbstractContextManager[None]:
-        return self._engine.no_sync(module) if enabled else contextlib.nullcontext()
+        return self._builder.no_sync(module) if enabled else contextlib.nullcontext()
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
-        self._engine.require_player(optimizer)
+        self._builder.require_player(optimizer)
         with self.precision.without_scaler():
             result = super().optimizer_step(optimizer, **kwargs)
         if self._shares_buffers:
-            self._engine.share_buffers(optimizer)
+            self._builder.share_buffers(optimizer)
         return result
 
     def clip_gradients_norm(
@@ -191,7 +191,7 @@ class Strategy(DDPStrategy):
         self._player(optimizer).clip_grad_value_(clip_val)
 
     def _player(self, optimizer: Optimizer) -> PlayerOptimizer:
-        self._engine.require_player(optimizer)
+        self._builder.require_player(optimizer)
         if not isinstance(optimizer, PlayerOptimizer):
             raise ValueError("This optimizer has not been set up. Pass it to `fabric.setup_optimizers` first.")
         return optimizer
@@ -203,23 +203,25 @@ class Strategy(DDPStrategy):
     ) -> None:
         if storage_options is not None:
             raise TypeError("FabricStrategy takes no `storage_options`. Set a store's options in `fsspec.config`.")
-        if (sharded := self._engine.state) is None:  # Nothing is set up, so this is Fabric's ordinary file.
+        if (sharded := self._builder.state) is None:  # Nothing is set up, so this is Fabric's ordinary file.
             super().save_checkpoint(path, state, filter=filter)
         else:
-            collect = functools.partial(_contents, self._engine, state, filter or {})
+            collect = functools.partial(_contents, self._builder, state, filter or {})
             save_checkpoint(sharded, path, "fabric.save(path)", collect, exclude_frozen=False)
 
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        engine, what = self._engine, "fabric.load(path)"
-        _, is_sharded = named_entries.find(engine, what, lambda: path)
+        builder, what = self._builder, "fabric.load(path)"
+        _, is_sharded = named_entries.find(builder, what, lambda: path)
         if not is_sharded:
             return super().load_checkpoint(path, state, strict, weights_only)
         if not isinstance(state, Mapping | None):
             raise ValueError(f"{path} holds several entries. Name the one to load: `fabric.load(path, {{key: obj}})`.")
-        with open_checkpoint(engine.group, engine.state, path, what, weights_only=weights_only is not False) as opened:
-            entries = named_entries.NamedEntries(engine, opened, what)
+        with open_checkpoint(
+            builder.group, builder.state, path, what, weights_only=weights_only is not False
+        ) as opened:
+            entries = named_entries.NamedEntries(builder, opened, what)
             if strict and (missing := [name for name in state or () if name not in entries.remaining]):
                 raise KeyError(f"{path} has no entry {missing[0]!r}. Pass `strict=False` to do without it.")
             _load(entries, state or {}, strict)
@@ -255,7 +257,7 @@ def _inside(module: nn.Module) -> nn.Module:
     return module.module if isinstance(module, _Forwarding) else module
 
 
-def _contents(engine: MergedEngine, state: Mapping[str, Any], filters: Mapping[str, _Filter]) -> Contents:
+def _contents(builder: GANZeroBuilder, state: Mapping[str, Any], filters: Mapping[str, _Filter]) -> Contents:
     """Return what to save for the arguments of `fabric.save`. Collective."""
     state_dicts, optimizers, extra = {}, {}, {}
     for name, value in state.items():
@@ -265,7 +267,7 @@ def _contents(engine: MergedEngine, state: Mapping[str, Any], filters: Mapping[s
             optimizers[name] = value
         else:
             extra[name] = _filtered(value.state_dict() if is_stateful(value) else value, filters.get(name))
-    return named_entries.contents_of(engine, state_dicts, optimizers, extra, {})
+    return named_entries.contents_of(builder, state_dicts, optimizers, extra, {})
 
 
 def _filtered(entries: Any, keep: _Filter | None) -> Any:

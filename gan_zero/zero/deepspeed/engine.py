@@ -33,7 +33,9 @@ class MergedOptimizer(torch.optim.Optimizer):
     """The players' groups, in buckets, each tagged with its `player`. The players' own optimizers do the arithmetic."""
 
     def __init__(self, buckets: list[Bucket]) -> None:
-        super().__init__([{"params": [s.managed for s in b.slots], "player": b.player} for b in buckets], {"lr": 0.0})
+        super().__init__(
+            [{"params": [s.deepspeed_param for s in b.slots], "player": b.player} for b in buckets], {"lr": 0.0}
+        )
 
     def step(self, closure: Any = None) -> NoReturn:
         _refuse("optimizer.step", "Call `zero.optimizers[player].step()`.")
@@ -125,7 +127,7 @@ def start_engine(
         stack.enter_context(deepspeed_on(group, device))
         stack.enter_context(patched(deepspeed, DeepSpeedEngine=Engine))  # `initialize` has no argument for the class.
         stack.callback(debug_clear_module_and_param_names)  # These globals would keep the model alive.
-        for param in (slot.managed for bucket in buckets for slot in bucket.slots):
+        for param in (slot.deepspeed_param for bucket in buckets for slot in bucket.slots):
             # DeepSpeed leaves out what is frozen at this moment, and it could then never be trained.
             stack.callback(param.requires_grad_, param.requires_grad)
             param.requires_grad_(True)
@@ -134,5 +136,5 @@ def start_engine(
         if settings.stage:
             if settings.pin_memory and device.type == "cuda":
                 optimizer.pin(device)
-            optimizer.describe(buckets, group.rank, separate_masters=settings.offload_optimizer)
+            optimizer.fill_slots(buckets, group.rank, separate_masters=settings.offload_optimizer)
     return engine

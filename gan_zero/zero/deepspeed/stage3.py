@@ -56,18 +56,18 @@ class PartitionedOptimizer(DeepSpeedZeroOptimizer_Stage3):
             if masters.is_cpu:
                 masters.data = pinned_copy(masters.data, device)
 
-    def describe(self, buckets: list[Bucket], rank: int, separate_masters: bool) -> None:
+    def fill_slots(self, buckets: list[Bucket], rank: int, separate_masters: bool) -> None:
         """Note in each slot which of DeepSpeed's partitions and masters hold this rank's elements."""
         for bucket, masters in zip(buckets, self.fp32_partitioned_groups_flat, strict=True):
             offset = 0
             for slot in bucket.slots:
                 slot.sliced, slot.row_offset = True, offset
                 if slot.size:
-                    slot.weight = slot.managed.ds_tensor[: slot.size]
+                    slot.weight = slot.deepspeed_param.ds_tensor[: slot.size]
                     aliased = not separate_masters and masters.device == slot.weight.device
                     aliased &= slot.weight.dtype not in HALF
                     slot.master = slot.weight if aliased else masters.detach()[offset : offset + slot.size]
-                offset += len(slot.managed.ds_tensor)
+                offset += len(slot.deepspeed_param.ds_tensor)
 
 
 require_methods(

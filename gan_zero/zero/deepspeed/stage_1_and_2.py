@@ -15,7 +15,7 @@ class FlatOptimizer(DeepSpeedZeroOptimizer):
     """DeepSpeed's partitions without its gradients, which it would hold for every player and fill with zeros."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
-        # Weights whose memory the user also holds, as in a state dict. `describe` leaves them there.
+        # Weights whose memory the user also holds, as in a state dict. `fill_slots` leaves them there.
         params = (param for group in optimizer.param_groups for param in group["params"])
         self._aliased_data = {param: param.data for param in aliased(params)}
         super().__init__(optimizer, *args, **kwargs)
@@ -56,7 +56,7 @@ class FlatOptimizer(DeepSpeedZeroOptimizer):
             if masters.is_cpu:
                 masters.data = pinned_copy(masters.data, device)
 
-    def describe(self, buckets: list[Bucket], rank: int, separate_masters: bool) -> None:
+    def fill_slots(self, buckets: list[Bucket], rank: int, separate_masters: bool) -> None:
         """Note in each bucket its flat buffer, and in each slot the weights and masters that this rank owns."""
         for index, bucket in enumerate(buckets):
             bucket.flat = flat = self.bit16_groups_flat[index]

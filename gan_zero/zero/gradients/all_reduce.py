@@ -40,10 +40,10 @@ class Gradients:
         self._consumed: dict[Slot, ShardedTensor] = {}
         self._averaged: dict[Slot, tuple[weakref.ref[Tensor], int]] = {}
 
-    def backward(self, run: Callable[[], None], scale: float = 1.0, *, settle: bool = True) -> None:
+    def backward(self, run: Callable[[], None], scale: float = 1.0, *, average_now: bool = True) -> None:
         """Run a backward whose loss was multiplied by `scale`. Afterwards gradients are in true units again.
 
-        Without `settle`, `p.grad` may hold this rank's gradient alone until the step, which saves a round of messages.
+        Without `average_now`, `p.grad` may hold only this rank's gradient until the step, which saves messages.
         """
         try:
             with fp32_sums.accumulating(self._summed):
@@ -52,10 +52,10 @@ class Gradients:
                 self._run(run, scale)
                 if scale != 1 or self._has_fp16:
                     self._unscale_locals(scale)
-            if settle and self.group.size > 1:
-                self._settle()
+            if average_now and self.group.size > 1:
+                self._average_after_backward()
         except Exception as error:
-            if settle or self._reduces_in_backward:
+            if average_now or self._reduces_in_backward:
                 self.group.count_failed_backward(error)
             raise
 
@@ -169,7 +169,7 @@ class Gradients:
             require_dense(slot, total)
             fp32_sums.assign(found[slot], total)
 
-    def _settle(self) -> None:
+    def _average_after_backward(self) -> None:
         """Make `p.grad` show the mean over the ranks, after a backward. Collective."""
         self._average([slot for bucket in self._whole_buckets for slot in bucket.slots], "ending a backward")
 

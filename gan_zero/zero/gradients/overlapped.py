@@ -50,13 +50,15 @@ class OverlappedGradients(ShardedGradients):
         self._awaited: dict[int, int] = {}  # By a bucket's index: the mask of the gradients that it still lacks.
         self._sent: set[int] = set()  # The buckets that this backward has filled.
         self._refilled: set[int] = set()  # Those that any backward has filled more than once.
-        # Buckets that were the last to fill in a backward. They leave with the closing message, which saves one.
+        # A bucket that filled last in an earlier backward is not reduced as soon as it fills. It waits for the message
+        # that closes the backward, which would come right after its own anyway.
         self._last_buckets: set[int] = set()
         self._latest: int | None = None
         self._reductions = Repeated(group, self._replay)
         # After reductions that followed the trace: the mask of the gradients that this rank has contributed, and the
         # sums that it received for parameters without a gradient here. Those count only if another rank contributed.
-        self._given, self._unclaimed = 0, dict[Slot, Parts]()
+        self._contributed = 0
+        self._provisional_sums: dict[Slot, Parts] = {}
         self._was_mispredicted = False
         self._accumulators: dict[Slot, Any] = {}
         self._hooks = dict(zip(self._sharded, hook_gradients(self._sharded, self.arrive), strict=True))
@@ -78,7 +80,7 @@ class OverlappedGradients(ShardedGradients):
     def _run(self, run: Callable[[], None], scale: float) -> None:
         self._keep_hooks_last()
         self._scale, self._unreduced, self._awaited, self._sent = scale, 0, {}, set()
-        self._given, self._was_mispredicted = 0, False
+        self._contributed, self._was_mispredicted = 0, False
         try:
             super()._run(run, scale)
             if self._latest is not None:
@@ -90,7 +92,7 @@ class OverlappedGradients(ShardedGradients):
                 running = self._negotiate(sum(1 << index for index in left), running=False)
         finally:
             self._scale = None
-            self._unclaimed.clear()
+            self._provisional_sums.clear()
         self._finish(0)
 
     def _keep_hooks_last(self) -> None:
@@ -100,9 +102,9 @@ class OverlappedGradients(ShardedGradients):
                 hook.remove()
                 [self._hooks[slot]] = hook_gradients([slot], self.arrive)
 
-    def _settle(self) -> None:
+    def _average_after_backward(self) -> None:
         if self._whole_buckets:
-            super()._settle()
+            super()._average_after_backward()
 
     def arrive(self, bit: int) -> None:
         """Note that autograd has filled a parameter's gradient, and reduce its bucket if that is now complete."""
@@ -139,14 +141,16 @@ class OverlappedGradients(ShardedGradients):
         """Reduce the buckets that any rank asks for. Returns whether any rank's backward may still be running."""
         assert self._scale is not None
         count, width = len(self._buckets), len(self._slots)
-        message = (buckets | self._unreduced << count | self._given << (count + width)) << _FLAGS
+        # From the lowest bit: the flags, a bit for each bucket that this rank wants reduced, a bit for each gradient
+        # that it has yet to send, and a bit for each that it has contributed to a traced reduction.
+        message = (buckets | self._unreduced << count | self._contributed << (count + width)) << _FLAGS
         message |= running * RUNNING | self._was_mispredicted * _MISPREDICTED
         with self._reductions.negotiating(_WHAT, message) as (union, is_agreed):
             chosen, mask = self._read(union)
             if is_agreed:
-                self._claim(union >> (_FLAGS + count + width))
+                self._accept_provisional_sums(union >> (_FLAGS + count + width))
             for bucket in chosen:
-                parts = self._parts_in(bucket, mask) if is_agreed else self._parts_at_hand(bucket, mask)
+                parts = self._parts_in(bucket, mask) if is_agreed else self._destinations_when_traced(bucket, mask)
                 self._reduce(bucket, parts, self._scale)
                 self._unreduced &= ~(bucket.mask & mask)
         if not is_agreed:
@@ -163,34 +167,34 @@ class OverlappedGradients(ShardedGradients):
         count = len(self._buckets)
         return self._chosen((union >> _FLAGS) % (1 << count)), union >> (_FLAGS + count)
 
-    def _parts_at_hand(self, bucket: Bucket, mask: int) -> dict[Slot, Parts]:
+    def _destinations_when_traced(self, bucket: Bucket, mask: int) -> dict[Slot, Parts]:
         """Return where the sums go, for a reduction that follows the trace and that this rank may have nothing for."""
         parts = {}
         for slot in (slot for slot in bucket.slots if slot.bit & mask):
             if slot.bit & self._unreduced:
                 parts[slot] = self._parts(slot)
-                self._given |= slot.bit
+                self._contributed |= slot.bit
             elif self._local(slot) is None and pending_storage(slot):
                 parts[slot] = self._parts(slot)  # It has a gradient either way, so it needs no second sum.
             else:
-                parts[slot] = self._unclaimed.setdefault(slot, Parts())
+                parts[slot] = self._provisional_sums.setdefault(slot, Parts())
         return parts
 
-    def _claim(self, given: int) -> None:
-        """Turn the unclaimed sums into gradients, for the parameters in this mask, to which some rank contributed."""
-        if claimed := [slot for slot in self._unclaimed if slot.bit & given]:
+    def _accept_provisional_sums(self, contributed: int) -> None:
+        """Turn provisional sums into gradients, for the parameters in this mask, to which some rank contributed."""
+        if accepted := [slot for slot in self._provisional_sums if slot.bit & contributed]:
             self._finish(0)
             self.wait_for_copies()
-        for slot in claimed:
-            parts, found = self._parts(slot), self._unclaimed.pop(slot)
+        for slot in accepted:
+            parts, found = self._parts(slot), self._provisional_sums.pop(slot)
             parts.replicas_differ |= found.replicas_differ
             if found.reduced is not None:
                 parts.reduced = found.reduced if parts.reduced is None else parts.reduced.add_(found.reduced)
-        self._given = 0
+        self._contributed = 0
 
     def _collect(self, slots: Sequence[Slot], what: str, options: Sequence[str]) -> Pieces:
         if self._scale is not None:  # A hook reads gradients during backward.
-            self._claim(self.group.agree(what, self._given))
+            self._accept_provisional_sums(self.group.agree(what, self._contributed))
         return super()._collect(slots, what, options)
 
     def _replay(self, union: int) -> None:

@@ -67,6 +67,8 @@ class ShardedGradients(Gradients):
             pending = ((slot, pending_storage(slot)) for slot in slots)
             apart = unreduced | mask_of(slot for slot, each in pending if each and each.parts.replicas_differ)
         width = len(self._slots)
+        # Three masks, each with a bit for every slot. From the lowest: this rank has the gradient, it has a part that
+        # is not yet reduced, and the replicas have yet to average it.
         message = present | unreduced << width | apart << 2 * width
         union = self.group.agree_and_compare(what, message, f"options while {what}", options, SAME_OPTIONS)
         del gradients  # So that each bucket's local gradients are freed as it leaves.
@@ -110,12 +112,12 @@ class ShardedGradients(Gradients):
         else:
             super().set_to_zero(slot)
 
-    # What a `PendingGradient` asks for.
+    # The methods of `GradientAccess`, which a `PendingGradient` calls.
 
     def reduce(self, slot: Slot, what: str) -> Tensor:
         """Return this rank's elements of the mean gradient. Collective; it reduces all of the player's gradients."""
         BareBackwards.refuse_reading(slot)
-        piece = self.collect(self._pending_beside(slot), what)[slot]
+        piece = self.collect(self._pending_of_same_player(slot), what)[slot]
         return torch.empty(0, device=self.device) if piece is None else piece
 
     def make_whole(self, slot: Slot) -> Tensor:
@@ -136,7 +138,9 @@ class ShardedGradients(Gradients):
         BareBackwards.refuse_reading(slot)
         with self.stream.entered():
             if (slot, order) not in self._norms:
-                pieces = self.collect(self._pending_beside(slot), f"taking the norm of the gradient of {slot.name}")
+                pieces = self.collect(
+                    self._pending_of_same_player(slot), f"taking the norm of the gradient of {slot.name}"
+                )
                 norms = self.clipper(pieces).each_norm(order)
                 self._norms = {(other, order): norm for other, norm in zip(pieces, norms.unbind(), strict=True)}
         record_use([self._norms[slot, order]], self.device)
@@ -149,7 +153,7 @@ class ShardedGradients(Gradients):
         if self._copies is not None:
             self._copies.wait()
 
-    def _pending_beside(self, slot: Slot) -> list[Slot]:
+    def _pending_of_same_player(self, slot: Slot) -> list[Slot]:
         return [other for other in self._sharded if other.player == slot.player and pending_storage(other)]
 
     # Backward.
@@ -158,7 +162,7 @@ class ShardedGradients(Gradients):
         self._norms.clear()
         run()
 
-    def backward(self, run: Callable[[], None], scale: float = 1.0, *, settle: bool = True) -> None:
+    def backward(self, run: Callable[[], None], scale: float = 1.0, *, average_now: bool = True) -> None:
         self.stream.begin()
         for slot in self._halves:
             if slot.param.requires_grad and not has_users_hook(slot) and self._local(slot) is not None:
@@ -167,7 +171,7 @@ class ShardedGradients(Gradients):
         for slot in self._sharded:
             if (storage := pending_storage(slot)) and slot.param.requires_grad and has_users_hook(slot):
                 storage.whole = self.make_whole(slot)
-        super().backward(run, scale, settle=settle)
+        super().backward(run, scale, average_now=average_now)
 
     def _unscale_locals(self, scale: float) -> None:
         for slot in self._halves:
@@ -180,7 +184,7 @@ class ShardedGradients(Gradients):
             record_use([local], self.device)
             parts.local = local.float()
 
-    def _settle(self) -> None:
+    def _average_after_backward(self) -> None:
         """Hide the local gradients, which would pass for the true ones, and agree on who has one."""
         whole = (slot for bucket in self._whole_buckets for slot in bucket.slots)
         reached = mask_of(slot for slot in self._sharded if self._local(slot) is not None)
@@ -351,7 +355,7 @@ def _pack(bucket: Bucket, gradients: list[Tensor | None], ranks: int, device: to
 
 def _pack_partitions(bucket: Bucket, gradients: list[Tensor | None], ranks: int, like: Tensor) -> Tensor:
     """Do `_pack` for stage 3. Torch cuts each tensor into equal chunks, so one with longer partitions is padded."""
-    shares = [len(slot.managed.ds_tensor) for slot in bucket.slots]
+    shares = [len(slot.deepspeed_param.ds_tensor) for slot in bucket.slots]
     lengths = {
         place: share * ranks
         for place, (gradient, share) in enumerate(zip(gradients, shares, strict=True))

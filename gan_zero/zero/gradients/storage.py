@@ -23,15 +23,7 @@ aten = torch.ops.aten
 _SCALINGS = (aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar)
 
 
-class Owner(Protocol):
-    """What a `ConsumedGradient` asks of the `Gradients` that made it."""
-
-    def consumed(self, slot: Slot, *, anew: bool = False) -> ShardedTensor: ...
-
-    def set_to_zero(self, slot: Slot) -> None: ...
-
-
-class ShardedOwner(Protocol):
+class GradientAccess(Protocol):
     """What a `PendingGradient` asks of the `ShardedGradients` that made it."""
 
     stream: BackwardStream
@@ -120,7 +112,7 @@ class PendingGradient(GradientStorage):
     makes one, first puts the whole gradient in `p.grad`. Norms, and edits by numbers, work on the parts.
     """
 
-    def __init__(self, slot: Slot, owner: ShardedOwner, local: Tensor | None) -> None:
+    def __init__(self, slot: Slot, owner: GradientAccess, local: Tensor | None) -> None:
         super().__init__(slot, owner)
         self.parts = Parts(local)
 
@@ -163,7 +155,7 @@ class PendingGradient(GradientStorage):
         owner.forget_norms()
         return tensor
 
-    def _scale(self, func: Any, factor: Any, owner: ShardedOwner, device: torch.device) -> None:
+    def _scale(self, func: Any, factor: Any, owner: GradientAccess, device: torch.device) -> None:
         """Multiply or divide both parts, which needs no reduction."""
         owner.wait_for_copies()
         with owner.stream.entered():
@@ -172,7 +164,7 @@ class PendingGradient(GradientStorage):
                 if part is not None:
                     func(part, factor.to(part.device) if isinstance(factor, Tensor) else factor)
 
-    def _current(self) -> tuple[ShardedOwner, Slot]:
+    def _current(self) -> tuple[GradientAccess, Slot]:
         owner, slot = self.owner(), self.slot()
         if owner is None or slot is None or storage_of(slot.param.grad) is not self:
             raise RuntimeError(

@@ -26,7 +26,7 @@ class OptimizerShards:
     """One optimizer, with this rank's part of its weights, gradients and state.
 
     Between the optimizer's calls, `optimizer.state` looks as in plain torch on every rank. Its sharded entries are
-    `ShardedTensor`s, and this object is the `Owner` of their storages.
+    `ShardedTensor`s, and this object is the `OptimizerAccess` of their storages.
     """
 
     def __init__(self, player: str, optimizer: Optimizer, settings: Settings) -> None:
@@ -85,7 +85,7 @@ class OptimizerShards:
                 entries[key] = self.sharded(layout, local[key])
         return local
 
-    # What the storages ask for.
+    # The methods of `OptimizerAccess`, which a `SlicedStorage` calls.
 
     def before_use(self) -> None:
         if self.swap is not None:

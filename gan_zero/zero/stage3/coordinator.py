@@ -117,7 +117,7 @@ class Coordinator:
         shard.param.__class__ = nn.Parameter
         del shard.param.__dict__[SHARD]
         shard.partition.tensor.data = shard.stub.new_empty(0)
-        shard.param.data, shard.stepped = values, None
+        shard.param.data, shard.updated_view = values, None
         shard.param = nn.Parameter()  # The shard keeps its place in the list, but must not keep these values alive.
 
     def take_over(self, shard: Shard, values: Tensor) -> None:
@@ -202,7 +202,7 @@ class Coordinator:
     def end_pass(self) -> None:
         """Release all weights that are not in use. Collective."""
         self.gathered.order.join()
-        self.prefetcher.end_pass()
+        self.prefetcher.end_order()
         self._prefetched = frozenset()
         if self._references.shards:
             self._check_references("releasing weights that were read outside their module's forward")
@@ -334,8 +334,8 @@ class Coordinator:
             self.read(shard)
         if not shard.is_copy:  # The old tensor is the partition itself, and whoever holds it must see no update.
             shard.partition.tensor.data = shard.partition.tensor.clone()
-            if shard.stepped is not None:
-                shard.stepped.data = shard.owned
+            if shard.updated_view is not None:
+                shard.updated_view.data = shard.owned
         self.gathered.release(shard)
         self.gathered.hold(shard, whole := values.contiguous().data)
         shard.mark_edited()

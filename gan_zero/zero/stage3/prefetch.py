@@ -1,7 +1,7 @@
-"""Stage 3: deciding what to gather ahead, from the order in which earlier passes used the weights.
+"""Stage 3: deciding what to gather ahead, from the order in which the weights were used before.
 
-A pass is all that happens between two steps or backwards. A GAN has several kinds, so several traces are kept, and the
-one to follow is guessed from the passes that came before. A wrong guess costs traffic and nothing else.
+One order of use lasts from a step or the end of a backward to the next. A GAN has several, so several are kept, and the
+coming one is guessed from those that came before it. A wrong guess costs traffic and nothing else.
 """
 
 import dataclasses
@@ -12,8 +12,8 @@ from gan_zero.zero.layout import parts_at_stage_3
 Request = tuple[int, ...]  # The indices of parameters that are needed together.
 
 _SMALL_WINDOW, _LARGEST_WINDOW = 2**16, 5 * 10**7
-_TRACES_KEPT = 32
-_LONGEST_TRACE = 100_000
+_ORDERS_KEPT = 32
+_LONGEST_ORDER = 100_000
 _NOTHING: frozenset[int] = frozenset()
 
 
@@ -32,16 +32,16 @@ def default_window(model_elements: int, ranks: int) -> int:
     return min(max(model_elements // parts_at_stage_3(ranks), least), _LARGEST_WINDOW)
 
 
-def plan(trace: Sequence[Request], sizes: Sequence[int], budget: Budget) -> list[frozenset[int]]:
+def plan(order: Sequence[Request], sizes: Sequence[int], budget: Budget) -> list[frozenset[int]]:
     """Return, for each request, the parameters that should be whole or on their way.
 
-    The trace is cut into windows. The current one and the next are live, so each gather overlaps with one window's
+    The order is cut into windows. The current one and the next are live, so each gather overlaps with one window's
     computation.
     """
     windows: list[set[int]] = []
     window_of = []
     held = 0
-    for request in trace:
+    for request in order:
         added = sum(sizes[index] for index in request if not windows or index not in windows[-1])
         if not windows or (added and held + added > budget.window):
             windows.append(set())
@@ -69,15 +69,15 @@ def plan(trace: Sequence[Request], sizes: Sequence[int], budget: Budget) -> list
 
 
 @dataclasses.dataclass(eq=False)
-class _Trace:
-    """The requests of one pass, and their `plan`."""
+class _UseOrder:
+    """The requests between two calls of `Prefetcher.end_order`, and their `plan`."""
 
     requests: list[Request]
     live: list[frozenset[int]]
 
 
 class Prefetcher:
-    """Records each pass, and predicts the rest of the current one from those before it."""
+    """Records each order of use, and predicts the rest of the current one from those before it."""
 
     def __init__(self, sizes: Sequence[int], budget: Budget) -> None:
         self._sizes, self._budget = sizes, budget
@@ -85,45 +85,45 @@ class Prefetcher:
 
     def forget(self) -> None:
         """Drop all that was recorded."""
-        self._traces: list[_Trace] = []  # The most recently used comes last.
-        self._followers: dict[Hashable, _Trace] = {}
-        self._history: tuple[_Trace | None, _Trace | None] = (None, None)
+        self._orders: list[_UseOrder] = []  # The most recently used comes last.
+        self._predictions: dict[Hashable, _UseOrder] = {}
+        self._history: tuple[_UseOrder | None, _UseOrder | None] = (None, None)
         self._requests: list[Request] = []
-        self._following: _Trace | None = None
+        self._predicted: _UseOrder | None = None
         self._label: str | None = None
 
     def announce(self, label: str) -> None:
-        """Name the coming pass, which predicts it better than the passes before it do."""
+        """Name the coming order. A name predicts it better than the orders before it do."""
         self._label = label
 
     def request(self, request: Request) -> frozenset[int]:
         """Record a use, and return what should be live now. The set stays the same object until it changes."""
         position = len(self._requests)
-        if position >= _LONGEST_TRACE:
+        if position >= _LONGEST_ORDER:
             return _NOTHING
         self._requests.append(request)
         if position == 0:
-            self._following = self._followers.get(self._context)
-        elif self._following is None:
+            self._predicted = self._predictions.get(self._context)
+        elif self._predicted is None:
             return _NOTHING
-        if self._following is None or self._following.requests[position : position + 1] != [request]:
-            matches = (trace for trace in reversed(self._traces) if trace.requests[: position + 1] == self._requests)
-            self._following = next(matches, None)
-        return self._following.live[position] if self._following else _NOTHING
+        if self._predicted is None or self._predicted.requests[position : position + 1] != [request]:
+            matches = (order for order in reversed(self._orders) if order.requests[: position + 1] == self._requests)
+            self._predicted = next(matches, None)
+        return self._predicted.live[position] if self._predicted else _NOTHING
 
-    def end_pass(self) -> None:
-        """Keep the current pass as a trace, and begin the next."""
+    def end_order(self) -> None:
+        """Keep the order that has been recorded, and begin the next."""
         if not (requests := self._requests):
             return
-        trace = next((trace for trace in self._traces if trace.requests == requests), None)
-        if trace is None:
-            trace = _Trace(requests, plan(requests, self._sizes, self._budget))
-        self._traces = [*(other for other in self._traces if other is not trace), trace][-_TRACES_KEPT:]
-        if len(self._followers) > _TRACES_KEPT**2:
-            self._followers.clear()
-        self._followers[self._context] = trace
-        self._history = self._history[1], trace
-        self._requests, self._following, self._label = [], None, None
+        order = next((order for order in self._orders if order.requests == requests), None)
+        if order is None:
+            order = _UseOrder(requests, plan(requests, self._sizes, self._budget))
+        self._orders = [*(other for other in self._orders if other is not order), order][-_ORDERS_KEPT:]
+        if len(self._predictions) > _ORDERS_KEPT**2:
+            self._predictions.clear()
+        self._predictions[self._context] = order
+        self._history = self._history[1], order
+        self._requests, self._predicted, self._label = [], None, None
 
     @property
     def _context(self) -> Hashable:

@@ -12,7 +12,7 @@ from torch import Tensor
 from gan_zero import torch_private
 from gan_zero.torch_private import version_of
 from gan_zero.uncompiled import uncompiled
-from gan_zero.zero.stage3.shard import SHARD, Owner, Shard, State
+from gan_zero.zero.stage3.shard import SHARD, Shard, ShardAccess, State
 
 Restore = Callable[[], Tensor]
 _MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
@@ -24,7 +24,7 @@ class SavingByReference:
     `cast` is a weight whose copy in another dtype can be told by its size.
     """
 
-    def __init__(self, owner: Owner, cast: Shard | None = None) -> None:
+    def __init__(self, owner: ShardAccess, cast: Shard | None = None) -> None:
         self._owner, self._cast = owner, cast
         self._outer: tuple[Any, Any] | None = None
         self._is_open = False

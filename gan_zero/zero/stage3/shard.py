@@ -26,7 +26,7 @@ class State(enum.IntEnum):
     PER_RANK = enum.auto()  # The ranks have edited it differently, so it can't be gathered from the partitions.
 
 
-class Owner(Protocol):
+class ShardAccess(Protocol):
     """The methods of `Coordinator` that the files below it call."""
 
     def use(self, shards: Sequence["Shard"]) -> None: ...
@@ -48,7 +48,7 @@ class Owner(Protocol):
 class Shard:
     """One sharded parameter. This rank owns `size` of its elements, from `start`, in row-major order."""
 
-    owner: Owner
+    owner: ShardAccess
     param: nn.Parameter
     name: str
     index: int  # Its place in its coordinator's list, which is the same on all ranks.
@@ -58,7 +58,7 @@ class Shard:
     size: int
     states: list[State] = dataclasses.field(default_factory=lambda: [State.SHARDED])  # All that apply; blocks nest.
     whole: Tensor | None = None
-    stepped: Tensor | None = None  # The view of the partition that its player updates.
+    updated_view: Tensor | None = None  # The view of the partition that its player updates.
     offloaded: bool = False  # Its partition is in host memory.
     is_laid_out: bool = False  # A `GANZero` has taken it, so it can no longer be converted or moved.
     is_compiled: bool = False  # Compiled code has used it.

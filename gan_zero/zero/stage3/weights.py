@@ -127,7 +127,7 @@ class PartitionedWeights(Weights):
             self._shard_batch(batch, places.offloaded, held, is_training=is_training)
         for slot, shard, gradient in zip(slots, shards_of(slot.param for slot in slots), gradients, strict=True):
             self._shards[slot], shard.name, slot.param.grad = shard, slot.name, gradient
-            slot.managed, slot.start, slot.size = shard.partition.twin, shard.start, shard.size
+            slot.deepspeed_param, slot.start, slot.size = shard.partition.twin, shard.start, shard.size
             slot.offloaded, shard.is_laid_out = slot.param in places.offloaded, True
             coordinator.place(shard, offloaded=slot.offloaded)
             name_stub(shard.stub, slot.name)
@@ -157,7 +157,7 @@ class PartitionedWeights(Weights):
 
     def adopt(self, buckets: Sequence[Bucket]) -> None:
         for slot in (slot for bucket in buckets for slot in bucket.slots):
-            self._shards[slot].stepped = slot.weight
+            self._shards[slot].updated_view = slot.weight
         whole = self._whole | self._scripted()
         self._coordinator.make_persistent(shards_of(slot.param for slot in self._shards if slot.param in whole))
         trained = {shard: slot for slot, shard in self._shards.items() if slot.player is not None}

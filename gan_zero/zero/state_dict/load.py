@@ -234,7 +234,7 @@ def open_checkpoint(
 ) -> Iterator[OpenCheckpoint]:
     """Open a sharded checkpoint for the length of a block. Collective."""
     if state is not None:
-        state.follow()
+        state.shard_changes()
     checkpoint = OpenCheckpoint(group)
     with checkpoint.opening(path, what, state):
         checkpoint.open_directory(path, weights_only=weights_only)

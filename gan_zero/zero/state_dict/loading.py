@@ -63,15 +63,16 @@ class _Copies(TorchFunctionMode):
             return args[0]
         for each in torch_private.tree_leaves((args[1:] if func in WITHOUT_VALUES else args, kwargs)):
             if isinstance(each, Tensor):
-                self.make(_SHARDED)  # Gathers don't name the parameters that they read.
+                # Any operation may be part of a gather, whose arguments don't say which sharded weights it reads.
+                self.run_postponed(_SHARDED)
                 if identity(each) is not None:
-                    self.make(_storage(weight_behind(each)))
+                    self.run_postponed(_storage(weight_behind(each)))
         if func == _SET_DATA and is_lazy(args[1]):
-            self.note(*args)
+            self.record_source(*args)
             args = args[0], plain_values(args[1])
         if target is None:
             return func(*args, **kwargs)
-        self.note(target, args[1])
+        self.record_source(target, args[1])
         if shard_of(target) is None:
             return func(*args, **kwargs)
         write(target, args[1])
@@ -79,18 +80,18 @@ class _Copies(TorchFunctionMode):
 
     def postpone(self, target: Tensor, stored: Stored) -> None:
         """Put off a copy."""
-        self.note(target, stored)
+        self.record_source(target, stored)
         copies = self.waiting.setdefault(_storage(target), {})
         copies.pop(target, None)
         copies[target] = stored
 
-    def note(self, target: Tensor, source: Tensor) -> None:
+    def record_source(self, target: Tensor, source: Tensor) -> None:
         """Record where a tensor of the model now has its values from."""
         self.latest[target] = source.unread() if isinstance(source, Stored) and not source.is_edited else source
         if (shard := shard_of(target)) is not None:
             self.into_shards[f"{shard.name} ({shard.index})"] = origin_of(source)
 
-    def make(self, storage: int | None) -> None:
+    def run_postponed(self, storage: int | None) -> None:
         """Make the copies that wait for the tensors in this storage."""
         for target, stored in self.waiting.pop(storage, {}).items():
             write(target, stored)
@@ -140,11 +141,11 @@ class Loading:
         with self._group.together(what, error_type=CheckpointError):
             for name, stored in self._waiting.items():
                 copies.postpone(tensors[name], stored)
-            gathering = OnDemand(self._model, self._group).block(lambda: copies.make(_SHARDED))
+            gathering = OnDemand(self._model, self._group).block(lambda: copies.run_postponed(_SHARDED))
             with gathering, detaching_lazily(), _loading_by_copy(), _parameters_with_values(copies), copies:
                 yield
             self._read_attributes(copies)
-            self._settle(copies)
+            self._agree_on_postponed_copies(copies)
 
     def finish(self, state: ShardedState | None) -> None:
         """Make the copies that still wait, each rank reading the elements that it holds. Collective."""
@@ -199,10 +200,10 @@ class Loading:
                 for name, value in holder.items():
                     if isinstance(value, Stored):
                         holder[name] = value.full_tensor()
-                        copies.note(holder[name], value)
+                        copies.record_source(holder[name], value)
 
-    def _settle(self, copies: _Copies) -> None:
-        """Go on waiting with the copies that all ranks have alike, and make the others. Collective."""
+    def _agree_on_postponed_copies(self, copies: _Copies) -> None:
+        """Keep postponing the copies that all ranks have alike, and make the others now. Collective."""
         names = {tensor: name for name, tensor in _tensors_of(self._model).items()}
         waiting = {target: stored for each in copies.waiting.values() for target, stored in each.items()}
         self._latest |= {names[target]: source for target, source in copies.latest.items() if target in names}
@@ -288,7 +289,7 @@ def _require_same_parameters(state: ShardedState) -> None:
 
 @contextlib.contextmanager
 def _loading_by_copy() -> Iterator[None]:
-    """Torch can be told to swap each parameter for a new one, which would take it out of its shard."""
+    """Make `load_state_dict` copy, even if the user has set torch to swap parameters, which would unshard them."""
     swaps = torch.__future__.get_swap_module_params_on_conversion()
     torch.__future__.set_swap_module_params_on_conversion(False)
     try:
@@ -305,7 +306,7 @@ def _parameters_with_values(copies: _Copies) -> contextlib.AbstractContextManage
         if not is_lazy(data):
             return construct(cls, data, requires_grad)
         param = construct(cls, plain_values(data), requires_grad)
-        copies.note(param, data)
+        copies.record_source(param, data)
         return param
 
     return patched(nn.Parameter, __new__=staticmethod(new))

@@ -40,8 +40,9 @@ def reading(player: Player) -> Iterator[None]:
     """Run the optimizer's own saving code, on the real parameters and the sharded state. Collective."""
     runner = player.runner
     with runner.suspended():
-        if not runner.is_running:  # Or else the user's saving or loading code has called this.
-            player.follow()
+        # The user's own saving or loading code may call this again. Only the outermost call makes the checks.
+        if not runner.is_running:
+            player.shard_changes()
             player.require_same_state()
             player.drift.finish()
             if runner.shards_state:
@@ -85,7 +86,7 @@ def loading_plain(player: Player, *, recycling: bool = False) -> Iterator[None]:
         if runner.is_running:
             yield
             return
-        player.follow()
+        player.shard_changes()
         player.loaded = None
         groups, is_watched = optimizer.param_groups, has_own_code(player, "load_state_dict")
         earlier = id(optimizer.state)  # A reference would keep it in memory beside the new one.
@@ -96,7 +97,7 @@ def loading_plain(player: Player, *, recycling: bool = False) -> Iterator[None]:
         def place(param: Tensor, value: Tensor) -> Tensor:
             if may_cast:
                 saved_dtypes.add((id(param), value.dtype))
-            return _beside(param, value) if may_cast else value
+            return _cast_like_master(param, value) if may_cast else value
 
         try:
             with runner.bypassed(), torch_private.loading_uncast(place):
@@ -108,10 +109,10 @@ def loading_plain(player: Player, *, recycling: bool = False) -> Iterator[None]:
                 optimizer.param_groups = groups
             if is_watched or id(optimizer.state) != earlier:
                 _shard(player, None, spares, saved_dtypes)
-        player.follow()  # The user's code may have added a group.
+        player.shard_changes()  # The user's code may have added a group.
 
 
-def _beside(param: Tensor, value: Tensor) -> Tensor:
+def _cast_like_master(param: Tensor, value: Tensor) -> Tensor:
     """Return an entry on its parameter's device and in the master's dtype. It is converted only if it is used."""
     dtype = value.dtype
     if value.is_floating_point() and param.is_floating_point():

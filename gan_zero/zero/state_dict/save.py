@@ -53,7 +53,7 @@ def save_checkpoint(
     call, for error messages. `exclude_frozen` leaves out the weights that the run neither trains nor changes.
     """
     with state.group.together(what):
-        state.follow()
+        state.shard_changes()
         with OnDemand(state.model, state.group).block():
             contents = collect()
             sections = with_values(contents.sections)

@@ -31,7 +31,7 @@ class Stored(Tensor):
     per_rank: bool  # Whether each rank has one of its own.
     loaded: Tensor | None = None  # Once it is read, this tensor is all there is.
     checksum: int | None = None  # Of a frozen weight that was left out of the checkpoint, and so can't be read.
-    handout: "StoredTensors | None" = None
+    tracked_by: "StoredTensors | None" = None
     _digest = ""
 
     @classmethod
@@ -116,9 +116,9 @@ class Stored(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if self.checksum is not None:
             return self
-        if self.loaded is not None or self.handout is None:
+        if self.loaded is not None or self.tracked_by is None:
             return self.full_tensor().clone()
-        return self.handout.add(self.unread())
+        return self.tracked_by.add(self.unread())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.full_tensor().__reduce_ex__(protocol)
@@ -131,7 +131,7 @@ class StoredTensors:
         self._alive: weakref.WeakValueDictionary[int, Stored] = weakref.WeakValueDictionary()
 
     def add(self, stored: Stored) -> Stored:
-        stored.handout, self._alive[id(stored)] = self, stored
+        stored.tracked_by, self._alive[id(stored)] = self, stored
         return stored
 
     def tensor(self, reader: Reader, key: str, *, per_rank: bool = False) -> Stored:

@@ -7,7 +7,7 @@ from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.namespace import lightning
 from gan_zero.frameworks.lightning.strategy.base import StrategyBase
 from gan_zero.schedule import Schedule
-from gan_zero.training.obstacles import SYNCHRONISED, Obstacle, check_fast_paths
+from gan_zero.training.obstacles import SYNCHRONISED, Obstacle, check_cuda_graph
 
 
 def check_strategy(module: Any, schedule: Schedule) -> None:
@@ -20,7 +20,7 @@ def check_strategy(module: Any, schedule: Schedule) -> None:
         )
     strategy = module.trainer.strategy
     stage = strategy.settings.stage if isinstance(strategy, StrategyBase) else None
-    check_fast_paths(schedule, module, stage, module.trainer.world_size, _obstacle_to_graphs(module.trainer))
+    check_cuda_graph(schedule, module, stage, module.trainer.world_size, _obstacle_to_graphs(module.trainer))
 
 
 def _obstacle_to_graphs(trainer: Any) -> Obstacle | None:

@@ -34,10 +34,10 @@ class TrainerLoop(Loop):
     def name_loss(self, phase: Phase) -> str:
         return f"`{phase.name}_loss`"
 
-    def backward(self, loss: Tensor, *, retain_graph: bool, settle: bool) -> None:
+    def backward(self, loss: Tensor, *, retain_graph: bool, average_now: bool) -> None:
         options = {"retain_graph": True} if retain_graph else {}
         if isinstance(self._strategy, StrategyBase):
-            options["settle"] = settle
+            options["average_now"] = average_now
         self._strategy.backward(loss, None, **options)
 
     def step(self, optimizer: Optimizer) -> None:

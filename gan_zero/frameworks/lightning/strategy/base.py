@@ -38,14 +38,14 @@ class StrategyBase(DDPStrategy):
     def sharded(self) -> ShardedState:
         return state_of(self.zero)
 
-    def follow_optimizers(self) -> None:
+    def shard_changes(self) -> None:
         """Shard any optimizers that the user has replaced or given other parameters. Collective, if so."""
         if self._zero is None or (state := self.sharded).closed or not state.players:
             return
         if list(state.optimizers.values()) != list(self.optimizers):
             state.replace_optimizers(name_optimizers(self._module, self.optimizers))
             self._update_wrappers()
-        state.follow()
+        state.shard_changes()
 
     def _update_wrappers(self) -> None:
         """Give Lightning's wrappers the methods of the sharded optimizers, in place, as the user may hold one."""

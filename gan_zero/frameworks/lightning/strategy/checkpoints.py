@@ -72,7 +72,7 @@ class Checkpointing(Resuming):
     def dumping(self) -> Iterator[None]:
         """Surround the hooks of a save, which may then read sharded tensors on any one rank. Collective."""
         with self.group.together(_SAVE):
-            self.follow_optimizers()
+            self.shard_changes()
             with self._on_demand().block():
                 yield
 

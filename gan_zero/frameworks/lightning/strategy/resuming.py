@@ -58,7 +58,7 @@ class Resuming(StrategyBase):
         with self._loading.watching("loading a checkpoint"):
             yield
             if self._opened and self._opened.is_sharded and self._module.trainer.state.fn == "fit":
-                self._follow_edits(checkpoint(), self._opened.reader)
+                self._apply_edits(checkpoint(), self._opened.reader)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         weights_only = weights_only is not False
@@ -84,7 +84,7 @@ class Resuming(StrategyBase):
                 super().load_model_state_dict(checkpoint, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        self.follow_optimizers()
+        self.shard_changes()
         (opened := self._checkpoint).load_players(self.sharded, checkpoint["optimizer_states"])
         if opened.is_sharded:
             schedulers = [config.scheduler for config in self.lr_scheduler_configs]
@@ -173,7 +173,7 @@ class Resuming(StrategyBase):
         self._before_hooks = _BeforeHooks(frozenset(checkpoint), frozenset(callbacks), fingerprint(fit_loop))
         return checkpoint
 
-    def _follow_edits(self, checkpoint: Mapping[str, Any], reader: storage.Reader) -> None:
+    def _apply_edits(self, checkpoint: Mapping[str, Any], reader: storage.Reader) -> None:
         """After the hooks: refuse a dict that has weights only, and drop the position if they edited the counters."""
         if {"optimizer_states", "lr_schedulers"} - self._before_hooks.keys - checkpoint.keys():
             raise optimizer_loading.weights_only_error(reader)

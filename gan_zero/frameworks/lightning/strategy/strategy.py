@@ -142,7 +142,8 @@ class Strategy(Reporting, Checkpointing):
         self._finish_loading()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        self.follow_optimizers()
+        self.shard_changes()
+        super().on_train_batch_start(batch, batch_idx)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         if not self._accumulating:
@@ -151,19 +152,21 @@ class Strategy(Reporting, Checkpointing):
         return super().training_step(*args, **kwargs)
 
     @uncompiled
-    def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, settle: bool = True, **kwargs: Any) -> Tensor:
-        """Run Lightning's backward, and reduce the gradients. See `Gradients.backward` for `settle`. Collective."""
-        self.follow_optimizers()
+    def backward(
+        self, closure_loss: Tensor, optimizer: Any, *args: Any, average_now: bool = True, **kwargs: Any
+    ) -> Tensor:
+        """Run Lightning's backward, and reduce. See `Gradients.backward` for `average_now`. Collective."""
+        self.shard_changes()
         plugin, module = self.precision_plugin, self._module
         loss = plugin.pre_backward(closure_loss, module)
         self.sharded.backward(
-            loss, lambda scaled: plugin.backward(scaled, module, optimizer, *args, **kwargs), settle=settle
+            loss, lambda scaled: plugin.backward(scaled, module, optimizer, *args, **kwargs), average_now=average_now
         )
         return plugin.post_backward(loss, module)
 
     @uncompiled
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
-        self.follow_optimizers()
+        self.shard_changes()
         return super().optimizer_step(*args, **kwargs)
 
     def on_validation_start(self) -> None:

@@ -1,4 +1,4 @@
-"""One engine for networks and optimizers that a framework passes in several calls, in any order."""
+"""One `GANZero` for networks and optimizers that a framework passes in several calls, in any order."""
 
 import contextlib
 import dataclasses
@@ -24,7 +24,7 @@ from gan_zero.zero.state import ShardedState
 _NAMING_OPTIONS = ("keep_whole", "offload_parameters")
 
 
-class MergedEngine:
+class GANZeroBuilder:
     """Collects networks and optimizers into one `GANZero`.
 
     The networks are called `model_0`, `model_1` and so on, in the order of their arrival, and the players likewise.
@@ -44,7 +44,7 @@ class MergedEngine:
         self._is_training = False
         self._batch: tuple[list[nn.Module], list[Optimizer]] | None = None
         self._unsynced: frozenset[nn.Module] = frozenset()
-        self._is_settled = True
+        self._is_averaged = True
 
     @property
     def state(self) -> ShardedState | None:
@@ -141,14 +141,14 @@ class MergedEngine:
     def backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
         """Have `run` backpropagate the scaled loss, and reduce the gradients. Collective."""
         synced = (network for network in self._networks if network not in self._unsynced)
-        self._is_settled = not self._unsynced or any(p.requires_grad for each in synced for p in each.parameters())
-        state_of(self.begin_training()).backward(loss, run, settle=self._is_settled)
+        self._is_averaged = not self._unsynced or any(p.requires_grad for each in synced for p in each.parameters())
+        state_of(self.begin_training()).backward(loss, run, average_now=self._is_averaged)
 
-    def settle(self) -> None:
+    def average_unsynced(self) -> None:
         """After a backward under `no_sync`, make `p.grad` the mean over the ranks. Collective."""
-        if not self._is_settled and (state := self.state) is not None:
+        if not self._is_averaged and (state := self.state) is not None:
             state.gradients.backward(lambda: None)
-            self._is_settled = True
+            self._is_averaged = True
 
     def require_player(self, optimizer: Optimizer) -> None:
         """Raise if an optimizer that is about to step or clip still waits for one of its networks."""
@@ -218,4 +218,4 @@ def _extend(state: ShardedState, model: nn.Module, players: dict[str, Optimizer]
     for name, network in model.named_children():
         state.model.add_module(name, network)
     state.optimizers.update(players)
-    state.on_change(state)
+    state.shard_anew(state)
