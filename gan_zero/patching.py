@@ -1,10 +1,21 @@
-"""Changing somebody else's object for the length of a block."""
+"""Changes that last for one block: to somebody else's object, or to a list of hooks."""
 
 import contextlib
 from collections.abc import Iterator, MutableMapping
-from typing import Any
+from typing import Any, TypeVar
 
+_T = TypeVar("_T")
 _ABSENT = object()
+
+
+@contextlib.contextmanager
+def registered(hooks: list[_T], hook: _T) -> Iterator[None]:
+    """Put a hook at the front of a list, so that the innermost block's comes first."""
+    hooks.insert(0, hook)
+    try:
+        yield
+    finally:
+        hooks.remove(hook)
 
 
 @contextlib.contextmanager

@@ -21,6 +21,11 @@ def printable(text: str, limit: int | None = None) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def listed(names: Sequence[str], most: int = 20) -> str:
+    """Join the first `most` names with commas, and count the rest."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
 def align(rows: Sequence[Sequence[str]], left: int | None = None) -> list[str]:
     """Lines in which the first `left` columns, or all, are flush left, and the others flush right."""
     rows = [[printable(cell) for cell in row] for row in rows]

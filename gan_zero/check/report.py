@@ -45,7 +45,9 @@ def check(folder: Path, device_type: str) -> bool:
             print(*lines, sep="\n", flush=True)
 
     say(*_describe(group, facts), "", _ROW.format("Setting", "From plain PyTorch", "Resumes", "Seconds", "Result"))
-    scratch = folder / group.meet("naming a folder", f"gan-zero-check-{secrets.token_hex(4)}")[0]
+    scratch = folder / group.from_rank_0(
+        "naming a folder", f"gan-zero-check-{secrets.token_hex(4)}", within_timeout=True
+    )
     trials, passed, save_error = Trials(group, device), True, None
     try:
         for name, settings in SETTINGS.items():

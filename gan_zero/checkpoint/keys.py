@@ -1,4 +1,4 @@
-"""The names of the tensors in a checkpoint."""
+"""The names of the tensors in a checkpoint, and of an `EMA` callback's state."""
 
 from collections.abc import Iterable
 from urllib.parse import unquote
@@ -22,6 +22,16 @@ def optimizer_key(name: str, entry: str) -> str:
 def ema_key(label: str, name: str) -> str:
     """Return the key of a tensor in the average of the submodule at `label`. `name` is from the root module."""
     return f"ema/{_escape(label)}/{name}"
+
+
+def ema_callback_key(label: str) -> str:
+    """Return the key of an `EMA` callback's state in Lightning's checkpoints."""
+    return f"EMA({label})"
+
+
+def ema_callback_label(key: str) -> str | None:
+    """Undo `ema_callback_key`, or return `None` for the key of another callback."""
+    return key.removeprefix("EMA(").removesuffix(")") if key.startswith("EMA(") else None
 
 
 def group_keys(keys: Iterable[str], kind: str) -> dict[str, dict[str, str]]:

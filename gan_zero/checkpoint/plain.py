@@ -12,9 +12,10 @@ from tqdm import tqdm
 
 from gan_zero import torch_private
 from gan_zero.checkpoint.errors import CheckpointError
-from gan_zero.checkpoint.keys import buffer_key, group_keys, weight_key
+from gan_zero.checkpoint.keys import buffer_key, ema_callback_key, group_keys, weight_key
 from gan_zero.checkpoint.paths import PathLike
 from gan_zero.checkpoint.reader import Reader, again_if_replaced
+from gan_zero.text import listed
 
 # The section for the `optimizer_states` of a Lightning checkpoint, if a hook has changed them.
 HOOKED_OPTIMIZERS = "optimizer_states"
@@ -64,7 +65,7 @@ def to_lightning(
     if has_state_dict(reader):
         checkpoint["state_dict"] = selection.state_dict(tensors)
     for label, keys in averages.items():  # Where the `EMA` callback keeps them under Lightning's own strategies.
-        state = checkpoint.setdefault("callbacks", {}).setdefault(f"EMA({label})", {})
+        state = checkpoint.setdefault("callbacks", {}).setdefault(ema_callback_key(label), {})
         state["weights"] = {name: tensors[key] for name, key in keys.items()}
     if optimizers and {"players", HOOKED_OPTIMIZERS} & set(reader.sections):
         return checkpoint | optimizer_states(reader, tensors.__getitem__)
@@ -168,11 +169,6 @@ def read_tensors(reader: Reader, keys: Iterable[str], progress: bool = False) ->
             tensors[key] = reader.read(key)
             bar.update(tensors[key].nbytes)
     return tensors
-
-
-def listed(names: list[str], most: int = 20) -> str:
-    """Join the first `most` names with commas, and count the rest."""
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def byte_bar(label: str, total: int | None, shown: bool) -> tqdm:

@@ -22,7 +22,7 @@ from gan_zero.checkpoint.errors import CheckpointError, ReplacedError, as_checkp
 from gan_zero.checkpoint.manifest import MANIFEST, Manifest, TensorInfo, current_shards, damaged
 from gan_zero.checkpoint.paths import Location, PathLike, locate, revalidate
 from gan_zero.checkpoint.storage import storage_of
-from gan_zero.text import readable_size
+from gan_zero.text import listed, readable_size
 
 _ATTEMPTS = 10
 
@@ -264,7 +264,7 @@ class Reader:
             for fragment in self._manifest.fragments[key]
             if fragment.file == name and first - fragment.numel * info.dtype.itemsize < fragment.offset < stop
         ]
-        return ", ".join(keys[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "") or "no tensor data"
+        return listed(keys, 3) or "no tensor data"
 
 
 def _require_manifest(path: Location) -> None:

@@ -19,7 +19,7 @@ from gan_zero.checkpoint.paths import Location, PathLike, locate, revalidate
 from gan_zero.checkpoint.shards import blocks, write_bytes, write_shards
 from gan_zero.checkpoint.snapshot import Piece, Snapshot
 from gan_zero.checkpoint.storage import link, remove, storage_of
-from gan_zero.comm.errors import name_ranks
+from gan_zero.comm.errors import by_rank
 from gan_zero.comm.group import Group
 
 _VISIBILITY_SECONDS = 60.0  # The longest that NFS caches a directory by default.
@@ -105,8 +105,8 @@ def _write(group: Group, path: Location, payload: _Payload) -> None:
         with group.together("save (creating the directory)", error_type=CheckpointError):
             if group.rank == 0:
                 created = storage.begin(path)
-        names = (created.shards.parent.name, created.shards.name) if created else None
-        root, shards = group.meet("save (sharing the directory)", names)[0]
+        names = (created.shards.parent.name, created.shards.name) if created else ("", "")
+        root, shards = group.from_rank_0("save (sharing the directory)", names, within_timeout=True)
         save = created or storage.join(path, path.parent / root / shards)
         _require_seen_by_all(save, group)
 
@@ -214,18 +214,13 @@ def _require_same_request(requests: list[list[Any]]) -> None:
     # Nodes may mount one directory at different places; the save finds out whether it really is one.
     if len(set(given)) > 1 and len(set(resolved)) > 1:
         raise CheckpointError(
-            f"The ranks want to save to different paths ({_by_rank(given)}). Pass the same path on every rank: "
+            f"The ranks want to save to different paths ({by_rank(given)}). Pass the same path on every rank: "
             "build it from values that all ranks share, or broadcast rank 0's."
         )
     if len(set(background)) > 1:
         raise CheckpointError(
-            f"The ranks disagree on saving in the background ({_by_rank(background)}). Set `async_save` alike on all."
+            f"The ranks disagree on saving in the background ({by_rank(background)}). Set `async_save` alike on all."
         )
-
-
-def _by_rank(values: tuple[Any, ...]) -> str:
-    distinct = list(dict.fromkeys(values))[:4]
-    return "; ".join(f"{name_ranks(r for r, v in enumerate(values) if v == value)}: {value}" for value in distinct)
 
 
 def _serialise(what: str, value: Any) -> bytes:

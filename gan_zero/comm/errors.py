@@ -1,8 +1,9 @@
 """The error for ranks that are lost or out of step, and helpers for its messages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _QUOTE_CHARACTERS = 1000
+_VALUES_LISTED = 4
 _CONNECTION_SIGNS = (
     "Connection closed by peer",
     "Connection reset by peer",
@@ -57,6 +58,16 @@ def by_text(texts: Iterable[str | None]) -> list[tuple[str, str]]:
         if text is not None:
             ranks.setdefault(text, []).append(rank)
     return [(name_ranks(holders), text) for text, holders in ranks.items()]
+
+
+def by_rank(values: Iterable[object]) -> str:
+    """Describe a list in rank order by its first few distinct values: "ranks 0, 2: a; rank 1: b"."""
+    return "; ".join(f"{ranks}: {text}" for ranks, text in by_text(map(str, values))[:_VALUES_LISTED])
+
+
+def first_differing(values: Sequence[object]) -> int | None:
+    """Return the lowest rank whose value in this list differs from rank 0's, or `None` if all are equal."""
+    return next((rank for rank in range(1, len(values)) if values[rank] != values[0]), None)
 
 
 def did_not_reach(missing: Iterable[int], what: str, detail: str, *, may_be_slow: bool = True) -> CollectiveError:

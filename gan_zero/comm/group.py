@@ -3,13 +3,12 @@
 import contextlib
 import contextvars
 import copy
-import hashlib
 import math
 import pickle
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,9 +17,10 @@ from gan_zero import torch_private
 from gan_zero.comm.agreement import Agreement
 from gan_zero.comm.calls import Call, describe_failures
 from gan_zero.comm.connection import Connection
-from gan_zero.comm.errors import CollectiveError, quote
+from gan_zero.comm.errors import CollectiveError, first_differing, quote
 from gan_zero.comm.subgroups import Alone, Ranks
 
+_T = TypeVar("_T")
 _FAILURE_CHARACTERS = 4000  # Every rank receives each distinct one.
 _START_ALIKE = "Start every rank with the same code and configuration."
 # Those of `Group.before_agreements`. A context variable keeps them from a background save's thread.
@@ -95,12 +95,32 @@ class Group:
         return agreement.reach(call, int(mask), in_pass=in_pass)
 
     def collect(self, what: str, value: Any) -> list[Any]:
-        """Check that all ranks are about to do `what`. Returns each one's picklable `value`."""
+        """Check that all ranks are about to do `what`. Returns each one's picklable `value`.
+
+        If all have the same value, only its digest travels. Otherwise each distinct one travels once.
+        """
         return self._gather(what, value, timeout=None)
 
     def meet(self, what: str, value: Any = None) -> list[Any]:
         """Do `collect` within the timeout, for a call of the user's that they may have made on one rank alone."""
         return self._gather(what, value, timeout=self.timeout)
+
+    def from_rank_0(self, what: str, value: _T, *, within_timeout: bool = False) -> _T:
+        """Return rank 0's `value`, by `collect`, or `within_timeout` by `meet`. The other ranks' values stay there."""
+        exchange = self.meet if within_timeout else self.collect
+        return exchange(what, value if self.rank == 0 else None)[0]
+
+    def all_same(self, what: str, value: Any) -> bool:
+        """Return whether all ranks have an equal `value`. Pass the fingerprint of one that holds tensors."""
+        return first_differing(self.collect(what, value)) is None
+
+    def select(
+        self, what: str, items: Sequence[_T], test: Callable[[_T], bool], *, on: Literal["all", "any"]
+    ) -> list[_T]:
+        """Return the items that pass `test` on all ranks, or on any. Every rank must list them in the same order."""
+        decisive = on == "any"  # The result that one rank alone can decide by.
+        union = self.agree(what, sum(1 << index for index, item in enumerate(items) if bool(test(item)) == decisive))
+        return [item for index, item in enumerate(items) if bool(union >> index & 1) == decisive]
 
     @contextlib.contextmanager
     def together(self, what: str, *, error_type: Callable[[str], Exception] = CollectiveError) -> Iterator[None]:
@@ -145,11 +165,9 @@ class Group:
 
     def require_same(self, what: str, facts: Sequence[str], fix: str = _START_ALIKE) -> None:
         """Raise on all ranks, with the first fact on which one differs from rank 0."""
-        digests = self.collect(f"comparing the {what}", hashlib.sha256("\n".join(facts).encode()).digest())
-        if len(set(digests)) == 1:
+        lists = self.collect(f"comparing the {what}", [*facts, "nothing more"])
+        if (rank := first_differing(lists)) is None:
             return
-        rank = next(rank for rank, other in enumerate(digests) if other != digests[0])
-        lists = self.collect(f"comparing the {what}", [*facts, "nothing more"] if self.rank in (0, rank) else None)
         first, other = next(pair for pair in zip(lists[0], lists[rank], strict=False) if pair[0] != pair[1])
         raise CollectiveError(
             f"The ranks differ in their {what}: where rank 0 has {first}, rank {rank} has {other}. {fix}"

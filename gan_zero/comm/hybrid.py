@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from gan_zero import torch_private
 from gan_zero.comm import backends
+from gan_zero.comm.errors import first_differing
 from gan_zero.comm.group import Group
 from gan_zero.comm.subgroups import Alone, Subgroup
 
@@ -53,7 +54,7 @@ def _split(group: Group, parts: list[range]) -> Any:
     """
     parent = group.process_group
     timeout = torch_private.timeout_of(parent)
-    token = group.collect("making the shard groups", uuid.uuid4().hex if group.rank == 0 else None)[0]
+    token = group.from_rank_0("making the shard groups", uuid.uuid4().hex)
     own = next(part for part in parts if group.rank in part)
     name = f"{backends.OWN_PREFIX}{token}-{own[0]}"
     is_nccl_alone = backends.nccl_of(parent) is not None and len(torch_private.device_types_of(parent)) == 1
@@ -70,7 +71,7 @@ def resolve_shard_size(group: Group, shard_size: int | Literal["node"] | None) -
         return group.size
     node = socket.gethostname(), *map(os.environ.get, _NODE_VARIABLES)
     asked, nodes = zip(*group.meet("choosing the shard groups", (shard_size, node)), strict=True)
-    if other := next((rank for rank, size in enumerate(asked) if size != asked[0]), None):
+    if other := first_differing(asked):
         raise ValueError(
             f"Rank 0 has `shard_size={asked[0]!r}`, but rank {other} has {asked[other]!r}. Give every rank the same."
         )

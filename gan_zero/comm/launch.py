@@ -13,7 +13,7 @@ import torch.distributed as dist
 from gan_zero import torch_private
 from gan_zero.comm.group import Group
 from gan_zero.comm.rendezvous import Rendezvous
-from gan_zero.patching import patched
+from gan_zero.patching import patched, registered
 
 ProcessGroup = dist.ProcessGroup  # For annotations in the packages that may not import `torch.distributed`.
 # The rank, the number of ranks, and the same two on this node: of Open MPI, and of MPICH and Intel MPI.
@@ -44,14 +44,9 @@ def _own_gpu() -> int:
     return current if chosen or local_rank >= torch.cuda.device_count() else local_rank
 
 
-@contextlib.contextmanager
-def before_joining(hook: Callable[[], None]) -> Iterator[None]:
+def before_joining(hook: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
     """Call `hook` at the start of each `join` in this block. It may raise, to keep a script from training."""
-    _JOIN_HOOKS.append(hook)
-    try:
-        yield
-    finally:
-        _JOIN_HOOKS.remove(hook)
+    return registered(_JOIN_HOOKS, hook)
 
 
 def join(

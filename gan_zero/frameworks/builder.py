@@ -15,6 +15,7 @@ from gan_zero.comm.group import Group
 from gan_zero.core import GANZero, state_of
 from gan_zero.uncompiled import uncompiled
 from gan_zero.zero import assembly, checks
+from gan_zero.zero.layout import parameters_of
 from gan_zero.zero.loss_scale import LossScale
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3 import placement
@@ -88,7 +89,7 @@ class GANZeroBuilder:
             players = {
                 f"optimizer_{index}": optimizer
                 for index, optimizer in enumerate(optimizers)
-                if known.issuperset(_parameters_of(optimizer))
+                if known.issuperset(parameters_of(optimizer))
             }
             state = self.state
             if state is not None and (self._is_training or any(param.grad is not None for param in state.slots)):
@@ -154,7 +155,7 @@ class GANZeroBuilder:
         """Raise if an optimizer that is about to step or clip still waits for one of its networks."""
         state = state_of(self.begin_training())
         if optimizer not in state.optimizers.values() and optimizer in self._optimizers:
-            stray = next(param for param in _parameters_of(optimizer) if param not in state.slots)
+            stray = next(param for param in parameters_of(optimizer) if param not in state.slots)
             raise RuntimeError(
                 f"This {type(optimizer).__name__} holds a tensor of shape {tuple(stray.shape)} that is in none of the "
                 f"networks, so each rank would train its own. Pass its module to {self._verb}. Put a lone parameter "
@@ -167,7 +168,7 @@ class GANZeroBuilder:
         DDP does so before their next forward. But the user can't unwrap ours, and may run that one on one rank.
         """
         if self.group.size > 1 and (holders := [each for each in self._networks if any(True for _ in each.buffers())]):
-            own = set(_parameters_of(optimizer))
+            own = set(parameters_of(optimizer))
             trained = nn.ModuleList(each for each in holders if not own.isdisjoint(each.parameters()))
             collectives.broadcast(self.group, trained.buffers())
 
@@ -206,10 +207,6 @@ def _present_names(settings: Settings, model: nn.Module) -> dict[str, list[str]]
         option: [name for name in names if hasattr(model, name.partition(".")[0])]
         for option, names in _names_in(settings).items()
     }
-
-
-def _parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
-    return (param for group in optimizer.param_groups for param in group["params"])
 
 
 def _extend(state: ShardedState, model: nn.Module, players: dict[str, Optimizer]) -> None:

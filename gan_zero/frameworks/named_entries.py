@@ -1,20 +1,18 @@
 """Checkpoints as networks and optimizers under names that the caller picks, as Fabric and accelerate have them."""
 
-import collections
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from gan_zero import torch_private
 from gan_zero.checkpoint import is_checkpoint
 from gan_zero.checkpoint.paths import PathLike
 from gan_zero.core import loop_of
 from gan_zero.frameworks.builder import GANZeroBuilder
 from gan_zero.zero.optimizer import player_of
 from gan_zero.zero.state_dict.load import OpenCheckpoint
-from gan_zero.zero.state_dict.modules import explaining_mismatch
+from gan_zero.zero.state_dict.modules import explaining_mismatch, join, split
 from gan_zero.zero.state_dict.optimizer_entries import OptimizerEntries
 from gan_zero.zero.state_dict.save import Contents
 
@@ -30,7 +28,7 @@ def contents_of(
     players = {name: player for name, each in optimizers.items() if (player := player_of(each))}
     plain = {name: each.state_dict() for name, each in optimizers.items() if name not in players}
     return Contents(
-        state_dict=_joined(state_dicts),
+        state_dict=join(state_dicts),
         players=players,
         optimizers={name: OptimizerEntries(player) for name, player in players.items()},
         sections={"extra": extra | plain} | loop_of(builder.current()).sections(),
@@ -59,7 +57,7 @@ class NamedEntries:
         with builder.group.together(what):
             extra = checkpoint.section("extra")
             self.remaining: dict[str, Any] = extra if isinstance(extra, dict) else {}
-            self.remaining = self.remaining | checkpoint.optimizers_by_name() | _split(checkpoint.state_dict())
+            self.remaining = self.remaining | checkpoint.optimizers_by_name() | split(checkpoint.state_dict())
 
     def load_networks(self, networks: Mapping[str, nn.Module], *, strict: bool) -> None:
         """Load each network from the entry of its name. Collective."""
@@ -75,30 +73,3 @@ class NamedEntries:
             self._checkpoint.load_optimizers(optimizers, states, self._builder.loss_scale)
             if self._builder.state is not None:
                 loop_of(self._builder.current()).restore(self._checkpoint)
-
-
-def _joined(state_dicts: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    """Return the state dict of a module that would hold these networks."""
-    entries: dict[str, Any] = collections.OrderedDict()
-    metadata: dict[str, Any] = {}
-    for name, part in state_dicts.items():
-        if not isinstance(name, str) or not name or "." in name:
-            raise ValueError(f"A network is saved under a string without dots, not under {name!r}. Rename that key.")
-        entries.update((f"{name}.{key}", value) for key, value in part.items())
-        own: dict[str, Any] = {"": {}} | dict(torch_private.metadata_of(part) or {})
-        metadata.update((f"{name}.{path}" if path else name, entry) for path, entry in own.items())
-    torch_private.set_metadata(entries, metadata)
-    return entries
-
-
-def _split(entries: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Return each network's state dict. It undoes `_joined`."""
-    networks: dict[str, dict[str, Any]] = collections.defaultdict(collections.OrderedDict)
-    metadata: dict[str, dict[str, Any]] = collections.defaultdict(dict)
-    for whole, parts in ((entries, networks), (torch_private.metadata_of(entries) or {}, metadata)):
-        for key, value in whole.items():
-            name, _, rest = key.partition(".")
-            parts[name][rest] = value
-    for name in filter(None, metadata):
-        torch_private.set_metadata(networks[name], metadata[name])
-    return dict(networks)

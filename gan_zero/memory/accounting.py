@@ -5,13 +5,12 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gan_zero import torch_private
 from gan_zero.torch_private import tree_leaves
 from gan_zero.zero.gradients import fp32_sums
 from gan_zero.zero.gradients.storage import pending_storage
-from gan_zero.zero.layout import Slot
 from gan_zero.zero.sliced import SlicedStorage
 from gan_zero.zero.stage3.parameter import shard_of
 from gan_zero.zero.state import ShardedState
@@ -122,11 +121,11 @@ def _optimizers(state: ShardedState) -> Iterator[_Holding]:
 
 
 def _averages(state: ShardedState) -> Iterator[_Holding]:
-    settings, params, owners = state.settings, dict(state.model.named_parameters()), Owners(state.model, state.slots)
+    settings, params = state.settings, dict(state.model.named_parameters())
     for average in state.averages.values():
         for name, tensor in average.tensors.items():
             if name not in params:
-                yield _Holding(tensor, owners.of_buffer(name), "ema")
+                yield _Holding(tensor, _player_of_buffer(state, name), "ema")
                 continue
             # An average lies with the most precise copy of its weight.
             slot, of_master = state.slots[params[name]], tensor.dtype != params[name].dtype
@@ -135,21 +134,15 @@ def _averages(state: ShardedState) -> Iterator[_Holding]:
 
 
 def _buffers(state: ShardedState) -> Iterator[_Holding]:
-    owners = Owners(state.model, state.slots)
     for name, buffer in state.model.named_buffers():
-        yield _Holding(buffer, owners.of_buffer(name), "buffers")
+        yield _Holding(buffer, _player_of_buffer(state, name), "buffers")
 
 
-class Owners:
-    """Finds a buffer's player: the one whose parameters fill the nearest module around it that has any."""
-
-    def __init__(self, model: nn.Module, slots: dict[Tensor, Slot]) -> None:
-        self._model, self._slots = model, slots
-
-    def of_buffer(self, name: str) -> str | None:
-        while name := name.rpartition(".")[0]:
-            params = self._model.get_submodule(name).parameters()
-            if players := {self._slots[param].player for param in params if param in self._slots}:
-                players.discard(None)
-                return players.pop() if len(players) == 1 else None
-        return None
+def _player_of_buffer(state: ShardedState, name: str) -> str | None:
+    """Return the player whose parameters fill the nearest module around a buffer that has any."""
+    while name := name.rpartition(".")[0]:
+        params = state.model.get_submodule(name).parameters()
+        if players := {state.slots[param].player for param in params if param in state.slots}:
+            players.discard(None)
+            return players.pop() if len(players) == 1 else None
+    return None

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gan_zero.torch_private import persistent_buffers
+from gan_zero.training.average import find_submodule
 from gan_zero.zero.deepspeed.stage3 import partition_elements
 from gan_zero.zero.layout import HALF, Slot, assign_owners, fill_buckets, widened
 from gan_zero.zero.optim.exchange import round_elements
@@ -56,7 +57,7 @@ class Estimator:
         for param, (player, _) in owners.items():
             if not param.requires_grad:
                 self.frozen[player] += param.numel()
-        parts = [_submodule(module, name) for name in averaged]
+        parts = [find_submodule(module, name, "--ema-of") for name in averaged]
         averages = collections.Counter(p for part in parts for p in part.parameters() if p.is_floating_point())
         self._module = module
         self._parameters: dict[Tensor, _Parameter] = {}
@@ -194,14 +195,6 @@ def _elements(params: Iterable[Tensor]) -> int:
 
 def _converted(dtype: torch.dtype, settings: Settings) -> torch.dtype:
     return settings.weight_dtype if settings.weight_dtype and dtype.is_floating_point else dtype
-
-
-def _submodule(module: nn.Module, name: str) -> nn.Module:
-    try:
-        return module.get_submodule(name)
-    except AttributeError:
-        children = ", ".join(child for child, _ in module.named_children())
-        raise ValueError(f'--ema-of: the module has no submodule "{name}". Name one of: {children}.') from None
 
 
 def _moments(player: str, optimizer: Optimizer, group: dict[str, object]) -> float:

@@ -134,7 +134,7 @@ class Peaks(Observer):
         for place, count in at_once.items():
             self.gradients_at_once[place] = max(count, self.gradients_at_once.get(place, 0))
 
-    def sample(self, *_: Any) -> None:
+    def sample(self) -> None:
         """Take a reading of the allocated bytes, during a measurement."""
         if self._peak_before is not None:
             now, peak = allocated_bytes(self._device)

@@ -193,6 +193,15 @@ class SavedAverage(Mapping[str, Tensor]):
         return len(self._parts)
 
 
+def find_submodule(model: nn.Module, path: str, asker: str) -> nn.Module:
+    """Return the submodule to average. `asker` begins the error for a wrong path."""
+    try:
+        return model.get_submodule(path)
+    except AttributeError:
+        children = ", ".join(name for name, _ in model.named_children())
+        raise ValueError(f'{asker}: the module has no submodule "{path}". Name one of: {children}.') from None
+
+
 def read_averages(reader: Reader, group: Group, device: torch.device) -> dict[str, Mapping[str, Tensor]]:
     """Read all of a checkpoint's averages, and return them by label."""
     saved = group_keys(reader.tensors, "ema")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from torch import Tensor, nn
 
-from gan_zero.training.average import Average
+from gan_zero.training.average import Average, find_submodule
 from gan_zero.uncompiled import uncompiled, uncompiled_context
 from gan_zero.zero.state import ShardedState
 
@@ -81,11 +81,7 @@ class MovingAverage:
     def attach(self, model: nn.Module, state: ShardedState | None) -> None:
         """Shard the average like the weights. It goes on from an earlier one of this model, or else from them."""
         label, earlier = self.find_in(model), self._average
-        try:
-            model.get_submodule(label)
-        except AttributeError:
-            children = ", ".join(name for name, _ in model.named_children())
-            raise ValueError(f'EMA: the module has no submodule "{label}". Name one of: {children}.') from None
+        find_submodule(model, label, "EMA")
         self._average = average = Average(model, label, state)
         if earlier is not None and earlier.model is model:
             for name in average.names:

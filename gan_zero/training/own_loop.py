@@ -8,12 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from gan_zero.checkpoint import CheckpointError
+from gan_zero.checkpoint.keys import ema_callback_label
 from gan_zero.schedule import Phase, Schedule
 from gan_zero.schedule.errors import did_you_mean, fault
 from gan_zero.training.average import read_averages
 from gan_zero.training.ema import MovingAverage
+from gan_zero.training.graphs.conditions import check_cuda_graph
 from gan_zero.training.loop import Loop
-from gan_zero.training.obstacles import check_cuda_graph
 from gan_zero.training.runner import Runner
 from gan_zero.training.updates import ShardedUpdates
 from gan_zero.zero.state import ShardedState
@@ -138,8 +139,8 @@ def _from_trainer(checkpoint: OpenCheckpoint) -> dict[str, Any]:
     with contextlib.suppress(CheckpointError):  # The section may hold a callback's pickled object.
         trainer = checkpoint.section("trainer", {})
     averaged = {
-        key.removeprefix("EMA(").removesuffix(")"): state.get("iterations", 0)
+        label: state.get("iterations", 0)
         for key, state in trainer.get("callbacks", {}).items()
-        if key.startswith("EMA(")
+        if (label := ema_callback_label(key)) is not None
     }
     return {"iteration": trainer.get("global_step", 0), "averaged": averaged}

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from torch import nn
 from torch.optim import Optimizer
 
+from gan_zero.zero.layout import parameters_of
+
 
 def declared_players(module: nn.Module) -> tuple[str, ...] | None:
     """Return the module's `players`, or `None` if that is not a list of names."""
@@ -24,7 +26,7 @@ def name_optimizers(module: nn.Module, optimizers: Sequence[Optimizer]) -> dict[
             "optimizer for each player, or set `players` to one distinct name for each optimizer."
         )
     named = dict(zip(players, optimizers, strict=True))
-    held = {name: {id(p) for group in o.param_groups for p in group["params"]} for name, o in named.items()}
+    held = {name: {id(p) for p in parameters_of(o)} for name, o in named.items()}
     for name in players:
         network = getattr(module, name, None)
         own = {id(param) for param in network.parameters()} if isinstance(network, nn.Module) else set()

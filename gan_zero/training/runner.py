@@ -17,6 +17,7 @@ from gan_zero.training.graphs.phase import GraphedPhase
 from gan_zero.training.loop import Loop
 from gan_zero.training.shared_forward import Graph, SharedBatch
 from gan_zero.training.updates import Updates
+from gan_zero.zero.layout import parameters_of
 
 
 class Runner:
@@ -48,8 +49,7 @@ class Runner:
         return {
             id(param): name
             for name, optimizer in self._updates.optimizers.items()
-            for group in optimizer.param_groups
-            for param in group["params"]
+            for param in parameters_of(optimizer)
         }
 
     def _run(self, phase: Phase, batch: Any, graph: Graph) -> None:

@@ -16,6 +16,7 @@ from gan_zero.schedule import Phase, Schedule
 from gan_zero.training.loop import Loop
 from gan_zero.zero.freezing import frozen
 from gan_zero.zero.gradients.clipping import Clipper
+from gan_zero.zero.layout import parameters_of
 from gan_zero.zero.skips import Skips
 from gan_zero.zero.state import ShardedState
 
@@ -123,7 +124,7 @@ class PlainUpdates(Updates):
     def in_phase(self, phase: Phase) -> Iterator[None]:
         optimizer = self.optimizers[phase.player]
         optimizer.zero_grad()
-        own = {id(param) for group in optimizer.param_groups for param in group["params"]}
+        own = {id(param) for param in parameters_of(optimizer)}
         with frozen([param for param in self._loop.model.parameters() if param.requires_grad and id(param) not in own]):
             yield
 
@@ -132,7 +133,7 @@ class PlainUpdates(Updates):
         """Check and clip the gradients. The framework calls this, as only it knows when they are unscaled."""
         name = next(name for name, candidate in self.optimizers.items() if candidate is optimizer)
         rules = self.schedule.rules(name)
-        params = [param for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
+        params = [param for param in parameters_of(optimizer) if param.grad is not None]
         self._reached = bool(params)
         if not params:
             return

@@ -20,7 +20,7 @@ from gan_zero.zero.deepspeed.engine import start_engine
 from gan_zero.zero.gradients.all_reduce import Gradients
 from gan_zero.zero.gradients.overlapped import OverlappedGradients
 from gan_zero.zero.gradients.reduce_scatter import ShardedGradients
-from gan_zero.zero.layout import Slot, assign_owners, fill_buckets
+from gan_zero.zero.layout import Slot, assign_owners, fill_buckets, parameters_of
 from gan_zero.zero.optim.runner import OptimizerRunner
 from gan_zero.zero.optim.traits import CPU_ADAM, FUSED_ADAM, examine, is_a
 from gan_zero.zero.optimizer import adopt, make_plain, player_of
@@ -177,7 +177,7 @@ def _assign_players(state: ShardedState) -> None:
     before, known = state.players, {*state.players.values(), *state.replaced}
     state.players = {}
     for name, optimizer in state.optimizers.items():
-        slots = [state.slots[param] for group in optimizer.param_groups for param in group["params"]]
+        slots = [state.slots[param] for param in parameters_of(optimizer)]
         player = player_of(optimizer)
         if player is not None and player in known:
             player.runner.player, joined = name, {*slots} - {*player.slots.values()}
@@ -197,7 +197,7 @@ def _assign_players(state: ShardedState) -> None:
 
 def _new_player(state: ShardedState, name: str, optimizer: Optimizer, slots: list[Slot]) -> Player:
     make_plain(optimizer)
-    traits = examine(optimizer, torch.device("cpu") if state.settings.offload_optimizer else state.device)
+    traits = examine(optimizer, state.settings.master_device(state.device))
     player = Player(OptimizerRunner(name, optimizer, traits, state.settings), state.weak_shard_changes())
     _attach(state, player, slots)
     adopt(player)

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from gan_zero import torch_private
 from gan_zero.comm.group import Group
-from gan_zero.zero.layout import Slot, assign_slots, overlapping, sharing_memory
+from gan_zero.zero.layout import Slot, assign_slots, overlapping, parameters_of, sharing_memory
 from gan_zero.zero.optimizer import player_of
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3.parameter import shard_of
@@ -74,7 +74,7 @@ def require_same_shards(model: nn.Module, group: Group) -> None:
 
 def _loaded_state(optimizer: Optimizer, slots: Mapping[Tensor, Slot]) -> Iterator[str]:
     """Describe the state that an optimizer already has, but for vectors, which may be slices of a sharded one's."""
-    for param in (param for group in optimizer.param_groups for param in group["params"] if param.ndim > 1):
+    for param in (param for param in parameters_of(optimizer) if param.ndim > 1):
         if whole := [each for each in optimizer.state.get(param, {}).values() if getattr(each, "ndim", 0) > 1]:
             yield f"optimizer state for {slots[param].name} with the checksums {checksums_in(whole)}"
 

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ from gan_zero.zero.stage3.parameter import shard_of
 from gan_zero.zero.stage3.saved_tensors import SavingByReference
 from gan_zero.zero.stage3.weights import shards_of
 from gan_zero.zero.state_dict.detached import weight_behind, with_values
-from gan_zero.zero.state_dict.modules import identity, state_dict_of
+from gan_zero.zero.state_dict.modules import map_tensors, state_dict_of
 from gan_zero.zero.state_dict.on_demand import OnDemand
 
 
@@ -35,12 +35,9 @@ def full_state_dict(module: nn.Module) -> dict[str, Any]:
     state: Any = collections.OrderedDict()
     with group.together("gan_zero.full_state_dict(module)"), OnDemand(module, group).block():
         entries = state_dict_of(module)
-        copies: dict[Hashable, Tensor] = {}  # Tied weights stay tied.
-        places = {key: identity(value) or key for key, value in entries.items()}
-        for key, value in entries.items() if group.rank == 0 else ():
-            if isinstance(value, Tensor) and places[key] not in copies:
-                copies[places[key]] = copy_to_host(weight_behind(value))
-            state[key] = copies[places[key]] if isinstance(value, Tensor) else with_values(value)
+        if group.rank == 0:
+            copies = map_tensors(entries, lambda tensor: copy_to_host(weight_behind(tensor)))
+            state.update((key, copies[key] if key in copies else with_values(value)) for key, value in entries.items())
     if group.rank == 0 and (metadata := torch_private.metadata_of(entries)) is not None:
         torch_private.set_metadata(state, metadata)
     return state
@@ -65,8 +62,8 @@ def gathered(module: nn.Module) -> Iterator[None]:
         with noticing_torchscript(shards) as scripted:
             yield
         # With no timeout: a rank may spend minutes on pictures.
-        if mask := group.agree("leaving gan_zero.gathered(module)", sum(1 << shard.index for shard in scripted)):
-            holder_of(shards[0]).make_persistent([shard for shard in shards if mask >> shard.index & 1])
+        if kept := group.select("leaving gan_zero.gathered(module)", shards, lambda each: each in scripted, on="any"):
+            holder_of(shards[0]).make_persistent(kept)
         collectives.broadcast(group, module.parameters())
 
 

@@ -78,6 +78,11 @@ def _sent_as(dtype: torch.dtype, settings: Settings) -> torch.dtype:
     return widened(dtype) if dtype.is_complex else settings.communication_dtype or widened(dtype)
 
 
+def parameters_of(optimizer: Optimizer) -> list[Any]:
+    """Return the parameters of all the optimizer's groups, in order."""
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
 def mask_of(slots: Iterable[Slot]) -> int:
     return sum(slot.bit for slot in slots)
 
@@ -108,7 +113,7 @@ def assign_slots(model: nn.Module, optimizers: Mapping[str, Optimizer]) -> dict[
             )
         slots[param] = Slot(name, param, 1 << index, param.shape, param)
     for player, optimizer in optimizers.items():
-        for param in (param for group in optimizer.param_groups for param in group["params"]):
+        for param in parameters_of(optimizer):
             if (slot := slots.get(param)) is None:
                 raise ValueError(
                     f'The optimizer of "{player}" holds a tensor of shape {tuple(param.shape)} that is not a '

@@ -1,7 +1,6 @@
 """The moments of training that can be watched. `memory.peaks` measures at them."""
 
 import contextlib
-from typing import Any
 
 from torch import Tensor
 
@@ -23,5 +22,5 @@ class Observer:
     def note_gradients(self) -> None:
         """A player's gradients are complete."""
 
-    def sample(self, *_: Any) -> None:
+    def sample(self) -> None:
         """Memory may be at its fullest."""

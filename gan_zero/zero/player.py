@@ -15,7 +15,7 @@ from gan_zero.patching import patched_items
 from gan_zero.schedule import PlayerRules
 from gan_zero.zero.gradients.all_reduce import Gradients, Pieces
 from gan_zero.zero.gradients.clipping import Clipper
-from gan_zero.zero.layout import Slot
+from gan_zero.zero.layout import Slot, parameters_of
 from gan_zero.zero.loss_scale import LossScale, StaticLossScale
 from gan_zero.zero.observer import Observer
 from gan_zero.zero.optim.runner import OptimizerRunner
@@ -58,7 +58,7 @@ class Player:
         self.slots = {id(slot.param): slot for slot in slots}
         self.group, self.device = gradients.group, gradients.device
         self._weights, self._gradients, self._attached = weights, gradients, self._parameter_ids()
-        self._master_device = torch.device("cpu") if self.runner.settings.offload_optimizer else self.device
+        self._master_device = self.runner.settings.master_device(self.device)
         self._compares_ranks = self.group.size > 1 and self.runner.settings.stage > 0
 
     @property
@@ -104,8 +104,7 @@ class Player:
         That call itself is not collective, so that the ranks may take turns at it to save memory.
         """
         if self.loaded is not None:
-            found = self.group.collect(f'comparing the loaded optimizer state of "{self.name}"', self.loaded)
-            if any(each != found[0] for each in found):
+            if not self.group.all_same(f'comparing the loaded optimizer state of "{self.name}"', self.loaded):
                 raise RuntimeError(
                     f'The ranks have loaded different states into the optimizer of "{self.name}", and each keeps only '
                     "a part. Call `optimizer.load_state_dict` with the same state on every rank."
@@ -126,7 +125,7 @@ class Player:
         return self._gradients.precise(self._gradients.collect(slots, f'clipping "{self.name}"'))
 
     def _parameter_ids(self) -> list[int]:
-        return [id(param) for group in self.optimizer.param_groups for param in group["params"]]
+        return [id(param) for param in parameters_of(self.optimizer)]
 
     def _step_after_closure(self, closure: Closure | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call any closure first, as torch's optimizers do. If the optimizer asks for it, it gets that loss."""

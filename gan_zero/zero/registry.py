@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gan_zero.comm.errors import CollectiveError
 from gan_zero.comm.group import Group
-from gan_zero.zero.layout import Slot
+from gan_zero.zero.layout import Slot, parameters_of
 from gan_zero.zero.optimizer import PlayerOptimizer
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3.coordinator import holder_of
@@ -74,7 +74,7 @@ def _check_unknown_optimizer(optimizer: Optimizer, args: Any, kwargs: Any) -> No
             )
     if optimizer in _checked:
         return
-    params = [param for group in optimizer.param_groups for param in group["params"]]
+    params = parameters_of(optimizer)
     for state in (state for state in _latest_first() if not state.closed):
         if slot := next((slot for param in params if (slot := state.slots.get(param)) and slot.player), None):
             problem = f'A {type(optimizer).__name__} that gan_zero was not given steps {slot.name} of "{slot.player}"'

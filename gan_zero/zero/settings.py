@@ -85,6 +85,10 @@ class Settings:
             arguments["precision"] = {"32": "32-true", "64": "64-true"}.get(precision, precision)
         return cls(**(arguments if deepspeed_config is None else _merged(arguments, deepspeed_config)))
 
+    def master_device(self, device: torch.device) -> torch.device:
+        """Return where the masters and the optimizer's state are, for a model on this device."""
+        return torch.device("cpu") if self.offload_optimizer else device
+
     def notice(self, ranks: int) -> str | None:
         """Return a warning that lists what the config asks for and this run will not do, if there is any."""
         notes = []

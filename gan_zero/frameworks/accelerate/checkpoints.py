@@ -6,12 +6,12 @@ import copy
 import functools
 import os
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import accelerate
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from gan_zero.checkpoint import CheckpointError, Reader
@@ -26,7 +26,7 @@ from gan_zero.zero.full_weights import full_state_dict
 from gan_zero.zero.stage3.weights import shards_of
 from gan_zero.zero.state_dict.detached import detaching_lazily
 from gan_zero.zero.state_dict.load import open_checkpoint
-from gan_zero.zero.state_dict.modules import identity, state_dict_of
+from gan_zero.zero.state_dict.modules import map_tensors, state_dict_of
 from gan_zero.zero.state_dict.save import Contents, save_checkpoint
 
 _SAVE, _LOAD = "accelerator.save_state()", "accelerator.load_state()"
@@ -208,10 +208,5 @@ def _separately(state_dict: Callable[..., Any], *args: Any, **kwargs: Any) -> di
 def _separate(state_dict: dict[str, Any]) -> dict[str, Any]:
     """Copy a state dict to the host, with ties kept. safetensors refuses the padded storage of a gathered weight."""
     separate = copy.copy(state_dict)
-    copies: dict[Hashable, Tensor] = {}
-    for key, value in state_dict.items():
-        if isinstance(value, Tensor):
-            if (place := identity(value) or key) not in copies:
-                copies[place] = value.detach().to("cpu", copy=True)
-            separate[key] = copies[place]
+    separate.update(map_tensors(state_dict, lambda tensor: tensor.detach().to("cpu", copy=True)))
     return separate

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from gan_zero.checkpoint.keys import ema_callback_key
 from gan_zero.frameworks.lightning.strategy.base import sharded_state
-from gan_zero.frameworks.lightning.strategy.resuming import Resuming, state_key_of
+from gan_zero.frameworks.lightning.strategy.resuming import Resuming
 from gan_zero.training.ema import MovingAverage
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ class AveragingCallback(MovingAverage, Base):
 
     @property
     def state_key(self) -> str:
-        return state_key_of(self.label or "")
+        return ema_callback_key(self.label or "")
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         label = self.find_in(pl_module)

@@ -234,12 +234,12 @@ class Strategy(DDPStrategy):
         super().load_module_state_dict(_inside(module), state_dict, strict)
 
 
-def hide_backward(strategy_class: Any, base: Any) -> None:
-    """Have Fabric take `backward` for that of `base`.
+def backward_disguised_as(base: Any) -> Any:
+    """Return our strategy's `backward`, wrapped so that Fabric takes it for that of the class `base`.
 
-    With an override, it refuses any gradient that is taken outside `fabric.backward`, even that of a penalty.
+    With an override, Fabric refuses any gradient that is taken outside `fabric.backward`, even that of a penalty.
     """
-    strategy_class.backward = functools.wraps(base.backward)(lambda *args, **kwargs: Strategy.backward(*args, **kwargs))
+    return functools.wraps(base.backward)(lambda *args, **kwargs: Strategy.backward(*args, **kwargs))
 
 
 class _Forwarding(nn.Module):

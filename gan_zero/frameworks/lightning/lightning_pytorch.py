@@ -26,6 +26,8 @@ class GANZeroStrategy(Strategy, DDPStrategy):
 class FabricStrategy(fabric.Strategy, fabric_strategies.DDPStrategy):
     __doc__ = fabric.Strategy.__doc__
 
+    backward = fabric.backward_disguised_as(fabric_strategies.Strategy)
+
 
 class EMA(AveragingCallback, pl.Callback):
     __doc__ = MovingAverage.__doc__
@@ -40,7 +42,6 @@ class GANZeroModule(Module, pl.LightningModule):
     _driver_class = ScheduleDriver
 
 
-fabric.hide_backward(FabricStrategy, fabric_strategies.Strategy)
 GANZeroStrategy.register_strategies(StrategyRegistry)
 open_directories(pl.__name__)
 check_checkpoint_choice(pl.__name__)

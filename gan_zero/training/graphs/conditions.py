@@ -1,4 +1,4 @@
-"""What a captured graph assumes, as values that can be compared from one run of a phase to the next."""
+"""What a captured graph assumes: of the whole run, and as values to compare from one run of a phase to the next."""
 
 import dataclasses
 import random
@@ -9,12 +9,37 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gan_zero.schedule import Schedule
+from gan_zero.schedule.errors import fault
 from gan_zero.torch_private import forward_pre_hooks, own_buffers, own_parameters
 
 # Each fact has the name by which a message calls it.
 Facts = dict[str, Any]
 
 _NUMBERS = (bool, int, float)
+
+# A circumstance, and what to do about it.
+Obstacle = tuple[str, str]
+SYNCHRONISED: Obstacle = (
+    "with synchronised batch norm, whose collectives would be inside the graph",
+    "Use plain batch norm",
+)
+_STAGE_3 = "at stage 3, which gathers and frees weights from Python in the middle of a pass", "Use stage 0, 1 or 2"
+
+
+def check_cuda_graph(
+    schedule: Schedule, model: nn.Module, stage: int | None, ranks: int, to_graphs: Obstacle | None = None
+) -> None:
+    """Raise if a phase has `cuda_graph` where it can't work. The answer is the same on a CPU, so a dry run tells.
+
+    `to_graphs` is an obstacle that the framework knows of.
+    """
+    if ranks > 1 and any(type(module) is nn.SyncBatchNorm for module in model.modules()):
+        to_graphs = to_graphs or SYNCHRONISED
+    for phase in schedule.phases:
+        if phase.cuda_graph and (obstacle := _STAGE_3 if stage == 3 else to_graphs):
+            problem = f'phase "{phase.name}" can\'t use `cuda_graph` {obstacle[0]}.'
+            raise fault(phase.where, problem, f"{obstacle[1]}, or remove `cuda_graph`.")
 
 
 def leaves(value: Any, path: str = "batch") -> Iterator[tuple[str, Any]]:

@@ -5,7 +5,6 @@ import importlib
 import importlib.metadata
 import logging
 from collections.abc import Iterator
-from types import ModuleType
 
 from packaging.specifiers import SpecifierSet
 
@@ -38,11 +37,11 @@ def require_methods(cls: type, **methods: str | None) -> None:
             )
 
 
-def import_deepspeed() -> ModuleType:
+def import_deepspeed() -> None:
     """Check DeepSpeed's version, and import it without the warning that it gives where there is no GPU."""
     check_version(importlib.metadata.version("deepspeed"))
     with logging_only_errors():
-        return importlib.import_module("deepspeed")
+        importlib.import_module("deepspeed")
 
 
 @contextlib.contextmanager

@@ -49,7 +49,7 @@ class OptimizerShards:
 
     def empty_master(self, slot: Slot) -> Tensor:
         """Return a tensor with no elements, in the dtype and on the device of a parameter's masters."""
-        device = "cpu" if self.settings.offload_optimizer else self.device
+        device = self.settings.master_device(self.device)
         return torch.empty(0, dtype=widened(slot.param.dtype), device=device)
 
     def describe_size(self, share: int = 1) -> str:

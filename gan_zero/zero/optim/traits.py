@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 
 from gan_zero import torch_private
 from gan_zero.zero import operators
+from gan_zero.zero.layout import parameters_of
 from gan_zero.zero.state_dict import random_state
 
 _TORCH = ("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
@@ -182,7 +183,7 @@ def _without_finalizer(cls: type) -> type:
 
 def _refers_to_parameters(optimizer: Optimizer) -> bool:
     """Return whether it holds a list of them, a mapping keyed by them or by their `id`, or their module."""
-    ids = {id(param) for group in optimizer.param_groups for param in group["params"]}
+    ids = {id(param) for param in parameters_of(optimizer)}
     held = list(_own_attributes(optimizer).values())
     held += [value for group in optimizer.param_groups for key, value in group.items() if key != "params"]
     held += [key for key in optimizer.state if not isinstance(key, Tensor)]

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from gan_zero.comm import collectives
 from gan_zero.comm.group import Group
+from gan_zero.patching import registered
 from gan_zero.zero.deepspeed.stage3 import Partitioner
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3.exporting import require_not_exporting
@@ -53,14 +54,9 @@ class Coordinator:
         self.reset_prefetcher()
         group.on_desync(self._abandon_pass)
 
-    @contextlib.contextmanager
-    def hooked(self, hooks: GatherHooks) -> Iterator[None]:
+    def hooked(self, hooks: GatherHooks) -> contextlib.AbstractContextManager[None]:
         """A context in which these hooks are called."""
-        self._hooks.insert(0, hooks)
-        try:
-            yield
-        finally:
-            self._hooks.remove(hooks)
+        return registered(self._hooks, hooks)
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:

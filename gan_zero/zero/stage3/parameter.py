@@ -7,7 +7,7 @@ class, such as TorchScript, finds a stub that raises an error when it is read.
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from gan_zero import torch_private
+from gan_zero.patching import registered
 from gan_zero.torch_private import tree_leaves, tree_map_only
 from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.stage3.saved_tensors import SavingByReference
@@ -53,24 +54,14 @@ _detach_hooks: list[Callable[[nn.Parameter], Tensor]] = []
 _assignment_hooks: list[Callable[[nn.Parameter], None]] = []
 
 
-@contextlib.contextmanager
-def on_detach(hook: Callable[[nn.Parameter], Tensor]) -> Iterator[None]:
+def on_detach(hook: Callable[[nn.Parameter], Tensor]) -> contextlib.AbstractContextManager[None]:
     """A context in which `param.detach()` of a resharded parameter returns `hook(param)`, and gathers nothing."""
-    _detach_hooks.append(hook)
-    try:
-        yield
-    finally:
-        _detach_hooks.pop()
+    return registered(_detach_hooks, hook)
 
 
-@contextlib.contextmanager
-def before_assignment(hook: Callable[[nn.Parameter], None]) -> Iterator[None]:
+def before_assignment(hook: Callable[[nn.Parameter], None]) -> contextlib.AbstractContextManager[None]:
     """A context in which `param.data = values` first calls `hook(param)`, while the old values can still be read."""
-    _assignment_hooks.append(hook)
-    try:
-        yield
-    finally:
-        _assignment_hooks.pop()
+    return registered(_assignment_hooks, hook)
 
 
 def shard_of(param: Tensor) -> Shard | None:
@@ -206,7 +197,7 @@ class ShardedParameter(Stage3Parameter):
 
     @uncompiled
     def detach(self) -> Tensor:
-        return _detach_hooks[-1](self) if _detach_hooks else super().detach()
+        return _detach_hooks[0](self) if _detach_hooks else super().detach()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Sharded parameter of shape {tuple(self.shape)}; see its values inside `gan_zero.gathered(module)`"

@@ -136,10 +136,14 @@ class PartitionedWeights(Weights):
     def _shard_batch(self, slots: list[Slot], offloaded: set[Tensor], held: set[Tensor], *, is_training: bool) -> None:
         """Shard plain parameters. The user holds the memory of those in `held`, which must not go stale. Collective."""
         old = [raw_data(slot.param) for slot in slots]
-        mask = sum(1 << place for place, slot in enumerate(slots) if slot.param in held and old[place].is_contiguous())
-        mask = self._coordinator.group.agree("sharding parameters", mask)
+        kept = self._coordinator.group.select(
+            "sharding parameters",
+            range(len(slots)),
+            lambda i: slots[i].param in held and old[i].is_contiguous(),
+            on="any",
+        )
         shards = self._coordinator.add_many({slot.param: slot.name for slot in slots}, offloaded)
-        self._coordinator.keep_updated({shard: old[place] for place, shard in enumerate(shards) if mask >> place & 1})
+        self._coordinator.keep_updated({shards[i]: old[i] for i in kept})
         for slot, data in zip(slots, old, strict=True):
             # Whole values are in row-major order, so these can't follow. During training, a graph may still need them.
             is_stale = slot.param in held and slot.player is not None and not data.is_contiguous() and not is_training

@@ -43,11 +43,11 @@ def find(state: ShardedState, private: Container[Slot]) -> dict[Slot, dict[str, 
     at_start = _at_start.get(state, {})
 
     def is_frozen(slot: Slot) -> bool:
-        return slot.bit in at_start and _is_idle(slot) and digest(state.weights.read(slot)) == at_start[slot.bit]
+        if slot in private or slot.bit not in at_start or not _is_idle(slot):
+            return False
+        return digest(state.weights.read(slot)) == at_start[slot.bit]
 
-    needed = sum(slot.bit for slot in state.slots.values() if slot in private or not is_frozen(slot))
-    needed = state.group.agree("finding the frozen weights", needed)
-    slots = [slot for slot in state.slots.values() if not slot.bit & needed]
+    slots = state.group.select("finding the frozen weights", list(state.slots.values()), is_frozen, on="all")
     return {
         slot: {"shape": list(slot.shape), "dtype": slot.param.dtype, "checksum": checksum}
         for slot, checksum in zip(slots, _checksums(state, slots), strict=True)

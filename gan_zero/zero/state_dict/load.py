@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 
 from gan_zero.checkpoint import HOOKED_OPTIMIZERS, CheckpointError, Reader, optimizer_states
 from gan_zero.checkpoint.paths import PathLike
-from gan_zero.checkpoint.plain import listed
 from gan_zero.comm.group import Group
+from gan_zero.text import listed
 from gan_zero.zero.loss_scale import LossScale
 from gan_zero.zero.optimizer import player_of
 from gan_zero.zero.player import Player
@@ -22,7 +22,6 @@ from gan_zero.zero.state_dict import (
     loader_position,
     loaders,
     optimizer_loading,
-    optimizer_state,
     random_state,
     same_checkpoint,
 )
@@ -243,8 +242,7 @@ def open_checkpoint(
 
 
 def _load_player(player: Player, state_dict: Any, description: Mapping[str, Any]) -> None:
-    with optimizer_state.loading_plain(player, recycling=True):
-        player.optimizer.load_state_dict(state_dict)
+    optimizer_loading.load_state_dict(player, state_dict)
     _restore_counters(player, description)
 
 

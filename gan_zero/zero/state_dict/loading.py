@@ -17,16 +17,17 @@ from torch.overrides import TorchFunctionMode
 
 from gan_zero import torch_private
 from gan_zero.checkpoint import CheckpointError
-from gan_zero.checkpoint.plain import listed
+from gan_zero.comm.errors import first_differing
 from gan_zero.comm.group import Group
 from gan_zero.patching import patched
+from gan_zero.text import listed
 from gan_zero.zero.layout import Slot
 from gan_zero.zero.stage3.coordinator import holder_of
 from gan_zero.zero.stage3.parameter import WITHOUT_VALUES, shard_of
 from gan_zero.zero.stage3.weights import shards_of
 from gan_zero.zero.state import ShardedState
 from gan_zero.zero.state_dict import frozen
-from gan_zero.zero.state_dict.contents import fingerprint, is_dense
+from gan_zero.zero.state_dict.contents import is_dense
 from gan_zero.zero.state_dict.detached import detaching_lazily, is_lazy, plain_values, weight_behind
 from gan_zero.zero.state_dict.modules import identity
 from gan_zero.zero.state_dict.on_demand import OnDemand
@@ -216,8 +217,9 @@ class Loading:
         plan = {name: stored for name, stored in own.items() if stored is not None}
         plan |= {names[target]: stored for target, stored in waiting.items() if target in names}
         mine = {name: origin_of(stored) for name, stored in plan.items()}, copies.into_shards
-        if len(set(self._group.collect("comparing what the ranks load", fingerprint(mine)))) > 1:
-            plans, into_shards = zip(*self._group.collect("comparing what the ranks load", mine), strict=True)
+        found = self._group.collect("comparing what the ranks load", mine)
+        if first_differing(found) is not None:
+            plans, into_shards = zip(*found, strict=True)
             _require_same_values(into_shards)
             plan = {name: each for name, each in plan.items() if len({other.get(name) for other in plans}) == 1}
         for target, stored in waiting.items():

@@ -41,7 +41,7 @@ def add_model(
             values = {key: _plain_unless_weight(state, value) for key, value in state_dict.items()}
         private = _private_weights(state)
         own = _describe(state, values)
-        entries = of_rank_0(state.group, "comparing the state dicts", own)
+        entries = state.group.from_rank_0("comparing the state dicts", own)
         entries = entries | _unchanged_copies(state, values, own, entries)
         omitted = frozen.find(state, private) if exclude_frozen else {}
 
@@ -100,13 +100,6 @@ def flat(make: Callable[[], Tensor], is_view: bool) -> Tensor | Deferred:
     return data if is_view else Deferred(make, data.dtype, range(len(data)))
 
 
-def of_rank_0(group: Group, what: str, value: Any) -> Any:
-    """Return rank 0's value. Collective. Usually all ranks have the same, and then only its fingerprint travels."""
-    if len(set(group.collect(what, fingerprint(value)))) == 1:
-        return value
-    return group.collect(what, value if group.rank == 0 else None)[0]
-
-
 def _label(slot: Slot) -> str:
     """Return a unique label. Names are not unique, as a parameter that has left the model keeps its slot."""
     return str(slot.bit.bit_length())
@@ -153,9 +146,7 @@ def _unchanged_copies(
             return False
         return torch.equal(slot.own(value), state.weights.read(slot).to(value))
 
-    changed = sum(1 << index for index, key in enumerate(keys) if not is_unchanged(key))
-    changed = state.group.agree("comparing the state dict with the weights", changed)
-    kept = [key for index, key in enumerate(keys) if not changed >> index & 1]
+    kept = state.group.select("comparing the state dict with the weights", keys, is_unchanged, on="all")
     return {key: _Entry("weight", _label(state.slots[parameters[key]])) for key in kept}
 
 

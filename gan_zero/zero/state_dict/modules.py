@@ -4,7 +4,7 @@ import collections
 import contextlib
 import re
 import textwrap
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -34,15 +34,34 @@ def state_dict_of(model: nn.Module) -> Any:
     with detaching_lazily():
         if not isinstance(model, Networks):
             return model.state_dict()
-        entries: Any = collections.OrderedDict()
-        metadata = {}
-        for name, network in model.items():
-            part = network.state_dict()
-            entries.update((f"{name}.{key}", value) for key, value in part.items())
-            for path, entry in (torch_private.metadata_of(part) or {}).items():
-                metadata[f"{name}.{path}" if path else name] = entry
+        return join({name: network.state_dict() for name, network in model.items()})
+
+
+def join(state_dicts: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """Return the state dict of a module that would hold these networks."""
+    entries: dict[str, Any] = collections.OrderedDict()
+    metadata: dict[str, Any] = {}
+    for name, part in state_dicts.items():
+        if not isinstance(name, str) or not name or "." in name:
+            raise ValueError(f"A network is saved under a string without dots, not under {name!r}. Rename that key.")
+        entries.update((f"{name}.{key}", value) for key, value in part.items())
+        own: dict[str, Any] = {"": {}} | dict(torch_private.metadata_of(part) or {})  # "" records an empty network.
+        metadata.update((f"{name}.{path}" if path else name, entry) for path, entry in own.items())
     torch_private.set_metadata(entries, metadata)
     return entries
+
+
+def split(entries: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return each network's state dict. It undoes `join`."""
+    networks: dict[str, dict[str, Any]] = collections.defaultdict(collections.OrderedDict)
+    metadata: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    for whole, parts in ((entries, networks), (torch_private.metadata_of(entries) or {}, metadata)):
+        for key, value in whole.items():
+            name, _, rest = key.partition(".")
+            parts[name][rest] = value
+    for name in filter(None, metadata):
+        torch_private.set_metadata(networks[name], metadata[name])
+    return dict(networks)
 
 
 def load_into(model: nn.Module, saved: Mapping[str, Any], *, strict: bool = True) -> tuple[list[str], list[str]]:
@@ -52,15 +71,11 @@ def load_into(model: nn.Module, saved: Mapping[str, Any], *, strict: bool = True
     missing, unexpected = [], [key for key in saved if key.partition(".")[0] not in model]
     if strict and unexpected:
         raise _mismatch("", [f"{key} is only in the checkpoint" for key in unexpected])
-    metadata = torch_private.metadata_of(saved) or {}
+    parts = split(saved)
     for name, network in model.items():
-        prefix = f"{name}."
-        part = collections.OrderedDict((key[len(prefix) :], saved[key]) for key in saved if key.startswith(prefix))
-        own = {path[len(prefix) :]: entry for path, entry in metadata.items() if f"{path}.".startswith(prefix)}
-        torch_private.set_metadata(part, own)
-        lacking, extra = _load_network(network, name, part, strict)
-        missing += [prefix + key for key in lacking]
-        unexpected += [prefix + key for key in extra]
+        lacking, extra = _load_network(network, name, parts.get(name, collections.OrderedDict()), strict)
+        missing += [f"{name}.{key}" for key in lacking]
+        unexpected += [f"{name}.{key}" for key in extra]
     return missing, unexpected
 
 
@@ -92,6 +107,16 @@ def identity(value: Any) -> Hashable:
     if type(data) is not Tensor or not is_dense(data) or not data.numel():
         return None
     return data.device, data.data_ptr(), data.dtype, data.shape, data.stride(), data.is_conj()
+
+
+def map_tensors(state_dict: Mapping[str, Any], function: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+    """Return `function` of each tensor, by key. Tied tensors share one result."""
+    places = {key: identity(value) or key for key, value in state_dict.items() if isinstance(value, Tensor)}
+    results: dict[Hashable, Tensor] = {}
+    for key, place in places.items():
+        if place not in results:
+            results[place] = function(state_dict[key])
+    return {key: results[place] for key, place in places.items()}
 
 
 @contextlib.contextmanager

@@ -20,13 +20,13 @@ _SAME_OPTIMIZERS = "Resume with the same optimizers, or take only the weights wi
 
 def load_by_position(state: ShardedState, states: Sequence[Any]) -> None:
     """Load Lightning's `optimizer_states` in order. An optimizer beyond their end keeps its state. Collective."""
-    if len(set(state.group.collect("comparing the optimizer states", fingerprint_of_stored(states)))) > 1:
+    if not state.group.all_same("comparing the optimizer states", fingerprint_of_stored(states)):
         raise CheckpointError(
             "The ranks would load different `optimizer_states`, of which each holds only a part. Make the same edits "
             "in `on_load_checkpoint` on every rank."
         )
     for player, saved in zip(list(state.players.values()), states, strict=False):
-        _load(player, saved)
+        load_state_dict(player, saved)
 
 
 def load_by_name(state: ShardedState, reader: Reader, states: Sequence[Any]) -> None:
@@ -40,7 +40,7 @@ def load_by_name(state: ShardedState, reader: Reader, states: Sequence[Any]) -> 
         if "state_dict" not in found:
             _put_in_order(saved, found, player)
         if found.keys() & {"state_dict", "loose"} or not optimizer_state.has_own_code(player, "state_dict"):
-            _load(player, saved)
+            load_state_dict(player, saved)
         else:
             _load_directly(player, saved, reader)
 
@@ -120,7 +120,7 @@ def _put_in_order(saved: dict[str, Any], found: Mapping[str, Any], player: Playe
                 group[key] = [group[key][places[name]] for name in ours]
 
 
-def _load(player: Player, saved: Any) -> None:
+def load_state_dict(player: Player, saved: Any) -> None:
     """Call `load_state_dict`. Ours opens the same context, but the user may have assigned another to the optimizer."""
     with optimizer_state.loading_plain(player, recycling=True):
         player.optimizer.load_state_dict(saved)

@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from gan_zero.checkpoint import CheckpointError, pickles
-from gan_zero.comm.errors import by_text
+from gan_zero.comm.errors import by_rank
 from gan_zero.comm.group import Group
 from gan_zero.zero.state_dict.contents import fingerprint
 
-_LISTED = 4
 _COMPARED = ("state_dict", "optimizer_states", "global_step", "epoch")
 
 
@@ -19,7 +18,7 @@ def require_all_or_none(group: Group, path: Any) -> None:
     paths = group.collect("choosing a checkpoint to load", os.fspath(path) if path else None)
     if any(paths) and not all(paths):
         raise CheckpointError(
-            f"Only some ranks have a checkpoint to load ({_by_rank([each or 'none' for each in paths])}). Pass the "
+            f"Only some ranks have a checkpoint to load ({by_rank([each or 'none' for each in paths])}). Pass the "
             "same `ckpt_path` on every rank, and check that every node can see it."
         )
 
@@ -28,7 +27,7 @@ def require_same(group: Group, path: Any, contents: str) -> None:
     """Raise unless all ranks have the same fingerprint of their checkpoint's `contents`. Collective."""
     found = group.collect("comparing the ranks' checkpoints", (contents, os.fspath(path)))
     if len({each for each, _ in found}) > 1:
-        described = _by_rank([f"{path}, with contents {each[:8]}" for each, path in found])
+        described = by_rank([f"{path}, with contents {each[:8]}" for each, path in found])
         raise CheckpointError(
             f"The ranks would load different checkpoints ({described}). Nothing was loaded. Choose the checkpoint on "
             "rank 0 and broadcast its path, and check that any copies on the nodes are up to date."
@@ -59,7 +58,3 @@ def _records(path: Any) -> list[tuple[str, int, int]] | None:
         # Each name begins with that of the file when it was saved.
         records = [(each.filename.partition("/")[2], each.file_size, each.CRC) for each in archive.infolist()]
     return sorted(record for record in records if record[0] != ".data/serialization_id")
-
-
-def _by_rank(texts: list[str]) -> str:
-    return "; ".join(f"{ranks}: {text}" for ranks, text in by_text(texts)[:_LISTED])

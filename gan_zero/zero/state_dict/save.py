@@ -90,9 +90,11 @@ def _equal_to_their_average(state: ShardedState, omitted: Collection[Slot], aver
     tensors = average.tensors
     if not (slots := [slot for slot in omitted if slot.name in tensors]):
         return []
-    moved = (slot for slot in slots if not torch.equal(own := tensors[slot.name], state.weights.read(slot).to(own)))
-    mask = state.group.agree("comparing the frozen weights with their average", sum(slot.bit for slot in moved))
-    return [slot for slot in slots if not slot.bit & mask]
+
+    def is_equal(slot: Slot) -> bool:
+        return torch.equal(tensors[slot.name], state.weights.read(slot).to(tensors[slot.name]))
+
+    return state.group.select("comparing the frozen weights with their average", slots, is_equal, on="all")
 
 
 def _add_players(state: ShardedState, contents: Contents, snapshot: Snapshot) -> None:

@@ -1,12 +1,15 @@
 """The callback that a `GANZeroModule` adds to its trainer."""
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
-from gan_zero.frameworks.lightning.module.obstacles import check_strategy
+from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.module.schedulers import Schedulers
 from gan_zero.frameworks.lightning.module.trainer_loop import TrainerLoop
-from gan_zero.frameworks.lightning.strategy.base import sharded_state
+from gan_zero.frameworks.lightning.namespace import lightning
+from gan_zero.frameworks.lightning.strategy.base import StrategyBase, sharded_state
 from gan_zero.schedule import Schedule
+from gan_zero.training.graphs.conditions import SYNCHRONISED, Obstacle, check_cuda_graph
 from gan_zero.training.players import name_optimizers
 from gan_zero.training.runner import Runner
 from gan_zero.training.updates import PlainUpdates, ShardedUpdates, Updates
@@ -84,5 +87,28 @@ class Driver(Base):
         module = self._module
         methods = [name for name in dir(module) if name.endswith("_loss") and callable(getattr(module, name))]
         (schedule := module.schedule).check(module.players, [name.removesuffix("_loss") for name in methods])
-        check_strategy(module, schedule)
+        _check_strategy(module, schedule)
         return schedule
+
+
+def _check_strategy(module: Any, schedule: Schedule) -> None:
+    """Raise if a phase's `cuda_graph` can't work under this trainer, and warn of a compiled module."""
+    if private.is_compiled(module) and module.trainer.is_global_zero:
+        warnings.warn(
+            "`torch.compile` around a `GANZeroModule` compiles only its `forward`. To compile a loss, give its phase "
+            "`compile: true` in the schedule.",
+            stacklevel=1,
+        )
+    strategy = module.trainer.strategy
+    stage = strategy.settings.stage if isinstance(strategy, StrategyBase) else None
+    check_cuda_graph(schedule, module, stage, module.trainer.world_size, _obstacle_to_graphs(module.trainer))
+
+
+def _obstacle_to_graphs(trainer: Any) -> Obstacle | None:
+    strategy, strategies = trainer.strategy, lightning(trainer, "strategies")
+    whole = isinstance(strategy, strategies.SingleDeviceStrategy | strategies.DDPStrategy)
+    if not whole or isinstance(strategy, strategies.DeepSpeedStrategy):
+        return f"under {type(strategy).__name__}", "Use `GANZeroStrategy` or DDP"
+    if not isinstance(strategy, StrategyBase) and getattr(trainer.precision_plugin, "scaler", None) is not None:
+        return "with Lightning's own loss scaler", 'Use `GANZeroStrategy`, or "bf16-mixed"'
+    return SYNCHRONISED if private.layer_sync(strategy) and trainer.world_size > 1 else None

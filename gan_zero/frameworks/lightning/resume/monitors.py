@@ -74,7 +74,7 @@ def _search_disk(trainer: Any, savers: list["Saver"]) -> list[dict[str, Any]]:
                 top_k = TopK.search(run, saver)
                 linked = {path for path in [*kept_by(saver), *top_k.found] if os.path.realpath(path) in targets}
                 found.append({"_top_k": top_k, "_linked": linked, "_note": note})
-    return strategy.group.collect("sharing the run's checkpoints", found)[0]
+    return strategy.group.from_rank_0("sharing the run's checkpoints", found)
 
 
 def _last_paths(saver: "Saver", trainer: Any) -> set[str]:
@@ -103,7 +103,8 @@ class Saver(private.SaverHooks):
             # A run's first checkpoint is older than the link to it, which would be taken for another run's.
             resumed = os.path.realpath(trainer.ckpt_path)
             links = (path for path in sorted(self.find_last_paths(trainer)) if os.path.realpath(path) == resumed)
-            self.last_model_path = trainer.strategy.group.meet("finding the last checkpoint", next(links, ""))[0]
+            link, group = next(links, ""), trainer.strategy.group
+            self.last_model_path = group.from_rank_0("finding the last checkpoint", link, within_timeout=True)
 
     def spare_resumed_file(self, trainer: Any) -> None:
         """Go on in `last-v1.ckpt` if `last.ckpt` is an ordinary file on a store, which can't replace it."""
@@ -253,7 +254,7 @@ def _ask_rank_0(trainer: Any, question: Callable[[str], bool], path: str) -> boo
     group = trainer.strategy.group
     with group.together("looking for a checkpoint", error_type=CheckpointError):
         answer = trainer.is_global_zero and question(path)
-    return group.meet("sharing what was found", answer)[0]
+    return group.from_rank_0("sharing what was found", answer, within_timeout=True)
 
 
 def _agreed(trainer: Any, what: str, values: Mapping[str, Any]) -> dict[str, Tensor]:

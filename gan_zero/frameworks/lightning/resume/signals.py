@@ -132,7 +132,8 @@ def stop_if_signalled(trainer: Any, flags: int) -> None:
     if flags & REQUEUE:
         for logger in trainer.loggers:
             logger.save()
-        requeued = trainer.strategy.group.meet("requeueing the job", trainer.is_global_zero and _requeue())[0]
+        requeued = trainer.is_global_zero and _requeue()
+        requeued = trainer.strategy.group.from_rank_0("requeueing the job", requeued, within_timeout=True)
         if not requeued and not flags & TERMINATE:
             private.signal_connector(trainer).flags &= ~REQUEUE
             return
@@ -155,7 +156,9 @@ def _save(trainer: Any) -> None:
         candidates = (os.path.join(trainer.default_root_dir, name) for name in names)
         with strategy.group.together("looking for a free name", error_type=CheckpointError):
             path = next(path for path in candidates if strategy.is_own_path(path) or not on_stores.is_taken(path))
-        path, own = strategy.group.meet("choosing a name", [path, strategy.is_own_path(path)])[0]
+        path, own = strategy.group.from_rank_0(
+            "choosing a name", (path, strategy.is_own_path(path)), within_timeout=True
+        )
         if own or not on_slurm:
             paths.append(path)
             trainer.save_checkpoint(path, weights_only=False)

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gan_zero import checkpoint as storage
+from gan_zero.checkpoint.keys import ema_callback_key
 from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.extending import extend
 from gan_zero.frameworks.lightning.resume import loops, monitors, signals
-from gan_zero.frameworks.lightning.strategy.resuming import Resuming, fit_loop_state, state_key_of
+from gan_zero.frameworks.lightning.strategy.resuming import Resuming, fit_loop_state
 from gan_zero.zero.stage3.weights import coordinator_of
 from gan_zero.zero.state_dict.detached import with_values
 from gan_zero.zero.state_dict.lazy import LazyDict
-from gan_zero.zero.state_dict.model_entries import of_rank_0
 from gan_zero.zero.state_dict.modules import state_dict_of
 from gan_zero.zero.state_dict.on_demand import OnDemand
 from gan_zero.zero.state_dict.optimizer_entries import OptimizerEntries
@@ -97,7 +97,7 @@ class Checkpointing(Resuming):
             return
         self._refuse_checkpoint_plugin()
         contents = self._contents_of(checkpoint)
-        path = self.group.meet(_SAVE, os.fspath(filepath))[0]
+        path = self.group.from_rank_0(_SAVE, os.fspath(filepath), within_timeout=True)
         contents.origin = monitors.origin(self._module.trainer, path)
         self._own_paths |= {os.path.abspath(path)}
         save_checkpoint(self.sharded, path, _SAVE, lambda: contents, exclude_frozen=self.exclude_frozen_parameters)
@@ -134,7 +134,7 @@ class Checkpointing(Resuming):
             hooked["sharded"],
             [*state.get("callbacks", ())],
         )
-        has_optimizers, has_schedulers, sharded, callbacks = of_rank_0(self.group, "outlining the checkpoint", outline)
+        has_optimizers, has_schedulers, sharded, callbacks = self.group.from_rank_0("outlining the checkpoint", outline)
         contents = Contents(
             state_dict=state_dict,
             players=self.sharded.players if has_optimizers else {},
@@ -146,7 +146,9 @@ class Checkpointing(Resuming):
         if has_optimizers or has_schedulers:  # Otherwise this is a save of the weights only.
             if players and hooked != {"optimizer_states": [None] * len(players), "sharded": dict(enumerate(players))}:
                 contents.sections[storage.HOOKED_OPTIMIZERS] = hooked
-            contents.dropped_averages = [each for each in self.sharded.averages if state_key_of(each) not in callbacks]
+            contents.dropped_averages = [
+                each for each in self.sharded.averages if ema_callback_key(each) not in callbacks
+            ]
             self._add_what_resumes(contents.rank_state, state)
         return contents
 

@@ -29,7 +29,7 @@ class Reporting(StrategyBase):
         trainer = self._module.trainer
         wanted = any(isinstance(callback, lightning(self, "callbacks").ModelSummary) for callback in trainer.callbacks)
         # Scripts do turn the summary on for rank 0 alone.
-        wanted = self.group.collect("starting to train", wanted)[0]
+        wanted = self.group.from_rank_0("starting to train", wanted)
         self._report_within = _LATEST_REPORT if wanted else None
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -63,7 +63,7 @@ class Reporting(StrategyBase):
             where = AT_START
         else:
             where = f"outside the phases, in Lightning's {stage.value if stage else 'main'} loop"
-        explain(exception, where, self.settings, self.root_device, sharded, activations=False)
+        explain(exception, where, self.settings, self.root_device, sharded)
         self.group.report_failure(exception)
 
     def _print_report(self) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gan_zero import checkpoint as storage
-from gan_zero.checkpoint.keys import group_keys
+from gan_zero.checkpoint.keys import ema_callback_key, group_keys
 from gan_zero.checkpoint.url import is_unfit, is_url
 from gan_zero.frameworks.lightning.namespace import lightning
 from gan_zero.frameworks.lightning.resume import on_stores
@@ -101,7 +101,7 @@ class Resuming(StrategyBase):
         opened = self._checkpoint
         if (
             not opened.is_sharded
-            or state_key_of(label) in self._before_hooks.callbacks - checkpoint["callbacks"].keys()
+            or ema_callback_key(label) in self._before_hooks.callbacks - checkpoint["callbacks"].keys()
         ):
             return None
         keys = group_keys(opened.reader.tensors, "ema").get(label)
@@ -179,11 +179,6 @@ class Resuming(StrategyBase):
             raise optimizer_loading.weights_only_error(reader)
         if fingerprint(fit_loop_state(checkpoint)) != self._before_hooks.fit_loop:
             self._position = None  # Lightning's own rules say where the edited counters lead.
-
-
-def state_key_of(label: str) -> str:
-    """Return the key of an `EMA` callback's state in Lightning's checkpoints."""
-    return f"EMA({label})"
 
 
 def fit_loop_state(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gan_zero.comm import collectives, hybrid
-from gan_zero.comm.errors import CollectiveError
+from gan_zero.comm.errors import CollectiveError, first_differing
 from gan_zero.core import GANZero
 from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.namespace import lightning, mixed_namespaces, package_of, usage_note
@@ -212,7 +212,7 @@ class Strategy(Reporting, Checkpointing):
         """At stage 3, raise unless all ranks have equally many batches to evaluate. Collective."""
         if self.settings.stage == 3:
             counts = self.group.collect("starting to evaluate", batches)
-            if any(count != counts[0] for count in counts):
+            if first_differing(counts) is not None:
                 raise CollectiveError(
                     f"At stage 3 every forward is collective, but the ranks have {counts} batches to evaluate. Give "
                     "them equally many, as `DistributedSampler` does, or use stage 2."
