@@ -86,8 +86,6 @@ PROPERTIES_WITHOUT_VALUES = ("_version", "_base", "_backward_hooks", "_post_accu
 _storage_use_count = find("_C._storage_Use_Count", "arg0, ...")
 _storage_handle = _getter("_cdata", torch.UntypedStorage)
 _set_access_error = find("_C._set_storage_data_ptr_access_error_msg", "arg0, arg1, ...")
-# After this, C++ raises where it would follow a null pointer.
-forbid_raw_access = find("_C._set_throw_on_mutable_data_ptr", "arg0, ...")
 
 
 def pass_for_parameter(tensor: Tensor) -> None:
@@ -102,7 +100,7 @@ def has_storage(tensor: Tensor) -> bool:
 
 def storage_id(tensor: Tensor) -> int:
     """Return a number that only this tensor's storage has, for as long as it lives. It reads no data."""
-    return _storage_handle(tensor.untyped_storage())
+    return _storage_handle(Tensor.untyped_storage(tensor))
 
 
 def refuse_access(tensor: Tensor, message: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from gan_zero.torch_private import tree_map_only
+from gan_zero.torch_private import tree_leaves, tree_map_only
 from gan_zero.zero import operators
 from gan_zero.zero.layout import Slot
 from gan_zero.zero.tensor import (
@@ -25,6 +25,9 @@ from gan_zero.zero.tensor import (
 
 class OptimizerAccess(Protocol):
     """What a `SlicedStorage` asks of the runner of the optimizer that it belongs to."""
+
+    @property
+    def is_running(self) -> bool: ...
 
     def before_use(self) -> None: ...
 
@@ -101,14 +104,25 @@ class SlicedStorage(ShardedStorage):
         self.owner.before_use()
         if func in operators.DRAWS and is_sliced(args[0]):
             drawn = func(self.elements.new_empty(args[0].shape), *args[1:], **kwargs)
-            return _like(args[0], self.slot.own(drawn).clone())
+            return _like(args[0], self.slot.own(drawn).clone()) if self.owner.is_running else drawn
         if operators.is_elementwise(func):
             arguments, written = operators.by_name(func, args, kwargs), operators.written_arguments(func)
-            if (models := _models(arguments, written)) is not None:
+            if self._may_stay_sliced(func, arguments, written) and (models := _models(arguments, written)) is not None:
                 return _run_on_slices(func, arguments, written, models)
         if self.whole is None:
             self.owner.warn_of_gather(f"`{func.overloadpacket.__name__}`")
         return run_on_wholes(func, args, kwargs)
+
+    def _may_stay_sliced(self, func: Any, arguments: dict[str, Any], written: tuple[str, ...]) -> bool:
+        """Return whether an elementwise operator may take this rank's slice of its plain operands and of its result.
+
+        Those are the same on every rank in the optimizer's code, and in an edit of its state. Elsewhere they may come
+        from this rank's batch, as when a moment weighs a loss. A clone is whole there too, to be used as any tensor.
+        """
+        if self.owner.is_running or (written and not self.is_temporary):
+            return True
+        tensors = (leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor))
+        return func is not torch.ops.aten.clone.default and all(isinstance(each, ShardedTensor) for each in tensors)
 
 
 def covers_storage(value: Any) -> bool:

@@ -23,6 +23,10 @@ from gan_zero.uncompiled import uncompiled
 from gan_zero.zero import operators
 
 ALIASES = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
+_NO_MEMORY = (
+    "gan_zero's `ShardedTensor` has no memory of its own, so it can't be a parameter's data or an input of a C++ "
+    "extension. Use `tensor.full_tensor()` in its place, on every rank."
+)
 
 
 class ShardedStorage:
@@ -47,7 +51,7 @@ class ShardedStorage:
 
     def set_data(self, tensor: "ShardedTensor", value: Tensor) -> None:
         """Do `tensor.data = value`."""
-        self.gather(tensor, keep=True).data = value
+        self.gather(tensor, keep=True).data = value.full_tensor() if isinstance(value, ShardedTensor) else value
 
     def deep_copy(self, tensor: "ShardedTensor") -> Tensor:
         return self.gather(tensor).clone()
@@ -140,6 +144,11 @@ class ShardedTensor(Tensor):
         elif value is not None:
             raise RuntimeError("A `ShardedTensor` can't be given a gradient. Give it to `tensor.full_tensor()`.")
 
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:  # type: ignore[override]
+        if requires_grad and self.gradient_source is None:  # As `nn.Parameter(tensor)` would have it.
+            raise RuntimeError("gan_zero's `ShardedTensor` can't be trained. Use `tensor.full_tensor()` in its place.")
+        return super().requires_grad_(requires_grad)
+
     def share_memory_(self) -> Tensor:
         return self
 
@@ -171,7 +180,7 @@ torch_private.allow_foreach(ShardedTensor)
 
 def _holding(tensor: ShardedTensor, storage: ShardedStorage) -> ShardedTensor:
     tensor.sharded_storage = storage
-    torch_private.forbid_raw_access(tensor)
+    torch_private.refuse_access(tensor, _NO_MEMORY)
     return tensor
 
 

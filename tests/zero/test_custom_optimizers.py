@@ -137,7 +137,7 @@ NOT_ELEMENTWISE = {
 
 @every_stage
 @pytest.mark.parametrize("name", NOT_ELEMENTWISE)
-def test_optimizers_that_are_not_elementwise_keep_their_state_sharded(ranks, stage, name):
+def test_optimizers_that_are_not_elementwise(ranks, stage, name):
     def job():
         with warnings.catch_warnings(record=True, action="always") as notices:
             check(stage, optimizers=for_both(NOT_ELEMENTWISE[name]))

@@ -69,7 +69,7 @@ def test_stock_clipping_by_norm_gathers_nothing(ranks, stage):
         real, z = batches()[0]
         zero.backward(d_loss(model, real, model.generator(z)))
         assert clip_grad_norm_(model.discriminator.parameters(), 0.01) > 0.01
-        assert all("sharded" in repr(p.grad) for p in model.discriminator.parameters())
+        assert all(type(p.grad) is gan_zero.ShardedTensor for p in model.discriminator.parameters())
 
     ranks(2).run(job)
 
@@ -134,7 +134,7 @@ def test_a_step_consumes_its_gradients(ranks, size, stage):
         real, z = batches()[0]
         alternate(zero, model, 0, real, z)
         with pytest.raises(RuntimeError, match="between backward and step"):
-            model.generator[0].weight.grad.norm()
+            model.generator[0].weight.grad.sum()
         with pytest.raises(RuntimeError, match=r"optimizer\.zero_grad\(\)"):
             zero.optimizers["generator"].step()
         zero.backward(g_loss(model, model.generator(z)))

@@ -1,6 +1,5 @@
 """`optimizer.state[p]` and `p.grad` behave as in plain torch, though each rank holds only a part."""
 
-import copy
 import io
 from unittest import mock
 
@@ -8,8 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from parity import assert_same, build, check, every_device, every_stage, shard, state_elements, train
-from plain_torch import Plain, adam, alternate, g_loss
-from torch import optim
+from plain_torch import Plain, adam, alternate, g_loss, update
+from torch import nn, optim
 
 import gan_zero
 
@@ -94,7 +93,7 @@ def test_elementwise_operators_send_nothing_and_reading_leaves_the_state_sharded
         held, (mean, square) = state_elements(zero.optimizers["generator"]), moments(zero, model)
         if dist.get_rank() == 0:
             with mock.patch("torch.distributed.all_reduce", side_effect=AssertionError):
-                results = [mean / (square.sqrt() + 1), torch.zeros_like(mean), mean.double(), copy.deepcopy(mean)]
+                results = [mean / (square.sqrt() + 1), torch.zeros_like(mean), mean.double()]
                 assert all(type(each) is gan_zero.ShardedTensor and each.shape == mean.shape for each in results)
                 assert "ShardedTensor" in repr(mean.mul_(1))
         torch.save(mean, file := io.BytesIO())
@@ -163,3 +162,82 @@ def test_the_norms_after_a_step_are_those_after_the_configs_clipping(ranks):
         assert_same(*([p.grad.norm() for p in each.generator.parameters()] for each in (model, plain_model)))
 
     ranks(2).run(job)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_moment_may_weigh_a_loss_that_differs_by_rank(ranks, stage):
+    def loop(run, model, index, real, z):
+        alternate(run, model, index, real, z)
+        weight, (_, square) = model.generator[0].weight, moments(run, model)
+        fisher = square / 1e-3
+        update(run, "generator", lambda: g_loss(model, model.generator(z)) + (fisher * (weight - z[0]) ** 2).sum())
+        return (fisher * 2).mul_(z[1]).sum()
+
+    ranks(2).run(check, stage, loop, optimizers=both(adam), count=3)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_clone_of_a_moment_may_become_a_weights_data(ranks, stage):
+    """As in validation with ASGD's average."""
+
+    def loop(run, model, index, real, z):
+        alternate(run, model, index, real, z)
+        live = {p: p.data.clone() for p in model.generator.parameters()}
+        for p in live:
+            p.data = run.optimizers["generator"].state[p]["ax"].clone()
+        with torch.no_grad():
+            samples = model.generator(z)
+        for p, values in live.items():
+            p.data = values
+        return samples
+
+    ranks(2).run(check, stage, loop, optimizers=both(lambda params: optim.ASGD(params, 0.05, t0=1)), count=3)
+
+
+def test_a_moment_itself_is_refused_as_a_parameter_or_as_its_data(ranks):
+    def job():
+        zero, model = shard(2, optimizers=both(adam))
+        train(zero, model, count=1)
+        with pytest.raises(RuntimeError, match="full_tensor"):
+            nn.Parameter(moments(zero, model)[0])
+        model.generator[0].weight.data = moments(zero, model)[0]
+        with pytest.raises(RuntimeError, match="full_tensor"):
+            model.generator(torch.ones(2, 5))
+
+    ranks(2).run(job)
+
+
+class Helpful(optim.Adam):
+    def sizes(self, network):
+        return [self.state[p]["exp_avg"].abs().sum() for p in network.parameters() if p in self.state]
+
+    def forget(self, params):
+        for p in params:
+            self.state.pop(p, None)
+
+    def minimize(self, loss, backward):
+        assert all(p.grad is None or p.grad.shape == p.shape for p in self.param_groups[0]["params"])
+        self.zero_grad()
+        backward(loss)
+        for p in self.param_groups[0]["params"]:
+            p.grad = p.grad / (1 + p.grad.norm())
+        self.step()
+
+    def step_towards_zero(self):
+        for p in self.param_groups[0]["params"]:
+            p.grad = torch.ones(p.shape) if p.ndim == 1 else p.detach() * 2
+        self.step()
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_methods_may_use_the_real_parameters_as_keys_and_set_the_gradients(ranks, stage):
+    def loop(run, model, index, real, z):
+        with run.phase("generator") as optimizer:
+            optimizer.minimize(g_loss(model, model.generator(z)), run.backward)
+        optimizer.zero_grad()
+        optimizer.step_towards_zero()
+        if index == 1:
+            optimizer.forget(model.generator[0].parameters())
+        return optimizer.sizes(model.generator)
+
+    ranks(2).run(check, stage, loop, optimizers=both(Helpful), count=3)

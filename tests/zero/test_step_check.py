@@ -17,7 +17,7 @@ def both(make):
 
 
 @sharded_stages
-@pytest.mark.parametrize(("key", "value"), [("lr", 0.5), ("betas", (0.5, 0.9)), ("maximize", True)])
+@pytest.mark.parametrize(("key", "value"), [("lr", 0.5), ("betas", [0.5, 0.9]), ("maximize", True)])
 def test_options_that_differ_by_rank_are_refused_before_the_update(ranks, stage, key, value):
     def job():
         zero, model = shard(stage, optimizers=both(adam))
@@ -43,6 +43,21 @@ def test_a_learning_rate_in_a_tensor_is_compared_too(ranks, device):
             train(zero, model, count=2, device=device)
 
     ranks.on(device, 2).run(job)
+
+
+def test_options_are_compared_when_a_method_steps_by_itself(ranks):
+    class TwoSteps(optim.SGD):
+        def second_step(self):
+            super().step()
+
+    def job():
+        zero, model = shard(2, optimizers=both(lambda params: TwoSteps(params, 0.1)))
+        zero.optimizers["generator"].param_groups[0]["lr"] *= 1 + dist.get_rank()
+        zero.backward(model.generator(torch.ones(2, 5)).sum())
+        with pytest.raises(gan_zero.CollectiveError, match="`lr` of group 0"):
+            zero.optimizers["generator"].second_step()
+
+    ranks(2).run(job)
 
 
 def test_stage_0_lets_the_rates_differ_as_ddp_does(ranks):

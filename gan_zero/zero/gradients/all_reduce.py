@@ -34,6 +34,7 @@ class Gradients:
     def __init__(self, slots: Sequence[Slot], whole_buckets: list[Bucket], group: Group, device: torch.device) -> None:
         self._slots, self.group, self.device, self.observer = slots, group, device, Observer()
         self._whole_buckets = whole_buckets
+        self.backwards = 0  # How many have begun.
         whole = (slot for bucket in whole_buckets for slot in bucket.slots)
         self._summed = {slot: None for slot in whole if slot.player is not None and slot.param.dtype in HALF}
         self._has_fp16 = any(slot.player is not None and slot.param.dtype == torch.float16 for slot in slots)
@@ -45,6 +46,7 @@ class Gradients:
 
         Without `average_now`, `p.grad` may hold only this rank's gradient until the step, which saves messages.
         """
+        self.backwards += 1
         try:
             with fp32_sums.accumulating(self._summed):
                 if scale != 1:

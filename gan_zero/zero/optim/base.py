@@ -34,7 +34,13 @@ class OptimizerShards:
         self.is_closed = False
         self.swap: Swap | None = None  # The one that is in effect, while the optimizer's own code runs.
         self.step_swap: Swap | None = None
-        self._has_warned = False
+        self.is_stepping = False  # Whether that code is a step, and not another method.
+        self._is_bypassed = self._has_warned = False
+
+    @property
+    def is_running(self) -> bool:
+        """Whether the optimizer's own code has been called, and has not returned."""
+        return self.swap is not None or self._is_bypassed
 
     def attach(self, slots: Sequence[Slot], weights: Weights, gradients: Gradients) -> None:
         """Take the player's parameters: at the start, and whenever the optimizers have changed."""

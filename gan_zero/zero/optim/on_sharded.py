@@ -1,7 +1,9 @@
 """Code that gan_zero knows nothing about runs on `ShardedTensor`s: of the masters, the gradients and the state."""
 
+import collections
 import contextlib
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +16,8 @@ from gan_zero.zero.layout import Slot
 from gan_zero.zero.optim.base import OptimizerShards, Swap, as_gradient_of
 from gan_zero.zero.sliced import SlicedStorage, covers_storage
 from gan_zero.zero.state_dict.stored import source_of
-from gan_zero.zero.tensor import ShardedTensor, storage_of
+from gan_zero.zero.tensor import ShardedTensor, gather_all, storage_of
+from gan_zero.zero.weights.drift import SAME_OPTIONS, describe_options
 
 
 class OnShardedTensors(Swap):
@@ -25,7 +28,7 @@ class OnShardedTensors(Swap):
         self._params: dict[Slot, ShardedTensor] = {}  # The same objects each time, as they may be used as keys.
         self._masters: dict[Slot, SlicedStorage] = {}
         self._pieces: Pieces | None = None
-        self.gradients: dict[Slot, Tensor | None] = {}  # Those that the code has read or assigned.
+        self._gradients: dict[Slot, Tensor | None] = {}  # Those that the code has read or assigned.
         self._stack = contextlib.ExitStack()
 
     def swapped_for(self, value: Any) -> Any:
@@ -36,8 +39,19 @@ class OnShardedTensors(Swap):
         return source.slot.param if isinstance(source, _GradientOf) else value
 
     def swap_in(self, pieces: Pieces | None) -> None:
-        self._pieces, self._is_step, self._has_masters = pieces, pieces is not None, False
-        self._replace({id(slot.param): self._sharded_parameter(slot) for slot in self.shards.slots})
+        optimizer = self.shards.optimizer
+        self._pieces, self._backwards, self._has_masters = (
+            pieces and dict(pieces),
+            self.shards.gradients.backwards,
+            False,
+        )
+        for slot in self.shards.slots:
+            self._prepare_parameter(slot)
+        self._replace_in_groups(self.swapped_for)
+        self._state, optimizer.state = optimizer.state, _StateByEitherKey(dict)
+        vars(optimizer.state)["swapped_for"] = self.swapped_for
+        optimizer.state.update((self.swapped_for(key), entries) for key, entries in self._state.items())
+        self._state.clear()
         # The compiler can't trace these tensors, and an optimizer may have compiled a part of itself.
         self._stack.enter_context(torch.compiler.set_stance("force_eager"))
 
@@ -55,7 +69,8 @@ class OnShardedTensors(Swap):
         """Return the code's `p.grad`. In a method, the first call is collective."""
         if self.shards.swap is not self:  # Somebody has kept the tensor after the code has returned.
             return slot.param.grad
-        if slot not in self.gradients:
+        self._notice_backward()
+        if slot not in self._gradients:
             if self._pieces is None:
                 with torch.no_grad():
                     self._pieces = self.shards.collect_gradients()
@@ -64,19 +79,33 @@ class OnShardedTensors(Swap):
                 master, piece = self._masters[slot].elements, self._pieces[slot]
                 piece = torch.empty_like(master) if piece is None else as_gradient_of(master, slot, piece)
                 gradient = self.shards.sharded(slot, piece)
-            self.gradients[slot] = gradient
-        return self.gradients[slot]
+            self._gradients[slot] = gradient
+        return self._gradients[slot]
+
+    def set_gradient(self, slot: Slot, gradient: Tensor | None) -> None:
+        """Do the code's `p.grad = gradient`. In a method, a plain tensor counts as this rank's share of the mean."""
+        self._notice_backward()
+        is_own_slice = covers_storage(gradient) and storage_of(gradient).slot is slot and slot in (self._pieces or ())
+        if gradient is None:
+            slot.param.grad = None
+            (self._pieces or {}).pop(slot, None)
+        elif not (self.shards.is_stepping or is_own_slice):
+            slot.param.grad = gather_all(gradient).to(slot.param.device, slot.param.dtype)
+            self._gradients.pop(slot, None)
+            self._keep_gradients()
+            return
+        self._gradients[slot] = gradient
 
     def swap_out(self) -> list[Slot]:
         self._stack.close()
-        slots = self.shards.slots
-        self._replace({id(self._params[slot]): slot.param for slot in slots})
+        slots, optimizer = self.shards.slots, self.shards.optimizer
+        self._replace_in_groups(self.parameter_for)
+        self._state.update((self.parameter_for(key), entries) for key, entries in optimizer.state.items())
+        optimizer.state = self._state
         self._viewed = next((slot for slot in slots if self._keeps_view(slot)), None)
-        written = [slot for slot in slots if self._take_weights(slot)]
-        for slot, gradient in self.gradients.items():
-            self._take_gradient(slot, gradient)
-        self.gradients, self._pieces = {}, None
-        return written
+        self._notice_backward()
+        self._keep_gradients()
+        return [slot for slot in slots if self._take_weights(slot)]
 
     def publish(self, written: list[Slot]) -> None:
         shards = self.shards
@@ -89,7 +118,8 @@ class OnShardedTensors(Swap):
             shards.shard_entries(slot, shards.optimizer.state.get(slot.param, {}))
         if not written:
             return
-        shards.group.agree(f'updating the weights of "{shards.player}"')
+        what, options = f'updating the weights of "{shards.player}"', describe_options(shards.optimizer)
+        shards.group.agree_and_compare(what, 0, f"options while {what}", options, SAME_OPTIONS)
         if not shards.is_closed:
             super().publish(written)
             return
@@ -98,7 +128,8 @@ class OnShardedTensors(Swap):
             shards.weights.write(slot, source_of(shards.all_gather(slot, self._masters[slot].elements)))
         shards.weights.after_writes()
 
-    def _sharded_parameter(self, slot: Slot) -> ShardedTensor:
+    def _prepare_parameter(self, slot: Slot) -> None:
+        """Make or update the `ShardedTensor` that stands for a parameter."""
         shards, master = self.shards, slot.master
         if master is None or shards.is_closed:  # After `close`, the weights are edited through a copy.
             master = shards.empty_master(slot).new_empty(slot.size)
@@ -113,16 +144,10 @@ class OnShardedTensors(Swap):
         vars(param).update(vars(slot.param))  # Such as an `lr_scale` that the optimizer looks for.
         torch_private.pass_for_parameter(param)
         param.requires_grad_(slot.param.requires_grad)
-        return param
 
-    def _replace(self, by_id: dict[int, Tensor]) -> None:
-        """Replace tensors in the groups, and among the keys of the state."""
-        optimizer = self.shards.optimizer
-        for group in optimizer.param_groups:
-            group["params"][:] = [by_id.get(id(param), param) for param in group["params"]]
-        state = {by_id.get(id(key), key): entries for key, entries in optimizer.state.items()}
-        optimizer.state.clear()
-        optimizer.state.update(state)
+    def _replace_in_groups(self, replacement: Callable[[Any], Any]) -> None:
+        for group in self.shards.optimizer.param_groups:
+            group["params"][:] = map(replacement, group["params"])
 
     def _keeps_view(self, slot: Slot) -> bool:
         """Return whether the state holds a view, in another shape or order, of the parameter or of an entry."""
@@ -147,13 +172,18 @@ class OnShardedTensors(Swap):
         assigned.elements, self._masters[slot] = master, assigned
         return True
 
-    def _take_gradient(self, slot: Slot, gradient: Tensor | None) -> None:
-        """Keep what a method has done to a gradient. A step consumes it anyway."""
-        if gradient is None:
-            slot.param.grad = None
-        elif not self._is_step and (piece := (self._pieces or {}).get(slot)) is not None:
-            is_own = covers_storage(gradient) and storage_of(gradient).slot is slot
-            piece.copy_((storage_of(gradient).local() if is_own else slot.own(gradient)).view(piece.shape))
+    def _notice_backward(self) -> None:
+        """Forget the gradients that the code has seen, if it has run a backward since."""
+        if self._backwards != self.shards.gradients.backwards:
+            self._gradients, self._pieces, self._backwards = {}, None, self.shards.gradients.backwards
+
+    @torch.no_grad()
+    def _keep_gradients(self) -> None:
+        """Write what a method has done to the gradients into their pieces, and forget them. A step consumes its own."""
+        for slot, gradient in () if self.shards.is_stepping else self._gradients.items():
+            if gradient is not None and (piece := (self._pieces or {}).get(slot)) is not None:
+                piece.copy_(storage_of(gradient).local().view(piece.shape))
+        self._gradients, self._pieces = {}, None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -167,4 +197,20 @@ class _GradientOf:
         return self.swap.gradient_of(self.slot)
 
     def set(self, gradient: Tensor | None) -> None:
-        self.swap.gradients[self.slot] = gradient
+        self.swap.set_gradient(self.slot, gradient)
+
+
+class _StateByEitherKey(collections.defaultdict[Any, Any]):
+    """`optimizer.state` during the swap. A method may come by a real parameter, from a module say, and use that."""
+
+    @staticmethod
+    def swapped_for(key: Any) -> Any:
+        return key
+
+
+def _taking_either_key(name: str) -> Callable[..., Any]:
+    return lambda state, key, *args: getattr(collections.defaultdict, name)(state, state.swapped_for(key), *args)
+
+
+for _name in ("__contains__", "__delitem__", "__getitem__", "__setitem__", "get", "pop", "setdefault"):
+    setattr(_StateByEitherKey, _name, _taking_either_key(_name))

@@ -39,7 +39,6 @@ class OptimizerRunner(OptimizerShards):
         super().__init__(player, optimizer, settings)
         self.traits = traits
         self._swaps: dict[type[Swap], Swap] = {}
-        self._is_bypassed = False
 
     def attach(self, slots: Sequence[Slot], weights: Weights, gradients: Gradients) -> None:
         super().attach(slots, weights, gradients)
@@ -48,11 +47,6 @@ class OptimizerRunner(OptimizerShards):
             self._warn_of_whole_state()
         self._swaps = {kind: self._swaps.get(kind) or kind(self) for kind in (for_steps, for_methods)}
         self.step_swap, self.method_swap = self._swaps[for_steps], self._swaps[for_methods]
-
-    @property
-    def is_running(self) -> bool:
-        """Whether the optimizer's own code has been called, and has not returned."""
-        return self.swap is not None or self._is_bypassed
 
     @property
     def shards_state(self) -> bool:
@@ -75,9 +69,10 @@ class OptimizerRunner(OptimizerShards):
         if (swap := self.swap) is None:
             yield
             return
+        is_stepping = self.is_stepping
         self._leave(publish=True)
         yield
-        self._enter(swap, None)
+        self._enter(swap, None, is_stepping=is_stepping)
 
     @contextlib.contextmanager
     def bypassed(self) -> Iterator[None]:
@@ -110,7 +105,7 @@ class OptimizerRunner(OptimizerShards):
 
     @contextlib.contextmanager
     def _swapped(self, swap: Swap, pieces: Pieces | None) -> Iterator[None]:
-        self._enter(swap, pieces)
+        self._enter(swap, pieces, is_stepping=pieces is not None)
         try:
             yield
         except BaseException:
@@ -120,7 +115,8 @@ class OptimizerRunner(OptimizerShards):
         self._leave(publish=True)
 
     @torch.no_grad()
-    def _enter(self, swap: Swap, pieces: Pieces | None) -> None:
+    def _enter(self, swap: Swap, pieces: Pieces | None, *, is_stepping: bool) -> None:
+        self.is_stepping = is_stepping
         swap.swap_in(pieces)
         self.swap = swap
 

@@ -20,6 +20,7 @@ from gan_zero.torch_private import tree_leaves, tree_map_only
 from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.stage3.saved_tensors import SavingByReference
 from gan_zero.zero.stage3.shard import SHARD, Shard, State
+from gan_zero.zero.tensor import ShardedTensor
 
 _DATA: Any = torch_private.data_property
 
@@ -150,7 +151,7 @@ class Stage3Parameter(nn.Parameter):
     @uncompiled
     def data(self, value: Tensor) -> None:
         if value is not self:  # `module.to` assigns what it did not convert.
-            value = value.detach()
+            value = value.full_tensor() if isinstance(value, ShardedTensor) else value.detach()
             for hook in _assignment_hooks:
                 hook(self)
             self.__dict__[SHARD].owner.replace(self.__dict__[SHARD], value)

@@ -142,7 +142,8 @@ def _options(optimizer: Optimizer) -> Iterator[tuple[str, Any]]:
     """Yield the name and value of each option of each group that is one number, or might be."""
     for number, group in enumerate(optimizer.param_groups):
         for key, option in group.items():
-            for value in option if isinstance(option, tuple) else [option]:  # Such as `betas`.
+            is_several = isinstance(option, Sequence) and not isinstance(option, str)  # As `betas` is.
+            for value in () if key in ("params", "param_names") else option if is_several else [option]:
                 if not isinstance(value, Tensor) or value.numel() == 1:
                     yield f"`{key}` of group {number}", value
 
