@@ -47,7 +47,7 @@ class GradientStorage(ShardedStorage):
 
     def tensor(self, slot: Slot) -> ShardedTensor:
         """Make the tensor for `p.grad`."""
-        return ShardedTensor.contiguous_of(self, slot.shape, slot.param)
+        return ShardedTensor.contiguous_of(self, slot.param.shape, slot.param)
 
     def deep_copy(self, tensor: ShardedTensor) -> Tensor:
         if torch.compiler.is_exporting():  # It copies each parameter with its gradient, which it never uses.

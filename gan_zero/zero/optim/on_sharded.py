@@ -40,11 +40,8 @@ class OnShardedTensors(Swap):
 
     def swap_in(self, pieces: Pieces | None) -> None:
         optimizer = self.shards.optimizer
-        self._pieces, self._backwards, self._has_masters = (
-            pieces and dict(pieces),
-            self.shards.gradients.backwards,
-            False,
-        )
+        self._pieces = None if pieces is None else dict(pieces)
+        self._backwards, self._has_masters = self.shards.gradients.backwards, False
         for slot in self.shards.slots:
             self._prepare_parameter(slot)
         self._replace_in_groups(self.swapped_for)
