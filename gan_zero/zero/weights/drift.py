@@ -23,7 +23,6 @@ SAME_OPTIONS = (
     "Each rank updates its own part of one model, so all need the same learning rate and other options. If a "
     "scheduler such as `ReduceLROnPlateau` reads a loss, give it the mean over the ranks."
 )
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 # Small enough that products fit in int64, and sums over the ranks in float64. It is far from any power of two.
 _PRIME = 2_038_074_743
 _SAME_SEED = "Give any optimizer that draws random numbers the same seed on every rank."
@@ -116,12 +115,16 @@ def checksums_in(tree: Any) -> list[int]:
 
 
 def checksum(tensor: Tensor) -> Tensor:
-    """Return the sum of a tensor's bits, read as integers, as an int64 on its device. The sum wraps around."""
+    """Return the sum of a tensor's bits, read as 64-bit integers, on its device. The sum wraps around."""
+    if not tensor.numel():
+        return tensor.new_zeros((), dtype=torch.int64)
     flat = tensor.detach().contiguous().view(-1)
-    if flat.nbytes % 8 or not len(flat):
-        integers = flat.view(_INTEGERS.get(flat.itemsize, torch.int64))
-        return integers.sum(dtype=integers.dtype).long()  # A wider sum would copy the tensor.
-    return (flat.clone() if flat.storage_offset() * flat.itemsize % 8 else flat).view(torch.int64).sum()
+    if flat.stride(0) != 1 or flat.storage_offset() * flat.itemsize % 8:
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    if not flat.nbytes % 8:
+        return flat.view(torch.int64).sum()
+    words, rest = flat.view(torch.uint8).split([flat.nbytes // 8 * 8, flat.nbytes % 8])
+    return words.view(torch.int64).sum() + rest.sum()
 
 
 def _stacked(sums: list[Tensor | None], zero: Tensor) -> Tensor:
