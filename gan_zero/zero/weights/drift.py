@@ -124,7 +124,7 @@ def checksum(tensor: Tensor) -> Tensor:
     if not flat.nbytes % 8:
         return flat.view(torch.int64).sum()
     words, rest = flat.view(torch.uint8).split([flat.nbytes // 8 * 8, flat.nbytes % 8])
-    return words.view(torch.int64).sum() + rest.sum()
+    return words.view(torch.int64).sum() + torch.cat([rest, rest.new_zeros(8 - len(rest))]).view(torch.int64)[0]
 
 
 def _stacked(sums: list[Tensor | None], zero: Tensor) -> Tensor:
