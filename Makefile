@@ -7,6 +7,8 @@ JOBS ?= 2
 BIN := $(VENV)/bin
 
 export OMP_NUM_THREADS ?= 1
+# The tests start many processes, and without cached bytecode each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Four emulated GPUs, unless the machine has a real one. See tests/emulator/README.md.
 EMULATOR := tests/emulator/run --gpus 4
@@ -23,7 +25,7 @@ QUICK_CUDA := tests/emulator tests/zero/test_cuda_training.py tests/zero/test_pr
 	tests/comm/test_launch_order.py tests/comm/test_restarts.py \
 	tests/comm/test_lost_gpu_ranks.py::test_every_name_for_nccl_is_watched
 
-.PHONY: install store-servers demo test test-quick test-cuda test-oldest lint benchmark gpu gpu-rehearsal
+.PHONY: install store-servers demo test test-all test-quick test-cuda test-oldest lint benchmark gpu gpu-rehearsal
 
 install: $(VENV)/installed
 
@@ -48,6 +50,9 @@ demo: install
 		--devices $(if $(filter 1,$(GPUS)),1,2)
 
 test: install
+	$(BIN)/python -m pytest -m "not gpu and not slow" -n $(JOBS) --dist loadfile
+
+test-all: install
 	$(BIN)/python -m pytest -m "not gpu" -n $(JOBS) --dist loadfile
 
 test-quick: install

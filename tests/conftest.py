@@ -1,4 +1,4 @@
-"""What all tests share: one thread per process, the fixtures for ranks, and the marks `gpu` and `real_gpu`."""
+"""What all tests share: one thread per process, the fixtures for ranks, and the marks of `pyproject.toml`."""
 
 import os
 import sys
@@ -44,6 +44,9 @@ def fresh_ranks(ranks):
 
 
 def pytest_runtest_setup(item):
+    from ranks_harness import READS_HEAP
+
+    READS_HEAP.set(item.get_closest_marker("heap") is not None)
     if item.get_closest_marker("gpu"):
         import torch
 

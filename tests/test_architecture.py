@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import grimp
+import pytest
 from processes import ROOT, run_python
 
 
@@ -22,6 +23,7 @@ def test_the_files_form_no_circle():
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) > 100
 
 
+@pytest.mark.slow
 def test_every_other_name_imports_without_accelerate(tmp_path):
     (tmp_path / "program.py").write_text(
         "import sys, pytest\n"

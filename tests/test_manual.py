@@ -23,6 +23,7 @@ def blocks(language):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", blocks("python"))
 def test_programs_run(ranks, code, tmp_path):
     (script := tmp_path / "program.py").write_text(code)

@@ -7,6 +7,8 @@ import pytest
 from cluster_processes import run
 from processes import ROOT, python_path
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):

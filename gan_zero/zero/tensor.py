@@ -53,6 +53,10 @@ class ShardedStorage:
         """Do `tensor.data = value`."""
         self.gather(tensor, keep=True).data = value.full_tensor() if isinstance(value, ShardedTensor) else value
 
+    def untyped_storage(self, tensor: "ShardedTensor") -> torch.UntypedStorage:
+        """Do `tensor.untyped_storage()`, by which savers such as safetensors tell which tensors are tied."""
+        return self.gather(tensor, keep=True).untyped_storage()
+
     def deep_copy(self, tensor: "ShardedTensor") -> Tensor:
         return self.gather(tensor).clone()
 
@@ -165,7 +169,7 @@ class ShardedTensor(Tensor):
 
     @uncompiled
     def untyped_storage(self) -> torch.UntypedStorage:
-        return self.sharded_storage.gather(self, keep=True).untyped_storage()
+        return self.sharded_storage.untyped_storage(self)
 
     @uncompiled
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:

@@ -23,6 +23,8 @@ from gan_zero.checkpoint import CheckpointError, Piece, Reader, Snapshot, Writer
 from gan_zero.cli import main
 from gan_zero.comm.group import Group
 
+pytestmark = pytest.mark.slow
+
 MB = 2**20
 CHANGES = ("put_object", "delete_object")
 

@@ -27,6 +27,8 @@ from gan_zero.checkpoint.paths import locate
 from gan_zero.checkpoint.storage import atomic_file, raise_if_lost
 from gan_zero.checkpoint.url import Url
 
+pytestmark = pytest.mark.slow
+
 SERVERS = {"s3": s3_server, "gs": gcs_server, "az": azure_server}
 MB = 2**20
 

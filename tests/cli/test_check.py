@@ -12,6 +12,8 @@ from processes import run_python, torchrun
 from gan_zero.check import launch, trial
 from gan_zero.cli import main
 
+pytestmark = pytest.mark.slow
+
 ROWS = ["stage 0", "stage 1", "stage 2", "stage 3", "stage 3, offloaded"]
 
 

@@ -48,6 +48,7 @@ assert deepspeed.DeepSpeedEngine.__module__ == "deepspeed.runtime.engine"
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("environment", [{}, {"DS_ACCELERATOR": "cuda"}], ids=["no gpu", "as with a gpu"])
 def test_import_and_cpu_training_are_silent_and_leave_deepspeed_as_found(tmp_path, environment):
     assert run([sys.executable, "-c", QUIET], tmp_path / "log", PYTHONPATH=HERE, **environment) == ""

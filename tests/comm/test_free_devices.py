@@ -137,6 +137,7 @@ def script(tmp_path):
     return [sys.executable, path], environment | {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5", "PYTHONWARNINGS": "ignore"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["popen", "spawn"])
 def test_ranks_started_by_the_first_inherit_its_answer(script, tmp_path, launcher):
     command, environment = script

@@ -79,6 +79,7 @@ def test_survivors_quote_an_error_in_the_setup_hook(ranks):
     assert re.search(r"Rank 1 on \S+ failed with FileNotFoundError: the data is not", str(survivor.error))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "cause"), [(1, r"Rank 1 on \S+ gave no sign"), (0, "store on rank 0's node has stopped")]
 )

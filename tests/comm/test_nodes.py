@@ -18,6 +18,8 @@ from gan_zero.checkpoint import Reader
 from gan_zero.comm import launch
 from gan_zero.comm.launch import _slurm_address
 
+pytestmark = pytest.mark.slow
+
 WIDTH = 768
 
 
@@ -106,7 +108,7 @@ def test_processes_of_mpirun_join_instead_of_training_alone(monkeypatch):
     numbers = {"RANK": "1", "SIZE": "2", "LOCAL_RANK": "1", "LOCAL_SIZE": "2"}
     monkeypatch.setattr(os, "environ", {f"OMPI_COMM_WORLD_{name}": value for name, value in numbers.items()})
     with mock.patch.object(launch, "dist") as dist, mock.patch.object(launch, "Group", lambda *_: mock.Mock(size=2)):
-        dist.is_initialized.return_value = False
+        dist.is_initialized.return_value, dist.init_process_group = False, mock.Mock()
         launch.join(torch.device("cpu"))
     assert "store" not in dist.init_process_group.call_args.kwargs
     assert [os.environ[name] for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")] == ["1", "2", "127.0.0.1"]

@@ -17,6 +17,8 @@ from processes import SUPPORT, python_path
 import gan_zero
 from gan_zero.comm.rendezvous import Rendezvous
 
+pytestmark = pytest.mark.slow
+
 FRONT_ENDS = ("own_loop", "trainer", "fabric", "accelerate")
 
 

@@ -5,6 +5,8 @@ import pytest
 from PIL import Image
 from processes import ROOT, run_python, torchrun
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_autoencoder_learns_to_copy_digits(tmp_path):
     output = run_python(ROOT / "examples/autoencoder.py", "--devices=2", "--stage=3", "--steps=150", cwd=tmp_path)

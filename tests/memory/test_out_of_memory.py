@@ -9,6 +9,8 @@ from gan_zero import GANZero
 from gan_zero.memory.out_of_memory import explain, next_setting
 from gan_zero.zero.settings import Settings
 
+pytestmark = pytest.mark.heap
+
 
 def exhaust(*_):
     torch.empty(2**60, dtype=torch.uint8)

@@ -1,5 +1,6 @@
 """The reference that gan_zero must equal: data parallelism in plain torch. Nothing here imports gan_zero."""
 
+import collections
 import contextlib
 import itertools
 
@@ -59,12 +60,16 @@ def average_gradients(model):
     parameters = list(model.parameters())
     reached = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int32, device=parameters[0].device)
     dist.all_reduce(reached)
-    for parameter, count in zip(parameters, reached, strict=True):
+    by_dtype = collections.defaultdict(list)  # One all-reduce for each, as a collective is most of a test's time.
+    for parameter, count in zip(parameters, reached.tolist(), strict=True):
         if count:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            dist.all_reduce(parameter.grad)
-            parameter.grad /= dist.get_world_size()
+            by_dtype[parameter.grad.dtype].append(parameter.grad.detach())
+    for gradients in by_dtype.values():
+        dist.all_reduce(total := torch.cat([gradient.flatten() for gradient in gradients]))
+        for gradient, part in zip(gradients, total.split([each.numel() for each in gradients]), strict=True):
+            gradient.copy_(part.view(gradient.shape) / dist.get_world_size())
 
 
 class Plain:

@@ -16,6 +16,7 @@ is `disposable`.
 """
 
 import contextlib
+import contextvars
 import dataclasses
 import datetime
 import faulthandler
@@ -41,6 +42,9 @@ import pytest
 from processes import python_path
 
 START_SECONDS = 240  # Covers importing everything on a busy machine; not part of a test's own time limit.
+# Reading the heap's size walks all of it. In a rank that has run many tests, that would take most of each test's time.
+# So it reads as unknown, as it does without glibc, except in the tests that are marked `heap`.
+READS_HEAP = contextvars.ContextVar("READS_HEAP", default=False)
 GRACE_SECONDS = 2  # After one rank fails, the others may have a more telling error on its way.
 
 
@@ -94,7 +98,7 @@ class Pool:
 
     def _call(self, function, args, kwargs, timeout, disposable, patient):
         __tracebackhide__ = True
-        request = pickle.dumps((sys.path, os.getcwd(), cloudpickle.dumps((function, args, kwargs))))
+        request = pickle.dumps((sys.path, os.getcwd(), READS_HEAP.get(), cloudpickle.dumps((function, args, kwargs))))
         reusable = False
         try:
             if not self._processes or not all(process.is_alive() for process in self._processes):
@@ -291,14 +295,17 @@ def _join_group(rank, backend, device, listener):
 
 
 def _answer(request):
-    path, folder, call = pickle.loads(request)
+    from gan_zero.memory import allocator
+
+    path, folder, reads_heap, call = pickle.loads(request)
     sys.path[:] = path
     os.chdir(folder)
     function, args, kwargs = pickle.loads(call)
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
     handlers = {number: signal.getsignal(number) for number in numbers}
     try:
-        with mock.patch.dict(os.environ):
+        heap = contextlib.nullcontext() if reads_heap else mock.patch.object(allocator, "_heap_info", lambda: None)
+        with mock.patch.dict(os.environ), heap:
             return function(*args, **kwargs)
     finally:
         for number, handler in handlers.items():

@@ -212,6 +212,7 @@ def check_inductor(device, phases):
     return state, data
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_inductor_trains_like_plain_torch(ranks):
     def check():

@@ -211,6 +211,7 @@ def test_bad_input_names_the_fix_and_changes_nothing(ranks):
     ranks(1).run(job)
 
 
+@pytest.mark.slow
 def test_it_needs_no_lightning():
     program = """
 import sys, torch, gan_zero

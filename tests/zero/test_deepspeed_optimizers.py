@@ -69,6 +69,7 @@ def without_the_last_layer_at_times(run, model, index, real, z):
         update(run, "generator", lambda: model.generator[:3](z).square().mean())
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_cpu_adam_equals_its_plain_run_and_resumes(ranks, tmp_path):
     def job():

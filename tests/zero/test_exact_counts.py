@@ -110,6 +110,7 @@ def test_model_state_follows_the_formula_of_zero(ranks, size):
         ranks(size).close()
 
 
+@pytest.mark.heap
 @every_device
 def test_peak_on_one_rank_is_that_of_plain_torch(ranks, device):
     def peak(name):
@@ -130,20 +131,20 @@ class ReadBacks(TorchDispatchMode):
 
     def __init__(self, batch):
         super().__init__()
-        self.count, self._fresh = 0, {batch.untyped_storage().data_ptr(): batch}
+        self.count, self._fresh = 0, {batch.untyped_storage()._cdata: batch}
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types):
             return NotImplemented
         result = func(*args, **(kwargs or {}))
         inputs, outputs = ([t for t in tree_leaves(x) if torch.is_tensor(t)] for x in ((args, kwargs), result))
-        if any(tensor.untyped_storage().data_ptr() in self._fresh for tensor in inputs):
+        if any(tensor.untyped_storage()._cdata in self._fresh for tensor in inputs):
             self.count += bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags))
             if func.namespace == "c10d":
                 outputs = inputs
             elif result is None:  # The `_foreach` operations that work in place.
                 outputs = args[0]
-            self._fresh.update({t.untyped_storage().data_ptr(): t.data for t in outputs if t.numel()})
+            self._fresh.update({t.untyped_storage()._cdata: t.data for t in outputs if t.numel()})
         return result
 
 
@@ -171,6 +172,7 @@ def test_read_backs_of_a_step_with_clipping_and_the_finite_check(ranks, stage, f
     assert ranks(2).run(check) == [[expected] * 4] * 2
 
 
+@pytest.mark.slow
 def test_benchmark_command_writes_its_table_record_and_plot(tmp_path):
     options = "--device cpu --ranks 2 --models small --rounds 1 --blocks 1 --contenders strategy-1 merged-adam"
     command = [sys.executable, BENCHMARKS / "compare.py", *options.split(), "--out", tmp_path]

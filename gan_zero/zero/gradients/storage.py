@@ -49,6 +49,10 @@ class GradientStorage(ShardedStorage):
         """Make the tensor for `p.grad`."""
         return ShardedTensor.contiguous_of(self, slot.param.shape, slot.param)
 
+    def untyped_storage(self, tensor: ShardedTensor) -> torch.UntypedStorage:
+        """Return the wrapper's own, which can't be read. The compiler asks for that of each parameter's gradient."""
+        return Tensor.untyped_storage(tensor)
+
     def deep_copy(self, tensor: ShardedTensor) -> Tensor:
         if torch.compiler.is_exporting():  # It copies each parameter with its gradient, which it never uses.
             return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)

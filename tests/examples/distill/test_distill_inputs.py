@@ -14,6 +14,8 @@ from dmd2.images import Images
 from dmd2.module import Distillation
 from PIL import Image
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("prediction_type", ["epsilon", "v_prediction", "sample"])
 def test_a_perfect_prediction_gives_the_image_back(tmp_path, prediction_type):

@@ -17,6 +17,8 @@ from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from gan_zero import full_state_dict, load_metadata, load_weights, memory_report
 
+pytestmark = pytest.mark.slow
+
 SGD = functools.partial(torch.optim.SGD, lr=0.02, momentum=0.5)  # Adam would hide a gradient of the wrong scale.
 
 

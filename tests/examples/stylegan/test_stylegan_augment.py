@@ -19,6 +19,8 @@ from stylegan2.augment import (
 from stylegan2.hardware import tf32
 from stylegan2.ops import use_backend
 
+pytestmark = pytest.mark.slow
+
 DRAWS = 100_000
 
 

@@ -16,6 +16,8 @@ from stylegan2.config import read_preset
 from stylegan2.data import open_dataset, read_image
 from stylegan2.errors import InputError
 
+pytestmark = pytest.mark.slow
+
 LONG = "a" * 30_000
 DIGITS = "9" * 5000
 RAMP = np.linspace(0, 1, 64).reshape(8, 8)

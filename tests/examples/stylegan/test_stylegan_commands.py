@@ -34,6 +34,8 @@ from torch.utils.tensorboard import SummaryWriter
 
 from gan_zero import load_weights
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

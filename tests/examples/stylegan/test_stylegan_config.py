@@ -8,6 +8,8 @@ from stylegan2.config import read_preset, resolve
 from stylegan2.errors import InputError
 from stylegan2.runs import create_run, find_checkpoint
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("resolution", "ranks", "batch", "group", "lr", "gamma", "ema_kimg"),

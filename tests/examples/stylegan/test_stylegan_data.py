@@ -16,6 +16,8 @@ from PIL import Image
 from stylegan2.data import open_dataset, training_loader
 from stylegan2.errors import InputError
 
+pytestmark = pytest.mark.slow
+
 
 def write(path, image, **options):
     path.parent.mkdir(parents=True, exist_ok=True)

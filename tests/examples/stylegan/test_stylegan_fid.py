@@ -14,6 +14,8 @@ from stylegan2.fid import FID
 from stylegan2.networks import build_networks
 from stylegan_runs import Patches, write_inputs
 
+pytestmark = pytest.mark.slow
+
 
 def measure_twice(folder):
     os.environ["XDG_CACHE_HOME"] = str(folder / "cache")

@@ -17,6 +17,8 @@ from stylegan2.training import STAGE_3, build_module, build_trainer, fit
 
 from gan_zero import Schedule, full_state_dict
 
+pytestmark = pytest.mark.slow
+
 ITERATIONS = 17  # through the second R1 phase
 SMALL = {"latent_dim": 4, "channel_base": 32, "channel_max": 4, "image_channels": 1, "label_dim": 10, "batch": 8}
 ADAPTIVE = {"aug": "ada", "p": 0.3, "ada_kimg": 0.32, "target": 0.1, "gamma": 3.0, "ema_kimg": 0.004}

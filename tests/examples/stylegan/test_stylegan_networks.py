@@ -8,6 +8,8 @@ from stylegan2.losses import mixed_styles, path_length_penalty, r1_penalty
 from stylegan2.networks import build_networks
 from stylegan2.ops import use_backend
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"latent_dim": 8, "channel_base": 96, "channel_max": 8}
 
 

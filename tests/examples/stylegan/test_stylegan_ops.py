@@ -16,6 +16,8 @@ from stylegan2.ops.fir import fir_plain
 from stylegan2.ops.verify import find_fault
 from stylegan2.ops.warp import warp_plain
 
+pytestmark = pytest.mark.slow
+
 RESAMPLINGS = {
     "blur after up-convolution": ((4, 4), {"pad": (1, 1), "size": (5, 7), "gain": 4.0}),
     "blur before down-convolution": ((4, 4), {"pad": (2, 2), "size": (7, 9)}),

@@ -25,6 +25,8 @@ from stylegan2.networks import build_networks
 from stylegan2.projector import learning_rate, noise_penalty
 from stylegan_runs import Patches, write_inputs
 
+pytestmark = pytest.mark.slow
+
 
 def save_generator(path, **changes):
     """Untrained, but with noise that shows and with few clipped pixels."""

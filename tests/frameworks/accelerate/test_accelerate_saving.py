@@ -158,6 +158,7 @@ def test_hooks_as_diffusers_writes_them_read_sharded_weights_on_the_main_process
     ranks(2).run(script)
 
 
+@pytest.mark.slow
 def test_a_folder_whose_hooks_ran_for_a_save_that_did_not_finish_is_refused(ranks, s3, tmp_path):  # noqa: F811
     def start(folder, stage=2, **options):
         def write(models, weights, _):

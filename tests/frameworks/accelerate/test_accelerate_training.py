@@ -259,6 +259,7 @@ def test_the_launch_config_gives_the_options(ranks, tmp_path):
     ranks(2).run(script)
 
 
+@pytest.mark.slow
 def test_accelerate_launch_with_a_config_for_deepspeed(tmp_path):
     config = {
         "compute_environment": "LOCAL_MACHINE",

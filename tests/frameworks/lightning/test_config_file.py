@@ -107,6 +107,7 @@ def test_lightning_learns_a_later_nodes_rank_from_the_deepspeed_launcher():
             run.strategy.launcher.launch(print)
 
 
+@pytest.mark.slow
 def test_a_script_starts_under_the_deepspeed_launcher(ranks, tmp_path):
     (tmp_path / "ds_config.json").write_text(json.dumps({"zero_optimization": {"stage": 3}, "optimizer": {}}))
     (tmp_path / "hostfile").write_text("localhost slots=2\n")

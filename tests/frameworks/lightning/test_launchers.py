@@ -8,6 +8,8 @@ from parity import assert_same, build, train
 from plain_torch import Plain, d_loss, g_loss, update
 from processes import ROOT, run_python, torchrun
 
+pytestmark = pytest.mark.slow
+
 
 def plain_weights():
     def loop(run, model, index, real, z):

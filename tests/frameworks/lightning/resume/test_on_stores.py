@@ -19,6 +19,8 @@ from gan_zero import CheckpointError, load_metadata, load_weights
 from gan_zero.checkpoint.paths import locate
 from gan_zero.checkpoint.storage import storage_of
 
+pytestmark = pytest.mark.slow
+
 
 class Scored(GAN):
     SCORES = (5.0, 2.0, 3.0, 1.0, 0.5)

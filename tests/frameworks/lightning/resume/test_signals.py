@@ -224,6 +224,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["popen", "spawn"])
 def test_a_script_exits_cleanly_on_sigterm_with_its_background_save_whole(tmp_path, method):
     (tmp_path / "train.py").write_text(SCRIPT)
