@@ -52,8 +52,8 @@ demo: install
 test: install
 	$(BIN)/python -m pytest -m "not gpu and not slow" -n $(JOBS) --dist loadfile
 
-test-all: install
-	$(BIN)/python -m pytest -m "not gpu" -n $(JOBS) --dist loadfile
+test-all: test
+	$(BIN)/python -m pytest -m "not gpu and slow" -n $(JOBS) --dist loadfile
 
 test-quick: install
 	$(BIN)/python -m pytest -m "not gpu" -n $(JOBS) --dist loadfile $(QUICK)

@@ -15,16 +15,14 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from gan_zero import CheckpointError, load_metadata, load_weights
 from gan_zero.checkpoint import (
-    CheckpointError,
     Piece,
     Reader,
     Snapshot,
     Writer,
     buffer_key,
     ema_key,
-    load_metadata,
-    load_weights,
     optimizer_key,
     to_lightning,
     weight_key,

@@ -19,19 +19,10 @@ import torch
 import torch.distributed as dist
 from small_checkpoints import BEFORE, NUMEL, error_of, leftovers, make_link, save, snapshot, step_of
 
-from gan_zero.checkpoint import (
-    CheckpointError,
-    Piece,
-    Reader,
-    Snapshot,
-    Writer,
-    directory,
-    is_checkpoint,
-    remove,
-)
+from gan_zero import CheckpointError, CollectiveError
+from gan_zero.checkpoint import Piece, Reader, Snapshot, Writer, directory, is_checkpoint, remove
 from gan_zero.checkpoint import leftovers as leftovers_module
 from gan_zero.checkpoint import writer as writer_module
-from gan_zero.comm.errors import CollectiveError
 from gan_zero.comm.group import Group
 
 DISK_CALLS = ["open", "write", "fsync", "mkdir", "rename", "replace", "unlink", "rmdir"]

@@ -12,8 +12,8 @@ import torch
 import xxhash
 from small_checkpoints import NUMEL, edit_manifest, leftovers, save, step_of
 
-from gan_zero import load_metadata, load_weights
-from gan_zero.checkpoint import CheckpointError, Piece, Reader, Snapshot, Writer, is_checkpoint, manifest
+from gan_zero import CheckpointError, load_metadata, load_weights
+from gan_zero.checkpoint import Piece, Reader, Snapshot, Writer, is_checkpoint, manifest
 from gan_zero.cli import main
 from gan_zero.comm.group import Group
 

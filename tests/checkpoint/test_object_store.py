@@ -18,8 +18,8 @@ import torch.distributed as dist
 from s3_server import Store, downloaded, requests, s3, s3_server  # noqa: F401
 from small_checkpoints import error_of, save, spare_objects, step_of
 
-from gan_zero import GANZero, load_metadata, load_weights
-from gan_zero.checkpoint import CheckpointError, Piece, Reader, Snapshot, Writer, remove
+from gan_zero import CheckpointError, GANZero, load_metadata, load_weights
+from gan_zero.checkpoint import Piece, Reader, Snapshot, Writer, remove
 from gan_zero.cli import main
 from gan_zero.comm.group import Group
 

@@ -14,7 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from resident_memory import extra_bytes
 
-from gan_zero.checkpoint import CheckpointError, Piece, Reader, Snapshot, Writer, is_checkpoint, shards
+from gan_zero import CheckpointError
+from gan_zero.checkpoint import Piece, Reader, Snapshot, Writer, is_checkpoint, shards
 from gan_zero.comm.group import Group
 
 MB = 2**20

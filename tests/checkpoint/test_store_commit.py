@@ -22,7 +22,8 @@ import torch.distributed as dist
 from small_checkpoints import error_of, save, spare_objects, step_of
 from store_servers import BUCKET, Prefix, free_ports, shared
 
-from gan_zero.checkpoint import CheckpointError, leftovers, remove, shards
+from gan_zero import CheckpointError
+from gan_zero.checkpoint import leftovers, remove, shards
 from gan_zero.checkpoint.paths import locate
 from gan_zero.checkpoint.storage import atomic_file, raise_if_lost
 from gan_zero.checkpoint.url import Url

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from gan_zero import Schedule, ScheduleError
 from gan_zero.cli import main
-from gan_zero.schedule import Schedule, ScheduleError
 
 pytest_plugins = ["schedule_fixtures"]
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from gan_zero.schedule import Phase, PlayerRules, Schedule, ScheduleError
+from gan_zero import Schedule, ScheduleError
+from gan_zero.schedule import Phase, PlayerRules
 
 pytest_plugins = ["schedule_fixtures"]
 

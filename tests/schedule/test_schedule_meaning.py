@@ -13,7 +13,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gan_zero.schedule import Phase, PlayerRules, Schedule, ScheduleError
+from gan_zero import Schedule, ScheduleError
+from gan_zero.schedule import Phase, PlayerRules
 
 pytest_plugins = ["schedule_fixtures"]
 

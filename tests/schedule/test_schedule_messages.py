@@ -2,7 +2,7 @@
 
 import pytest
 
-from gan_zero.schedule import Schedule, ScheduleError
+from gan_zero import Schedule, ScheduleError
 
 LONG = "a" * 100_000
 FILES = {

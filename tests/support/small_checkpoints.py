@@ -5,8 +5,8 @@ import os
 
 import torch
 
-from gan_zero.checkpoint import CheckpointError, Piece, Reader, Snapshot, Writer, is_checkpoint, manifest
-from gan_zero.comm.errors import CollectiveError
+from gan_zero import CheckpointError, CollectiveError
+from gan_zero.checkpoint import Piece, Reader, Snapshot, Writer, is_checkpoint, manifest
 from gan_zero.comm.group import Group
 
 NUMEL = 1000
