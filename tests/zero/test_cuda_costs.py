@@ -41,7 +41,7 @@ def test_waits_pageable_copies_and_misaligned_collectives(ranks, stage, options,
         zero, model = shard(stage, deep, fused, "cuda", deepspeed_config=config, **options)
         ema, dtype = zero.ema("generator", decay=0.9), next(model.parameters()).dtype
         for real, z in [[each.to(dtype) for each in batch] for batch in batches(3, device="cuda")]:
-            before = counters()  # The third step is the first that does not compare the ranks' weights.
+            before = counters()
             for player, loss in {"discriminator": lambda m, fake: d_loss(m, real, fake), "generator": g_loss}.items():  # noqa: B023
                 with zero.phase(player) as optimizer:
                     for part in z.split(3):

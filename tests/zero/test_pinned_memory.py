@@ -32,6 +32,12 @@ def stateless(model):
     return {name: torch.optim.SGD(getattr(model, name).parameters(), 1e-3) for name in ("generator", "discriminator")}
 
 
+@pytest.fixture(scope="module", autouse=True)
+def new_ranks(ranks):
+    """A run that an earlier file has left open may pin some bytes, and free them in the middle of a count."""
+    ranks.on("cuda", 2).close()
+
+
 def pinned_at_rest():
     """Free what earlier tests have left on this rank, which would hide a run's allocations, and reset the peak."""
     from cuda_emulator import pinned_memory

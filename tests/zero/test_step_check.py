@@ -40,7 +40,8 @@ def test_a_learning_rate_in_a_tensor_is_compared_too(ranks, device):
         train(zero, model, count=2, device=device)
         zero.optimizers["generator"].param_groups[0]["lr"].add_(0.01 * dist.get_rank())
         with pytest.raises(RuntimeError, match="`lr` of group 0"):
-            train(zero, model, count=2, device=device)
+            train(zero, model, count=1, device=device)
+            zero.close()
 
     ranks.on(device, 2).run(job)
 
@@ -127,7 +128,7 @@ def test_on_gpus_an_edit_is_refused_a_step_later_or_before_the_weights_are_saved
         model.generator[0].weight.data[1] = dist.get_rank()
         train(zero, model, alternate, count=1, device="cuda")
         actions = {
-            "step": lambda: train(zero, model, count=1, device="cuda"),
+            "step": lambda: (torch.cuda.synchronize(), train(zero, model, count=1, device="cuda")),
             "save": lambda: zero.save(tmp_path / "saved"),
             "full_state_dict": lambda: gan_zero.full_state_dict(model),
             "close": zero.close,

@@ -245,7 +245,7 @@ def test_the_host_waits_for_no_stream(ranks):
 
         zero, model = shard(3, branched, device="cuda")
         for index, batch in enumerate(batches(3, device="cuda")):
-            before = counters().host_syncs  # The third step is the first that does not compare the ranks' weights.
+            before = counters().host_syncs
             alternate(zero, model, index, *batch)
         waits = counters().host_syncs - before
         zero.close()

@@ -3,6 +3,7 @@
 Under DDP such ranks drift apart. Sharding would silently stitch their values together, each element from its owner.
 """
 
+import collections
 import functools
 import numbers
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +26,7 @@ SAME_OPTIONS = (
 )
 # Small enough that products fit in int64, and sums over the ranks in float64. It is far from any power of two.
 _PRIME = 2_038_074_743
+_Errors = list[tuple[Callable[[str], Exception], str]]  # For each term: what makes its error, and from which name.
 _SAME_SEED = "Give any optimizer that draws random numbers the same seed on every rank."
 
 
@@ -36,14 +38,13 @@ class DriftCheck:
     """
 
     def __init__(self) -> None:
-        self._errors: list[tuple[Callable[[str], Exception], str]] = []  # For each term, with the name that it is for.
-        self._sums: DeferredRead | None = None
+        self._errors: _Errors = []  # For the latest terms.
+        self._unread: collections.deque[tuple[DeferredRead, _Errors]] = collections.deque()
 
     def terms(
         self, slots: Sequence[Slot], weights: Weights, optimizer: Optimizer, group: Group, device: torch.device
     ) -> Tensor:
         """Return this rank's terms: one for each weight that the ranks hold copies of, and each option on the GPU."""
-        self.finish()
         zero = torch.zeros((), dtype=torch.int64, device=device)
         edited = functools.partial(drifted, has_replicas=group.replicas.size > 1)
         of_all, of_replicas = [], []
@@ -64,18 +65,24 @@ class DriftCheck:
         return terms
 
     def submit(self, sums: Tensor) -> None:
-        """Take the sums of the terms. On a GPU they are read by the next `finish`, and on the CPU at once."""
-        self._sums = DeferredRead(sums)
-        if sums.is_cpu:
-            self.finish()
+        """Take the sums of the terms, and raise if any that have reached the host show a difference.
+
+        On the CPU that includes these. From a GPU they normally arrive by the next step.
+        """
+        self._unread.append((DeferredRead(sums), self._errors))
+        while self._unread and self._unread[0][0].is_ready:
+            self._read_oldest()
 
     def finish(self) -> None:
-        """Raise if the last comparison found a difference. Every rank gets the same answer, and nothing is sent."""
-        if self._sums is not None:
-            sums, self._sums = self._sums.tolist(), None
-            for total, (error, name) in zip(sums, self._errors, strict=True):
-                if total % _PRIME:
-                    raise error(name)
+        """Wait for all the sums, and raise if any show a difference. Every rank has the same, so nothing is sent."""
+        while self._unread:
+            self._read_oldest()
+
+    def _read_oldest(self) -> None:
+        sums, errors = self._unread.popleft()
+        for total, (error, name) in zip(sums.tolist(), errors, strict=True):
+            if total % _PRIME:
+                raise error(name)
 
 
 def describe_options(optimizer: Optimizer) -> list[str]:
