@@ -58,7 +58,10 @@ def _split(group: Group, parts: list[range]) -> Any:
     own = next(part for part in parts if group.rank in part)
     name = f"{backends.OWN_PREFIX}{token}-{own[0]}"
     is_nccl_alone = backends.nccl_of(parent) is not None and len(torch_private.device_types_of(parent)) == 1
-    if is_nccl_alone and group.size == dist.get_world_size() and parent.bound_device_id is not None:
+    can_split = is_nccl_alone and group.size == dist.get_world_size() and parent.bound_device_id is not None
+    # Torch's older NCCL backend crashes when it splits a default group that is not the process's first.
+    if not group.agree("making the shard groups", not can_split or bool(getattr(backends.nccl_of(parent), "uid", 0))):
+        assert parent.bound_device_id is not None
         torch.cuda.synchronize(parent.bound_device_id)  # NCCL splits only a communicator that is idle.
         return dist.split_group(parent, [list(part) for part in parts], timeout, group_desc=name)
     members = dist.get_process_group_ranks(parent)
