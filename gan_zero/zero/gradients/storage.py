@@ -53,10 +53,13 @@ class GradientStorage(ShardedStorage):
         """Return the wrapper's own, which can't be read. The compiler asks for that of each parameter's gradient."""
         return Tensor.untyped_storage(tensor)
 
-    def deep_copy(self, tensor: ShardedTensor) -> Tensor:
+    def gather(self, tensor: ShardedTensor, *, keep: bool = False) -> Tensor:
         if torch.compiler.is_exporting():  # It copies each parameter with its gradient, which it never uses.
             return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-        return super().deep_copy(tensor)
+        return self._whole_values()
+
+    def _whole_values(self) -> Tensor:
+        raise NotImplementedError
 
 
 class ConsumedGradient(GradientStorage):
@@ -68,7 +71,7 @@ class ConsumedGradient(GradientStorage):
     def describe(self) -> str:
         return f"gradient of {self.name}, consumed by step"
 
-    def gather(self, tensor: ShardedTensor, *, keep: bool = False) -> Tensor:
+    def _whole_values(self) -> Tensor:
         return self.local()
 
     def local(self) -> Tensor:
@@ -123,7 +126,7 @@ class PendingGradient(GradientStorage):
     def describe(self) -> str:
         return f"gradient of {self.name}"
 
-    def gather(self, tensor: ShardedTensor, *, keep: bool = False) -> Tensor:
+    def _whole_values(self) -> Tensor:
         if self.whole is None:
             owner, slot = self._current()
             self.whole = owner.make_whole(slot)
