@@ -10,6 +10,8 @@ from processes import ROOT
 
 import gan_zero
 
+pytestmark = pytest.mark.slow
+
 PAGE = (ROOT / "docs/migrating.md").read_text()
 START, RANK_0, FROM_DATA = re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
 CHANGES = dict(re.findall(r"^### (\w+)\n[^#]*?^```diff\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE))

@@ -25,6 +25,8 @@ from gan_zero.checkpoint import leftovers as leftovers_module
 from gan_zero.checkpoint import writer as writer_module
 from gan_zero.comm.group import Group
 
+pytestmark = pytest.mark.slow
+
 DISK_CALLS = ["open", "write", "fsync", "mkdir", "rename", "replace", "unlink", "rmdir"]
 
 
@@ -115,7 +117,6 @@ def test_a_kill_at_any_point_of_a_removal_leaves_all_or_nothing(ranks, tmp_path)
     assert [step for step, _ in itertools.groupby(seen)] == [1, None]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("victim", "calls"), [(0, ["fsync", "replace", "rmdir"]), (1, ["write", "fsync"])])
 def test_the_other_rank_raises_when_one_is_killed_during_an_overwrite(ranks, tmp_path, victim, calls):
     path = tmp_path / "last.ckpt"

@@ -20,6 +20,8 @@ import gan_zero
 from gan_zero.checkpoint import Reader
 from gan_zero.cli import main
 
+pytestmark = pytest.mark.slow
+
 BF16 = {"bf16": {"enabled": True}}
 MERGED = {
     "stage-1": config(1),

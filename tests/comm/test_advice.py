@@ -10,6 +10,8 @@ import torch.distributed as dist
 from parity import shard, train
 from plain_torch import LATENT, WIDTH
 
+pytestmark = pytest.mark.slow
+
 ADVICE = ("gan_zero.gathered", "sync_dist", "p.grad", "same calls to backward")
 
 

@@ -16,6 +16,8 @@ from gan_zero import CollectiveError
 from gan_zero.comm.errors import name_ranks
 from gan_zero.comm.group import Group
 
+pytestmark = pytest.mark.slow
+
 
 def message_of(function, *args):
     try:

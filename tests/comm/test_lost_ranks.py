@@ -16,6 +16,8 @@ import gan_zero
 from gan_zero.comm import liveness, watcher
 from gan_zero.comm.group import Group
 
+pytestmark = pytest.mark.slow
+
 
 def fit(module, **strategy):
     strategy["cluster_environment"] = TorchElasticEnvironment()
@@ -79,7 +81,6 @@ def test_survivors_quote_an_error_in_the_setup_hook(ranks):
     assert re.search(r"Rank 1 on \S+ failed with FileNotFoundError: the data is not", str(survivor.error))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "cause"), [(1, r"Rank 1 on \S+ gave no sign"), (0, "store on rank 0's node has stopped")]
 )

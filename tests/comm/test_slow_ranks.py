@@ -24,6 +24,8 @@ from gan_zero import CollectiveError
 from gan_zero.comm import backends, collectives, liveness, watcher
 from gan_zero.comm.group import Group
 
+pytestmark = pytest.mark.slow
+
 QUOTE = r"[Rr]ank \d.* OSError: image 17 is corrupt"
 
 

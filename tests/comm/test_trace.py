@@ -19,6 +19,8 @@ from gan_zero import CollectiveError
 from gan_zero.comm import watcher
 from gan_zero.comm.tree import Tree
 
+pytestmark = pytest.mark.slow
+
 TIGHT = {"reduce_bucket_size": 100, "stage3_prefetch_bucket_size": 100, "stage3_param_persistence_threshold": 0}
 CONFIG = {"zero_optimization": TIGHT}
 

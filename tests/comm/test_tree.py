@@ -19,6 +19,8 @@ from gan_zero.comm import tree
 from gan_zero.comm.group import Group
 from gan_zero.comm.liveness import BEAT_SECONDS, Heartbeats
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("size", [2, 3, 8, 9, 10, 17, 64, 65, 100, 513, 4096])
 def test_every_rank_hears_of_every_other_in_few_messages(size):

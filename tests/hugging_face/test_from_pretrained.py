@@ -23,6 +23,8 @@ import gan_zero
 from gan_zero import GANZero
 from gan_zero.zero.stage3.weights import coordinator_of
 
+pytestmark = pytest.mark.slow
+
 UNet, Llama = diffusers.UNet2DConditionModel, transformers.LlamaForCausalLM
 WIDTH = 1024
 LAYER_BYTES = 4 * WIDTH**2

@@ -19,6 +19,8 @@ from torch import nn
 import gan_zero
 from gan_zero import GANZero, cli
 
+pytestmark = pytest.mark.slow
+
 UNet, Llama = diffusers.UNet2DConditionModel, transformers.LlamaForCausalLM
 
 

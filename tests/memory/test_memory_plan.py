@@ -59,6 +59,7 @@ def cases():
         yield from [(1, label, "32-true"), (1, label, "bf16-true"), (1, label, "16-true"), (4, label, "bf16-true")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "label", "precision"), sorted(cases()))
 def test_plan_is_within_five_percent_of_the_report(ranks, count, label, precision):
     options = dict(zip(("stage", "offload_optimizer", "offload_parameters"), CHOICES[label], strict=True))

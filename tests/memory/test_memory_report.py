@@ -17,7 +17,7 @@ from gan_zero import GANZero, memory_report
 from gan_zero.memory import peaks
 from gan_zero.memory.allocator import allocated_bytes
 
-pytestmark = pytest.mark.heap
+pytestmark = [pytest.mark.heap, pytest.mark.slow]
 
 PLAYERS = ("generator", "discriminator")
 needs_heap_counts = pytest.mark.skipif(not allocated_bytes(torch.device("cpu"))[0], reason="needs glibc 2.33")

@@ -14,6 +14,8 @@ from fast_path_gans import HALVES, R1, D, G, Toy, assert_same, batches, fit, fit
 from gan_zero import ScheduleError
 from gan_zero.training import compiling
 
+pytestmark = pytest.mark.slow
+
 needs_compiler = pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "g++")), reason="needs a C++ compiler")
 
 
@@ -212,7 +214,6 @@ def check_inductor(device, phases):
     return state, data
 
 
-@pytest.mark.slow
 @needs_compiler
 def test_inductor_trains_like_plain_torch(ranks):
     def check():

@@ -13,6 +13,8 @@ from torch._dynamo import convert_frame
 
 import gan_zero
 
+pytestmark = pytest.mark.slow
+
 
 @contextlib.contextmanager
 def noting_frames():

@@ -82,6 +82,7 @@ def test_a_phase_moves_one_all_reduce_of_its_own_player(ranks, stage):
     ranks(2).run(check)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2, 4, 8])
 def test_model_state_follows_the_formula_of_zero(ranks, size):
     def check(stage):

@@ -12,6 +12,8 @@ from plain_torch import Plain, batches
 
 import gan_zero
 
+pytestmark = pytest.mark.slow
+
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 

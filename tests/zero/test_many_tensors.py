@@ -12,6 +12,8 @@ from torch import nn
 
 from gan_zero import GANZero, comm
 
+pytestmark = pytest.mark.slow
+
 FEW, MANY = 4, 8  # Blocks in a network, and layers in a block: 64 and 256 tensors in all.
 MOST_GROWTH = 1.05 * (MANY / FEW) ** 2
 CALLERS = tuple(str(Path(importlib.util.find_spec(name).origin).parent) for name in ("gan_zero", "deepspeed"))

@@ -16,6 +16,8 @@ from torch.utils.checkpoint import checkpoint
 import gan_zero
 from gan_zero.training import compiling
 
+pytestmark = pytest.mark.slow
+
 WIDE, DEPTH = 150, 12
 LAYER_BYTES = 4 * WIDE * WIDE
 

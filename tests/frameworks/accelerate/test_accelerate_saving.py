@@ -224,6 +224,7 @@ def test_a_save_whose_hooks_overlap_another_jobs_raises_and_the_folder_is_refuse
     ranks(1).run(script)
 
 
+@pytest.mark.slow
 def test_pruning_a_store_spares_the_shards_of_a_suspended_save(s3):  # noqa: F811
     def suspended(self, data, scratch):
         patch.stop()

@@ -82,6 +82,7 @@ def large(layout=torch.contiguous_format, **options):
     return model, GANZero(model, {"only": optimizer}, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"stage": 0, "layout": torch.channels_last}, {"stage": 2}, {"stage": 3, "precision": "bf16-true"}],

@@ -12,6 +12,8 @@ from resume_kit import GAN, Run
 from gan_zero import CheckpointError
 from gan_zero.checkpoint import Reader, writer
 
+pytestmark = pytest.mark.slow
+
 BEST = ["step=2.ckpt", "step=4.ckpt"]
 
 

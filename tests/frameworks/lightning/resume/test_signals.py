@@ -22,6 +22,8 @@ from torch.utils.data import DataLoader
 from gan_zero import load_weights
 from gan_zero.checkpoint import Reader
 
+pytestmark = pytest.mark.slow
+
 
 class Send(pl.Callback):
     """Signals one rank from inside a hook."""
@@ -224,7 +226,6 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("method", ["popen", "spawn"])
 def test_a_script_exits_cleanly_on_sigterm_with_its_background_save_whole(tmp_path, method):
     (tmp_path / "train.py").write_text(SCRIPT)
