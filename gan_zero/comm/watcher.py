@@ -193,6 +193,7 @@ class Watcher:
         if self.heartbeats.stop_reason:
             self._withdraw_stop()
             self.heartbeats.stop_reason, self._stopped_by_itself = "", False
+            self.heartbeats.publish()  # Or a rank that is lost before its next beat would be blamed for the old error.
 
     def _post_stop(self) -> None:
         with self._stop_lock:
