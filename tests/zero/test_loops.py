@@ -401,7 +401,6 @@ def test_backward_through_weights_that_a_step_has_changed_raises_as_in_torch(ran
     ranks(2).run(check, stage, loop, count=2)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("reuse", [0, 300, 10**9])
 @pytest.mark.parametrize("window", [0, 100, 10**9])
 @pytest.mark.parametrize("persistent", [0, 20])

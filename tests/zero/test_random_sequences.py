@@ -117,7 +117,6 @@ def execute(run, model, seed, rank_salt):
     return observed
 
 
-@pytest.mark.slow
 @every_stage
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_random_programs_equal_plain_torch(ranks, size, stage):

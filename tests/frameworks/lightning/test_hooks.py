@@ -128,7 +128,6 @@ CASES = [(Automatic, name) for name in CALLBACKS]
 CASES += [(cls, name) for cls in (Manual, Scheduled) for name in ("rebuilding", "assigning", "pruning")]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize(("cls", "name"), CASES)
 def test_callbacks_that_change_the_training(ranks, stage, cls, name):

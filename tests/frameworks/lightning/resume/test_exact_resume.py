@@ -90,7 +90,6 @@ def resume_from_each(root, names, make_savers=savers, **options):
     return warned
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", LOADERS)
 def test_each_loader_resumes_mid_epoch_on_the_last_batch_and_between_epochs(ranks, tmp_path, kind):
     names = ["batch-step=1", "batch-step=5", "batch-step=6", "epoch-epoch=1"]  # Three batches make an epoch.
