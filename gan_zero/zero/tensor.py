@@ -148,7 +148,7 @@ class ShardedTensor(Tensor):
         elif value is not None:
             raise RuntimeError("A `ShardedTensor` can't be given a gradient. Give it to `tensor.full_tensor()`.")
 
-    def requires_grad_(self, requires_grad: bool = True) -> Tensor:  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         if requires_grad and self.gradient_source is None:  # As `nn.Parameter(tensor)` would have it.
             raise RuntimeError("gan_zero's `ShardedTensor` can't be trained. Use `tensor.full_tensor()` in its place.")
         return super().requires_grad_(requires_grad)
