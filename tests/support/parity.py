@@ -27,6 +27,11 @@ def held(tensor):
     return tensor.to_local() if isinstance(tensor, gan_zero.ShardedTensor) else tensor
 
 
+def both(make):
+    """The `optimizers` that give each network `make(its parameters)`."""
+    return lambda model: {name: make(network.parameters()) for name, network in model.named_children()}
+
+
 def build(model=Pair, optimizers=two_optimizers, device="cpu"):
     gc.freeze()  # DeepSpeed collects garbage when it starts, which is slow over all that has been imported.
     torch.manual_seed(0)

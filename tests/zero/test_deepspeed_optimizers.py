@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
-from parity import assert_same, assert_same_weights, build, check, every_device, shard, train
+from parity import assert_same, assert_same_weights, both, build, check, every_device, shard, train
 from plain_torch import Plain, adam, alternate, update
 from saved_runs import check_resume, resume, save_trained
 
@@ -20,10 +20,6 @@ from gan_zero.zero.settings import Settings
 OPTIONS = {"lr": 1e-2, "betas": (0.5, 0.99), "eps": 1e-3, "weight_decay": 0.1}
 WITH_NINJA = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="DeepSpeedCPUAdam needs a C++ compiler")
-
-
-def both(make):
-    return lambda model: {name: make(network.parameters()) for name, network in model.named_children()}
 
 
 def cpu_adam(params):

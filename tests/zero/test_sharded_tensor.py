@@ -6,15 +6,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from parity import assert_same, build, check, every_device, every_stage, shard, state_elements, train
+from parity import assert_same, both, build, check, every_device, every_stage, shard, state_elements, train
 from plain_torch import Plain, adam, alternate, g_loss, update
 from torch import nn, optim
 
 import gan_zero
-
-
-def both(make):
-    return lambda model: {name: make(network.parameters()) for name, network in model.named_children()}
 
 
 def moments(run, model):

@@ -3,17 +3,13 @@
 import pytest
 import torch
 import torch.distributed as dist
-from parity import check, every_device, shard, train
+from parity import both, check, every_device, shard, train
 from plain_torch import adam, alternate
 from torch import optim
 
 import gan_zero
 
 sharded_stages = pytest.mark.parametrize("stage", [1, 2, 3])
-
-
-def both(make):
-    return lambda model: {name: make(network.parameters()) for name, network in model.named_children()}
 
 
 @sharded_stages

@@ -12,6 +12,7 @@ from parity import (
     assert_same,
     assert_same_optimizer,
     assert_same_weights,
+    both,
     build,
     check,
     every_device,
@@ -121,10 +122,6 @@ def from_transformers(params):
 
 
 LAMB = from_timm("Lamb", max_grad_norm=None)
-
-
-def both(make):
-    return lambda model: {name: make(network.parameters()) for name, network in model.named_children()}
 
 
 def steps(run, model, count):

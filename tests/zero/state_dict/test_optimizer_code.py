@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from parity import assert_same, build, check, shard, train
+from parity import assert_same, both, build, check, shard, train
 from plain_torch import Plain, adam, alternate, sgd
 from saved_runs import check_resume, counting_gathers, resume, save_trained, start, tensors_of
 from torch.nn.utils import prune
@@ -100,10 +100,6 @@ def patched(parameters):
     save, load = optimizer.state_dict, optimizer.load_state_dict
     optimizer.state_dict, optimizer.load_state_dict = lambda: {"inner": save()}, lambda saved: load(saved["inner"])
     return optimizer
-
-
-def both(make):
-    return lambda model: {name: make(network.parameters()) for name, network in model.named_children()}
 
 
 @pytest.mark.parametrize(
