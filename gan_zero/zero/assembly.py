@@ -129,8 +129,11 @@ def _extend(state: ShardedState, found: Mapping[Tensor, Slot]) -> list[Slot]:
     placed = {slot for bucket in state.buckets for slot in bucket.slots}
     buckets = []
     for name, optimizer in state.optimizers.items():
-        groups = [[state.slots[param] for param in each["params"]] for each in optimizer.param_groups]
-        unplaced = [[slot for slot in each if slot not in placed] for each in groups]
+        unplaced = []
+        for each in optimizer.param_groups:
+            slots = dict.fromkeys(state.slots[param] for param in each["params"])
+            unplaced.append([slot for slot in slots if slot not in placed])
+            placed.update(slots)
         buckets += fill_buckets(name, unplaced, settings, group.shards.size)
     for offloaded in (False, True):  # An engine keeps all of its partitions in one place.
         if alike := [bucket for bucket in buckets if bucket.slots[0].offloaded == offloaded]:
@@ -177,7 +180,7 @@ def _assign_players(state: ShardedState) -> None:
     before, known = state.players, {*state.players.values(), *state.replaced}
     state.players = {}
     for name, optimizer in state.optimizers.items():
-        slots = [state.slots[param] for param in parameters_of(optimizer)]
+        slots = [state.slots[param] for param in dict.fromkeys(parameters_of(optimizer))]
         player = player_of(optimizer)
         if player is not None and player in known:
             player.runner.player, joined = name, {*slots} - {*player.slots.values()}

@@ -1,5 +1,6 @@
 """Which elements of which parameter each rank owns."""
 
+import collections
 import dataclasses
 import heapq
 import itertools
@@ -79,8 +80,13 @@ def _sent_as(dtype: torch.dtype, settings: Settings) -> torch.dtype:
 
 
 def parameters_of(optimizer: Optimizer) -> list[Any]:
-    """Return the parameters of all the optimizer's groups, in order."""
+    """Return the parameters of all the optimizer's groups, in order. One may be listed more than once."""
     return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def repeats(params: Iterable[Tensor]) -> list[Tensor]:
+    """Return each parameter once for every time that it is listed after the first."""
+    return [param for param, count in collections.Counter(params).items() for _ in range(count - 1)]
 
 
 def mask_of(slots: Iterable[Slot]) -> int:
@@ -119,9 +125,7 @@ def assign_slots(model: nn.Module, optimizers: Mapping[str, Optimizer]) -> dict[
                     f'The optimizer of "{player}" holds a tensor of shape {tuple(param.shape)} that is not a '
                     "parameter of the model. Register it in the model as an `nn.Parameter`."
                 )
-            if slot.player == player:
-                raise ValueError(f'Parameter {slot.name} is in the optimizer of "{player}" twice. List it once.')
-            if slot.player is not None:
+            if slot.player not in (None, player):
                 raise ValueError(
                     f'Parameter {slot.name} is in two optimizers, "{slot.player}" and "{player}". Give it to one of '
                     "them, or put the shared parameters in a third optimizer that steps after both losses."

@@ -15,7 +15,7 @@ from gan_zero.patching import patched_items
 from gan_zero.schedule import PlayerRules
 from gan_zero.zero.gradients.all_reduce import Gradients, Pieces
 from gan_zero.zero.gradients.clipping import Clipper
-from gan_zero.zero.layout import Slot, parameters_of
+from gan_zero.zero.layout import Slot, parameters_of, repeats
 from gan_zero.zero.loss_scale import LossScale, StaticLossScale
 from gan_zero.zero.observer import Observer
 from gan_zero.zero.optim.runner import OptimizerRunner
@@ -87,8 +87,11 @@ class Player:
 
     @torch.no_grad()
     def clip_norm(self, max_norm: float, norm_type: float, parameters: Iterable[Tensor] | Tensor | None) -> Tensor:
-        pieces = self._collect_to_clip(parameters)
-        total = self._gradients.clipper(pieces).clip_norm(max_norm, norm_type)
+        parameters = parameters_of(self.optimizer) if parameters is None else parameters
+        pieces = self._collect_to_clip(listed := [parameters] if isinstance(parameters, Tensor) else list(parameters))
+        places = {slot.param: place for place, slot in enumerate(pieces)}
+        again = [places[param] for param in repeats(listed) if param in places]
+        total = self._gradients.clipper(pieces).clip_norm(max_norm, norm_type, again)
         self._gradients.edited(pieces)
         return total
 

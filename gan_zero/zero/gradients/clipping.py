@@ -1,7 +1,7 @@
 """`Clipper`: the norms of a step's gradients, and all that reads them: clipping, and the check for NaN."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -71,15 +71,24 @@ class Clipper:
         """Return 1.0 if the norm of any gradient is NaN or infinite, else 0.0. Nothing is read from the device."""
         return (~self.each_norm(2).isfinite().all()).float()
 
-    def clip_norm(self, max_norm: float, order: float = 2.0) -> Tensor:
-        """Do what `torch.nn.utils.clip_grad_norm_` does, and return the total norm before clipping. Collective."""
+    def clip_norm(self, max_norm: float, order: float = 2.0, again: Sequence[int] = ()) -> Tensor:
+        """Do what `torch.nn.utils.clip_grad_norm_` does, and return the total norm before clipping. Collective.
+
+        `again` has a gradient's place for each further time that it was listed. Torch counts and scales it each time.
+        """
         if not self._pieces:
             return torch.zeros((), device=self._device)
-        total = torch.linalg.vector_norm(self.each_norm(order), order)
+        norms = self.each_norm(order)
+        total = torch.linalg.vector_norm(
+            torch.cat([norms, *(norms[i, None] for i in again)]) if again else norms, order
+        )
         factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
         if self._held:
             torch_private.foreach_mul_(self._held, factor if factor.device == self._held[0].device else factor.item())
-        self.norms = None if self.norms is None else self.norms * factor
+        for place in again:
+            if (piece := self._pieces[place]) is not None:
+                _dense(piece).mul_(factor.to(piece.device))
+        self.norms = None if self.norms is None or again else self.norms * factor
         return total
 
     def clip_value(self, limit: float) -> None:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from gan_zero.comm import collectives
 from gan_zero.text import readable_size
 from gan_zero.zero.gradients.all_reduce import Gradients, Pieces, require_dense
-from gan_zero.zero.layout import Slot, widened
+from gan_zero.zero.layout import Slot, parameters_of, repeats, widened
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.sliced import SlicedStorage, covers_storage
 from gan_zero.zero.tensor import ShardedTensor
@@ -46,6 +46,7 @@ class OptimizerShards:
         """Take the player's parameters: at the start, and whenever the optimizers have changed."""
         self.slots = [slot for slot in slots if slot.shape.numel()]
         self.slot_by_id = {id(slot.param): slot for slot in self.slots}
+        self.listed_again = {id(param) for param in repeats(parameters_of(self.optimizer))}  # These step each time.
         self.weights, self.gradients = weights, gradients
         self.group, self.device = gradients.group, gradients.device
 

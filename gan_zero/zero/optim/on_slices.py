@@ -73,7 +73,7 @@ class OnSlices(OnPlainTensors):
                 if master is not slot.param:
                     master.grad = as_gradient_of(master, slot, piece)
                 tensors[slot], states[slot] = master, local
-            elif _only_counts_steps(entries):
+            elif _only_counts_steps(entries) and id(slot.param) not in shards.listed_again:
                 self._counters.append(entries["step"])
             else:
                 dummy = shards.empty_master(slot).new_zeros(1)
