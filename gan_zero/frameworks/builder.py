@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from gan_zero.comm import collectives, hybrid
 from gan_zero.comm.group import Group
 from gan_zero.core import GANZero, state_of
+from gan_zero.frameworks.scaler import refuse_two_loss_scales
 from gan_zero.uncompiled import uncompiled
 from gan_zero.zero import assembly, checks
 from gan_zero.zero.layout import parameters_of
@@ -38,6 +39,7 @@ class GANZeroBuilder:
         """Start empty. `verb` is the framework's call that adds things, and `options` are for `GANZero`."""
         self._verb, self._options, self._device = verb, options, device
         self.settings = check_options(options)
+        refuse_two_loss_scales(self.settings, scale)
         self.loss_scale = self.settings.new_loss_scale() if scale is None or self.settings.loss_scale else scale
         self._networks: list[nn.Module] = []
         self._optimizers: list[Optimizer] = []

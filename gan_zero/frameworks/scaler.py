@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from gan_zero.zero.loss_scale import LossScale
+from gan_zero.zero.settings import Settings
 
 
 class Scaler:
@@ -40,3 +41,12 @@ def read_loss_scale(owner: Any) -> LossScale | None:
         return None
     rule = scaler.get_growth_factor(), scaler.get_backoff_factor(), scaler.get_growth_interval()
     return LossScale(scaler.get_scale(), *rule, good_steps=scaler.state_dict()["_growth_tracker"])
+
+
+def refuse_two_loss_scales(settings: Settings, scale: LossScale | None) -> None:
+    """Raise if the DeepSpeed config gives a loss scale, and the framework's scaler has been given options too."""
+    if settings.loss_scale is not None and scale not in (None, LossScale()):
+        raise ValueError(
+            "The `fp16` section of the DeepSpeed config sets the loss scale, but the `GradScaler` has options of its "
+            "own. Remove one of them."
+        )

@@ -16,8 +16,10 @@ class Options(TypedDict, total=False):
     Args:
         stage: 0 shards nothing, 1 the optimizer state, 2 also the gradients, 3 also the weights. By default,
             that of `deepspeed_config`, or else 2.
-        offload_optimizer: Keep the optimizer state in host memory, and update there. Stages 1 to 3.
+        offload_optimizer: Keep the optimizer state in host memory, and update there. Stages 1 to 3. By default,
+            as `deepspeed_config` says, or else not.
         offload_parameters: Keep the shards of all weights in host memory, or those of the named submodules. Stage 3.
+            By default, as `deepspeed_config` says, or else none.
         keep_whole: The names of submodules whose weights stay whole at stage 3.
         shard_size: Shard within each run of this many ranks, or within each "node", and replicate across them.
         deepspeed_config: A DeepSpeed config, as a file or a mapping. It gives the precision if nothing else does.
@@ -27,8 +29,8 @@ class Options(TypedDict, total=False):
     """
 
     stage: int | None
-    offload_optimizer: bool
-    offload_parameters: bool | Sequence[str]
+    offload_optimizer: bool | None
+    offload_parameters: bool | Sequence[str] | None
     keep_whole: Sequence[str]
     shard_size: int | Literal["node"] | None
     deepspeed_config: DeepSpeedConfig | None
@@ -36,7 +38,8 @@ class Options(TypedDict, total=False):
     collective_timeout: float | None
 
 
-DEFAULTS: dict[str, Any] = {name: getattr(Settings, name, None) for name in Options.__annotations__} | {"stage": None}
+DEFAULTS: dict[str, Any] = {name: getattr(Settings, name, None) for name in Options.__annotations__}
+DEFAULTS |= dict.fromkeys(("stage", "offload_optimizer", "offload_parameters"))  # A DeepSpeed config may state these.
 
 
 def takes_options(cls: _Class) -> _Class:

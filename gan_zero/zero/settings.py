@@ -75,7 +75,7 @@ class Settings:
     @classmethod
     def parse(cls, deepspeed_config: DeepSpeedConfig | None = None, **arguments: Any) -> "Settings":
         """Merge the constructor's arguments with a config in DeepSpeed's JSON shape. `None` is left out."""
-        for key in ("stage", "precision"):
+        for key in ("stage", "precision", *_OFFLOAD_STAGES):
             if arguments.get(key) is None:
                 arguments.pop(key, None)
         if hasattr(timeout := arguments.get("collective_timeout"), "total_seconds"):
@@ -122,7 +122,10 @@ class Settings:
 
 
 def _merged(arguments: dict[str, Any], source: DeepSpeedConfig) -> dict[str, Any]:
-    """Return the arguments together with what the config states. Raises if the two contradict each other."""
+    """Return the arguments together with what the config states.
+
+    If the two ask for different stages or precisions, it raises. In what to offload, the arguments win.
+    """
     from gan_zero.zero.deepspeed.config import read_config  # Importing DeepSpeed takes seconds.
 
     name = printable(os.fsdecode(source), 200) if isinstance(source, str | os.PathLike) else "deepspeed_config"
@@ -140,4 +143,4 @@ def _merged(arguments: dict[str, Any], source: DeepSpeedConfig) -> dict[str, Any
     for field, (key, least) in _OFFLOAD_STAGES.items():
         if stage in range(least) and stated.pop(field, False):
             stated["ignored"] += (f"zero_optimization.{key}",)
-    return arguments | stated
+    return stated | arguments

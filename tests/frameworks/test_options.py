@@ -12,8 +12,8 @@ import gan_zero
 
 DEFAULTS = {
     "stage": None,
-    "offload_optimizer": False,
-    "offload_parameters": False,
+    "offload_optimizer": None,
+    "offload_parameters": None,
     "keep_whole": (),
     "shard_size": None,
     "deepspeed_config": None,
@@ -45,6 +45,13 @@ def test_an_unknown_option_is_refused(name, option, message):
         getattr(gan_zero, name)(*arguments, **{option: True})
 
 
+def test_a_scaler_with_options_is_refused_beside_a_configs_loss_scale():
+    plugin = pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", growth_interval=5))
+    strategy = gan_zero.GANZeroStrategy(deepspeed_config={"fp16": {"enabled": "auto"}})
+    with pytest.raises(ValueError, match="the `GradScaler` has options of its own"):
+        pl.Trainer(accelerator="cpu", strategy=strategy, plugins=plugin)
+
+
 def test_a_config_file_sets_the_options_and_is_checked(tmp_path):
     parser = jsonargparse.ArgumentParser(exit_on_error=False)
     parser.add_argument("--strategy", type=pl.strategies.Strategy)
@@ -57,6 +64,7 @@ def test_a_config_file_sets_the_options_and_is_checked(tmp_path):
     assert (found.stage, found.keep_whole, found.offload_parameters) == (3, ("teacher",), ("critic",))
     assert found.shard_size == "node" and settings().stage == 2
     assert settings(deepspeed_config={"zero_optimization": {"stage": 1}}).stage == 1
+    assert settings(deepspeed_config={"zero_optimization": {"cpu_offload": True}}).offload_optimizer
     (path := tmp_path / "ds_config.json").write_text('{"zero_optimization": {"stage": 0}}')
     assert settings(deepspeed_config=str(path)).stage == 0
     for options in ({"stag": 3}, {"stage": "three"}):

@@ -25,9 +25,10 @@ def forget_accelerate(ranks):
 
 
 def make(stage, **options):
-    """`stage="stock"` gives accelerate's own."""
+    """`stage="stock"` gives accelerate's own. An option that is `None` is left out."""
     reset()
     options = {"cpu": True, "gradient_accumulation_steps": MICRO_BATCHES} | options
+    options = {name: value for name, value in options.items() if value is not None or name == "deepspeed_config"}
     if stage == "stock":
         return accelerate.Accelerator(**options)
     return gan_zero.Accelerator(stage=stage, **{"deepspeed_config": SMALL} | options)

@@ -76,6 +76,18 @@ def test_only_what_a_config_states_counts(config, fields):
     assert json.dumps(config) == before
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [{"offload_parameters": ("teacher",)}, {"offload_parameters": False}, {"offload_optimizer": False}],
+    ids=str,
+)
+def test_an_argument_decides_what_is_offloaded(arguments):
+    config = zero(stage=3, offload_param={"device": "cpu"}, offload_optimizer={"device": "cpu"})
+    stated = {"stage": 3, "offload_parameters": True, "offload_optimizer": True}
+    assert Settings.parse(config, **arguments) == Settings(**stated | arguments)
+    assert Settings.parse(config, **dict.fromkeys(arguments)) == Settings(**stated)
+
+
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed", "16-true", "bf16-true"])
 def test_the_argument_decides_a_precision_that_is_auto_or_not_enabled(precision):
     scaled = precision.startswith("16")

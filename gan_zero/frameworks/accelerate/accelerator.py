@@ -46,25 +46,21 @@ class Accelerator(Checkpointing):
         options = {name: kwargs.pop(name, default) for name, default in DEFAULTS.items()}
         arguments = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
         self._options = options = launch_config.add_to_options(arguments, options)
-        steps = (options["deepspeed_config"] or {}).pop("gradient_accumulation_steps", 1)
+        steps = (options["deepspeed_config"] or {}).pop("gradient_accumulation_steps", "auto")
         precision = check_options(options).precision
         asked = str(arguments.get("mixed_precision") or os.environ.get("ACCELERATE_MIXED_PRECISION", "no"))
         _refuse_incompatible(asked, arguments.get("kwargs_handlers") or ())
         if half := _MIXED_PRECISION.get(precision):
-            if asked not in ("no", half):
+            # `accelerate launch` sets its variable to "no" by default, so only an argument can ask for that.
+            if asked != half and (asked != "no" or arguments.get("mixed_precision")):
                 raise ValueError(
                     f'The DeepSpeed config enables {half}, but `mixed_precision` is "{asked}". Remove one.'
                 )
             arguments["mixed_precision"] = half
         with launch.ignoring_earlier_attempts():
             super().__init__(**arguments)
-        if steps not in ("auto", 1, self.gradient_accumulation_steps):
-            if self.gradient_accumulation_steps != 1:
-                raise ValueError(
-                    f"`gradient_accumulation_steps` is {self.gradient_accumulation_steps}, but {steps} in the "
-                    'DeepSpeed config. Set it to "auto" there.'
-                )
-            self.gradient_accumulation_steps = steps
+        if steps not in ("auto", None):
+            self.gradient_accumulation_steps = launch_config.accumulation_steps(arguments, int(steps))
         self._scale = read_loss_scale(self)
         if not half and self._scale is not None:
             options["precision"] = "16-mixed"

@@ -58,6 +58,19 @@ def add_to_options(arguments: dict[str, Any], options: dict[str, Any]) -> dict[s
     return options
 
 
+def accumulation_steps(arguments: dict[str, Any], stated: int) -> int:
+    """Return how many steps to accumulate, given accelerate's `arguments` and the number in the DeepSpeed config."""
+    plugin = arguments.get("gradient_accumulation_plugin")
+    launched = os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", stated)
+    given = int(arguments.get("gradient_accumulation_steps", launched) if plugin is None else plugin.num_steps)
+    if stated not in (1, given):
+        raise ValueError(
+            f'`gradient_accumulation_steps` is {given}, but {stated} in the DeepSpeed config. Set it to "auto" there, '
+            "or leave the argument out."
+        )
+    return given
+
+
 def _take_flag(variable: str) -> bool:
     """Return whether the launcher set this variable, and hide it from accelerate."""
     if parse_flag_from_env(variable):
@@ -90,5 +103,6 @@ def _with_fsdp(options: dict[str, Any]) -> dict[str, Any]:
                 f"{options[name]!r}. Leave that argument out, or set `distributed_type: MULTI_GPU`."
             )
     if parse_flag_from_env("FSDP_OFFLOAD_PARAMS"):
-        asked = asked | {"offload_optimizer": True} | ({"offload_parameters": True} if asked["stage"] == 3 else {})
+        offloads = {"offload_optimizer": asked["stage"] > 0, "offload_parameters": asked["stage"] == 3}
+        asked = asked | {name: value for name, value in offloads.items() if options[name] is None}
     return options | asked

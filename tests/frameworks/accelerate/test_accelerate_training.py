@@ -222,7 +222,7 @@ def test_the_launch_config_gives_the_options(ranks, tmp_path):
         os.environ.update(variables)
         try:
             for _ in range(2):  # GAN scripts often make one for each network.
-                accelerator = make(stage, **{"deepspeed_config": None, "gradient_accumulation_steps": 1} | options)
+                accelerator = make(stage, **{"deepspeed_config": None, "gradient_accumulation_steps": None} | options)
             assert accelerator.distributed_type == "MULTI_CPU" and accelerator.state.deepspeed_plugin is None
             accelerator.prepare(nn.Linear(2, 2))
             return accelerator, state_of(accelerator.zero).settings
@@ -244,6 +244,10 @@ def test_the_launch_config_gives_the_options(ranks, tmp_path):
         assert launched(fsdp | {"FSDP_SHARDING_STRATEGY": "HYBRID_SHARD"})[1].shard_size == "node"
         settings = launched(fsdp | {"FSDP_VERSION": "2", "FSDP_OFFLOAD_PARAMS": "true"})[1]
         assert (settings.stage, settings.offload_parameters) == (3, True)
+        settings = launched(fsdp | {"FSDP_OFFLOAD_PARAMS": "true"}, offload_parameters=["model_0"])[1]
+        assert (settings.offload_parameters, settings.offload_optimizer) == (("model_0",), True)
+        once = deepspeed | {"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "1"}
+        assert launched(once, gradient_accumulation_steps=3)[0].gradient_accumulation_steps == 3
         for variables, options, message in [
             ({"ACCELERATE_USE_MEGATRON_LM": "true"}, {}, "can't be combined with `megatron_lm_plugin`"),
             ({"ACCELERATE_MIXED_PRECISION": "fp8"}, {}, "does not train in fp8"),
@@ -251,6 +255,8 @@ def test_the_launch_config_gives_the_options(ranks, tmp_path):
             (fsdp | {"FSDP_ACTIVATION_CHECKPOINTING": "true"}, {}, "Turn it off in the launch config"),
             (deepspeed | {"ACCELERATE_DEEPSPEED_ZERO_STAGE": "3"}, {"stage": 1}, "asks for stage 3"),
             ({}, {"deepspeed_config": config, "mixed_precision": "fp16"}, "enables bf16"),
+            ({}, {"deepspeed_config": config, "mixed_precision": "no"}, "enables bf16"),
+            ({}, {"deepspeed_config": config, "gradient_accumulation_steps": 1}, "but 4 in the DeepSpeed config"),
             ({}, {"deepspeed_config": config, "gradient_accumulation_steps": 2}, "but 4 in the DeepSpeed config"),
         ]:
             with pytest.raises(ValueError, match=message):

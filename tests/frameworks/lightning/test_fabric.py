@@ -155,6 +155,9 @@ def test_precision_plugins_mean_what_they_do_under_ddp(ranks):
         assert optimizer.skipped_steps == 1
         with pytest.raises(ValueError, match="asks for precision 'bf16-true'"):
             make(2, precision="bf16-mixed", deepspeed_config={"bf16": {"enabled": True}})
+        plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=8.0))
+        with pytest.raises(ValueError, match="the `GradScaler` has options of its own"):
+            make(2, plugins=plugin, deepspeed_config={"fp16": {"enabled": "auto"}}).setup(nn.Linear(2, 2))
 
     ranks(2).run(compare)
 

@@ -18,6 +18,7 @@ from gan_zero.frameworks.lightning.precision import TrainerPrecision, plugin_for
 from gan_zero.frameworks.lightning.strategy.checkpoints import Checkpointing
 from gan_zero.frameworks.lightning.strategy.launcher import environment_under_deepspeed
 from gan_zero.frameworks.lightning.strategy.reporting import Reporting
+from gan_zero.frameworks.scaler import read_loss_scale, refuse_two_loss_scales
 from gan_zero.training.players import name_optimizers
 from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.options import Options, refuse_unknown, takes_options
@@ -89,6 +90,7 @@ class Strategy(Reporting, Checkpointing):
             if type(plugin) is plugins.Precision and private.is_built_without_precision(self):
                 plugin = plugin_for(self.settings.precision, plugins, self.accelerator)
             Settings.parse(**self._options, precision=plugin.precision)
+        refuse_two_loss_scales(self.settings, read_loss_scale(plugin))
         plugin = None if plugin is None else TrainerPrecision.of(plugin)
         super(Strategy, type(self)).precision_plugin.fset(self, plugin)  # type: ignore[attr-defined]
 
