@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from gan_zero.checkpoint import is_checkpoint
 from gan_zero.checkpoint.paths import PathLike
-from gan_zero.core import loop_of
+from gan_zero.core import loop_of, state_of
 from gan_zero.frameworks.builder import GANZeroBuilder
 from gan_zero.zero.optimizer import player_of
 from gan_zero.zero.state_dict.load import OpenCheckpoint
@@ -27,10 +27,13 @@ def contents_of(
     """Return what to save for these entries. An optimizer that is not sharded goes into `extra`. Collective."""
     players = {name: player for name, each in optimizers.items() if (player := player_of(each))}
     plain = {name: each.state_dict() for name, each in optimizers.items() if name not in players}
+    may_overlap = any(player in state_of(builder.current()).replaced for player in players.values())
     return Contents(
         state_dict=join(state_dicts),
         players=players,
-        optimizers={name: OptimizerEntries(player) for name, player in players.items()},
+        optimizers={
+            name: OptimizerEntries(player, f"@{name}" if may_overlap else "") for name, player in players.items()
+        },
         sections={"extra": extra | plain} | loop_of(builder.current()).sections(),
         rank_state=rank_state,
     )

@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import functools
 import inspect
 import os
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Unpack, overload
 
@@ -90,6 +92,8 @@ class Accelerator(Checkpointing):
             # Evaluation mode leaves out DDP. The engine moves the weights, one by one at stage 3.
             model = super().prepare_model(model, device_placement=False, evaluation_mode=True)
             self._builder.add(networks=[model])
+        if not hasattr(model, "no_sync") or isinstance(model.no_sync, _NoSync):
+            vars(model)["no_sync"] = _NoSync(self, model)
         return model
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
@@ -182,6 +186,20 @@ def _refuse_incompatible(mixed_precision: str, handlers: Sequence[Any]) -> None:
             "gan_zero averages the gradients itself, so DDP's `comm_hook` would never run. Remove it. To send "
             'bf16, pass `deepspeed_config={"communication_data_type": "bf16"}`.'
         )
+
+
+class _NoSync:
+    """`model.no_sync`, which DDP's wrapper would have. In a copy or a pickle of the model, it does nothing."""
+
+    def __init__(self, accelerator: Accelerator, model: nn.Module) -> None:
+        self._accelerator, self._model = weakref.ref(accelerator), weakref.ref(model)
+
+    def __call__(self) -> contextlib.AbstractContextManager[None]:
+        accelerator = self._accelerator()
+        return contextlib.nullcontext() if accelerator is None else accelerator.no_sync(self._model())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (contextlib.nullcontext,)
 
 
 class _PreparedOptimizer(AcceleratedOptimizer):

@@ -315,6 +315,10 @@ class Coordinator:
     def replace(self, shard: Shard, values: Tensor) -> None:
         """Serve `param.data = values`. Collective, unless the weight is whole already."""
         if (values.shape, values.dtype, values.device) != (shard.stub.shape, shard.stub.dtype, shard.stub.device):
+            is_idle = set(shard.states) <= {State.SHARDED, State.REFERENCED, State.PERSISTENT}
+            if shard.may_be_cast and is_idle and values.device == shard.stub.device:
+                self._cast(shard, values)
+                return
             is_fixed = shard.is_laid_out or shard.is_unsharded or values.device != shard.stub.device
             if is_fixed and not self._is_building:
                 raise RuntimeError(
@@ -341,6 +345,15 @@ class Coordinator:
             # Hand-written spectral norm replaces its vectors between two forwards of one graph. Torch's backward then
             # sees the new ones in both, which takes the parameter itself in the graph.
             self.make_persistent([shard])
+
+    def _cast(self, shard: Shard, values: Tensor) -> None:
+        """Shard a parameter anew, in another dtype or shape. One that was kept whole stays so. Collective."""
+        was_whole = shard.is_pinned
+        self.end_persistence([shard])
+        self.take_over(shard, values)
+        self.shards[-1].may_be_cast = True
+        self.make_persistent(self.shards[-1:] if was_whole else [])
+        self.reset_prefetcher()
 
     def _call_hooks(self, shard: Shard, method: str) -> Tensor | None:
         results = (hooks.before_read(shard, method) for hooks in self._hooks)

@@ -61,6 +61,7 @@ class Shard:
     updated_view: Tensor | None = None  # The view of the partition that its player updates.
     offloaded: bool = False  # Its partition is in host memory.
     is_laid_out: bool = False  # A `GANZero` has taken it, so it can no longer be converted or moved.
+    may_be_cast: bool = False  # Its dtype may change all the same, since it will be laid out anew before training.
     is_compiled: bool = False  # Compiled code has used it.
     updates: int = 0  # How often its partition was written.
     uses: int = 0  # How often it was needed while it was not pinned.

@@ -24,8 +24,9 @@ from gan_zero.zero.tensor import gather_all, storage_of
 class OptimizerEntries:
     """One call of the optimizer's `state_dict`. Collective; it gathers only what can't be saved in parts."""
 
-    def __init__(self, player: Player) -> None:
-        self._player, optimizer = player, player.optimizer
+    def __init__(self, player: Player, suffix: str = "") -> None:
+        """`suffix` goes into the keys of the tensors, for an optimizer that shares parameters with another."""
+        self._player, self._suffix, optimizer = player, suffix, player.optimizer
         # Entries that every rank holds whole. The ranks write equal parts of them too.
         self._replicated = {
             id(value): slot
@@ -38,7 +39,7 @@ class OptimizerEntries:
             self.state_dict = vars(optimizer).get("state_dict", make)()
         self.pieces: list[Piece] = []
         self._keys: dict[str, None] = {}
-        split = self._as_it_is if optimizer_state.has_own_code(player, "state_dict") else self._by_name
+        split = self._as_it_is if suffix or optimizer_state.has_own_code(player, "state_dict") else self._by_name
         self.fields: dict[str, Any] = _gathered(split())
 
     def whole(self) -> Any:
@@ -67,6 +68,7 @@ class OptimizerEntries:
                 return type(value)(with_keys(each, label) for each in value)
             if (slot := self._slot_of(value)) is None:
                 return value
+            label += self._suffix
             while optimizer_key(slot.name, label) in self._keys:
                 label += "+"
             return self._add(value, label, slot.name)
