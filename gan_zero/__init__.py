@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from gan_zero.memory.report import memory_report as memory_report
     from gan_zero.schedule import Schedule as Schedule
     from gan_zero.schedule import ScheduleError as ScheduleError
+    from gan_zero.timing.report import time_report as time_report
     from gan_zero.zero.full_weights import full_state_dict as full_state_dict
     from gan_zero.zero.full_weights import gathered as gathered
     from gan_zero.zero.state_dict.adapters import export_adapter as export_adapter

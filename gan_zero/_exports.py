@@ -20,6 +20,7 @@ _MODULES = {
     "load_metadata": "gan_zero.checkpoint",
     "load_weights": "gan_zero.checkpoint",
     "memory_report": "gan_zero.memory.report",
+    "time_report": "gan_zero.timing.report",
 }
 # A name whose optional package is missing is not listed, so that `import *` works without that package.
 _UNAVAILABLE = {

@@ -16,11 +16,13 @@ from gan_zero.comm import hybrid, launch
 from gan_zero.memory.out_of_memory import explaining_start
 from gan_zero.memory.peaks import Peaks
 from gan_zero.schedule import Schedule
+from gan_zero.timing.timeline import Timeline
 from gan_zero.training.ema import MovingAverage
 from gan_zero.training.own_loop import OwnLoop
 from gan_zero.uncompiled import uncompiled, uncompiled_context
 from gan_zero.zero import assembly, registry
 from gan_zero.zero.freezing import input_gradients
+from gan_zero.zero.observer import Observers
 from gan_zero.zero.optimizer import PlayerOptimizer
 from gan_zero.zero.options import Options, refuse_unknown, takes_options
 from gan_zero.zero.settings import Settings
@@ -67,7 +69,8 @@ class GANZero:
         with explaining_start(settings, device, model):
             self._state = state = assembly.assemble(model, optimizers, settings, device, process_group)
         self._loop = OwnLoop(state)
-        state.observe(Peaks(state))
+        peaks = Peaks(state)
+        state.observe(Observers(Timeline(state.device, peaks), peaks))
         state.use_loss_scale(settings.new_loss_scale())
         frozen.note_start(state)
         registry.register(state)
@@ -117,6 +120,15 @@ class GANZero:
     def iteration(self) -> int:
         """How many iterations `run` has completed. It is saved with the checkpoint."""
         return self._loop.iteration
+
+    @property
+    @uncompiled
+    def metrics(self) -> dict[str, Tensor]:
+        """Each player's `grad_norm/PLAYER`, `skipped/PLAYER` and under fp16 `loss_scale/PLAYER`, as of its last update.
+
+        They are the same on all ranks. Getting them is not collective, and does not wait for the device.
+        """
+        return {name: value for player in self._state.players.values() for name, value in player.metrics().items()}
 
     @uncompiled
     def run(
@@ -227,6 +239,7 @@ class GANZero:
             if loader is not None:
                 checkpoint.load_loader(loader, state.device)
             checkpoint.load_random_state(state.device)
+        state.observer.note_pause()
         return extra
 
     @uncompiled

@@ -14,6 +14,11 @@ def readable_size(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def readable_time(seconds: float) -> str:
+    """Return a duration as text, such as "12.5 ms"."""
+    return f"{seconds:.2f} s" if seconds >= 0.99995 else f"{1000 * seconds:.1f} ms"
+
+
 def printable(text: str, limit: int | None = None) -> str:
     """One line, in which what a terminal would obey or hide is written as an escape. It is cut after `limit`."""
     if limit is not None and len(text) > limit:

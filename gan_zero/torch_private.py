@@ -67,6 +67,15 @@ def is_inspecting() -> bool:
     return _compile_context() is not None or _is_key_excluded(_ABOVE_PYTHON_DISPATCH)
 
 
+_profiler = find("autograd.profiler")
+find("_is_profiler_enabled", root=_profiler)
+
+
+def is_profiling() -> bool:
+    """Whether one of torch's profilers is recording, on any thread."""
+    return _profiler._is_profiler_enabled
+
+
 # Tensors and their subclasses.
 version_of: Callable[[Tensor], int] = _getter("_version", Tensor)
 sparse_indices, sparse_values = find("Tensor._indices"), find("Tensor._values")

@@ -66,11 +66,11 @@ class Traffic(TorchDispatchMode):
             with mock.patch.object(self, "_is_counted", True):
                 return reach(*args, **kwargs)
 
-        def counted_once(group: Any, flat: Tensor) -> Any:
+        def counted_once(group: Any, flat: Tensor, *function: Any) -> Any:
             """Between two CPU ranks, it is made of a broadcast from each."""
             self.collectives[Collective(tuple(dist.get_process_group_ranks(group.process_group)), flat.nbytes, 1)] += 1
             with mock.patch.object(self, "_is_counted", True):
-                return gather(group, flat)
+                return gather(group, flat, *function)
 
         self._patches.enter_context(mock.patch.object(Agreement, "reach", counted))
         self._patches.enter_context(mock.patch.object(ours, "start_all_gather", counted_once))

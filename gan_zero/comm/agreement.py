@@ -24,6 +24,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from gan_zero import activity
 from gan_zero.comm import backends
 from gan_zero.comm.calls import IN_A_PASS, STUCK, Call, advise, disagreement, has_stray_collective
 from gan_zero.comm.errors import CollectiveError, did_not_reach, is_timeout, name_ranks
@@ -57,7 +58,7 @@ class Agreement:
         deadline = None if call.timeout is None else time.monotonic() + call.timeout
         if self.name == MAIN:
             self._watcher.before_collective()
-        with self._lock:
+        with activity.waiting("agree") if self.name == MAIN else contextlib.nullcontext(), self._lock:
             self._series.what, self._first_round = call.what, self._rounds[self.name] + 1
             try:
                 self.trace.resync()

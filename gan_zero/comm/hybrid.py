@@ -72,8 +72,7 @@ def resolve_shard_size(group: Group, shard_size: int | Literal["node"] | None) -
     """Return the number of ranks that share one copy. Collective unless it is `None`, and raises on all ranks."""
     if shard_size is None:
         return group.size
-    node = socket.gethostname(), *map(os.environ.get, _NODE_VARIABLES)
-    asked, nodes = zip(*group.meet("choosing the shard groups", (shard_size, node)), strict=True)
+    asked, nodes = zip(*group.meet("choosing the shard groups", (shard_size, this_node())), strict=True)
     if other := first_differing(asked):
         raise ValueError(
             f"Rank 0 has `shard_size={asked[0]!r}`, but rank {other} has {asked[other]!r}. Give every rank the same."
@@ -86,6 +85,11 @@ def resolve_shard_size(group: Group, shard_size: int | Literal["node"] | None) -
             f'`shard_size={shard_size}` does not divide the number of ranks, {group.size}. Use {sizes}, "node" or None.'
         )
     return shard_size
+
+
+def this_node() -> tuple[str | None, ...]:
+    """Return a value that the ranks of this node share, and no others."""
+    return socket.gethostname(), *map(os.environ.get, _NODE_VARIABLES)
 
 
 def _ranks_per_node(nodes: Sequence[Any]) -> int:

@@ -2,9 +2,9 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
 
 from gan_zero.memory.accounting import KINDS, Account
+from gan_zero.reports.common import require_one_of
 from gan_zero.zero.settings import Settings
 
 
@@ -47,9 +47,9 @@ class Measurements:
             kind: "weights", "gradients", "optimizer" (with any master weights), "ema" or "buffers".
             place: "device", or "host" for what is offloaded.
         """
-        _require("player", player, [None, *self.players])
-        _require("kind", kind, [None, *KINDS])
-        _require("place", place, ["device", "host"])
+        require_one_of("player", player, [None, *self.players])
+        require_one_of("kind", kind, [None, *KINDS])
+        require_one_of("place", place, ["device", "host"])
         totals = []
         for rank in self._ranks:
             by_kind: collections.Counter[str] = collections.Counter()
@@ -60,8 +60,3 @@ class Measurements:
                 by_kind["gradients"] = rank.gradients_at_once.get(place, 0)
             totals.append(by_kind.total() if kind is None else by_kind[kind])
         return totals
-
-
-def _require(name: str, value: str | None, allowed: Sequence[str | None]) -> None:
-    if value not in allowed:
-        raise ValueError(f"There is no {name} {value!r}. Use one of: {', '.join(filter(None, allowed))}.")

@@ -46,6 +46,11 @@ class Peaks(Observer):
         self._trained = False
         self.measure_again()
 
+    @property
+    def is_measuring(self) -> bool:
+        """Whether this run is being measured, which slows it down."""
+        return self._peak_before is not None
+
     def measure_again(self) -> None:
         """Have the next runs of each phase measured."""
         self._runs: collections.Counter[str] = collections.Counter()
@@ -187,5 +192,4 @@ class Peaks(Observer):
 
 
 def peaks_of(state: ShardedState) -> Peaks:
-    assert isinstance(state.observer, Peaks)
-    return state.observer
+    return state.observer.find(Peaks)

@@ -2,8 +2,6 @@
 
 import os
 import types
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -11,8 +9,15 @@ from torch import nn
 from gan_zero.memory.accounting import NO_PLAYER, count_state
 from gan_zero.memory.measurements import Measurements, RankMeasurements
 from gan_zero.memory.peaks import peaks_of
-from gan_zero.memory.table import SHOWN_SETTINGS, format_report
-from gan_zero.zero import registry
+from gan_zero.memory.table import format_report
+from gan_zero.reports.common import (
+    SHOWN_SETTINGS,
+    Exchange,
+    find_run,
+    needing_matplotlib,
+    save_figure,
+    shard_size_of,
+)
 from gan_zero.zero.state import ShardedState
 
 
@@ -23,12 +28,9 @@ class MemoryReport(Measurements):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Draw which rank holds what, as .png, .svg or .pdf. Call it on one rank."""
-        try:
+        with needing_matplotlib():
             from gan_zero.memory.picture import draw
-        except ModuleNotFoundError as error:
-            raise ModuleNotFoundError("Drawing the report needs matplotlib. Run `pip install matplotlib`.") from error
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        draw(self).savefig(path, dpi=110)
+        save_figure(draw(self), path)
 
     def __repr__(self) -> str:
         return format_report(self)
@@ -52,21 +54,14 @@ def memory_report(module: nn.Module) -> MemoryReport:
     Args:
         module: A module that `GANZeroStrategy` or `GANZero` trains, or any part of it.
     """
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"`memory_report` takes the module that is being trained, not a {type(module).__name__}.")
-    what = "gan_zero.memory_report(module)"
-    if (state := registry.find(module)) is None:
-        raise ValueError(
-            "Nothing shards this module. Call `memory_report` during `fit` under `GANZeroStrategy`, or after building "
-            "a `GANZero` on the module. For figures ahead of a run, use `gan-zero plan`."
-        )
-    report = collect_report(state, lambda mine: registry.group_of(module).meet(what, mine))
+    state, exchange = find_run(module, "memory_report", " For figures ahead of a run, use `gan-zero plan`.")
+    report = collect_report(state, exchange)
     peaks_of(state).measure_again()
     return report
 
 
-def collect_report(state: ShardedState, exchange: Callable[[Any], list[Any]]) -> MemoryReport:
-    """Build the report. `exchange` takes this rank's value, and returns every rank's."""
+def collect_report(state: ShardedState, exchange: Exchange) -> MemoryReport:
+    """Build the report. Collective."""
     counts, peaks = count_state(state), peaks_of(state)
     at_once = {
         place: max(
@@ -82,5 +77,6 @@ def collect_report(state: ShardedState, exchange: Callable[[Any], list[Any]]) ->
     ranks = tuple(RankMeasurements(each[0], each[1], peak) for each, peak in zip(held, highest, strict=True))
     unowned = [NO_PLAYER] if any(account.player == NO_PLAYER for rank in ranks for account in rank.counts) else []
     waiting = tuple(name for name in state.players if name not in peaks.stepped)
-    on_gpu, shard_size = state.device.type == "cuda", state.group.shards.size if state.group.replicas.size > 1 else None
+    on_gpu, shard_size = state.device.type == "cuda", shard_size_of(state)
+    state.observer.note_pause()
     return MemoryReport((*state.players, *unowned), ranks, state.settings, on_gpu, waiting, shard_size)

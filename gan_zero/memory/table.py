@@ -2,21 +2,13 @@
 
 from gan_zero.memory.accounting import KINDS
 from gan_zero.memory.measurements import Measurements
+from gan_zero.reports.common import MOST_RANKS_LISTED, describe_setup
 from gan_zero.text import align, printable, readable_size
-
-SHOWN_SETTINGS = ("stage", "precision", "offload_optimizer", "offload_parameters", "keep_whole")  # By `title_of`.
-_MOST_COLUMNS = 8
 
 
 def title_of(report: Measurements) -> str:
     """Return the heading, with the number of ranks and the settings."""
-    settings = report._settings
-    options = [f"shard_size={report._shard_size}"] if report._shard_size and settings.stage else []
-    for name in ("offload_optimizer", "offload_parameters", *["keep_whole"] * (settings.stage == 3)):
-        if value := getattr(settings, name):
-            options.append(name if value is True else printable(f"{name}={list(value)}"))
-    ranks = f"{report.world_size} rank{'s' * (report.world_size > 1)}"
-    return f"Memory on {ranks}: {', '.join([f'stage {settings.stage}', settings.precision, *options])}"
+    return f"Memory on {describe_setup(report.world_size, report._settings, report._shard_size)}"
 
 
 def places_of(report: Measurements) -> dict[str, str]:
@@ -29,7 +21,7 @@ def places_of(report: Measurements) -> dict[str, str]:
 
 def format_report(report: Measurements) -> str:
     """Return the report as a table with its notes."""
-    listed = report.world_size <= _MOST_COLUMNS
+    listed = report.world_size <= MOST_RANKS_LISTED
     columns = [f"rank {rank}" for rank in range(report.world_size)] if listed else ["least", "most", "on rank"]
     columns += ["all ranks"] * (report.world_size > 1)
 

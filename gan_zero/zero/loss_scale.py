@@ -13,6 +13,11 @@ class LossScale:
     growth_interval: int = 2000
     good_steps: int = 0
 
+    @property
+    def explains_overflows(self) -> bool:
+        """Whether an overflow may only mean that the scale is too large, and will fall."""
+        return self.scale > 1
+
     def update(self, overflowed: bool) -> None:
         self.good_steps = 0 if overflowed else self.good_steps + 1
         if overflowed:
@@ -36,6 +41,10 @@ class LossScale:
 @dataclasses.dataclass
 class StaticLossScale(LossScale):
     """A config's `fp16.loss_scale`, which neither an overflow nor a checkpoint changes."""
+
+    @property
+    def explains_overflows(self) -> bool:
+        return False
 
     def update(self, overflowed: bool) -> None:
         pass

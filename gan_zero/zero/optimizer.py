@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gan_zero import torch_private
+from gan_zero import activity, torch_private
 from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.optim.on_sharded import OnShardedTensors
 from gan_zero.zero.optim.runner import OptimizerRunner
@@ -46,12 +46,14 @@ class PlayerOptimizer(Optimizer):
         self, max_norm: float, norm_type: float = 2.0, *, parameters: Iterable[Tensor] | Tensor | None = None
     ) -> Tensor:
         """Clip the player's gradients, or those of `parameters`, and return their norm before that. Collective."""
-        return self._player.clip_norm(float(max_norm), float(norm_type), parameters)
+        with activity.Span("clip", activity.STEP):
+            return self._player.clip_norm(float(max_norm), float(norm_type), parameters)
 
     @uncompiled
     def clip_grad_value_(self, clip_value: float, *, parameters: Iterable[Tensor] | Tensor | None = None) -> None:
         """Clamp the player's gradients, or those of `parameters`. Collective."""
-        self._player.clip_value(float(clip_value), parameters)
+        with activity.Span("clip", activity.STEP):
+            self._player.clip_value(float(clip_value), parameters)
 
     @property
     @uncompiled
@@ -88,6 +90,8 @@ class _BaseOverrides(Optimizer):
 
     @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
+        if (player := getattr(self, "_player", None)) is not None:
+            player.gradient_norm.forget_unclipped()
         for group in self.param_groups:
             for param in group["params"]:
                 if set_to_none:

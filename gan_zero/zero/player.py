@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gan_zero import torch_private
+from gan_zero import activity, torch_private
 from gan_zero.comm import collectives
 from gan_zero.patching import patched_items
 from gan_zero.schedule import PlayerRules
@@ -17,6 +18,7 @@ from gan_zero.zero.gradients.all_reduce import Gradients, Pieces
 from gan_zero.zero.gradients.clipping import Clipper
 from gan_zero.zero.layout import Slot, parameters_of, repeats
 from gan_zero.zero.loss_scale import LossScale, StaticLossScale
+from gan_zero.zero.metrics import GradientNorm, player_metrics
 from gan_zero.zero.observer import Observer
 from gan_zero.zero.optim.runner import OptimizerRunner
 from gan_zero.zero.optim.traits import closure_parameter
@@ -36,7 +38,7 @@ class Player:
         self.optimizer: Optimizer = runner.optimizer
         self.optimizer_class, self.traits, self.observer = type(self.optimizer), runner.traits, Observer()
         self.rules: PlayerRules | None = None  # A schedule's. A manual loop treats NaN as torch does.
-        self.skips = Skips(self.name)
+        self.skips, self.gradient_norm = Skips(self.name), GradientNorm()
         self.drift = DriftCheck()
         self.own_scale: LossScale | None = None
         self.scale_in_use: LossScale | None = None
@@ -60,6 +62,12 @@ class Player:
         self._weights, self._gradients, self._attached = weights, gradients, self._parameter_ids()
         self._master_device = self.runner.settings.master_device(self.device)
         self._compares_ranks = self.group.size > 1 and self.runner.settings.stage > 0
+        self.skips.warns = self.group.rank == 0
+
+    def metrics(self) -> dict[str, Tensor]:
+        """Return what is logged of the last update, by name. It does not wait for the device."""
+        scale = self.scale_in_use
+        return player_metrics(self.name, self.gradient_norm, self.skips, None if scale is None else float(scale.scale))
 
     @property
     def has_changed(self) -> bool:
@@ -72,6 +80,8 @@ class Player:
             raise RuntimeError(f'"{self.name}" can\'t step {self.blocked}')
         if self._needs_closure and (closure is None or self.scale_in_use is not None):
             raise ValueError(f"{self.optimizer_class.__name__} needs a closure, and a precision other than fp16.")
+        if closure is not None:
+            closure = functools.partial(_run_as_forward, closure)
         with self.runner.suspended():  # One of the optimizer's own methods may have called this.
             self.shard_changes()
             self.require_same_state()
@@ -91,14 +101,14 @@ class Player:
         pieces = self._collect_to_clip(listed := [parameters] if isinstance(parameters, Tensor) else list(parameters))
         places = {slot.param: place for place, slot in enumerate(pieces)}
         again = [places[param] for param in repeats(listed) if param in places]
-        total = self._gradients.clipper(pieces).clip_norm(max_norm, norm_type, again)
+        total = self._users_clipper(pieces).clip_norm(max_norm, norm_type, again)
         self._gradients.edited(pieces)
         return total
 
     @torch.no_grad()
     def clip_value(self, limit: float, parameters: Iterable[Tensor] | Tensor | None) -> None:
         pieces = self._collect_to_clip(parameters)
-        self._gradients.clipper(pieces).clip_value(limit)
+        self._users_clipper(pieces).clip_value(limit)
         self._gradients.edited(pieces)
 
     def require_same_state(self) -> None:
@@ -129,6 +139,13 @@ class Player:
 
     def _parameter_ids(self) -> list[int]:
         return [id(param) for param in parameters_of(self.optimizer)]
+
+    def _users_clipper(self, pieces: Pieces) -> Clipper:
+        """Return a clipper for a call before the step, after noting the gradients' norms for the log. Collective."""
+        clipper = self._gradients.clipper(pieces)
+        if pieces:
+            self.gradient_norm.note_unclipped(pieces, clipper.each_norm(2), self._gradients.backwards)
+        return clipper
 
     def _step_after_closure(self, closure: Closure | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call any closure first, as torch's optimizers do. If the optimizer asks for it, it gets that loss."""
@@ -194,6 +211,7 @@ class Player:
             self.drift.submit(clipper.measure(rules, terms))
         else:
             clipper.measure(rules)
+        self.gradient_norm.note_update(pieces, clipper.each_norm(2))
         if (skip := self._decide_to_skip(clipper)) is not True:
             max_norm = rules.clip_norm or self.runner.settings.gradient_clipping
             clipper.clip(rules if max_norm == rules.clip_norm else dataclasses.replace(rules, clip_norm=max_norm))
@@ -204,8 +222,9 @@ class Player:
         """Return whether the gradients are not finite, if a loss scale or a schedule wants such updates skipped."""
         rules, scale = self.rules, self.scale_in_use
         if scale is not None:
+            limited, expected = rules is not None or isinstance(scale, StaticLossScale), scale.explains_overflows
             scale.update(skip := bool(clipper.find_nonfinite()))
-            self.skips.record(skip, limited=rules is not None or isinstance(scale, StaticLossScale))
+            self.skips.record(skip, limited=limited, expected=expected)
             return skip
         if rules is None or rules.nonfinite == "zero":
             return False
@@ -248,3 +267,9 @@ class Player:
             flags["found_inf"] = skip_flag
         with patched_items(attributes, **flags):
             yield
+
+
+def _run_as_forward(closure: Closure) -> Any:
+    """Call a step's closure, whose time is not the step's."""
+    with activity.Span(None, activity.FORWARD):
+        return closure()

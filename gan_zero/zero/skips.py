@@ -1,21 +1,27 @@
 """Counting the updates that were skipped for non-finite gradients."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gan_zero.schedule import PlayerRules
 from gan_zero.zero.deferred import DeferredRead
 
 LONGEST_RUN = 50
+_WARNING_FACTOR = 4  # The warning comes again whenever the count has grown by this factor.
 
 
 class Skips:
-    """Counts one player's skipped updates, and raises once too many have come in a row."""
+    """Counts one player's skipped updates, warns of them, and raises once too many have come in a row."""
 
-    def __init__(self, player: str) -> None:
-        self._player = player
+    def __init__(self, player: str, *, warns: bool = True) -> None:
+        self._player, self.warns = player, warns
+        # Since this process started, so that a resumed run warns of its own first.
+        self._updates = self._unexplained = 0
+        self._next_warning = 1
         self._total = self._run = 0
         self._unread: DeferredRead | None = None
 
@@ -23,6 +29,12 @@ class Skips:
     def total(self) -> int:
         self._read()
         return self._total
+
+    def total_as_tensor(self) -> Tensor:
+        """Return `total` without waiting for the last update's flag, and so on its device if it is unread."""
+        if self._unread is None:
+            return torch.tensor(float(self._total), device="cpu")
+        return self._flag + self._total
 
     def should_skip(self, nonfinite: bool, rules: PlayerRules | None) -> bool:
         """Count an update, and return whether to skip it. It is for gradients that no loss scale explains."""
@@ -34,10 +46,18 @@ class Skips:
         self.record(nonfinite)
         return nonfinite
 
-    def record(self, skipped: bool, *, limited: bool = True) -> None:
-        """Count an update. Unless `limited`, any number may be skipped in a row, as while a loss scale falls."""
+    def record(self, skipped: bool, *, limited: bool = True, expected: bool = False) -> None:
+        """Count an update.
+
+        Args:
+            limited: Whether to raise after too many skips in a row.
+            expected: Whether a skip is only a loss scale looking for its size, which needs no warning.
+        """
+        self._updates += 1
         self._total += skipped
         self._run = self._run + 1 if skipped else 0
+        if skipped and not expected:
+            self._warn()
         if limited and self._run >= LONGEST_RUN:
             raise FloatingPointError(
                 f'The gradients of "{self._player}" were not finite in {self._run} updates in a row, so it has stopped '
@@ -48,13 +68,26 @@ class Skips:
     def record_later(self, flag: Tensor) -> None:
         """Count an update by a flag on the device, which is read at the next update, when that costs no wait."""
         self._read()
-        self._unread = DeferredRead(flag)
+        self._flag, self._unread = flag, DeferredRead(flag)
 
     def saved(self) -> dict[str, int]:
         return {"skipped": self.total, "skipped_in_a_row": self._run}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         self._total, self._run, self._unread = saved.get("skipped", 0), saved.get("skipped_in_a_row", 0), None
+
+    def _warn(self) -> None:
+        self._unexplained += 1
+        if not self.warns or self._unexplained < self._next_warning:
+            return
+        self._next_warning *= _WARNING_FACTOR
+        count = "an update" if self._unexplained == 1 else f"{self._unexplained} of the last {self._updates} updates"
+        warnings.warn(
+            f'Skipped {count} of "{self._player}", because the gradients were not finite. The loss may look healthy '
+            "all the same. To find the operation that makes them, run under `torch.autograd.detect_anomaly()`. "
+            f"`skipped/{self._player}` counts these updates.",
+            stacklevel=1,
+        )
 
     def _read(self) -> None:
         if self._unread is not None:

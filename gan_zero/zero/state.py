@@ -182,6 +182,7 @@ class ShardedState:
             for player in self.all_players:
                 player.blocked = "after `close()` or the end of `fit`. Build a new `GANZero`, or call `fit` again."
                 player.runner.is_closed = True
+            self.observer.close()
             self._bare.close()
             self.gradients.close()
             self.weights.release()

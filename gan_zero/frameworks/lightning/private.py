@@ -95,6 +95,9 @@ NAMES: dict[str, dict[str, str | None]] = {
         "resume_end": "",
     },
     "{package}.trainer.connectors.logger_connector:_LoggerConnector": {"_callback_metrics": _ATTRIBUTE},
+    "{package}.trainer.connectors.logger_connector.result:_ResultCollection": {
+        "update_metrics": "key, value, batch_size, ...",
+    },
     "{package}.trainer.connectors.signal_connector:_SignalConnector": {
         "received_sigterm": _ATTRIBUTE,
         "register_signal_handlers": "",
@@ -243,6 +246,18 @@ def validates_by_clock(trainer: Any) -> bool:
 
 def training_results(trainer: Any) -> Any:
     return trainer.fit_loop.epoch_loop._results
+
+
+def log_for_step(trainer: Any, name: str, value: Any) -> None:
+    """Log a scalar tensor for this training step, unless the user logs that name.
+
+    `self.log` takes ten times as long, and would raise if the user's call had other options.
+    """
+    results = training_results(trainer)
+    if (key := f"gan_zero.{name}") in results:
+        results.update_metrics(key, value, 1)
+    elif not any(result.meta.name == name for result in results.values()):
+        results.log("gan_zero", name, value, on_step=True, on_epoch=False, add_dataloader_idx=False, batch_size=1)
 
 
 def latest_metrics(trainer: Any) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from gan_zero import torch_private
+from gan_zero import activity, torch_private
 
 
 class Recorder:
@@ -44,7 +44,8 @@ class Recorder:
             # Other threads go on calling CUDA: the loader's pinning, NCCL's watchdog, a background save.
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
-                yield graph.replay
+                with activity.current.stopwatch.capturing(graph.replay) as replay:
+                    yield replay
             except BaseException:
                 with contextlib.suppress(RuntimeError):
                     graph.capture_end()

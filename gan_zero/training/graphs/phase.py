@@ -9,6 +9,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
+from gan_zero import activity
 from gan_zero.schedule import Phase, ScheduleError
 from gan_zero.schedule.errors import fault
 from gan_zero.torch_private import version_of
@@ -145,7 +146,8 @@ class GraphedPhase:
 
         def backward(loss: Tensor, *, retain_graph: bool) -> None:
             weighted.append(loss.detach().reshape(()))
-            (loss if scale == 1 else loss.float() * scale).backward()
+            with activity.Span("backward", activity.BACKWARD):
+                (loss if scale == 1 else loss.float() * scale).backward()
 
         before = conditions.of_python(self._loop.model)
         self._updates.leave_stream()

@@ -188,11 +188,7 @@ def _start_all_gather(partitions: list[Partition], group: Ranks, device: torch.d
         torch.cat(pieces, out=row)
     else:
         foreach_copy_(row.split(lengths), pieces, non_blocking=True)
-    if rows.is_cpu:
-        works = collectives.start_all_gather(group, rows.view(-1))
-    else:
-        work = allgather_fn(rows.view(-1), row, group=group.process_group, async_op=True)
-        works = [collectives.in_launch_order(work, rows)]
+    works = collectives.start_all_gather(group, rows.view(-1), None if rows.is_cpu else allgather_fn)
 
     def wait() -> Iterable[tuple[Partition, Tensor]]:
         for work in works:

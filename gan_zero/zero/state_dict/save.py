@@ -70,6 +70,7 @@ def save_checkpoint(
         _add_players(state, contents, snapshot)
     snapshot.state.update(sections)
     state.writer.save(path, snapshot, background=state.settings.async_save and not state.closed)
+    state.observer.note_pause()
 
 
 def _add_model(

@@ -1,0 +1,1 @@
+"""What the memory report and the time report share. Only `drawing` imports matplotlib."""
