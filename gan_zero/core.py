@@ -9,6 +9,7 @@ from typing import Any, Literal, Unpack, cast
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from gan_zero import torch_private
 from gan_zero.checkpoint import CheckpointError
@@ -138,16 +139,21 @@ class GANZero:
         batch: Any,
         *,
         shared_forward: Callable[[Any], Any] | None = None,
+        schedulers: Sequence[LRScheduler] = (),
     ) -> dict[str, Tensor]:
         """Run the phases that are due on this iteration, and return this rank's loss of each by name. Collective.
 
+        A loss's terms are returned too, each as "PHASE/TERM".
+
         Args:
             schedule: A YAML file, which is read once; a mapping of the same shape; or a `Schedule`.
-            losses: For each phase's name, a function of the batch. It returns a scalar; or `None` on every rank, to
-                skip the update; or yields several scalars.
-            shared_forward: Runs once before the phases, with every player trainable. Its result is their batch.
+            losses: For each phase's name, a function of the batch. It returns a scalar, or a dict of named ones; or
+                `None` on every rank, to skip the phase; or it yields several such results.
+            shared_forward: Runs once before the phases, with the players of all of them trainable. Its result is their
+                batch.
+            schedulers: Each of these is stepped after each update of its own optimizer.
         """
-        return self._loop.run(schedule, losses, batch, shared_forward)
+        return self._loop.run(schedule, losses, batch, shared_forward, schedulers)
 
     @uncompiled
     def ema(
@@ -171,7 +177,7 @@ class GANZero:
     @uncompiled_context
     def phase(self, player: str) -> Iterator[PlayerOptimizer]:
         """Clear this player's gradients, freeze all other parameters, and enter the precision's autocast."""
-        with self._state.training_only(player, player), self._state.autocast():
+        with self._state.training_only([player], player), self._state.autocast():
             yield self.optimizers[player]
 
     @uncompiled

@@ -24,6 +24,11 @@ def ema_key(label: str, name: str) -> str:
     return f"ema/{_escape(label)}/{name}"
 
 
+def sum_key(label: str, part: str, name: str) -> str:
+    """Return the key of one part, such as `rank-0`, of a parameter's gradient in the partial sum of a phase."""
+    return f"sums/{_escape(label)}/{part}/{name}"
+
+
 def ema_callback_key(label: str) -> str:
     """Return the key of an `EMA` callback's state in Lightning's checkpoints."""
     return f"EMA({label})"

@@ -15,6 +15,7 @@ from gan_zero.checkpoint.errors import CheckpointError
 from gan_zero.checkpoint.keys import buffer_key, ema_callback_key, group_keys, weight_key
 from gan_zero.checkpoint.paths import PathLike
 from gan_zero.checkpoint.reader import Reader, again_if_replaced
+from gan_zero.checkpoint.sums import LIGHTNING_SUMS, whole_sums
 from gan_zero.text import listed
 
 # The section for the `optimizer_states` of a Lightning checkpoint, if a hook has changed them.
@@ -68,6 +69,8 @@ def to_lightning(
         state = checkpoint.setdefault("callbacks", {}).setdefault(ema_callback_key(label), {})
         state["weights"] = {name: tensors[key] for name, key in keys.items()}
     if optimizers and {"players", HOOKED_OPTIMIZERS} & set(reader.sections):
+        if sums := whole_sums(reader):
+            checkpoint[LIGHTNING_SUMS] = sums
         return checkpoint | optimizer_states(reader, tensors.__getitem__)
     del checkpoint["lr_schedulers"]
     return checkpoint

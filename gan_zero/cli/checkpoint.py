@@ -162,6 +162,8 @@ def _contents(reader: "Reader") -> list[tuple[Any, ...]]:
             label = f"weights of {rest.split('.')[0] if '.' in rest else 'the root'}"
         elif kind == "ema":
             label = f"EMA of {unquote(rest.split('/')[0]) or 'the root'}"
+        elif kind == "sums":
+            label = f"accumulated gradients of {unquote(rest.split('/')[0])}"
         elif kind == "optimizer":
             label = f"optimizer state {unquote(rest.split('/')[0])}"
         else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from gan_zero.schedule import Phase, Schedule
 from gan_zero.schedule.errors import did_you_mean
@@ -57,8 +57,12 @@ def run(arguments: argparse.Namespace) -> int:
         _table([("phase", "player", "runs", "options"), *map(_phase_row, schedule.phases)]),
         _table([("player", "rules"), *((player, _describe_player(schedule, player)) for player in players)]),
         *(_chart(schedule, range(first, first + arguments.iterations)) for first in firsts[:_MAX_CHARTS]),
-        "# one update   2-9 that many   + ten or more   . not due",
+        _legend(schedule),
     ]
+    if rows := [row for phase in schedule.phases for row in _term_rows(phase)]:
+        blocks.insert(1, _table([("term", "weight"), *rows]))
+    if schedule.simultaneous:
+        blocks.insert(1, "simultaneous: all phases take their gradients from the same weights, and then all update")
     if len(firsts) > _MAX_CHARTS:
         blocks.append(f"Later changes are not drawn. For the next, pass --from {firsts[_MAX_CHARTS]}.")
     print("\n\n".join(blocks))
@@ -70,7 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _players(schedule: Schedule, option: str | None) -> list[str]:
     if option is None:
-        return list(dict.fromkeys(phase.player for phase in schedule.phases))
+        return list(dict.fromkeys(player for phase in schedule.phases for player in phase.players))
     players = list(dict.fromkeys(option.replace(",", " ").split()))
     if not players:
         raise ValueError("--players names nobody. Pass the names with commas: --players generator,discriminator.")
@@ -80,17 +84,25 @@ def _players(schedule: Schedule, option: str | None) -> list[str]:
 def _notes_on_players(schedule: Schedule) -> Iterator[str]:
     """Yield a note for each player that may be a mistake. Without the module, that can't be known for sure."""
     seen = set(_DEFAULT_PLAYERS)
-    for phase in schedule.phases:
-        if phase.player not in seen:
-            seen.add(phase.player)
+    for phase, player in ((each, name) for each in schedule.phases for name in each.players):
+        if player not in seen:
+            seen.add(player)
             yield (
-                f'{phase.where}: note: "{phase.player}" is not a default player, so the module must list it in '
-                f"`players`. {did_you_mean(phase.player, _DEFAULT_PLAYERS)}Pass --players to check."
+                f'{phase.where}: note: "{player}" is not a default player, so the module must list it in '
+                f"`players`. {did_you_mean(player, _DEFAULT_PLAYERS)}Pass --players to check."
             )
 
 
 def _phase_row(phase: Phase) -> tuple[str, str, str, str]:
-    return phase.name, phase.player, ", ".join(_when(phase)), ", ".join(_options(phase))
+    return phase.name, " + ".join(phase.players), ", ".join(_when(phase)), ", ".join(_options(phase))
+
+
+def _term_rows(phase: Phase) -> Iterator[tuple[str, str]]:
+    for name, weight in (phase.terms or {}).items():
+        if isinstance(weight, Mapping):
+            yield f"{phase.name}/{name}", ", to ".join(f"{each:.10g} at {point}" for point, each in weight.items())
+        else:
+            yield f"{phase.name}/{name}", f"{weight:.10g}"
 
 
 def _when(phase: Phase) -> Iterator[str]:
@@ -104,6 +116,8 @@ def _when(phase: Phase) -> Iterator[str]:
         yield f"from {phase.start}"
     if phase.stop is not None:
         yield f"before {phase.stop}"
+    if phase.probability < 1:
+        yield f"with probability {phase.probability:.10g}"
     if phase.repeat > 1:
         yield f"{phase.repeat} times"
 
@@ -113,6 +127,8 @@ def _options(phase: Phase) -> Iterator[str]:
         yield "lazy"
     if phase.loss_factor != 1:
         yield f"loss x {phase.loss_factor:.10g}"
+    if phase.accumulate > 1:
+        yield f"accumulates {phase.accumulate}"
     if phase.micro_batches > 1:
         yield f"{phase.micro_batches} micro-batches"
     if phase.compile:
@@ -122,7 +138,7 @@ def _options(phase: Phase) -> Iterator[str]:
 
 
 def _describe_player(schedule: Schedule, player: str) -> str:
-    if all(phase.player != player for phase in schedule.phases):
+    if all(player not in phase.players for phase in schedule.phases):
         return "never updated: no phase has this player"
     rules, correction = schedule.rules(player), schedule.lazy_correction(player)
     limits = {"clip_norm": rules.clip_norm, "clip_value": rules.clip_value}
@@ -149,13 +165,35 @@ def _chart_starts(schedule: Schedule, width: int) -> list[int]:
 def _chart(schedule: Schedule, iterations: range) -> str:
     spacing = _TICK if len(str(iterations[-1])) < _TICK else 2 * _TICK
     rows = [("iteration", "".join(f"{tick:<{spacing}}" for tick in iterations[::spacing]))]
-    for phase in schedule.phases:
-        mark = "#" if phase.repeat == 1 else str(phase.repeat) if phase.repeat < 10 else "+"
-        rows.append((phase.name, "".join(mark if phase.is_due(iteration) else "." for iteration in iterations)))
-    idle = [not schedule.due(iteration) for iteration in iterations]
-    if any(idle):
-        rows.append(("(no update)", "".join("^" if is_idle else " " for is_idle in idle)))
+    due = [schedule.due_by_label(iteration) for iteration in iterations]
+    for label, phase in schedule.by_label.items():
+        rows.append((phase.name, "".join(_marks(phase, iterations, [label in each for each in due]))))
+    if not all(due):
+        rows.append(("(no update)", "".join(" " if each else "^" for each in due)))
     return _table(rows)
+
+
+def _marks(phase: Phase, iterations: range, runs: Sequence[bool]) -> Iterator[str]:
+    """Yield the mark of each iteration. `runs` says on which of them the phase runs."""
+    count = phase.count_due(iterations[0]) * phase.repeat % phase.accumulate
+    # Where a sum stands after earlier draws is known only by making them all.
+    is_known = phase.accumulate == 1 or phase.probability == 1 or iterations[0] <= phase.first_iteration
+    for iteration, is_run in zip(iterations, runs, strict=True):
+        if not is_run:
+            yield "-" if phase.is_due(iteration) else "."
+            continue
+        updates, count = divmod(count + phase.repeat, phase.accumulate)
+        yield "?" if not is_known else "o#"[updates] if updates < 2 else str(updates) if updates < 10 else "+"
+
+
+def _legend(schedule: Schedule) -> str:
+    entries = {
+        "# one update   2-9 that many   + ten or more   . not due": True,
+        "o adds to its sum": any(phase.accumulate > 1 for phase in schedule.phases),
+        "- left out by chance": any(phase.probability < 1 for phase in schedule.phases),
+        "? o or #, by earlier draws": any(phase.accumulate > 1 > phase.probability for phase in schedule.phases),
+    }
+    return "   ".join(entry for entry, is_used in entries.items() if is_used)
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor
 from gan_zero import torch_private
 from gan_zero.torch_private import tree_leaves
 from gan_zero.zero.gradients import fp32_sums
-from gan_zero.zero.gradients.storage import pending_storage
+from gan_zero.zero.gradients.storage import PendingGradient
 from gan_zero.zero.sliced import SlicedStorage
 from gan_zero.zero.stage3.parameter import shard_of
 from gan_zero.zero.state import ShardedState
@@ -98,9 +98,10 @@ def _weights(state: ShardedState) -> Iterator[_Holding]:
 
 
 def _gradients(state: ShardedState) -> Iterator[_Holding]:
-    for slot in state.slots.values():
-        gradient = slot.param.grad
-        if (storage := pending_storage(slot)) is not None:
+    current = [(slot, slot.param.grad) for slot in state.slots.values()]
+    aside = [(state.slots[param], each) for total in state.sums.values() for param, each in total.gradients.items()]
+    for slot, gradient in current + aside:
+        if isinstance(storage := storage_of(gradient), PendingGradient):
             for part, offloaded in ((storage.parts.local, False), (storage.parts.reduced, True)):
                 if part is not None:
                     yield _Holding(part, slot.player, "gradients", offloaded and state.settings.offload_optimizer)

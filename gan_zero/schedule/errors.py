@@ -23,11 +23,11 @@ class ScheduleError(ValueError):
 
 
 class BadValue(ScheduleError):
-    """A fault in the value of one key, which the parser moves to that key's line."""
+    """A fault in the value of one key, which the parser moves to that key's line. `keys` lead down to it."""
 
-    def __init__(self, message: str, key: str = "") -> None:
+    def __init__(self, message: str, *keys: object) -> None:
         super().__init__(message)
-        self.key = key
+        self.keys = keys
 
 
 def fault(where: str, problem: str, fix: str = "") -> ScheduleError:

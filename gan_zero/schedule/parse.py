@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 
 from gan_zero.schedule.errors import BadValue, ScheduleError, closest, did_you_mean, fault, show
 from gan_zero.schedule.phase import Phase, PlayerRules
-from gan_zero.schedule.values import COMMA_FIX, OPTIONAL_KEYS
+from gan_zero.schedule.values import COMMA_FIX, OPTIONAL_KEYS, flag
 from gan_zero.schedule.yaml_file import place_of
 
 Entry = TypeVar("Entry", Phase, PlayerRules)
 
 PHASE_KEYS = tuple(field.name for field in fields(Phase) if field.compare)
 RULE_KEYS = tuple(field.name for field in fields(PlayerRules) if field.compare)
-_TOP_KEYS = ("phases", "players")
+_TOP_KEYS = ("phases", "players", "simultaneous")
 
 _WHERE_KEYS_BELONG = {
     _TOP_KEYS: "It belongs at the top level, with no indentation.",
@@ -33,6 +33,12 @@ _OTHER_NAMES = {
     "optimizers": "players",
     "loss": "name",
     "gain": "weight",
+    "weights": "terms",
+    "losses": "terms",
+    "chance": "probability",
+    "accumulate_grad_batches": "accumulate",
+    "gradient_accumulation_steps": "accumulate",
+    "grad_accum": "accumulate",
     "max_norm": "clip_norm",
     "gradient_clip_val": "clip_norm",
 }
@@ -46,15 +52,34 @@ _MISLEADING_KEYS = {
 PHASES_FIX = "Write `phases:`, and under it one line for each phase, such as `- name: generator`."
 
 
-def parse(data: object, where: str) -> tuple[tuple[Phase, ...], dict[str, PlayerRules]]:
-    """Check a schedule's layout, and return its phases and its players' rules. `where` is its place, for errors."""
+def parse(data: object, where: str) -> tuple[tuple[Phase, ...], dict[str, PlayerRules], bool]:
+    """Check a schedule, and return its phases, its players' rules and `simultaneous`. `where` is its place."""
     if data is None:
         raise fault(where, "the schedule is empty.", PHASES_FIX)
     if not isinstance(data, Mapping):
         raise fault(where, f"a schedule must be a mapping with the key `phases`, but is {show(data)}.", PHASES_FIX)
     _check_keys(data, _TOP_KEYS, "the schedule", where)
     phases = _phases(data.get("phases"), place_of(data, "phases", where))
-    return phases, _players(data.get("players"), place_of(data, "players", where))
+    players = _players(data.get("players"), place_of(data, "players", where))
+    return (
+        phases,
+        players,
+        _simultaneous(data.get("simultaneous", False), phases, place_of(data, "simultaneous", where)),
+    )
+
+
+def _simultaneous(value: object, phases: Sequence[Phase], where: str) -> bool:
+    try:
+        is_simultaneous = flag("simultaneous", value)
+    except BadValue as error:
+        raise fault(where, str(error)) from None
+    if is_simultaneous and (phase := next((phase for phase in phases if phase.repeat > 1), None)):
+        raise fault(
+            phase.where,
+            f'phase "{phase.name}" can\'t `repeat`: with `simultaneous`, no weight changes until all phases have run.',
+            "Remove `repeat`. To update one player more often, give the other's phase `every`.",
+        )
+    return is_simultaneous
 
 
 def _phases(items: object, where: str) -> tuple[Phase, ...]:
@@ -115,7 +140,10 @@ def _build(kind: type[Entry], item: Mapping[str, Any], where: str) -> Entry:
     try:
         return kind(**item, where=where)
     except BadValue as error:
-        raise fault(place_of(item, error.key, where), str(error)) from None
+        inner: Any = item
+        for step in error.keys:
+            where, inner = place_of(inner, step, where), inner.get(step) if isinstance(inner, Mapping) else None
+        raise fault(where, str(error)) from None
 
 
 def _check_keys(item: Mapping[Any, object], known: tuple[str, ...], owner: str, where: str) -> None:

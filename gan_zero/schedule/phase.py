@@ -6,13 +6,14 @@ from typing import Literal, get_args
 
 from gan_zero.schedule import values
 from gan_zero.schedule.errors import BadValue, did_you_mean, show
+from gan_zero.schedule.terms import Terms, read_terms, weight_at
 
 Nonfinite = Literal["skip", "zero", "error"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Phase:
-    """One loss and one update of one player, and the iterations on which it is due.
+    """One loss and the update that it leads to, and the iterations on which it is due.
 
     >>> r1 = Phase(name="r1", player="discriminator", every=16, lazy=True)
     >>> r1.is_due(32), r1.is_due(33), r1.loss_factor
@@ -23,17 +24,23 @@ class Phase:
 
     name: str
     """The phase calls the method `NAME_loss`."""
-    player: str = ""
-    """The player that is updated. Defaults to the name."""
+    player: str | tuple[str, ...] = ""
+    """The player that is updated, or several. Defaults to the name."""
     every: int = 1
     offset: tuple[int, ...] = (0,)
     """Due when `iteration % every` is one of these."""
     start: int = 0
     stop: int | None = None
     """Due only while `start <= iteration < stop`."""
+    probability: float = 1.0
+    """The chance that the phase runs when it is due."""
     repeat: int = 1
-    """Updates in a row on the same batch."""
+    """Runs in a row on the same batch."""
+    accumulate: int = 1
+    """Runs whose gradients are averaged for one update."""
     weight: float = 1.0
+    terms: Terms | None = field(default=None, hash=False)
+    """The weights of the loss's named terms: numbers, or mappings from iterations to numbers."""
     lazy: bool = False
     micro_batches: int = 1
     compile: bool = False
@@ -46,19 +53,27 @@ class Phase:
         _assign(
             self,
             name=name,
-            player=name if self.player in ("", None) else values.text("player", self.player),
+            player=name if self.player in ("", None) else _player(self.player),
             every=values.whole_number("every", self.every, minimum=1),
             offset=_offsets(self.offset),
             start=values.whole_number("start", self.start, minimum=0),
             stop=None if values.is_unset(self.stop) else values.whole_number("stop", self.stop, minimum=0),
             repeat=values.whole_number("repeat", self.repeat, minimum=1),
+            probability=_probability(self.probability),
+            accumulate=values.whole_number("accumulate", self.accumulate, minimum=1),
             weight=_weight(self.weight),
+            terms=read_terms(self.terms),
             lazy=values.flag("lazy", self.lazy),
             micro_batches=values.whole_number("micro_batches", self.micro_batches, minimum=1),
             compile=values.flag("compile", self.compile),
             cuda_graph=values.flag("cuda_graph", self.cuda_graph),
         )
         self._check_that_it_runs()
+
+    @property
+    def players(self) -> tuple[str, ...]:
+        """All the players that the phase updates."""
+        return (self.player,) if isinstance(self.player, str) else self.player
 
     @property
     def loss_factor(self) -> float:
@@ -71,9 +86,19 @@ class Phase:
         return self.start + min((offset - self.start) % self.every for offset in self.offset)
 
     def is_due(self, iteration: int) -> bool:
-        """Return whether the phase runs on this iteration."""
+        """Return whether the phase is due on this iteration. `Schedule.due` also makes the draw for `probability`."""
         in_range = self.start <= iteration and (self.stop is None or iteration < self.stop)
         return in_range and iteration % self.every in self.offset
+
+    def count_due(self, iterations: int) -> int:
+        """Return how often the phase is due in the first `iterations` of a run."""
+        end = iterations if self.stop is None else min(iterations, self.stop)
+        firsts = (self.start + (offset - self.start) % self.every for offset in self.offset)
+        return sum(len(range(first, end, self.every)) for first in firsts)
+
+    def term_weights(self, iteration: int) -> dict[str, float]:
+        """Return the weight on this iteration of each term that `terms` lists."""
+        return {name: weight_at(weight, iteration) for name, weight in (self.terms or {}).items()}
 
     def _check_that_it_runs(self) -> None:
         last_offset = max(self.offset)
@@ -90,6 +115,12 @@ class Phase:
                 f"{self.first_iteration}, which is not before `stop` {self.stop}.\n"
                 f"Raise `stop` to at least {self.first_iteration + 1}, or remove it.",
                 "stop",
+            )
+        if self.stop is not None and (runs := self.count_due(self.stop) * self.repeat) < self.accumulate:
+            raise BadValue(
+                f'phase "{self.name}" can never update: it would `accumulate` {self.accumulate} runs, but has only '
+                f"{runs} before `stop` {self.stop}.\nLower `accumulate`, or raise `stop`.",
+                "accumulate",
             )
 
 
@@ -127,6 +158,24 @@ def _name(value: object) -> str:
             "name",
         )
     return name
+
+
+def _player(value: object) -> str | tuple[str, ...]:
+    names = [values.text("player", item) for item in (value if isinstance(value, list | tuple) else [value])]
+    if not names:
+        raise BadValue("`player` is an empty list.\nName the player to update, or remove the key.", "player")
+    [(name, count)] = Counter(names).most_common(1)
+    if count > 1:
+        raise BadValue(f"`player` lists {show(name)} more than once.\nList it once.", "player")
+    return name if len(names) == 1 else tuple(names)
+
+
+def _probability(value: object) -> float:
+    chance = values.real_number("probability", value)
+    if not 0 < chance <= 1:
+        fix = "Write a fraction, such as 0.25 for one time in four." if chance else "Raise it, or remove the phase."
+        raise BadValue(f"`probability` must be above 0 and at most 1, but is {chance:g}.\n{fix}", "probability")
+    return chance
 
 
 def _offsets(value: object) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from numbers import Integral, Real
 from gan_zero.schedule.errors import BadValue, show
 
 MAX_WHOLE_NUMBER = 10**15
-OPTIONAL_KEYS = ("stop", "clip_norm", "clip_value")
+OPTIONAL_KEYS = ("stop", "terms", "clip_norm", "clip_value")
 
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _NUMBER = re.compile(rf"[+-]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][+-]?[0-9]{{1,4}})?")

@@ -12,6 +12,8 @@ from gan_zero.schedule import Phase
 
 # What a loss has asked to log: the name, the value, and the call's other arguments.
 LogEntry = tuple[str, Any, tuple[Any, ...], dict[str, Any]]
+# A phase's loss under its name, and each term under "PHASE/TERM". Only the terms' weights are in the loss.
+Results = dict[str, Tensor]
 
 
 class Loop:
@@ -34,19 +36,23 @@ class Loop:
         """Return the loss function's name, for messages."""
         raise NotImplementedError
 
-    def backward(self, loss: Tensor, *, retain_graph: bool, average_now: bool) -> None:
-        """Backpropagate a loss. `average_now=False` promises that nobody will look at `p.grad` before the step."""
+    def backward(self, loss: Tensor, *, average_now: bool, **options: Any) -> None:
+        """Run `loss.backward(**options)`. Without `average_now`, `p.grad` may be this rank's own until the step."""
         raise NotImplementedError
 
     def step(self, optimizer: Optimizer) -> None:
         optimizer.step()
 
+    def scheduler_steps(self, optimizer: Optimizer) -> list[Callable[[], None]]:
+        """Return the step of each scheduler that follows this optimizer's updates."""
+        return []
+
     def watches_gradients(self) -> bool:
         """Whether a hook of the framework's may look at `p.grad` between a backward and the step."""
         return False
 
-    def finish_phase(self, phase: Phase, loss: Tensor) -> None:
-        """Record a phase's unweighted loss, after its update."""
+    def finish_phase(self, phase: Phase, results: Results) -> None:
+        """Record the losses of one run of a phase."""
 
     # Compiled and captured code can't call a logger or read a counter, so the loop must know when it runs.
 

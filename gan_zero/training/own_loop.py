@@ -2,10 +2,12 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from gan_zero.checkpoint import CheckpointError
 from gan_zero.checkpoint.keys import ema_callback_label
@@ -14,11 +16,12 @@ from gan_zero.schedule.errors import did_you_mean, fault
 from gan_zero.training.average import read_averages
 from gan_zero.training.ema import MovingAverage
 from gan_zero.training.graphs.conditions import check_cuda_graph
-from gan_zero.training.loop import Loop
+from gan_zero.training.loop import Loop, Results
 from gan_zero.training.runner import Runner
 from gan_zero.training.updates import ShardedUpdates
 from gan_zero.zero.state import ShardedState
 from gan_zero.zero.state_dict.load import OpenCheckpoint
+from gan_zero.zero.state_dict.sums import load_sums
 
 _SECTION = "loop"
 
@@ -46,6 +49,7 @@ class OwnLoop:
         losses: Mapping[str, Callable[[Any], Any]],
         batch: Any,
         shared_forward: Callable[[Any], Any] | None,
+        schedulers: Sequence[LRScheduler],
     ) -> dict[str, Tensor]:
         """Run one iteration, as `GANZero.run` describes. Collective."""
         if self._runner is None or source != self._source or self._shares != (shared_forward is not None):
@@ -54,7 +58,8 @@ class OwnLoop:
         self._state.shard_changes()
         loop = self._loop
         _require_losses(self._runner.schedule, losses)
-        loop.losses, loop.results = losses, {}
+        _require_schedulers(schedulers, self._state)
+        loop.losses, loop.schedulers, loop.results = losses, schedulers, {}
         with self._state.autocast():
             self._runner.run_iteration(batch, shared_forward)
         loop.number += 1
@@ -75,10 +80,11 @@ class OwnLoop:
         return {_SECTION: {"iteration": self.iteration, "averaged": averaged}} if self.iteration or averaged else {}
 
     def restore(self, checkpoint: OpenCheckpoint) -> None:
-        """Load the counts and the averages, also those that the user has yet to make. Collective."""
+        """Load the counts, the partial sums and the averages, also those that the user has yet to make. Collective."""
         with self._state.group.together("loading the iteration count and the averages", error_type=CheckpointError):
             saved = checkpoint.section(_SECTION) or _from_trainer(checkpoint)
             self._saved_averages = read_averages(checkpoint.reader, self._state.group, self._state.device)
+        load_sums(self._state, checkpoint.reader)
         self._loop.number, self._saved_updates = saved["iteration"], saved["averaged"]
         for average in self._averages:
             self._restore_average(average)
@@ -89,12 +95,15 @@ class OwnLoop:
             average.restore(self._saved_averages.pop(label, None), self._saved_updates.get(label, 0))
 
     def _prepare(self, source: Any, losses: Any, *, shares: bool) -> None:
-        """Load and check a new schedule, and build its runner. Collective."""
+        """Load and check a new schedule, and give it to the runner. Collective."""
         state, schedule = self._state, Schedule.load(source)
         _require_losses(schedule, losses)
         schedule.check(list(state.players), list(losses))
         check_cuda_graph(schedule, state.model, state.settings.stage, state.group.size)
-        self._runner = Runner(self._loop, ShardedUpdates(self._loop, schedule, state), shares_graphs=shares)
+        if self._runner is None or shares != self._shares:
+            self._runner = Runner(self._loop, ShardedUpdates(self._loop, state), schedule, shares_graphs=shares)
+        else:
+            self._runner.use(schedule)
         self._source, self._shares = copy.deepcopy(source), shares
 
 
@@ -105,7 +114,8 @@ class _Iteration(Loop):
         self._state, self.model, self.device = state, state.model, state.device
         self.number = 0
         self.losses: Mapping[str, Callable[[Any], Any]] = {}
-        self.results: dict[str, Tensor] = {}
+        self.schedulers: Sequence[LRScheduler] = ()
+        self.results: Results = {}
 
     @property
     def iteration(self) -> int:
@@ -117,11 +127,14 @@ class _Iteration(Loop):
     def name_loss(self, phase: Phase) -> str:
         return f'`losses["{phase.name}"]`'
 
-    def backward(self, loss: Tensor, *, retain_graph: bool, average_now: bool) -> None:
-        self._state.backward(loss, lambda scaled: scaled.backward(retain_graph=retain_graph), average_now=average_now)
+    def backward(self, loss: Tensor, *, average_now: bool, **options: Any) -> None:
+        self._state.backward(loss, lambda scaled: scaled.backward(**options), average_now=average_now)
 
-    def finish_phase(self, phase: Phase, loss: Tensor) -> None:
-        self.results[phase.name] = loss
+    def scheduler_steps(self, optimizer: Optimizer) -> list[Callable[[], None]]:
+        return [scheduler.step for scheduler in self.schedulers if scheduler.optimizer is optimizer]
+
+    def finish_phase(self, phase: Phase, results: Results) -> None:
+        self.results.update(results)
 
 
 def _require_losses(schedule: Schedule, losses: Any) -> None:
@@ -131,6 +144,17 @@ def _require_losses(schedule: Schedule, losses: Any) -> None:
         if not callable(losses.get(phase.name)):
             fix = f"{did_you_mean(phase.name, set(map(str, losses)) - {phase.name})}Add a function of the batch to it."
             raise fault(phase.where, f'phase "{phase.name}" has no function in `losses`.', fix)
+
+
+def _require_schedulers(schedulers: Any, state: ShardedState) -> None:
+    if not isinstance(schedulers, Sequence):
+        raise TypeError(f"`schedulers` must be a list of learning-rate schedulers, not a {type(schedulers).__name__}.")
+    for scheduler in schedulers:
+        if getattr(scheduler, "optimizer", None) not in state.optimizers.values():
+            raise ValueError(
+                f"A {type(scheduler).__name__} in `schedulers` belongs to no player, so it would never step. Build it "
+                "on one of `zero.optimizers`."
+            )
 
 
 def _from_trainer(checkpoint: OpenCheckpoint) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """The gradients and the update of a phase: on sharded state, or on the plain optimizers of a framework's strategies."""
 
 import contextlib
+import dataclasses
 import inspect
 import json
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,44 +17,95 @@ from gan_zero.schedule import Phase, Schedule
 from gan_zero.training.loop import Loop
 from gan_zero.zero.freezing import frozen
 from gan_zero.zero.gradients.clipping import Clipper
+from gan_zero.zero.gradients.partial_sums import PartialSum, put_back, take_gradients
 from gan_zero.zero.layout import parameters_of
 from gan_zero.zero.skips import Skips
 from gan_zero.zero.state import ShardedState
 
 
+@dataclasses.dataclass
+class _Run:
+    """The run of a phase that is under way."""
+
+    label: str
+    phase: Phase
+    number: int  # From 1, since the phase's last update.
+
+    @property
+    def is_last(self) -> bool:
+        """Whether it completes the sum for an update."""
+        return self.number == self.phase.accumulate
+
+
 class Updates:
-    """What the runner does with a player's optimizer in a phase."""
+    """What the runner does with the players' optimizers in a phase.
 
-    def __init__(self, loop: Loop, schedule: Schedule, optimizers: Mapping[str, Optimizer]) -> None:
-        self._loop, self.schedule, self.optimizers = loop, schedule, optimizers  # Its owner keeps this up to date.
-        self._corrections = {name: schedule.lazy_correction(name) for name in optimizers}
-        self._stepped: set[Phase] = set()
-        self._average_now = True
+    Gradients that wait for a later update are in `sums`, by the label of their phase. They go back into `p.grad` just
+    before that phase's next backward.
+    """
 
-    def in_phase(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
-        """Clear the player's gradients, and freeze all other parameters, within this context."""
-        raise NotImplementedError
+    schedule: Schedule
+    _run: _Run
 
-    def backward(self, loss: Tensor, *, retain_graph: bool) -> None:
-        self._loop.backward(loss, retain_graph=retain_graph, average_now=self._average_now)
+    def __init__(self, loop: Loop, optimizers: Mapping[str, Optimizer], sums: dict[str, PartialSum]) -> None:
+        self._loop, self.optimizers, self.sums = loop, optimizers, sums  # Its owner keeps `optimizers` up to date.
+        self._stepped: set[tuple[str, str]] = set()  # The names of phases, each with a player.
 
-    def step(self, phase: Phase) -> None:
-        """Step the player's optimizer and clear its gradients. Warns if the phase's first step had none."""
-        optimizer = self.optimizers[phase.player]
-        with _corrected(optimizer, self._corrections[phase.player]):
-            self._loop.step(optimizer)
-        optimizer.zero_grad()  # So that a hook that goes through all gradients finds only the active player's.
-        if phase not in self._stepped and not self._had_gradients(phase.player):
-            warnings.warn(
-                f'{self._loop.name_loss(phase)} gave no parameter of "{phase.player}" a gradient, so the phase trained '
-                "nothing. Check its `player`, and look for a `detach()` too many. To skip an update on purpose, return "
-                "`None`.",
-                stacklevel=2,
-            )
-        self._stepped.add(phase)
+    def use(self, schedule: Schedule) -> None:
+        """Follow this schedule from now on."""
+        self.schedule = schedule
+        self._corrections = {name: schedule.lazy_correction(name) for each in schedule.phases for name in each.players}
+
+    def drop_stale_sums(self) -> None:
+        """Free the sums that no update will use. Warns of one that a changed schedule has cut short."""
+        for label, total in list(self.sums.items()):
+            phase = self.schedule.by_label.get(label)
+            if phase is None or (phase.players, phase.accumulate) != (total.players, total.accumulate):
+                del self.sums[label]
+                warnings.warn(
+                    f'Phase "{label}" had accumulated {total.count} of {total.accumulate} gradients. They are dropped, '
+                    "as the schedule no longer has this phase with the same `player` and `accumulate`. To lose none, "
+                    "change the schedule just after an update.",
+                    stacklevel=2,
+                )
+            # A complete sum is left over if an error has cut a simultaneous iteration short.
+            elif total.count == total.accumulate or (phase.stop is not None and self._loop.iteration >= phase.stop):
+                del self.sums[label]
+
+    def freezing_all_but(self, players: Collection[str]) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which only these players' parameters are trainable."""
+        own = {id(param) for param in self._parameters(players)}
+        return frozen([param for param in self._all_parameters() if param.requires_grad and id(param) not in own])
+
+    def in_phase(self, label: str, phase: Phase) -> contextlib.AbstractContextManager[None]:
+        """Return the context for one run of a phase, with its players' gradients cleared and all others frozen."""
+        self._run = _Run(label, phase, self.sums[label].count + 1 if label in self.sums else 1)
+        return self._training_only(phase)
+
+    def backward(self, loss: Tensor, *, retain_graph: bool, prune: bool = False) -> None:
+        """Add a loss's gradients to the phase's. `prune` says that its graph also leads to players that are idle."""
+        self._resume_sum(self._run.label, self._run.phase)
+        options: dict[str, Any] = {"retain_graph": True} if retain_graph else {}
+        self._backward(loss, options, prune)
+
+    def finish_run(self) -> None:
+        """Update the phase's players, or set its gradients aside if their update comes later."""
+        run, phase = self._run, self._run.phase
+        self._resume_sum(run.label, phase)
+        if run.is_last and not self.schedule.simultaneous:
+            self._step_all(phase)
+        else:
+            self.sums[run.label] = PartialSum(phase.players, phase.accumulate, run.number, self._take(phase.players))
+
+    def step_if_complete(self, label: str, phase: Phase) -> None:
+        """Make the update of a simultaneous phase, if it has run `accumulate` times."""
+        if label in self.sums and self.sums[label].count == phase.accumulate:
+            with self._stepping_later(phase):
+                self._resume_sum(label, phase)
+                self._step_all(phase)
 
     def skip(self, phase: Phase) -> None:
-        """End a phase whose loss was `None`, without an update."""
+        """End a run whose loss was `None`. It adds nothing to the phase's sum, and doesn't count."""
 
     def loss_scale(self) -> float:
         """Return what `backward` multiplies a loss by in this phase, where the host knows it."""
@@ -62,39 +114,82 @@ class Updates:
     def leave_stream(self) -> None:
         """Drop autograd's nodes that are tied to this CUDA stream, as the coming backward runs on another."""
 
+    def _parameters(self, players: Iterable[str]) -> list[Tensor]:
+        return [param for player in players for param in parameters_of(self.optimizers[player])]
+
+    def _resume_sum(self, label: str, phase: Phase) -> None:
+        if (total := self.sums.pop(label, None)) is not None:
+            held = total.gradients  # A parameter may have left its optimizer since.
+            self._put_back({param: held[param] for param in self._parameters(phase.players) if param in held})
+
+    def _step_all(self, phase: Phase) -> None:
+        # A hook that goes through all gradients finds only those of the player that steps.
+        waiting = {player: self._take([player]) for player in phase.players[1:]}
+        for player in phase.players:
+            if player in waiting:
+                self._put_back(waiting.pop(player))
+            self._step(phase, player)
+
+    def _step(self, phase: Phase, player: str) -> None:
+        """Step an optimizer and its schedulers, and clear its gradients. Warns if the phase's first step had none."""
+        optimizer = self.optimizers[player]
+        with _corrected(optimizer, self._corrections[player]):
+            self._loop.step(optimizer)
+        optimizer.zero_grad()
+        had_gradients = self._had_gradients(player)
+        if (phase.name, player) not in self._stepped and not had_gradients:
+            warnings.warn(
+                f'{self._loop.name_loss(phase)} gave no parameter of "{player}" a gradient, so the phase trained '
+                "nothing. Check its `player`, and look for a `detach()` too many. To skip an update on purpose, return "
+                "`None`.",
+                stacklevel=2,
+            )
+        self._stepped.add((phase.name, player))
+        if (steps := self._loop.scheduler_steps(optimizer)) and had_gradients and not self._skips_of(player).in_a_row:
+            for step in steps:
+                step()
+
+    # What each kind of updates does in its own way.
+
+    def _all_parameters(self) -> Iterable[Tensor]:
+        raise NotImplementedError
+
+    def _training_only(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
+        raise NotImplementedError
+
+    def _stepping_later(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
+        """Return the context for a phase's update that comes after the other phases have run."""
+        return contextlib.nullcontext()
+
+    def _backward(self, loss: Tensor, options: dict[str, Any], prune: bool) -> None:
+        raise NotImplementedError
+
+    def _take(self, players: Iterable[str]) -> dict[Tensor, Tensor]:
+        """Move these players' gradients out of `p.grad`, in true units."""
+        return take_gradients(self._parameters(players))
+
+    def _put_back(self, gradients: dict[Tensor, Tensor]) -> None:
+        raise NotImplementedError
+
     def _had_gradients(self, player: str) -> bool:
+        raise NotImplementedError
+
+    def _skips_of(self, player: str) -> Skips:
         raise NotImplementedError
 
 
 class ShardedUpdates(Updates):
     """Updates under ZeRO."""
 
-    def __init__(self, loop: Loop, schedule: Schedule, state: ShardedState) -> None:
-        """Check that all ranks have the same schedule. Collective."""
-        super().__init__(loop, schedule, state.optimizers)
-        self._state = state
+    def __init__(self, loop: Loop, state: ShardedState) -> None:
+        super().__init__(loop, state.optimizers, state.sums)
+        self._state, self._is_watched, self._average_now = state, loop.watches_gradients(), True
+
+    def use(self, schedule: Schedule) -> None:
+        """Also check that all ranks have the same schedule. Collective."""
         described = schedule.to_dict()
-        state.group.require_same(
-            "schedule", [json.dumps(each) for each in (*described["phases"], described["players"])]
-        )
-        self._is_watched = loop.watches_gradients()
-
-    def in_phase(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
-        # If nobody can look at `p.grad` before the step, the ranks need not agree on it after each backward.
-        self._average_now = (
-            self._is_watched
-            or torch_private.has_step_pre_hooks(self.optimizers[phase.player])
-            or inspect.isgeneratorfunction(self._loop.loss_function(phase))  # It goes on after each backward.
-        )
-        return self._state.training_only(phase.player, phase.name)
-
-    def step(self, phase: Phase) -> None:
-        player = self._state.players[phase.player]
-        player.rules = self.schedule.rules(phase.player)
-        try:
-            super().step(phase)
-        finally:
-            player.rules = None  # They don't apply to a step that the user makes.
+        self._state.group.require_same("schedule", [json.dumps(each) for each in (*described.pop("phases"), described)])
+        super().use(schedule)
 
     def skip(self, phase: Phase) -> None:
         reason = f"{self._loop.name_loss(phase)} gave None, which it must on all ranks alike"
@@ -107,29 +202,55 @@ class ShardedUpdates(Updates):
     def leave_stream(self) -> None:
         self._state.gradients.drop_accumulators()
 
+    def _all_parameters(self) -> Iterable[Tensor]:
+        return self._state.slots
+
+    def _training_only(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
+        # If nobody can look at `p.grad` before the step, the ranks need not agree on it after each backward. Before the
+        # last run of a sum they never do, as under DDP's `no_sync`.
+        self._average_now = self._run.is_last and (
+            self._is_watched
+            or any(torch_private.has_step_pre_hooks(self.optimizers[player]) for player in phase.players)
+            or inspect.isgeneratorfunction(self._loop.loss_function(phase))  # It goes on after each backward.
+        )
+        return self._state.training_only(phase.players, phase.name)
+
+    def _stepping_later(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
+        return self._state.observer.watching(phase.name)
+
+    def _backward(self, loss: Tensor, options: dict[str, Any], prune: bool) -> None:
+        if prune and (own := [param for param in self._parameters(self._run.phase.players) if param.requires_grad]):
+            options["inputs"] = own
+        self._loop.backward(loss, average_now=self._average_now, **options)
+
+    def _step(self, phase: Phase, player: str) -> None:
+        (stepping := self._state.players[player]).rules = self.schedule.rules(player)
+        try:
+            super()._step(phase, player)
+        finally:
+            stepping.rules = None  # They don't apply to a step that the user makes.
+
+    def _put_back(self, gradients: dict[Tensor, Tensor]) -> None:
+        put_back(gradients, self._state.gradients)
+
     def _had_gradients(self, player: str) -> bool:
         return self._state.players[player].had_gradients
 
+    def _skips_of(self, player: str) -> Skips:
+        return self._state.players[player].skips
+
 
 class PlainUpdates(Updates):
-    """Updates of plain optimizers, under Lightning's own strategies."""
+    """Updates of plain optimizers, under Lightning's own strategies. `scaler` is the `GradScaler` of fp16."""
 
-    def __init__(self, loop: Loop, schedule: Schedule, optimizers: Mapping[str, Optimizer]) -> None:
-        super().__init__(loop, schedule, optimizers)
+    def __init__(self, loop: Loop, optimizers: Mapping[str, Optimizer], scaler: Any) -> None:
+        super().__init__(loop, optimizers, {})
         self._skips = {name: Skips(name) for name in optimizers}
-        self._reached = False
+        self._scaler, self._reached = scaler, False
         torch_private.make_compiler_notice_freezing()
 
-    @contextlib.contextmanager
-    def in_phase(self, phase: Phase) -> Iterator[None]:
-        optimizer = self.optimizers[phase.player]
-        optimizer.zero_grad()
-        own = {id(param) for param in parameters_of(optimizer)}
-        with frozen([param for param in self._loop.model.parameters() if param.requires_grad and id(param) not in own]):
-            yield
-
     @torch.no_grad()
-    def before_step(self, optimizer: Optimizer, *, scaler_skips: bool) -> None:
+    def before_step(self, optimizer: Optimizer) -> None:
         """Check and clip the gradients. The framework calls this, as only it knows when they are unscaled."""
         name = next(name for name, candidate in self.optimizers.items() if candidate is optimizer)
         rules = self.schedule.rules(name)
@@ -139,14 +260,44 @@ class PlainUpdates(Updates):
             return
         clipper = Clipper(params, [param.grad for param in params], self._loop.device)
         clipper.measure(rules)
-        checks = rules.nonfinite != "zero" and not scaler_skips
+        if self._scaler is not None:  # It skips by itself.
+            self._skips[name].record_later(clipper.find_nonfinite())
+        checks = rules.nonfinite != "zero" and self._scaler is None
         if checks and self._skips[name].should_skip(bool(clipper.find_nonfinite()), rules):
             optimizer.zero_grad()  # Torch passes over parameters that have no gradient.
         else:
             clipper.clip(rules)
 
+    def _all_parameters(self) -> Iterable[Tensor]:
+        return self._loop.model.parameters()
+
+    def _training_only(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
+        for player in phase.players:
+            self.optimizers[player].zero_grad()
+        return self.freezing_all_but(phase.players)
+
+    def _backward(self, loss: Tensor, options: dict[str, Any], prune: bool) -> None:
+        # It can't prune, as DDP waits for every parameter that the graph leads to. The frozen ones get no gradient.
+        self._loop.backward(loss, average_now=True, **options)
+
+    def _take(self, players: Iterable[str]) -> dict[Tensor, Tensor]:
+        # These are copies, as DDP may keep gradients in its buckets. Any player's step may change the scale.
+        scale = self._scale()
+        return {param: gradient / scale for param, gradient in super()._take(players).items()}
+
+    def _put_back(self, gradients: dict[Tensor, Tensor]) -> None:
+        scale = self._scale()
+        for param, gradient in gradients.items():
+            param.grad = gradient if self._scaler is None else gradient.mul_(scale)
+
+    def _scale(self) -> Tensor | int:
+        return 1 if self._scaler is None else self._scaler.scale(torch.ones((), device=self._loop.device))
+
     def _had_gradients(self, player: str) -> bool:
         return self._reached
+
+    def _skips_of(self, player: str) -> Skips:
+        return self._skips[player]
 
 
 @contextlib.contextmanager

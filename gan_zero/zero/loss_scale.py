@@ -1,6 +1,7 @@
 """The loss scale of fp16 training: by torch's rule, or by the one that a DeepSpeed config gives."""
 
 import dataclasses
+from collections.abc import Iterable
 
 
 @dataclasses.dataclass
@@ -86,3 +87,11 @@ class DynamicLossScale(LossScale):
 
     def saved(self) -> dict[str, float]:
         return super().saved() | {"overflows": self.overflows}
+
+
+def use_lowest(scales: Iterable[LossScale | None]) -> None:
+    """Give players that share a backward the most cautious of their scales, so that they move as one `GradScaler`."""
+    if len(present := [scale for scale in scales if scale is not None]) > 1:
+        lowest = min(present, key=lambda scale: (scale.scale, scale.good_steps)).saved()
+        for scale in present:
+            scale.restore(lowest)

@@ -36,6 +36,12 @@ class Skips:
             return torch.tensor(float(self._total), device="cpu")
         return self._flag + self._total
 
+    @property
+    def in_a_row(self) -> int:
+        """How many of the latest updates were skipped."""
+        self._read()
+        return self._run
+
     def should_skip(self, nonfinite: bool, rules: PlayerRules | None) -> bool:
         """Count an update, and return whether to skip it. It is for gradients that no loss scale explains."""
         if nonfinite and rules is not None and rules.nonfinite == "error":

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -17,8 +17,9 @@ from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.freezing import frozen
 from gan_zero.zero.gradients.all_reduce import Gradients
 from gan_zero.zero.gradients.bare_backward import BareBackwards
+from gan_zero.zero.gradients.partial_sums import PartialSum
 from gan_zero.zero.layout import Bucket, Slot
-from gan_zero.zero.loss_scale import LossScale
+from gan_zero.zero.loss_scale import LossScale, use_lowest
 from gan_zero.zero.observer import Observer
 from gan_zero.zero.player import Player
 from gan_zero.zero.settings import Settings
@@ -59,7 +60,8 @@ class ShardedState:
     observer: Observer = dataclasses.field(default_factory=Observer)
     averages: dict[str, AveragedWeights] = dataclasses.field(default_factory=dict)  # By the path of their submodule.
     shared_scale: LossScale | None = None
-    active: str | None = None  # The player whose phase is open.
+    sums: dict[str, PartialSum] = dataclasses.field(default_factory=dict)  # By the label of their phase.
+    active: tuple[str, ...] = ()  # The players whose phase is open.
     closed: bool = False
 
     def __post_init__(self) -> None:
@@ -106,22 +108,24 @@ class ShardedState:
             player.observer = observer
 
     @contextlib.contextmanager
-    def training_only(self, player: str, phase: str) -> Iterator[None]:
-        """Clear this player's gradients, and freeze all other parameters."""
+    def training_only(self, players: Sequence[str], phase: str) -> Iterator[None]:
+        """Clear these players' gradients, and freeze all other parameters."""
         self.shard_changes()
-        if player not in self.players:
-            raise ValueError(f'There is no player "{player}". Use one of: {", ".join(self.players)}.')
-        if self.active is not None:
-            raise RuntimeError(f'The phase of "{self.active}" is still open. End it before that of "{player}".')
-        self.players[player].optimizer.zero_grad()
+        for player in players:
+            if player not in self.players:
+                raise ValueError(f'There is no player "{player}". Use one of: {", ".join(self.players)}.')
+            if self.active:
+                raise RuntimeError(f'The phase of "{self.active[0]}" is still open. End it before that of "{player}".')
+            self.players[player].optimizer.zero_grad()
+        use_lowest([self.players[player].own_scale for player in players])
         self.weights.announce(phase)
-        idle = [slot.param for slot in self.slots.values() if slot.player != player and slot.param.requires_grad]
-        self.active = player
+        idle = [slot.param for slot in self.slots.values() if slot.player not in players and slot.param.requires_grad]
+        self.active = tuple(players)
         try:
             with frozen(idle), self.observer.watching(phase):
                 yield
         finally:
-            self.active = None
+            self.active = ()
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], None], *, average_now: bool = True) -> None:
         """Have `run` backpropagate the scaled loss, and reduce. Collective. See `Gradients.backward`."""
@@ -133,8 +137,8 @@ class ShardedState:
             factor = scale.scale
             loss = loss.float() * factor
             for player in self.all_players:
-                if self.active in (None, player.name):
-                    player.scale_in_use = scale
+                if not self.active or player.name in self.active:
+                    player.scale_in_use = player.own_scale if self.active else scale
         with self.observer.watching_backward(loss), BareBackwards.unwatched():
             self.gradients.backward(lambda: run(loss), factor, average_now=average_now)
         self.weights.end_pass()
@@ -161,7 +165,7 @@ class ShardedState:
     @property
     def loss_scale(self) -> LossScale | None:
         """The fp16 loss scale: in a phase its player's own, and elsewhere one that all players share, as in torch."""
-        return self.shared_scale if self.active is None else self.players[self.active].own_scale
+        return self.players[self.active[0]].own_scale if self.active else self.shared_scale
 
     def use_loss_scale(self, scale: LossScale | None) -> None:
         self.shared_scale = scale

@@ -167,7 +167,18 @@ def parse_optimizers(module: Any, configured: Any) -> tuple[list[Any], list[Any]
     """Return the optimizers, and their schedulers with all the options that automatic optimization reads."""
     parsing = lightning(module, "core.optimizer")
     optimizers, schedulers, monitor = parsing._configure_optimizers(configured)
-    return list(optimizers), parsing._configure_schedulers_automatic_opt(schedulers, monitor)
+    intervals = [each.get("interval") if isinstance(each, dict) else None for each in schedulers]
+    if unknown := set(intervals) - {None, "step", "epoch", "update"}:
+        raise ValueError(f'A scheduler\'s `interval` is {unknown.pop()!r}. Use "update", "step" or "epoch".')
+    # Lightning refuses our own interval.
+    known = [
+        each | {"interval": "step"} if kind == "update" else each
+        for each, kind in zip(schedulers, intervals, strict=True)
+    ]
+    configs = parsing._configure_schedulers_automatic_opt(known, monitor)
+    for config, interval in zip(configs, intervals, strict=True):
+        config.interval = interval or config.interval
+    return list(optimizers), configs
 
 
 def is_built_without_precision(strategy: Any) -> bool:

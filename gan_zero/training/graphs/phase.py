@@ -17,15 +17,15 @@ from gan_zero.training.graphs import conditions
 from gan_zero.training.graphs.capture import Recorder
 from gan_zero.training.graphs.conditions import Facts
 from gan_zero.training.graphs.local_gradients import collecting_gradients, loss_with
-from gan_zero.training.loop import LogEntry, Loop
+from gan_zero.training.loop import LogEntry, Loop, Results
 from gan_zero.training.updates import Updates
 
 # Iterations under the same conditions that run eagerly before a capture. They are real: their gradients are used.
 WARM_UPS = 2
 PATIENCE = 20  # Iterations in a row without a replay, before a warning.
 
-# Runs the phase's losses on a batch, passes each to the given backward, and returns their total.
-Work = Callable[[Any, Callable[..., None]], Tensor | None]
+# Runs the phase's losses on a batch, passes each to the given backward, and returns the values to log.
+Work = Callable[[Any, Callable[..., None]], Results]
 
 
 @dataclasses.dataclass
@@ -34,7 +34,7 @@ class _Pass:
 
     inputs: list[Tensor]
     edited: list[int]  # Which inputs the losses write to.
-    loss: Tensor
+    results: Results
     weighted_loss: Tensor
     gradients: dict[Tensor, Tensor]
     logs: list[LogEntry]
@@ -64,8 +64,8 @@ class GraphedPhase:
         self._latest_iteration = -1
         self._streak = self._misses = 0
 
-    def accumulate(self, batch: Any) -> tuple[Tensor, list[LogEntry]]:
-        """Leave the phase's gradients in its player. Returns its loss before any weight, and what it logged."""
+    def backpropagate(self, batch: Any) -> tuple[Results, list[LogEntry]]:
+        """Leave the phase's gradients in its players. Returns its losses, and what it logged."""
         scale = self._updates.loss_scale()
         facts = self._facts(batch, scale)
         inputs = _tensors(batch)
@@ -84,7 +84,8 @@ class GraphedPhase:
         if done.gradients:
             with torch.autocast(self._recorder.device.type, enabled=False):
                 self._updates.backward(loss_with(done.gradients, done.weighted_loss, scale), retain_graph=False)
-        return done.loss.clone(), [(name, value.clone(), args, kwargs) for name, value, args, kwargs in done.logs]
+        results = {name: value.clone() for name, value in done.results.items()}
+        return results, [(name, value.clone(), args, kwargs) for name, value, args, kwargs in done.logs]
 
     def _facts(self, batch: Any, scale: float) -> Facts:
         facts = conditions.of_batch(batch, self._recorder.device) | conditions.of_module(self._loop.model)
@@ -159,18 +160,18 @@ class GraphedPhase:
                 self._loop.deferring_logs() as logs,
                 self._loop.watching_counters() as counters,
             ):
-                loss = self._work(batch, backward)
+                results = self._work(batch, backward)
         finally:
             torch.clear_autocast_cache()
         self._check_assignments(conditions.changes(before, conditions.of_python(self._loop.model)), capturing)
         self._check_reads_and_logs(counters, logs)
-        if loss is None:
+        if not results:
             raise self._refusal(
                 "it gave None, and a replay can't decide whether to skip",
                 "Say when it runs with `start`, `stop` or `every`",
             )
         edited = [index for index, tensor in enumerate(inputs) if version_of(tensor) != versions[index]]
-        return _Pass(inputs, edited, loss, sum(weighted[1:], weighted[0]), gradients, logs)
+        return _Pass(inputs, edited, results, sum(weighted[1:], weighted[0]), gradients, logs)
 
     def _check_assignments(self, assigned: list[str], capturing: bool) -> None:
         """Refuse a loss that keeps assigning to the module. It may do so once, to set something up."""

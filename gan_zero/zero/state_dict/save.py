@@ -19,6 +19,7 @@ from gan_zero.zero.state_dict.detached import with_values
 from gan_zero.zero.state_dict.model_entries import add_model
 from gan_zero.zero.state_dict.on_demand import OnDemand
 from gan_zero.zero.state_dict.optimizer_entries import OptimizerEntries, outline
+from gan_zero.zero.state_dict.sums import add_sums
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -68,6 +69,7 @@ def save_checkpoint(
             snapshot.pieces.extend(piece for piece in average.pieces() if piece.key not in needless)
     if contents.players:
         _add_players(state, contents, snapshot)
+        add_sums(state, snapshot)
     snapshot.state.update(sections)
     state.writer.save(path, snapshot, background=state.settings.async_save and not state.closed)
     state.observer.note_pause()
@@ -104,9 +106,9 @@ def _add_players(state: ShardedState, contents: Contents, snapshot: Snapshot) ->
     for name, player in contents.players.items():
         if state.gradients.has_pending(player.slots.values()):
             warnings.warn(
-                f'"{player.name}" has gradients that no step has used. Checkpoints hold no gradients, so if they are '
-                "being accumulated a resumed run will lack them. Save after its step, or clear them with "
-                "`zero_grad()`.",
+                f'"{player.name}" has gradients that no step has used. Checkpoints hold only those of a schedule\'s '
+                "`accumulate`, so if you are accumulating these a resumed run will lack them. Save after its step, or "
+                "clear them with `zero_grad()`.",
                 stacklevel=2,
             )
         entries = contents.optimizers.get(name)

@@ -3,9 +3,11 @@
 import warnings
 from typing import TYPE_CHECKING, Any
 
+from gan_zero.checkpoint.sums import LIGHTNING_SUMS
 from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.module.schedulers import Schedulers
 from gan_zero.frameworks.lightning.module.trainer_loop import TrainerLoop
+from gan_zero.frameworks.lightning.module.trainer_options import TrainerOptions
 from gan_zero.frameworks.lightning.namespace import lightning
 from gan_zero.frameworks.lightning.strategy.base import StrategyBase, sharded_state
 from gan_zero.schedule import Schedule
@@ -13,6 +15,7 @@ from gan_zero.training.graphs.conditions import SYNCHRONISED, Obstacle, check_cu
 from gan_zero.training.players import name_optimizers
 from gan_zero.training.runner import Runner
 from gan_zero.training.updates import PlainUpdates, ShardedUpdates, Updates
+from gan_zero.zero.state_dict.sums import load_whole_sums, save_whole_sums
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback as Base
@@ -25,14 +28,19 @@ class Driver(Base):
 
     _module: Any = None
     _updates: Updates | None = None
-    _joined = False
+    _options: TrainerOptions | None = None  # From `join` to the end of the run.
+    # Partial sums, as an ordinary checkpoint has them: loaded for a run that has yet to start, or left by its end.
+    _whole_sums: dict[str, Any] | None = None
 
     def join(self, trainer: Any) -> None:
         """Become the first callback until the run ends. `configure_callbacks` would put it after the user's."""
-        self._joined, trainer.callbacks = True, [self, *trainer.callbacks]
+        self._options = self._options or TrainerOptions.take_from(trainer)
+        trainer.callbacks = [self, *(callback for callback in trainer.callbacks if callback is not self)]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._module = self._updates = None
+        if stage == "fit":
+            self._whole_sums = None
         if stage == "fit" and hasattr(pl_module, "_driver_class"):
             self._module = pl_module
             self._checked_schedule()  # So that a faulty one is refused before anything is built.
@@ -42,14 +50,17 @@ class Driver(Base):
         if self._module is None:
             return
         schedule = self._checked_schedule()  # A `setup` hook may have replaced it.
-        loop, optimizers = TrainerLoop(pl_module), name_optimizers(pl_module, trainer.optimizers)
-        state = sharded_state(trainer)
-        self._updates = ShardedUpdates(loop, schedule, state) if state else PlainUpdates(loop, schedule, optimizers)
+        loop, optimizers = TrainerLoop(pl_module, self._schedulers), name_optimizers(pl_module, trainer.optimizers)
+        state, scaler = sharded_state(trainer), getattr(trainer.precision_plugin, "scaler", None)
+        self._updates = ShardedUpdates(loop, state) if state else PlainUpdates(loop, optimizers, scaler)
         self._shared_forward = pl_module.shared_forward if pl_module._has_shared_forward else None  # noqa: SLF001
-        self._runner = Runner(loop, self._updates, shares_graphs=self._shared_forward is not None)
+        self._runner = Runner(loop, self._updates, schedule, shares_graphs=self._shared_forward is not None)
+        self._load_whole_sums()
 
     def run_iteration(self, batch: Any) -> None:
         """Run the phases that are due, count them as one step, and step the schedulers."""
+        if (assigned := self._module.schedule) is not self._assigned and assigned != self._assigned:
+            self._runner.use(self._checked_schedule())
         # Lightning would count each optimizer's steps. These bypass it, and the iteration counts as one.
         progress = self._module.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
         progress.increment_ready()
@@ -62,8 +73,17 @@ class Driver(Base):
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         if isinstance(self._updates, PlainUpdates):
-            scaler = getattr(trainer.precision_plugin, "scaler", None)
-            self._updates.before_step(optimizer, scaler_skips=scaler is not None)
+            self._updates.before_step(optimizer)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """Add the partial sums under Lightning's own strategies. Ours saves them in shards."""
+        if "optimizer_states" in checkpoint and (sums := self._plain_sums()):
+            checkpoint[LIGHTNING_SUMS] = sums
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._module is not None:
+            self._whole_sums = checkpoint.get(LIGHTNING_SUMS)
+            self._load_whole_sums()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._module is not None:
@@ -76,28 +96,54 @@ class Driver(Base):
         self._leave(trainer)
 
     def _leave(self, trainer: Any) -> None:
-        """Undo all changes to the trainer and the module, and drop the run's state."""
+        """Undo all changes to the trainer and the module, and drop the run's state.
+
+        It stays among the callbacks only if it has partial sums to add to a later `save_checkpoint`.
+        """
         if "_schedulers" in vars(self):
             self._schedulers.unwrap()
-        if self._joined:  # In a new list, as Lightning is going through this one.
-            trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
+        if self._options is not None:
+            self._options.give_back(trainer)
+        sums = self._plain_sums()
         vars(self).clear()
+        if sums:
+            self._whole_sums = sums
+        else:  # In a new list, as Lightning is going through this one.
+            trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
+
+    def _plain_sums(self) -> dict[str, Any] | None:
+        if isinstance(self._updates, PlainUpdates):
+            return save_whole_sums(self._updates.sums, self._module)
+        return self._whole_sums
+
+    def _load_whole_sums(self) -> None:
+        if self._updates is not None:
+            load_whole_sums(self._updates.sums, self._whole_sums or {}, self._module)
+            self._whole_sums = None
 
     def _checked_schedule(self) -> Schedule:
+        """Return the module's schedule, with what the trainer's options add to it."""
         module = self._module
         methods = [name for name in dir(module) if name.endswith("_loss") and callable(getattr(module, name))]
         (schedule := module.schedule).check(module.players, [name.removesuffix("_loss") for name in methods])
         _check_strategy(module, schedule)
-        return schedule
+        self._assigned = schedule
+        return self._options.added_to(schedule, module.players) if self._options else schedule
 
 
 def _check_strategy(module: Any, schedule: Schedule) -> None:
-    """Raise if a phase's `cuda_graph` can't work under this trainer, and warn of a compiled module."""
+    """Raise if a callback or a phase's `cuda_graph` can't work under this trainer, and warn of a compiled module."""
     if private.is_compiled(module) and module.trainer.is_global_zero:
         warnings.warn(
             "`torch.compile` around a `GANZeroModule` compiles only its `forward`. To compile a loss, give its phase "
             "`compile: true` in the schedule.",
             stacklevel=1,
+        )
+    changing = lightning(module, "callbacks").GradientAccumulationScheduler
+    if any(isinstance(callback, changing) for callback in module.trainer.callbacks):
+        raise ValueError(
+            "A `GANZeroModule` can't use `GradientAccumulationScheduler`. Give its phases `accumulate` in the "
+            "schedule, and to change that during the run, assign a new `self.schedule`."
         )
     strategy = module.trainer.strategy
     stage = strategy.settings.stage if isinstance(strategy, StrategyBase) else None

@@ -20,8 +20,9 @@ from gan_zero.zero.freezing import input_gradients
 class Module(Deferring):
     """A `LightningModule` whose training step comes from a schedule. The phase NAME calls `NAME_loss(batch)`.
 
-    A loss method returns a scalar; or `None` on every rank, to skip the update; or yields several scalars, each of
-    which is backpropagated at once. It runs under `GANZeroStrategy` and under Lightning's own strategies.
+    A loss method returns a scalar, or a dict of named ones; or `None` on every rank, to skip the phase; or it yields
+    several such results, each of which is backpropagated at once. It runs under `GANZeroStrategy` and under
+    Lightning's own strategies.
 
     Args:
         schedule: A YAML file, a mapping or a `Schedule`. With none, the players run last to first.
@@ -37,7 +38,7 @@ class Module(Deferring):
 
     @property
     def schedule(self) -> Schedule:
-        """The schedule that was given, or else the default one for `players`."""
+        """The given schedule, or else the default one for `players`. A new one applies from the next iteration."""
         if (players := declared_players(self)) is None:
             raise TypeError(f'`players` must be names, such as ("generator", "discriminator"), not {self.players!r}.')
         return self._schedule or Schedule.default(players)
@@ -47,7 +48,7 @@ class Module(Deferring):
         self._schedule = None if source is None else Schedule.load(source)
 
     def shared_forward(self, batch: Any) -> Any:
-        """Return the batch that the phases get. It runs once per iteration, with every player trainable."""
+        """Return the batch that the phases get. It runs once per iteration, with the due players trainable."""
         return batch
 
     @property
@@ -79,5 +80,5 @@ class Module(Deferring):
         if hasattr(trainer, "callbacks"):
             if package_of(trainer) != package_of(self):
                 raise mixed_namespaces(self, package_of(trainer))
-            if not any(isinstance(callback, Driver) for callback in trainer.callbacks):
-                self._driver_class().join(trainer)
+            drivers = (callback for callback in trainer.callbacks if isinstance(callback, Driver))
+            (next(drivers, None) or self._driver_class()).join(trainer)

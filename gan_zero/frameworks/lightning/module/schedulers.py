@@ -1,8 +1,11 @@
 """Stepping a `GANZeroModule`'s learning-rate schedulers, which Lightning leaves alone under manual optimization."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from gan_zero import torch_private
@@ -10,7 +13,7 @@ from gan_zero.frameworks.lightning import private
 
 
 class Schedulers:
-    """Steps the schedulers as automatic optimization would, for one `fit`."""
+    """Steps the schedulers as automatic optimization would, and those with `interval: "update"`, for one `fit`."""
 
     def __init__(self, module: Any) -> None:
         """Wrap `configure_optimizers` to record its result, since Lightning drops a scheduler's `monitor`."""
@@ -33,8 +36,16 @@ class Schedulers:
         for config in self._current():
             if config.interval == "step":
                 self._step(config, trainer.global_step)
-            elif not config.reduce_on_plateau and private.is_last_batch(trainer):
+            elif config.interval == "epoch" and not config.reduce_on_plateau and private.is_last_batch(trainer):
                 self._step(config, trainer.current_epoch + 1)
+
+    def after_updates_of(self, optimizer: Optimizer) -> list[Callable[[], None]]:
+        """Return the steps of the schedulers that follow this optimizer's updates."""
+        return [
+            functools.partial(self._step, config, 0)
+            for config in self._current()
+            if config.interval == "update" and config.scheduler.optimizer is optimizer
+        ]
 
     def after_epoch(self) -> None:
         """Step the plateau schedulers, now that the epoch's metrics are logged."""
@@ -52,6 +63,11 @@ class Schedulers:
                 "Lightning drops the `monitor` of a ReduceLROnPlateau that is configured during a run. Append an "
                 "`LRSchedulerConfig(scheduler, reduce_on_plateau=True, monitor=...)` to `trainer.lr_scheduler_configs`."
             )
+        if any(config.interval == "update" and config.frequency != 1 for config in configs):
+            raise ValueError(
+                'A scheduler with `interval: "update"` steps after every update, so it can\'t have a `frequency`. '
+                "Remove that, and put the period into the scheduler, as `StepLR`'s `step_size` does."
+            )
         return configs
 
     def _configure_and_record(self) -> Any:
@@ -59,8 +75,12 @@ class Schedulers:
         optimizers, self._configs = private.parse_optimizers(self._module, self._configure())
         for optimizer in optimizers:
             torch_private.note_step(optimizer)  # A player may start late: its scheduler need not warn of the order.
-        kept = ("scheduler", "name", "interval", "frequency")
-        return optimizers, [{key: getattr(config, key) for key in kept} for config in self._configs]
+        # `LearningRateMonitor` logs a rate at its scheduler's interval, and knows only "step" and "epoch".
+        return optimizers, [
+            {"scheduler": each.scheduler, "name": each.name, "frequency": each.frequency}
+            | {"interval": "epoch" if each.interval == "epoch" else "step"}
+            for each in self._configs
+        ]
 
     def _step(self, config: Any, count: int) -> None:
         if count % config.frequency:

@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gan_zero.frameworks.lightning.module import deferring
+from gan_zero.frameworks.lightning.module.schedulers import Schedulers
 from gan_zero.frameworks.lightning.namespace import lightning
 from gan_zero.frameworks.lightning.strategy.base import StrategyBase
 from gan_zero.schedule import Phase
-from gan_zero.training.loop import LogEntry, Loop
+from gan_zero.training.loop import LogEntry, Loop, Results
 
 _HOOKS_ON_GRADIENTS = ("on_after_backward", "on_before_optimizer_step", "backward")
 
@@ -19,8 +20,9 @@ _HOOKS_ON_GRADIENTS = ("on_after_backward", "on_before_optimizer_step", "backwar
 class TrainerLoop(Loop):
     """The `Loop` of a `Trainer`. Backwards and steps go through the strategy, so that Lightning's hooks run."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, schedulers: Schedulers) -> None:
         self.model = self._module = module
+        self._schedulers = schedulers
         self._strategy = module.trainer.strategy
         self.device = self._strategy.root_device
 
@@ -34,14 +36,16 @@ class TrainerLoop(Loop):
     def name_loss(self, phase: Phase) -> str:
         return f"`{phase.name}_loss`"
 
-    def backward(self, loss: Tensor, *, retain_graph: bool, average_now: bool) -> None:
-        options = {"retain_graph": True} if retain_graph else {}
+    def backward(self, loss: Tensor, *, average_now: bool, **options: Any) -> None:
         if isinstance(self._strategy, StrategyBase):
             options["average_now"] = average_now
         self._strategy.backward(loss, None, **options)
 
     def step(self, optimizer: Optimizer) -> None:
         self._strategy.optimizer_step(optimizer, lambda: None)
+
+    def scheduler_steps(self, optimizer: Optimizer) -> list[Callable[[], None]]:
+        return self._schedulers.after_updates_of(optimizer)
 
     def watches_gradients(self) -> bool:
         is_overridden = lightning(self._module, "utilities.model_helpers").is_overridden
@@ -54,8 +58,9 @@ class TrainerLoop(Loop):
             for hook in _HOOKS_ON_GRADIENTS
         )
 
-    def finish_phase(self, phase: Phase, loss: Tensor) -> None:
-        self._module.log(f"loss/{phase.name}", loss, batch_size=1)
+    def finish_phase(self, phase: Phase, results: Results) -> None:
+        for name, value in results.items():
+            self._module.log(f"loss/{name}", value, batch_size=1)
 
     def deferring_logs(self) -> contextlib.AbstractContextManager[list[LogEntry]]:
         return self._module._deferring_logs()  # noqa: SLF001

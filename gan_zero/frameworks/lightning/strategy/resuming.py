@@ -19,6 +19,7 @@ from gan_zero.zero.state_dict.contents import fingerprint
 from gan_zero.zero.state_dict.load import OpenCheckpoint
 from gan_zero.zero.state_dict.loading import Loading
 from gan_zero.zero.state_dict.modules import explaining_mismatch
+from gan_zero.zero.state_dict.sums import load_sums
 
 
 @dataclasses.dataclass
@@ -87,6 +88,7 @@ class Resuming(StrategyBase):
         self.shard_changes()
         (opened := self._checkpoint).load_players(self.sharded, checkpoint["optimizer_states"])
         if opened.is_sharded:
+            load_sums(self.sharded, opened.reader)
             schedulers = [config.scheduler for config in self.lr_scheduler_configs]
             optimizer_loading.order_schedulers(self.sharded, opened.reader, checkpoint, schedulers)
 
