@@ -35,11 +35,7 @@ class PlayerOptimizer(Optimizer):
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Update this player alone, and consume its gradients. Collective."""
-        torch_private.note_step(self)
-        if args and (args[0] is None or callable(args[0])):
-            kwargs["closure"], args = args[0], args[1:]
-        with self._player.observer.watching_step(self._player.name):
-            return self._player.step(*args, **kwargs)
+        return _step(self, self._player, self._player.step, args, kwargs)
 
     @uncompiled
     def clip_grad_norm_(
@@ -64,7 +60,12 @@ class PlayerOptimizer(Optimizer):
     @uncompiled
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Return the plain optimizer's state dict. Above stage 0 it is collective, and gathers to every rank's CPU."""
-        return optimizer_state.plain_state_dict(self._player, *args, **kwargs)
+        player, runner = self._player, self._player.runner
+        state_dict = optimizer_state.plain_state_dict(player, *args, **kwargs)
+        is_users_copy = runner.shards_state and not (runner.is_running or runner.is_closed)
+        if is_users_copy and not optimizer_state.has_own_code(player, "state_dict"):
+            player.state_dict_copy.watch(state_dict)
+        return state_dict
 
     @uncompiled
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
@@ -110,7 +111,35 @@ def _subclass_of(cls: type[Optimizer]) -> type[PlayerOptimizer]:
     members = {name: member for name, member in members.items() if name not in vars(PlayerOptimizer)}
     # Python takes the memory layout from the first base, and lets an object change its class only if that stays.
     layout = type(cls.__name__, (cls,), {})
-    return type(cls.__name__, (layout, PlayerOptimizer, cls, _BaseOverrides), members)
+    stepping = [base for base in cls.__mro__[1:] if "step" in vars(base) and base is not Optimizer]
+    overrides = [_overriding_step(base) for base in stepping] if own_methods(cls) - {"step"} else []
+    return type(cls.__name__, (layout, PlayerOptimizer, cls, *overrides, _BaseOverrides), members)
+
+
+def _overriding_step(base: Any) -> type:
+    """Make a class that comes just before this base, so that `super().step()` in any method is a step of the player."""
+
+    def players_step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return _step(self, self._player, functools.partial(self._player.step_as, base), args, kwargs)
+
+    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._player.runner.swap is not None and self._player.runner.is_stepping:
+            return base.step(self, *args, **kwargs)
+        runs_hooks = getattr(base.step, "hooked", False)  # Torch wraps a `step` once its class has had an instance.
+        return (Optimizer.profile_hook_step(players_step) if runs_hooks else players_step)(self, *args, **kwargs)
+
+    return type(base.__name__, (base,), {"step": step})
+
+
+def _step(
+    optimizer: Optimizer, player: Player, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Call a `step` of the optimizer's player, which takes any closure by name."""
+    torch_private.note_step(optimizer)
+    if args and (args[0] is None or callable(args[0])):
+        kwargs["closure"], args = args[0], args[1:]
+    with player.observer.watching_step(player.name):
+        return step(*args, **kwargs)
 
 
 def _wrapped(function: Callable[..., Any]) -> Callable[..., Any]:

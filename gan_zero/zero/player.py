@@ -20,10 +20,11 @@ from gan_zero.zero.layout import Slot, parameters_of, repeats
 from gan_zero.zero.loss_scale import LossScale, StaticLossScale
 from gan_zero.zero.metrics import GradientNorm, player_metrics
 from gan_zero.zero.observer import Observer
+from gan_zero.zero.optim.edits import StateDictCopy
 from gan_zero.zero.optim.runner import OptimizerRunner
 from gan_zero.zero.optim.traits import closure_parameter
 from gan_zero.zero.skips import Skips
-from gan_zero.zero.weights.drift import DriftCheck, describe_options
+from gan_zero.zero.weights.drift import describe_options
 from gan_zero.zero.weights.replicated import Weights
 
 Closure = Callable[[], Any]
@@ -39,16 +40,15 @@ class Player:
         self.optimizer_class, self.traits, self.observer = type(self.optimizer), runner.traits, Observer()
         self.rules: PlayerRules | None = None  # A schedule's. A manual loop treats NaN as torch does.
         self.skips, self.gradient_norm = Skips(self.name), GradientNorm()
-        self.drift = DriftCheck()
+        self.drift = runner.drift
         self.own_scale: LossScale | None = None
         self.scale_in_use: LossScale | None = None
         self.blocked: str | None = None  # Why it can't step now.
         self.had_gradients = False  # At its last step, on any rank.
         self.loaded: list[int] | None = None  # Checksums of a loaded state, until the ranks have compared them.
         self._norms: tuple[list[Slot], Tensor | None] = [], None  # Of the gradients that were last checked.
-        closure = closure_parameter(self.optimizer_class)
-        self._takes_closure = closure is not None and not self.traits.is_known
-        self._needs_closure = closure is not None and closure.default is closure.empty
+        self.state_dict_copy = StateDictCopy()
+        self._use_step_of(self.optimizer_class)
 
     @property
     def name(self) -> str:
@@ -61,7 +61,6 @@ class Player:
         self.group, self.device = gradients.group, gradients.device
         self._weights, self._gradients, self._attached = weights, gradients, self._parameter_ids()
         self._master_device = self.runner.settings.master_device(self.device)
-        self._compares_ranks = self.group.size > 1 and self.runner.settings.stage > 0
         self.skips.warns = self.group.rank == 0
 
     def metrics(self) -> dict[str, Tensor]:
@@ -95,6 +94,15 @@ class Player:
         torch.clear_autocast_cache()  # It may hold casts of the old weights.
         return result
 
+    def step_as(self, base: type[Optimizer], *args: Any, **kwargs: Any) -> Any:
+        """Do `step` with the `step` of one of the optimizer's base classes. Collective."""
+        earlier = self._stepping_class
+        self._use_step_of(base)
+        try:
+            return self.step(*args, **kwargs)
+        finally:
+            self._use_step_of(earlier)
+
     @torch.no_grad()
     def clip_norm(self, max_norm: float, norm_type: float, parameters: Iterable[Tensor] | Tensor | None) -> Tensor:
         parameters = parameters_of(self.optimizer) if parameters is None else parameters
@@ -116,6 +124,7 @@ class Player:
 
         That call itself is not collective, so that the ranks may take turns at it to save memory.
         """
+        self.state_dict_copy.require_unedited(self.name)
         if self.loaded is not None:
             if not self.group.all_same(f'comparing the loaded optimizer state of "{self.name}"', self.loaded):
                 raise RuntimeError(
@@ -128,6 +137,11 @@ class Player:
         if (slot := self.slots.get(id(param))) is None:
             raise ValueError(f'A tensor of shape {tuple(param.shape)} is not in the optimizer of "{self.name}".')
         return slot
+
+    def _use_step_of(self, cls: type[Optimizer]) -> None:
+        self._stepping_class, closure = cls, closure_parameter(cls)
+        self._takes_closure = closure is not None and not self.traits.is_known
+        self._needs_closure = closure is not None and closure.default is closure.empty
 
     def _collect_to_clip(self, parameters: Iterable[Tensor] | Tensor | None) -> Pieces:
         self.shard_changes()
@@ -198,17 +212,18 @@ class Player:
         One message between the hosts compares the optimizer's options. One all-reduce on the device compares the
         weights and measures the gradients.
         """
-        options = describe_options(self.optimizer) if self._compares_ranks else ()
+        runner = self.runner
+        options = [*describe_options(self.optimizer), *runner.describe_edits()] if runner.compares_ranks else ()
         pieces = self._gradients.precise(self._gradients.collect(slots, f'stepping "{self.name}"', options))
+        runner.edits.clear()
         self.observer.note_gradients()
         self.had_gradients, self._norms = bool(pieces), ([], None)
         if not pieces:
             return pieces, False
         clipper, rules = self._gradients.clipper(pieces), self.rules or PlayerRules()
-        if self._compares_ranks:
-            compared = self._weights.overwritten_with(list(pieces))
-            terms = self.drift.terms(compared, self._weights, self.optimizer, self.group, self.device)
-            self.drift.submit(clipper.measure(rules, terms))
+        if runner.compares_ranks:
+            terms = runner.drift_terms(list(pieces))
+            self.drift.submit(terms, clipper.measure(rules, terms.values))
         else:
             clipper.measure(rules)
         self.gradient_norm.note_update(pieces, clipper.each_norm(2))
@@ -252,7 +267,7 @@ class Player:
             self._scaler_flags(skip_flag),
             self.runner.running_step(pieces),
         ):
-            result = self.optimizer_class.step(self.optimizer, *args, **kwargs)
+            result = self._stepping_class.step(self.optimizer, *args, **kwargs)
             self.observer.sample()
         return result
 

@@ -31,6 +31,8 @@ class OptimizerAccess(Protocol):
 
     def before_use(self) -> None: ...
 
+    def after_operator(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None: ...
+
     def all_gather(self, slot: Slot, elements: Tensor) -> Tensor: ...
 
     def warn_of_gather(self, call: str) -> None: ...
@@ -102,6 +104,12 @@ class SlicedStorage(ShardedStorage):
         if func in operators.FACTORIES:
             return func(self.elements.new_empty(0, dtype=args[0].dtype), *args[1:], **kwargs)
         self.owner.before_use()
+        result = self._compute(func, args, kwargs)
+        self.owner.after_operator(func, args, kwargs, result)
+        return result
+
+    def _compute(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run an operator on this rank's elements if those will do, and else on the whole values."""
         if func in operators.DRAWS and is_sliced(args[0]):
             drawn = func(self.elements.new_empty(args[0].shape), *args[1:], **kwargs)
             return _like(args[0], self.slot.own(drawn).clone()) if self.owner.is_running else drawn

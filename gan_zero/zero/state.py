@@ -132,6 +132,8 @@ class ShardedState:
         if self.closed:
             raise RuntimeError("This `GANZero` is closed. Build a new one to train on.")
         self.shard_changes()
+        for player in self.all_players:
+            player.state_dict_copy.release()
         factor = 1.0
         if (scale := self.loss_scale) is not None:
             factor = scale.scale
@@ -186,6 +188,7 @@ class ShardedState:
             for player in self.all_players:
                 player.blocked = "after `close()` or the end of `fit`. Build a new `GANZero`, or call `fit` again."
                 player.runner.is_closed = True
+                player.state_dict_copy.release()
             self.observer.close()
             self._bare.close()
             self.gradients.close()

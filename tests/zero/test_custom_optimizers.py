@@ -3,12 +3,14 @@
 import abc
 import contextlib
 import copy
+import math
 import pickle
 import random
 import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 from parity import (
     assert_same,
     assert_same_weights,
@@ -20,7 +22,7 @@ from parity import (
     state_elements,
     train,
 )
-from plain_torch import Plain, adam, alternate, d_loss, g_loss, update
+from plain_torch import Plain, adam, alternate, batches, d_loss, g_loss, update
 from torch import optim
 
 
@@ -280,6 +282,49 @@ def test_methods_that_read_the_gradients(ranks, stage):
         }
 
     ranks(2).run(check, stage, loop, optimizers=optimizers)
+
+
+class Updating(optim.SGD):
+    """A loop calls `update` in place of `step`."""
+
+    def __init__(self, params):
+        super().__init__(params, 0.1, momentum=0.5)
+
+    def update(self):
+        super().step()
+
+
+class UpdatingLars(Lars):
+    """Its own `step` needs a closure, and that of its base does not."""
+
+    def step(self, closure):
+        closure()
+        self.update()
+
+    def update(self):
+        super().step()
+
+
+@every_stage
+@pytest.mark.parametrize("cls", [Updating, UpdatingLars])
+def test_a_step_of_the_base_class_in_a_method_is_clipped_and_skipped(ranks, stage, cls):
+    def job():
+        plain_model, plain = build(optimizers=for_both(cls))
+        options = {"deepspeed_config": {"gradient_clipping": 0.01}, "precision": "16-mixed"}
+        zero, model = shard(stage, optimizers=for_both(cls), **options)
+        for index, (_, z) in enumerate(batches(3)):
+            zero.optimizers["generator"].zero_grad()
+            zero.backward(model.generator(z).square().mean() * (math.inf if index == dist.get_rank() == 1 else 1))
+            zero.optimizers["generator"].update()
+            if index != 1:
+                plain_model.zero_grad()
+                Plain(plain_model, plain).backward(plain_model.generator(z).square().mean())
+                assert torch.nn.utils.clip_grad_norm_(plain_model.generator.parameters(), 0.01) > 0.01
+                plain["generator"].update()
+        assert zero.optimizers["generator"].skipped_steps == 1
+        assert_same_weights(model, plain_model)
+
+    ranks(2).run(job)
 
 
 @every_stage

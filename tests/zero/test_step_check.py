@@ -1,11 +1,15 @@
 """Every step compares the ranks, so that sharding never stitches one model together from several."""
 
+import contextlib
+import multiprocessing.util
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
 from parity import both, check, every_device, shard, train
-from plain_torch import adam, alternate
-from torch import optim
+from plain_torch import adam, alternate, update
+from torch import nn, optim
 
 import gan_zero
 
@@ -71,7 +75,14 @@ EDITS = {
     "signs": lambda weight: weight[:2].mul_(-1 if dist.get_rank() else 1),
     # The middle rank has the mean of all three.
     "evenly": lambda weight: weight.view(torch.int32)[0, 0].add_(dist.get_rank() - 1),
+    "order of rows": lambda weight: weight.copy_(weight.roll(2 * dist.get_rank(), 0)),
+    "two values swapped": lambda weight: swap(weight.view(-1), 0, 2 * dist.get_rank()),
+    "two signs": lambda weight: weight.view(-1)[1:4:2].mul_(-1 if dist.get_rank() else 1),
 }
+
+
+def swap(flat, first, second):
+    flat[[first, second]] = flat[[second, first]]
 
 
 @sharded_stages
@@ -85,6 +96,59 @@ def test_a_single_edit_that_differs_by_rank_is_refused_on_every_rank(ranks, stag
             train(zero, model, count=1)
 
     ranks(3).run(job)
+
+
+@every_device
+def test_edits_of_a_large_weight_that_keep_its_sum_are_refused_wherever_they_are(ranks, device):
+    row = 2 * 2039  # On a GPU, the checksum adds up rows of this many floats, and their columns.
+    edits = [
+        lambda flat: swap(flat, 0, 2),
+        lambda flat: swap(flat, 1, 1 + row),
+        lambda flat: swap(flat, -1, -3),
+        lambda flat: flat[1:4:2].neg_(),
+        lambda flat: flat[1 : 2 + row : row].neg_(),
+    ]
+
+    def job():
+        for edit in (*edits, lambda flat: None):
+            torch.manual_seed(0)
+            layer = nn.Linear(211, 101).to(device)
+            zero = gan_zero.GANZero(layer, {"layer": optim.SGD(layer.parameters(), 0.1)})
+            if dist.get_rank():
+                edit(layer.weight.data.view(-1))
+            refusal = pytest.raises(RuntimeError, match="edited weight differently")
+            with refusal if edit in edits else contextlib.nullcontext():
+                update(zero, "layer", lambda layer=layer: layer(torch.ones(211, device=device)).sum())
+                zero.close()
+
+    ranks.on(device, 2).run(job)
+
+
+@pytest.mark.parametrize(
+    ("stage", "options"), [(2, {}), (2, {"precision": "bf16-true"}), (3, {"keep_whole": ["generator"]})]
+)
+@pytest.mark.parametrize("holds_parameters", [False, True])
+def test_a_method_that_rewrites_the_weights_does_not_hide_an_edit(ranks, stage, options, holds_parameters):
+    class Shrinking(optim.SGD):
+        def __init__(self, params):
+            super().__init__(params := list(params), 0.1)
+            self.held = params if holds_parameters else None  # That has it run on whole tensors.
+
+        @torch.no_grad()
+        def shrink(self):
+            for p in self.param_groups[0]["params"]:
+                p.mul_(0.5)
+
+    def job():
+        zero, model = shard(stage, optimizers=both(Shrinking), **options)
+        zero.optimizers["generator"].shrink()
+        model.generator[0].weight.data[1] = dist.get_rank()
+        z = torch.ones(5, dtype=model.generator[0].bias.dtype)
+        with pytest.raises(RuntimeError, match=r"edited generator\.0\.weight differently"):
+            zero.optimizers["generator"].shrink()
+            update(zero, "generator", lambda: model.generator(z).sum())
+
+    ranks(2).run(job)
 
 
 def test_an_edit_is_refused_in_a_weight_that_has_no_gradient_but_is_gathered_with_its_bucket(ranks):
@@ -134,3 +198,19 @@ def test_on_gpus_an_edit_is_refused_a_step_later_or_before_the_weights_are_saved
 
     ranks.on("cuda", 2).run(job)
     assert not (tmp_path / "saved").exists()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("differs", [False, True])
+def test_on_gpus_the_last_step_is_checked_when_the_process_ends(ranks, capsys, differs):
+    def job():
+        zero, model = shard(2, device="cuda")
+        train(zero, model, count=1, device="cuda")
+        model.generator[0].weight.data[1] = dist.get_rank() * differs
+        train(zero, model, count=1, device="cuda")
+        multiprocessing.util._exit_function()  # What a rank's process runs at its end.
+        os._exit(0)
+
+    outcomes = ranks.on("cuda", 2).outcomes(job)
+    assert [outcome.exitcode for outcome in outcomes] == [int(differs)] * 2
+    assert ("edited generator.0.weight differently" in capsys.readouterr().out) == differs

@@ -13,9 +13,11 @@ from gan_zero.comm import collectives
 from gan_zero.text import readable_size
 from gan_zero.zero.gradients.all_reduce import Gradients, Pieces, require_dense
 from gan_zero.zero.layout import Slot, parameters_of, repeats, widened
+from gan_zero.zero.optim.edits import MomentEdits
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.sliced import SlicedStorage, covers_storage
 from gan_zero.zero.tensor import ShardedTensor
+from gan_zero.zero.weights.drift import DriftCheck, Terms
 from gan_zero.zero.weights.replicated import Weights
 
 # Entries of torch's optimizers that are one number. On a parameter without dimensions, no shape would show that.
@@ -35,6 +37,7 @@ class OptimizerShards:
         self.swap: Swap | None = None  # The one that is in effect, while the optimizer's own code runs.
         self.step_swap: Swap | None = None
         self.is_stepping = False  # Whether that code is a step, and not another method.
+        self.drift, self.edits = DriftCheck(), MomentEdits()
         self._is_bypassed = self._has_warned = False
 
     @property
@@ -49,6 +52,7 @@ class OptimizerShards:
         self.listed_again = {id(param) for param in repeats(parameters_of(self.optimizer))}  # These step each time.
         self.weights, self.gradients = weights, gradients
         self.group, self.device = gradients.group, gradients.device
+        self.compares_ranks = self.group.size > 1 and self.settings.stage > 0
 
     def collect_gradients(self) -> Pieces:
         """Finish averaging the gradients that there are. Collective."""
@@ -62,6 +66,27 @@ class OptimizerShards:
     def describe_size(self, share: int = 1) -> str:
         """Return the size of one value for each weight, or of a share of that, as text."""
         return readable_size(sum(s.shape.numel() * widened(s.param.dtype).itemsize for s in self.slots) // share)
+
+    # Comparing the ranks.
+
+    def drift_terms(self, slots: Sequence[Slot]) -> Terms:
+        """Return this rank's checksums of the weights that an update of these would overwrite."""
+        return Terms.of(slots, self.weights, self.optimizer, self.group, self.device)
+
+    def terms_before_method(self) -> Terms | None:
+        """Return `drift_terms` if the code that is about to run is not a step, which has compared the ranks itself."""
+        return (
+            self.drift_terms(self.slots) if self.compares_ranks and not (self.is_stepping or self.is_closed) else None
+        )
+
+    def compare(self, terms: Terms | None) -> None:
+        """Add up the ranks' terms, if there are any, for `drift` to check. Collective."""
+        if terms is not None:
+            self.drift.submit(terms, collectives.all_reduce(self.group, terms.values))
+
+    def describe_edits(self) -> list[str]:
+        """Return what the user has done to the moments since the last step, as lines that all ranks must share."""
+        return self.edits.describe(self.optimizer, self.slots, self.layout_of)
 
     # The state.
 
@@ -97,6 +122,10 @@ class OptimizerShards:
     def before_use(self) -> None:
         if self.swap is not None:
             self.swap.before_use()
+
+    def after_operator(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        if self.compares_ranks and not self.is_running:
+            self.edits.record(func, args, kwargs, result)
 
     def all_gather(self, slot: Slot, elements: Tensor) -> Tensor:
         """Return the whole tensor of which this rank has these elements. Collective."""

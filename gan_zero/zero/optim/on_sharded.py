@@ -17,7 +17,7 @@ from gan_zero.zero.optim.base import OptimizerShards, Swap, as_gradient_of
 from gan_zero.zero.sliced import SlicedStorage, covers_storage
 from gan_zero.zero.state_dict.stored import source_of
 from gan_zero.zero.tensor import ShardedTensor, gather_all, storage_of
-from gan_zero.zero.weights.drift import SAME_OPTIONS, describe_options
+from gan_zero.zero.weights.drift import SAME_OPTIONS, Terms, describe_options
 
 
 class OnShardedTensors(Swap):
@@ -29,6 +29,7 @@ class OnShardedTensors(Swap):
         self._masters: dict[Slot, SlicedStorage] = {}
         self._pieces: Pieces | None = None
         self._gradients: dict[Slot, Tensor | None] = {}  # Those that the code has read or assigned.
+        self._terms: Terms | None = None  # Of the weights before a method, which may overwrite them.
         self._stack = contextlib.ExitStack()
 
     def swapped_for(self, value: Any) -> Any:
@@ -55,6 +56,7 @@ class OnShardedTensors(Swap):
     def before_use(self) -> None:
         if not self._has_masters:
             self._has_masters, shards = True, self.shards
+            self._terms = shards.terms_before_method()
             with torch.no_grad():
                 if shards.is_closed:
                     for slot in shards.slots:
@@ -119,6 +121,7 @@ class OnShardedTensors(Swap):
         shards.group.agree_and_compare(what, 0, f"options while {what}", options, SAME_OPTIONS)
         if not shards.is_closed:
             super().publish(written)
+            shards.compare(self._terms)
             return
         shards.weights.before_writes()
         for slot in written:

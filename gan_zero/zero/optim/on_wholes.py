@@ -30,6 +30,7 @@ class OnWholes(Swap):
             slot for slot in shards.slots if shards.settings.stage < 3 and not self._has_other_master(slot)
         }
         self._pieces = shards.collect_gradients() if pieces is None else pieces
+        shards.compare(shards.terms_before_method())
         shards.weights.before_update(shards.slots)
         with contextlib.ExitStack() as stack:
             for slot in shards.slots:

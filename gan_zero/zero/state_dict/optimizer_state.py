@@ -88,6 +88,7 @@ def loading_plain(player: Player, *, recycling: bool = False) -> Iterator[None]:
             return
         player.shard_changes()
         player.loaded = None
+        player.state_dict_copy.forget()
         groups, is_watched = optimizer.param_groups, has_own_code(player, "load_state_dict")
         earlier = id(optimizer.state)  # A reference would keep it in memory beside the new one.
         spares = _spares(player) if recycling and not is_watched else {}

@@ -20,6 +20,7 @@ from gan_zero.zero.state_dict.model_entries import add_model
 from gan_zero.zero.state_dict.on_demand import OnDemand
 from gan_zero.zero.state_dict.optimizer_entries import OptimizerEntries, outline
 from gan_zero.zero.state_dict.sums import add_sums
+from gan_zero.zero.weights.drift import SAME_OPTIONS
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -111,6 +112,7 @@ def _add_players(state: ShardedState, contents: Contents, snapshot: Snapshot) ->
                 "clear them with `zero_grad()`.",
                 stacklevel=2,
             )
+        state.group.require_same(f'optimizers of "{player.name}"', player.runner.describe_edits(), SAME_OPTIONS)
         entries = contents.optimizers.get(name)
         snapshot.pieces.extend(() if entries is None else entries.pieces)
         players[name] = {

@@ -4,8 +4,13 @@ Under DDP such ranks drift apart. Sharding would silently stitch their values to
 """
 
 import collections
+import dataclasses
 import functools
+import multiprocessing.util
 import numbers
+import os
+import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,76 +18,105 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gan_zero.checkpoint.background import BackgroundSave
 from gan_zero.comm.group import Group
 from gan_zero.comm.subgroups import Ranks
 from gan_zero.torch_private import tree_leaves
 from gan_zero.zero.deferred import DeferredRead
 from gan_zero.zero.layout import Slot
+from gan_zero.zero.weights.checksum import PRIME, checksums, host_checksum
 from gan_zero.zero.weights.replicated import Weights
 
 SAME_OPTIONS = (
-    "Each rank updates its own part of one model, so all need the same learning rate and other options. If a "
-    "scheduler such as `ReduceLROnPlateau` reads a loss, give it the mean over the ranks."
+    "Each rank updates its own part of one model, so all need the same learning rate and other options, and the same "
+    "edits of the optimizer's state. If a scheduler such as `ReduceLROnPlateau` reads a loss, give it the mean over "
+    "the ranks."
 )
-# Small enough that products fit in int64, and sums over the ranks in float64. It is far from any power of two.
-_PRIME = 2_038_074_743
 _Errors = list[tuple[Callable[[str], Exception], str]]  # For each term: what makes its error, and from which name.
 _SAME_SEED = "Give any optimizer that draws random numbers the same seed on every rank."
+_EXIT_SECONDS = 30  # How long the end of the process waits for a GPU, which a lost rank may have stalled.
+
+
+@dataclasses.dataclass(frozen=True)
+class Terms:
+    """This rank's terms of sums over the ranks, which are zero if all ranks hold the same values.
+
+    Each rank multiplies each checksum by a factor of its own, and the factors add up to zero. So the comparison fits
+    into the all-reduce of the gradients' norms.
+    """
+
+    values: Tensor
+    errors: _Errors
+
+    @classmethod
+    def of(
+        cls, slots: Sequence[Slot], weights: Weights, optimizer: Optimizer, group: Group, device: torch.device
+    ) -> "Terms":
+        """Make a term for each weight that an update of `slots` overwrites, and for each option on the GPU."""
+        slots = weights.overwritten_with(slots)
+        edited = functools.partial(drifted, has_replicas=group.replicas.size > 1)
+        copies = [weights.copy_on_rank(slot) for slot in slots]
+        options = [(name, value) for name, value in _options(optimizer) if type(value) is Tensor and not value.is_cpu]
+        errors: _Errors = [(edited, slot.name) for slot in slots]
+        errors += [(_option_differs, name) for name, _ in options]
+        values = _weighted(checksums([*copies, *(value for _, value in options)], device), group)
+        if group.replicas.size > 1:
+            masters = [slot.master if copy is None else None for slot, copy in zip(slots, copies, strict=True)]
+            errors += [(_replicas_differ, slot.name) for slot in slots]
+            values = torch.cat([values, _weighted(checksums(masters, device), group.replicas)])
+        return cls(values, errors)
 
 
 class DriftCheck:
-    """Compares a player's weights between the ranks at each step, and never waits for the device.
-
-    Each rank multiplies the checksum of each weight by a factor of its own, and the factors add up to zero. So the sum
-    over the ranks is zero if all hold the same values, and it fits into the all-reduce of the gradients' norms.
-    """
+    """Reads the sums of a player's `Terms` without waiting for the device, and any that are left at the exit."""
 
     def __init__(self) -> None:
-        self._errors: _Errors = []  # For the latest terms.
         self._unread: collections.deque[tuple[DeferredRead, _Errors]] = collections.deque()
+        self._at_exit: multiprocessing.util.Finalize | None = None
 
-    def terms(
-        self, slots: Sequence[Slot], weights: Weights, optimizer: Optimizer, group: Group, device: torch.device
-    ) -> Tensor:
-        """Return this rank's terms: one for each weight that the ranks hold copies of, and each option on the GPU."""
-        zero = torch.zeros((), dtype=torch.int64, device=device)
-        edited = functools.partial(drifted, has_replicas=group.replicas.size > 1)
-        of_all, of_replicas = [], []
-        self._errors = [(edited, slot.name) for slot in slots]
-        for slot in slots:
-            copy = weights.copy_on_rank(slot)
-            of_all.append(zero if copy is None else checksum(copy))
-            if group.replicas.size > 1:
-                of_replicas.append(None if copy is not None or slot.master is None else checksum(slot.master))
-        for name, value in _options(optimizer):
-            if type(value) is Tensor and not value.is_cpu:
-                of_all.append(checksum(value))
-                self._errors.append((_option_differs, name))
-        terms = _weighted(torch.stack(of_all), group)
-        if of_replicas:
-            self._errors += [(_replicas_differ, slot.name) for slot in slots]
-            terms = torch.cat([terms, _weighted(_stacked(of_replicas, zero), group.replicas)])
-        return terms
-
-    def submit(self, sums: Tensor) -> None:
+    def submit(self, terms: Terms, sums: Tensor) -> None:
         """Take the sums of the terms, and raise if any that have reached the host show a difference.
 
         On the CPU that includes these. From a GPU they normally arrive by the next step.
         """
-        self._unread.append((DeferredRead(sums), self._errors))
-        while self._unread and self._unread[0][0].is_ready:
-            self._read_oldest()
+        self._unread.append((DeferredRead(sums), terms.errors))
+        self._read_arrived()
+        if self._unread and self._at_exit is None:
+            # Unlike `atexit`, this also runs in a rank that `multiprocessing` has forked.
+            self._at_exit = multiprocessing.util.Finalize(None, self._exit_if_different, exitpriority=-1)
 
     def finish(self) -> None:
         """Wait for all the sums, and raise if any show a difference. Every rank has the same, so nothing is sent."""
         while self._unread:
             self._read_oldest()
 
+    def _read_arrived(self) -> None:
+        while self._unread and self._unread[0][0].is_ready:
+            self._read_oldest()
+
     def _read_oldest(self) -> None:
         sums, errors = self._unread.popleft()
+        if not self._unread and self._at_exit is not None:
+            self._at_exit.cancel()
+            self._at_exit = None
         for total, (error, name) in zip(sums.tolist(), errors, strict=True):
-            if total % _PRIME:
+            if total % PRIME:
                 raise error(name)
+
+    def _exit_if_different(self) -> None:
+        """End the process with status 1, if its last steps have found a difference that nothing has raised."""
+        deadline = time.monotonic() + _EXIT_SECONDS
+        try:
+            while self._unread and time.monotonic() < deadline:
+                time.sleep(0.01)
+                self._read_arrived()
+        except RuntimeError as error:
+            try:
+                print(f"gan_zero: don't use the weights of the last steps. {error}", file=sys.stderr, flush=True)
+                BackgroundSave.join_all()
+                sys.stdout.flush()
+            finally:
+                os._exit(1)  # An exit handler has no other way to change the exit status.
 
 
 def describe_options(optimizer: Optimizer) -> list[str]:
@@ -100,8 +134,8 @@ def differing(group: Group, tensors: Sequence[Tensor], what: str) -> list[bool]:
     """Return, for each tensor, whether its bits differ between the ranks. Collective; it reads the device once."""
     if group.size == 1 or not tensors:
         return [False] * len(tensors)
-    sums = [checksum(tensor) for tensor in tensors]
-    found = group.collect(what, torch.stack([each.to(sums[0].device) for each in sums]).tolist())
+    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), tensors[0].device)
+    found = group.collect(what, checksums(tensors, device).tolist())
     return [len(set(column)) > 1 for column in zip(*found, strict=True)]
 
 
@@ -118,34 +152,13 @@ def drifted(name: str, *, has_replicas: bool = False) -> RuntimeError:
 def checksums_in(tree: Any) -> list[int]:
     """Return the checksum of each plain, dense tensor in nested containers."""
     tensors = (leaf for leaf in tree_leaves(tree) if type(leaf) is Tensor and leaf.layout == torch.strided)
-    return [int(checksum(tensor)) for tensor in tensors if not (tensor.is_meta or tensor.is_quantized)]
-
-
-def checksum(tensor: Tensor) -> Tensor:
-    """Return the sum of a tensor's bits, read as 64-bit integers, on its device. The sum wraps around."""
-    if not tensor.numel():
-        return tensor.new_zeros((), dtype=torch.int64)
-    flat = tensor.detach().contiguous().view(-1)
-    if flat.stride(0) != 1 or flat.storage_offset() * flat.itemsize % 8:
-        flat = flat.clone(memory_format=torch.contiguous_format)
-    if not flat.nbytes % 8:
-        return flat.view(torch.int64).sum()
-    words, rest = flat.view(torch.uint8).split([flat.nbytes // 8 * 8, flat.nbytes % 8])
-    return words.view(torch.int64).sum() + torch.cat([rest, rest.new_zeros(8 - len(rest))]).view(torch.int64)[0]
-
-
-def _stacked(sums: list[Tensor | None], zero: Tensor) -> Tensor:
-    """Return checksums as one vector on the device of `zero`. Those of offloaded masters come from the host."""
-    if all(each is None or each.device == zero.device for each in sums):
-        return torch.stack([zero if each is None else each for each in sums])
-    on_host = torch.tensor([0 if each is None else int(each) for each in sums], device="cpu")
-    return on_host.pin_memory().to(zero.device, non_blocking=True)
+    return [host_checksum(tensor) for tensor in tensors if not (tensor.is_meta or tensor.is_quantized)]
 
 
 def _weighted(sums: Tensor, ranks: Ranks) -> Tensor:
     """Multiply by this rank's factor. Rank 0's is minus the sum of the others'."""
     factor = ranks.rank or -ranks.size * (ranks.size - 1) // 2
-    return (sums % _PRIME * (factor % _PRIME) % _PRIME).double()
+    return (sums * (factor % PRIME) % PRIME).double()
 
 
 def _options(optimizer: Optimizer) -> Iterator[tuple[str, Any]]:
