@@ -78,6 +78,7 @@ def is_profiling() -> bool:
 
 # Tensors and their subclasses.
 version_of: Callable[[Tensor], int] = _getter("_version", Tensor)
+_base = _getter("_base", Tensor)
 sparse_indices, sparse_values = find("Tensor._indices"), find("Tensor._values")
 make_subclass, make_wrapper_subclass = find("Tensor._make_subclass"), find("Tensor._make_wrapper_subclass")
 data_property, to_copy = find("_C.TensorBase.data"), find("ops.aten._to_copy.default")
@@ -100,6 +101,11 @@ _set_access_error = find("_C._set_storage_data_ptr_access_error_msg", "arg0, arg
 def pass_for_parameter(tensor: Tensor) -> None:
     """Have `isinstance` take a tensor of a subclass for an `nn.Parameter`."""
     tensor._is_param = True
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """Return the tensor of which this one is a view, or else itself."""
+    return tensor if (base := _base(tensor)) is None else base
 
 
 def has_storage(tensor: Tensor) -> bool:
@@ -131,6 +137,24 @@ push_saved_tensors_hooks = find("_C._autograd._push_saved_tensors_default_hooks"
 pop_saved_tensors_hooks = find("_C._autograd._pop_saved_tensors_default_hooks", "...")
 top_saved_tensors_hooks = functools.partial(find("_C._autograd._top_saved_tensors_default_hooks", "arg0, ..."), False)
 allows_saved_tensors_hooks = find("_C._autograd._saved_tensors_hooks_is_enabled", "...")  # Not in `torch.func.grad`.
+_count_modes, _modes = (
+    find("_C._len_torch_dispatch_stack"),
+    find("utils._python_dispatch._get_current_dispatch_mode_stack"),
+)
+_without_modes = find("utils._python_dispatch._disable_current_modes", "")
+_CHECKPOINT = importlib.import_module("torch.utils.checkpoint")
+_SELECTIVE = find("_CachingTorchDispatchMode", root=_CHECKPOINT), find("_CachedTorchDispatchMode", root=_CHECKPOINT)
+
+
+def outside_selective_checkpoint() -> contextlib.AbstractContextManager[Any]:
+    """Return a context whose operators selective checkpointing doesn't see. It expects the same ones in both runs."""
+    is_inside = _count_modes() and any(isinstance(mode, _SELECTIVE) for mode in _modes())
+    return _without_modes() if is_inside else contextlib.nullcontext()
+
+
+def mark_as_internal(pack: Any, outer: tuple[Any, Any] | None) -> None:
+    """Have selective checkpointing look past this hook to the `outer` ones. It raises under a hook of the user's."""
+    pack._checkpoint_internal, pack._user_hooks = True, outer
 
 
 def in_backward() -> bool:
@@ -143,12 +167,18 @@ _MODULE = nn.Module()
 own_parameters, own_buffers = _getter("_parameters", _MODULE), _getter("_buffers", _MODULE)
 forward_pre_hooks, forward_hooks = _getter("_forward_pre_hooks", _MODULE), _getter("_forward_hooks", _MODULE)
 always_called_hooks = _getter("_forward_hooks_always_called", _MODULE)
+_global_forward_hooks = find("nn.modules.module._global_forward_hooks")
 COMPILED_CALL = "_compiled_call_impl"  # If a module has this attribute, calling the module calls it.
 _compiled_call, eager_call = _getter(COMPILED_CALL, _MODULE), _getter("_call_impl", _MODULE)
 _unsaved_buffers = _getter("_non_persistent_buffers_set", _MODULE)
 _is_tracing = getattr(torch.jit, "is_tracing", bool)
 _dispatch_mode, _PROXY_MODE = find("_C._get_dispatch_mode"), find("_C._TorchDispatchModeKey.PROXY")
 rnn_weights = _getter("_flat_weights", nn.RNN(1, 1, device="meta"))
+
+
+def has_global_forward_hooks() -> bool:
+    """Whether any hook runs after the forward of every module."""
+    return bool(_global_forward_hooks)
 
 
 def set_own_parameters(module: nn.Module, params: dict[str, Any]) -> None:

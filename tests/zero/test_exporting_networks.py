@@ -57,13 +57,26 @@ def test_one_rank_exports_and_training_goes_on(ranks, stage):
     ranks(2).run(job)
 
 
+class Reader(torch.nn.Module):
+    """It was built after sharding, and does not call its layer."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, z):
+        return z @ self.layer.weight.t()
+
+
 def test_a_sharded_network_names_the_way_to_export_it(ranks):
     def job():
         plain, zero, model = trained_twice(3)
         if dist.get_rank() == 0:
             for name in EXPORTERS.keys() - {"copy"}:
-                with pytest.raises(Exception, match=r"can't be traced, scripted or exported.*gan_zero\.gathered"):
-                    EXPORTERS[name](model.generator, batches(1)[0][1])
+                for network in (model.generator, Reader(model.generator[0])):
+                    with pytest.raises(RuntimeError, match=r"^A network .* exported.*gan_zero\.gathered") as caught:
+                        EXPORTERS[name](network, batches(1)[0][1])
+                    assert caught.type is RuntimeError
         train(plain, plain.model, count=1)
         train(zero, model, count=1)
         assert_same_weights(model, plain.model)

@@ -1,6 +1,10 @@
-"""Seeded random programs of backward, zero_grad, freeze, clip, step and more, run by gan_zero and by plain torch."""
+"""Seeded random programs of backward, zero_grad, freeze, clip, step and more, run by gan_zero and by plain torch.
+
+Their forwards take views of weights, and use checkpointing and autocast. Each rank's batch has a length of its own.
+"""
 
 import copy
+import functools
 import random
 
 import pytest
@@ -8,13 +12,39 @@ import torch
 from parity import assert_same, assert_same_optimizer, assert_same_weights, build, every_stage, shard
 from plain_torch import WIDTH, Plain, adam, average_gradients, batches, mlp, sgd
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 PLAYERS = ("a", "b", "c")
 LENGTH = 60
+ROWS = 11  # Of the largest batch. It then has as many elements as a weight.
+
+
+class Block(nn.Module):
+    """Two layers and a constant. `view` takes rows of the constant, and `call` runs the layers."""
+
+    def __init__(self, *sizes):
+        super().__init__()
+        self.layers, self.constant = mlp(*sizes), nn.Parameter(torch.randn(ROWS, WIDTH) / 2)
+
+    def forward(self, x, view, call):
+        return call(lambda x, rows: self.layers(x * rows) + self.constant[0] * x, x, view(self.constant, len(x)))
+
+
+VIEWS = (
+    lambda constant, rows: constant[:rows],
+    lambda constant, rows: constant[:1].expand(rows, -1),
+    lambda constant, rows: constant[:1].expand(rows, -1).contiguous(),  # A view for one row, and else a copy.
+    lambda constant, rows: constant.t()[:, :rows].t().detach(),
+)
+CALLS = (
+    lambda function, *inputs: function(*inputs),
+    lambda *call: checkpoint(*call, use_reentrant=False),
+    lambda *call: checkpoint(*call, use_reentrant=True),
+)
 
 
 def model():
-    return nn.ModuleDict({name: nn.ModuleList(mlp(WIDTH, 11, WIDTH) for _ in range(2)) for name in PLAYERS})
+    return nn.ModuleDict({name: nn.ModuleList(Block(WIDTH, ROWS, WIDTH) for _ in range(2)) for name in PLAYERS})
 
 
 def optimizers(model):
@@ -47,7 +77,7 @@ def replace(run, network, name, shared):
 
 def grow(run, network, name, shared):
     torch.manual_seed(shared.randrange(100))
-    network.append(added := mlp(WIDTH, WIDTH))
+    network.append(added := Block(WIDTH, WIDTH))
     run.optimizers[name].add_param_group({"params": added.parameters()})
 
 
@@ -81,8 +111,9 @@ def backward(run, model, loss, *, is_bare, **options):
 def execute(run, model, seed, rank_salt):
     """`rank_salt` makes each rank go through other networks."""
     shared, own = random.Random(seed), random.Random(f"{seed}/{rank_salt}")
+    lengths = random.Random(f"{seed}/{torch.distributed.get_rank()}/rows")
     stepped, observed = set(), []
-    for real, _ in batches(LENGTH):
+    for real, _ in batches(LENGTH, ROWS):
         name = shared.choice(PLAYERS)
         optimizer, params = run.optimizers[name], list(model[name].parameters())
         action = shared.choice(
@@ -94,9 +125,11 @@ def execute(run, model, seed, rank_salt):
             shared.choice([optimizer, model[name]]).zero_grad(set_to_none=shared.random() < 0.7)
             stepped.discard(name)
         elif action == "backward":
-            x = real.requires_grad_()
-            for _ in range(own.randint(1, 3)):
-                x = own.choice(model[own.choice(PLAYERS)])(x)
+            x = real[: lengths.choice([1, 4, WIDTH, ROWS])].requires_grad_()
+            with torch.autocast("cpu", torch.float16, enabled=shared.random() < 0.3, cache_enabled=False):
+                for _ in range(own.randint(1, 3)):
+                    block = own.choice(model[own.choice(PLAYERS)])
+                    x = own.choice(CALLS)(functools.partial(block, view=own.choice(VIEWS), call=own.choice(CALLS)), x)
             is_bare = rank_salt is None and shared.random() < 0.4  # It must reach a parameter on all ranks or none.
             backward(run, model, x.square().mean(), is_bare=is_bare, retain_graph=True)
             if shared.random() < 0.3:

@@ -90,42 +90,14 @@ def _gathered_at_once(modules: Sequence[nn.Module]) -> Iterator[None]:
         yield
         return
     coordinator = holder_of(shards[0])
-    coordinator.use([shard for shard in shards if not shard.is_unsharded])
-    coordinator.unshard(shards)
-    for shard in shards:
-        shard.is_compiled = True
+    with torch_private.outside_selective_checkpoint():
+        coordinator.use([shard for shard in shards if not shard.is_unsharded])
+        coordinator.unshard(shards)
     forwards.depth += 1
     try:
-        with hooks.removed(modules), _SavingTogether(shards):
+        with hooks.removed(modules), SavingByReference(coordinator, shards, "compiled"):
             yield
     finally:
         forwards.depth -= 1
-        coordinator.reshard(shards)
-
-
-class _SavingTogether(SavingByReference):
-    """Has backward gather each network of which anything was saved, whole.
-
-    Which weights a compiled graph saves, and in what order, may depend on the shapes that this rank has seen.
-    """
-
-    def __init__(self, shards: Sequence[Shard]) -> None:
-        super().__init__(holder_of(shards[0]))
-        self._networks = {shard: shard.name.partition(".")[0] for shard in shards}
-        self._saved: set[str | None] = set()
-        self._backward: int | None = None
-
-    def note_saved(self, shard: Shard) -> None:
-        self._saved.add(self._networks.get(shard))
-
-    def leaves_to_outer_hooks(self, shard: Shard) -> bool:
-        return False
-
-    def gather(self, shard: Shard) -> None:
-        if shard not in self._networks:
-            super().gather(shard)
-        elif self._backward != torch_private.current_backward() or shard.whole is None:
-            self._backward = torch_private.current_backward()
-            holder_of(shard).use([each for each, network in self._networks.items() if network in self._saved])
-        else:
-            holder_of(shard).gathered.wait([shard])
+        with torch_private.outside_selective_checkpoint():
+            coordinator.reshard(shards)

@@ -22,6 +22,7 @@ from gan_zero.zero.stage3.parameter import ShardedParameter, Stage3Parameter, ne
 from gan_zero.zero.stage3.prefetch import Budget, Prefetcher, default_window
 from gan_zero.zero.stage3.references import References
 from gan_zero.zero.stage3.shard import SHARD, Shard, State
+from gan_zero.zero.stage3.unsaved import UnsavedWeights
 from gan_zero.zero.storage import with_own_storage
 from gan_zero.zero.weights.drift import differing
 
@@ -44,6 +45,7 @@ class Coordinator:
         self.settings, self.group, self.device = settings, group, device
         self.shards: list[Shard] = []
         self.gathered = GatheredWeights(self.shards, group, device)
+        self.unsaved = UnsavedWeights(group)
         self.names_to_keep_whole: tuple[str, ...] = ()  # From `init_sharded`, which can't tell what they name.
         self._references = References(self.shards, self.gathered, group)
         self._partitioner = Partitioner(group, device)

@@ -81,11 +81,13 @@ def _enter(module: nn.Module, args: Any) -> None:
     shards, saving = own_shards([module]) if torch_private.allows_saved_tensors_hooks() else [], None
     if shards:
         coordinator = holder_of(shards[0])
-        coordinator.use(shards)
-        is_casting = torch.is_autocast_enabled(coordinator.device.type)
-        saving = SavingByReference(coordinator, _autocast_weight(module, args) if is_casting else None)
+        cast = _autocast_weight(module, args) if torch.is_autocast_enabled(coordinator.device.type) else None
+        with torch_private.outside_selective_checkpoint():
+            coordinator.use(shards)
+            coordinator.unshard(shards)
+        is_layer = isinstance(module, (nn.Linear, *_CONVOLUTIONS))
+        saving = SavingByReference(coordinator, shards, type(module).__name__, saves_alike=is_layer, cast=cast)
         saving.__enter__()
-        coordinator.unshard(shards)
     _open.stack.append((module, shards, saving))
     forwards.depth += 1
 
@@ -98,7 +100,9 @@ def _leave(module: nn.Module, args: Any, output: Any) -> None:
         forwards.depth -= 1
         if saving is not None:
             saving.__exit__()
-            holder_of(shards[0]).reshard(shards)
+            with torch_private.outside_selective_checkpoint():
+                holder_of(shards[0]).reshard(shards)
+            saving.watch(output)
 
 
 def own_shards(modules: Iterable[nn.Module]) -> list[Shard]:
@@ -107,17 +111,19 @@ def own_shards(modules: Iterable[nn.Module]) -> list[Shard]:
     return list({param.__dict__[SHARD]: None for param in params if SHARD in param.__dict__})
 
 
-def _autocast_weight(module: Any, args: Any) -> Shard | None:
-    """Return the shard of a layer's weight, if the cast of it that autocast saves can be told by its size.
+def _autocast_weight(module: nn.Module, args: Any) -> Shard | None:
+    """Return the shard of a layer's weight, if autograd's record tells autocast's copy of it from all else it saves.
 
-    Saved casts would add up to half the model again. That of a frozen weight carries no mark, but torch's own layers
-    save only it and their input.
+    Saved copies would add up to half the model again. Torch's own layers save only that and their input. A frozen
+    weight's copy has no record, so the input must have one.
     """
     weight = own_parameters(module).get("weight")
-    if weight is None or SHARD not in weight.__dict__:
+    is_stock = type(module) is nn.Linear or type(module) in _CONVOLUTIONS
+    if not is_stock or weight is None or "forward" in vars(module) or not _has_our_hooks_alone(module):
         return None
-    stock = type(module) is nn.Linear or (
-        type(module) in _CONVOLUTIONS and module.padding_mode == "zeros" and not isinstance(module.padding, str)
-    )
-    plain = stock and len(args) == 1 and len(forward_pre_hooks(module)) == len(forward_hooks(module)) == 1
-    return weight.__dict__[SHARD] if plain and args[0].numel() != weight.numel() else None
+    return weight.__dict__.get(SHARD) if weight.requires_grad or (args and args[0].requires_grad) else None
+
+
+def _has_our_hooks_alone(module: nn.Module) -> bool:
+    counts = len(forward_pre_hooks(module)), len(forward_hooks(module))
+    return counts == (1, 1) and not torch_private.has_global_forward_hooks()

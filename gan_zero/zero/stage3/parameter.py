@@ -18,6 +18,7 @@ from gan_zero import torch_private
 from gan_zero.patching import registered
 from gan_zero.torch_private import tree_leaves, tree_map_only
 from gan_zero.uncompiled import uncompiled
+from gan_zero.zero.stage3.exporting import refuse_export
 from gan_zero.zero.stage3.saved_tensors import SavingByReference
 from gan_zero.zero.stage3.shard import SHARD, Shard, State
 from gan_zero.zero.tensor import ShardedTensor
@@ -183,9 +184,10 @@ class ShardedParameter(Stage3Parameter):
             if func in WITHOUT_VALUES:
                 return func(*args, **kwargs)
             if func in CONVERSIONS and isinstance(args[0], cls):
-                sample = args[0].new_empty(0)
-                if "memory_format" not in kwargs and func(sample, *args[1:], **kwargs) is sample:
-                    return args[0]
+                with torch_private.outside_selective_checkpoint():
+                    sample = args[0].new_empty(0)
+                    if "memory_format" not in kwargs and func(sample, *args[1:], **kwargs) is sample:
+                        return args[0]
         return _call_on_gathered(func, args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
@@ -195,6 +197,12 @@ class ShardedParameter(Stage3Parameter):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return nn.Parameter, (_read(self), self.requires_grad)
+
+    def __hash__(self) -> int:
+        # A strict export lists the parameters before it starts the compiler, which would bury the error in its own.
+        if torch_private.in_torch_export():
+            refuse_export()
+        return id(self)
 
     @uncompiled
     def detach(self) -> Tensor:
@@ -222,15 +230,14 @@ def _call_on_gathered(func: Callable[..., Any], args: tuple[Any, ...], kwargs: d
         args, kwargs = tree_map_only(ShardedParameter, gather, (args, kwargs))
     if not replaced:  # The parameter is hidden in a container that pytrees don't open.
         raise RuntimeError(f"Call {func} on a sharded weight inside `with gan_zero.gathered(module):`.")
-    # Hooks that are open already are ours, or else checkpointing's, which must see the same tensors both times.
-    saves = temporary and torch_private.top_saved_tensors_hooks() is None
-    with SavingByReference(temporary[0].owner) if saves else contextlib.nullcontext():
+    name = getattr(func, "__name__", "")
+    with SavingByReference(temporary[0].owner, temporary, name) if temporary else contextlib.nullcontext():
         result = func(*args, **kwargs)
     if temporary and (storages := _storages_in(result)) is not None:
         for shard in temporary:
             if shard.whole is not None and torch_private.storage_id(shard.whole) not in storages:
-                shard.owner.end_read(shard)
-    name = getattr(func, "__name__", "")
+                with torch_private.outside_selective_checkpoint():
+                    shard.owner.end_read(shard)
     in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
     return next((param for whole, param in replaced if whole is result), result) if in_place else result
 
@@ -239,7 +246,7 @@ def _call_on_gathered(func: Callable[..., Any], args: tuple[Any, ...], kwargs: d
 def _read(param: Tensor) -> Tensor:
     """Return a tensor on the whole values of a resharded parameter. Collective."""
     shard = param.__dict__[SHARD]
-    with _without_func_levels():
+    with _without_func_levels(), torch_private.outside_selective_checkpoint():
         return shard.owner.read_in_pass(shard) if _in_pass() else shard.owner.read(shard)
 
 

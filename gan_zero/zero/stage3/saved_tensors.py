@@ -1,69 +1,96 @@
 """Stage 3: autograd is handed a reference in place of each weight that it saves, and backward gathers it again.
 
-That one rule serves ordinary backward, `autograd.grad`, `retain_graph`, checkpointing and compiled graphs. It serves
-double backward too: the graph that the first backward builds holds the tensors that it unpacked, while it needs them.
+That serves ordinary backward, `autograd.grad`, `retain_graph`, checkpointing and compiled graphs. It serves double
+backward too: the graph that the first backward builds holds the tensors that it unpacked, while it needs them.
+
+What autograd saves can differ between ranks: `reshape` gives a view of a weight for one batch and a copy for another,
+and a loop saves its weight once for each element of a sequence. It can also differ between a forward and its
+recomputation. Two rules keep that from mattering:
+
+- A backward that reaches a forward gathers that forward's weights once, together, whatever this rank has saved of them.
+  It leaves out only those that the ranks have agreed on; see `unsaved`.
+- Enclosing hooks, such as checkpointing's, are shown every saved tensor, as in plain torch.
 """
 
-from collections.abc import Callable
-from typing import Any
+import collections
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
+import torch
 from torch import Tensor
 
 from gan_zero import torch_private
-from gan_zero.torch_private import version_of
+from gan_zero.torch_private import base_of, version_of
 from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.stage3.shard import SHARD, Shard, ShardAccess, State
+from gan_zero.zero.stage3.unsaved import Usage
+from gan_zero.zero.streams import current_stream
 
 Restore = Callable[[], Tensor]
 _MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
 
 
 class SavingByReference:
-    """A context in which autograd saves references to weights in place of their values.
+    """A context for one forward, in which autograd saves references to `shards` in place of their values.
 
-    `cast` is a weight whose copy in another dtype can be told by its size.
+    Args:
+        user: The name of the module's class, or of the operation.
+        saves_alike: Whether the forward saves the same weights for any batch. If not, enclosing hooks get the weights:
+            checkpointing recomputes when it is first asked for a tensor, which must be at one point on all ranks.
+        cast: The weight of one of torch's own layers, whose copy by autocast is saved by reference too.
     """
 
-    def __init__(self, owner: ShardAccess, cast: Shard | None = None) -> None:
+    def __init__(
+        self,
+        owner: ShardAccess,
+        shards: Sequence[Shard] = (),
+        user: str = "",
+        *,
+        saves_alike: bool = False,
+        cast: Shard | None = None,
+    ) -> None:
         self._owner, self._cast = owner, cast
-        self._outer: tuple[Any, Any] | None = None
         self._is_open = False
+        outer = torch_private.top_saved_tensors_hooks()
+        parent: SavingByReference | None = outer[0].args[0] if outer and outer[1] is _unpack else None
+        self.outer: tuple[Any, Any] | None = parent.outer if parent else outer  # Never our own hooks.
+        self._takes_references = saves_alike or self.outer is None
+        self.weights: _BackwardWeights = _BackwardWeights(
+            owner, shards if self._takes_references else (), user, parent.weights if parent else None
+        )
 
     def __enter__(self) -> None:
         self._is_open = torch_private.allows_saved_tensors_hooks()
         if self._is_open:
-            self._outer = torch_private.top_saved_tensors_hooks()
-            torch_private.push_saved_tensors_hooks(self._pack, _unpack)
+            pack = functools.partial(SavingByReference._pack, self)
+            torch_private.mark_as_internal(pack, self.outer)
+            torch_private.push_saved_tensors_hooks(pack, _unpack)
 
     def __exit__(self, *error: object) -> None:
         if self._is_open:
             torch_private.pop_saved_tensors_hooks()
 
-    def note_saved(self, shard: Shard) -> None:
-        """Note that the forward has saved this weight."""
-
-    def gather(self, shard: Shard) -> None:
-        """Gather a weight that a backward needs. Collective."""
-        self._owner.use([shard])
-
-    def leaves_to_outer_hooks(self, shard: Shard) -> bool:
-        """Whether enclosing hooks, such as checkpointing's, are to save this weight.
-
-        Compiled code runs without the modules' hooks, and checkpointing may then repeat a part of it with them. It must
-        be handed the same tensors both times.
-        """
-        return shard.is_compiled
+    def watch(self, output: Any) -> None:
+        """Gather as soon as a backward reaches the forward's output, even if this rank has saved nothing."""
+        if self.weights.shards:
+            for leaf in [output] if type(output) is Tensor else torch_private.tree_leaves(output):
+                if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+                    leaf.grad_fn.register_prehook(self.weights.gather)
 
     @uncompiled
-    def _pack(self, tensor: Tensor) -> Restore:
-        """Return what restores a tensor. Only the innermost hooks apply, so all but weights go on to the outer ones."""
-        shard, outer = self._weight_behind(tensor), self._outer
-        if shard and shard.state is not State.PER_RANK and (outer is None or not self.leaves_to_outer_hooks(shard)):
-            return self._by_reference(shard, None if tensor is shard.param else tensor)
-        if outer is None:
-            return _by_value(tensor)
-        packed = outer[0](tensor)
-        return lambda: outer[1](packed)
+    def _pack(self, tensor: Tensor) -> tuple["_BackwardWeights", Restore]:
+        """Return the weights to gather first, and what then restores the tensor."""
+        shard = self._weight_behind(tensor)
+        restore = self._by_reference(shard, tensor) if shard else None
+        if shard and shard.is_unsharded and tensor is shard.param:
+            tensor = tensor.detach()  # The parameter is about to lose these values.
+        if self.outer is not None:
+            # Checkpointing matches its two runs by counting these calls. It keeps no tensor whose result was dropped.
+            packed, unpack = self.outer[0](tensor), self.outer[1]
+            restore = restore or (lambda: unpack(packed))
+        restore = restore or _by_value(tensor)
+        return self.weights, _unless_updated(shard, restore) if shard else restore
 
     def _weight_behind(self, tensor: Tensor) -> Shard | None:
         """Return the shard of which a tensor is the parameter, a view or a cast."""
@@ -73,35 +100,128 @@ class SavingByReference:
             return None if shard and shard.is_unsharded and tensor.data_ptr() != shard.whole.data_ptr() else shard
         if not torch_private.has_storage(tensor):
             return None
-        if (shard := self._owner.find(tensor)) is not None and tensor.dtype == shard.stub.dtype:
-            return shard
-        cast = self._cast
-        return cast if cast and tensor.dtype != cast.stub.dtype and tensor.numel() == cast.stub.numel() else None
+        if (shard := self._owner.find(tensor)) is not None:
+            return shard if tensor.dtype == shard.stub.dtype else None
+        return self._cast if self._cast and _is_cast_of(base_of(tensor), self._cast.param) else None
 
-    def _by_reference(self, shard: Shard, view: Tensor | None) -> Restore:
-        """Return what gathers this view or cast of a weight again, or with `None` the weight itself."""
-        form = None if view is None else (view.dtype, view.shape, view.stride(), view.storage_offset())
-        updates = shard.updates
-        self.note_saved(shard)
+    def _by_reference(self, shard: Shard, tensor: Tensor) -> Restore | None:
+        """Return what rebuilds a weight, or this view or cast of it, or `None` if its values must be kept."""
+        weights = self.weights
+        if not self._takes_references or shard.state is State.PER_RANK:
+            return None
+        # A persistent weight needs no gather. A custom `autograd.Function` saves a resharded parameter on all ranks.
+        is_alone = shard.state is State.PERSISTENT or (tensor is shard.param and not shard.is_unsharded)
+        if not weights.add_reference(shard) and not is_alone:
+            return None
+        if tensor is shard.param:
+            return lambda: weights.take(shard).detach()
+        dtype, shape, stride, offset = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+        cast_stride = None if dtype == shard.stub.dtype else base_of(tensor).stride()
 
         def restore() -> Tensor:
-            if shard.updates != updates:
-                raise RuntimeError(
-                    f"{_MODIFIED}: {shard.name} was updated after this forward. Run backward before step."
-                )
-            self.gather(shard)
-            assert shard.whole is not None
-            if form is None:
-                return shard.whole.detach()
-            whole = shard.whole.to(form[0])
-            return whole.as_strided(form[1], form[2], whole.storage_offset() + form[3])
+            whole = weights.take(shard)
+            if cast_stride is not None:
+                whole = whole.new_empty_strided(whole.shape, cast_stride, dtype=dtype).copy_(whole)
+            return whole.as_strided(shape, stride, whole.storage_offset() + offset)
 
         return restore
 
 
+class _BackwardWeights:
+    """The weights that a backward gathers for one forward. `parent` has those of the forward that called this one."""
+
+    def __init__(
+        self, owner: ShardAccess, shards: Sequence[Shard], user: str, parent: "_BackwardWeights | None"
+    ) -> None:
+        self._owner, self._parent = owner, parent
+        is_autocast = torch.is_autocast_enabled(owner.device.type)
+        self.shards: dict[Shard, Usage | None] = {}  # Each with its usage, if the ranks have yet to compare that.
+        for shard in shards:
+            usage = Usage(shard.index, user, shard.param.requires_grad, is_autocast)
+            if (is_saved := owner.unsaved.agreed.get(usage)) is not False and shard.state < State.PERSISTENT:
+                # Views are recognised only in gathered values, and not in those that the user has supplied.
+                is_new = is_saved is None and owner.find(cast(Tensor, shard.whole)) is shard
+                self.shards[shard] = usage if is_new else None
+        self._references = collections.Counter[Shard]()
+        self._backward = -1  # The latest one that has gathered them.
+        self._held: dict[Shard, tuple[Tensor, int]] = {}  # The values, and how many references have yet to take them.
+        self._stream: torch.Stream | None = None
+
+    def add_reference(self, shard: Shard) -> bool:
+        """Count a reference to a weight, and return whether this forward or an enclosing one gathers it."""
+        if shard in self.shards:
+            self._references[shard] += 1
+            return True
+        return self._parent is not None and self._parent.add_reference(shard)
+
+    @uncompiled
+    def gather(self, gradients: Any = None) -> None:
+        """Gather the weights, once in each backward, and after those of the enclosing forwards. Collective."""
+        if (backward := torch_private.current_backward()) in (-1, self._backward):
+            return
+        self._backward = backward
+        if self._parent is not None:
+            self._parent.gather()
+        if not (shards := [shard for shard in self.shards if not shard.is_pinned]):
+            return
+        self._owner.use(shards)
+        for shard in shards:
+            if (usage := self.shards[shard]) is not None:
+                self._owner.unsaved.note(usage, is_saved=shard in self._references)
+        # The coordinator may release them for a submodule's sake. Asking again would depend on what this rank saved.
+        self._held = {
+            shard: (cast(Tensor, shard.whole), count) for shard in shards if (count := self._references[shard])
+        }
+        if self._held:
+            self._stream = current_stream(self._owner.device)
+            torch_private.at_end_of_backward(self._held.clear)
+
+    def take(self, shard: Shard) -> Tensor:
+        """Return a weight's whole values, for one of its references. Collective, unless they are held or pinned."""
+        if shard not in self.shards and self._parent is not None:
+            return self._parent.take(shard)
+        if shard not in self._held or self._backward != torch_private.current_backward():
+            self._owner.use([shard])
+            return cast(Tensor, shard.whole)
+        whole, count = self._held.pop(shard)
+        if count > 1:
+            self._held[shard] = whole, count - 1
+        if (stream := current_stream(self._owner.device)) != self._stream:
+            assert stream is not None and self._stream is not None
+            stream.wait_stream(self._stream)
+            whole.record_stream(stream)
+        return whole
+
+
 @uncompiled
-def _unpack(restore: Restore) -> Tensor:
+def _unpack(packed: tuple[_BackwardWeights, Restore]) -> Tensor:
+    weights, restore = packed
+    weights.gather()
     return restore()
+
+
+def _is_cast_of(tensor: Tensor, weight: Tensor) -> bool:
+    """Whether a tensor that one of torch's own layers has saved comes from its weight, and not from its input.
+
+    If the weight is frozen, the input must require a gradient.
+    """
+    if tensor.dtype == weight.dtype:
+        return False
+    if (node := tensor.grad_fn) is None:
+        return not (weight.requires_grad or tensor.requires_grad)
+    return node.name() == "ToCopyBackward0" and getattr(node.next_functions[0][0], "variable", None) is weight
+
+
+def _unless_updated(shard: Shard, restore: Restore) -> Restore:
+    """Return what restores a weight, and raises as autograd would if a step has changed it since."""
+    updates = shard.updates
+
+    def checked() -> Tensor:
+        if shard.updates != updates:
+            raise RuntimeError(f"{_MODIFIED}: {shard.name} was updated after this forward. Run backward before step.")
+        return restore()
+
+    return checked
 
 
 def _by_value(tensor: Tensor) -> Restore:

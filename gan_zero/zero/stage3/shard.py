@@ -5,10 +5,12 @@ import enum
 from collections.abc import Sequence
 from typing import Protocol
 
+import torch
 from torch import Tensor, nn
 
 from gan_zero.torch_private import count_sharers, version_of
 from gan_zero.zero.deepspeed.stage3 import Partition
+from gan_zero.zero.stage3.unsaved import UnsavedWeights
 
 SHARD = "_gan_zero_shard"  # The attribute under which a parameter holds its record.
 
@@ -28,6 +30,9 @@ class State(enum.IntEnum):
 
 class ShardAccess(Protocol):
     """The methods of `Coordinator` that the files below it call."""
+
+    device: torch.device
+    unsaved: UnsavedWeights
 
     def use(self, shards: Sequence["Shard"]) -> None: ...
 
@@ -62,7 +67,6 @@ class Shard:
     offloaded: bool = False  # Its partition is in host memory.
     is_laid_out: bool = False  # A `GANZero` has taken it, so it can no longer be converted or moved.
     may_be_cast: bool = False  # Its dtype may change all the same, since it will be laid out anew before training.
-    is_compiled: bool = False  # Compiled code has used it.
     updates: int = 0  # How often its partition was written.
     uses: int = 0  # How often it was needed while it was not pinned.
     _unedited_version: int | None = None

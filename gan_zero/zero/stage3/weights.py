@@ -200,6 +200,7 @@ class PartitionedWeights(Weights):
 
     def end_pass(self) -> None:
         self._coordinator.end_pass()
+        self._coordinator.unsaved.compare()
         self._frozen.keep_reused()
         self._wrap_compiled()
 
