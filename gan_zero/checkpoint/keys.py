@@ -24,6 +24,11 @@ def ema_key(label: str, name: str) -> str:
     return f"ema/{_escape(label)}/{name}"
 
 
+def gradient_key(name: str) -> str:
+    """Return the key of a parameter's gradient that no step had used."""
+    return f"gradients/{name}"
+
+
 def sum_key(label: str, part: str, name: str) -> str:
     """Return the key of one part, such as `rank-0`, of a parameter's gradient in the partial sum of a phase."""
     return f"sums/{_escape(label)}/{part}/{name}"

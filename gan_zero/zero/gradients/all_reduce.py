@@ -114,10 +114,6 @@ class Gradients:
     def set_to_zero(self, slot: Slot) -> None:
         slot.param.grad = torch.zeros_like(slot.param)
 
-    def has_pending(self, slots: Iterable[Slot]) -> bool:
-        """Return whether any of these has a gradient that no step has used yet."""
-        return any(slot.param.grad is not None for slot in self.unconsumed(slots))
-
     def drop_accumulators(self) -> None:
         """Let go of any `AccumulateGrad` nodes that are kept between backwards."""
 

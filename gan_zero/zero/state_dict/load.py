@@ -28,6 +28,7 @@ from gan_zero.zero.state_dict import (
 from gan_zero.zero.state_dict.loading import Loading
 from gan_zero.zero.state_dict.modules import load_into
 from gan_zero.zero.state_dict.optimizer_entries import outline
+from gan_zero.zero.state_dict.pending_gradients import load_gradients
 from gan_zero.zero.state_dict.stored import StoredTensors, fingerprint_of_stored
 
 
@@ -163,6 +164,7 @@ class OpenCheckpoint:
                 optimizer_loading.load_by_name(state, self.reader, saved or [])
             for player, name in optimizer_loading.paired(state, players):
                 _restore_counters(player, players[name])
+                load_gradients(player, players[name], self.reader)
 
     def load_optimizers(
         self, optimizers: Mapping[str, Optimizer], states: Mapping[str, Any], loss_scale: LossScale | None
@@ -174,6 +176,8 @@ class OpenCheckpoint:
                     optimizer.load_state_dict(states[name])
                 else:
                     _load_player(player, states[name], players.get(name, {}))
+                    if name in players:
+                        load_gradients(player, players[name], self.reader)
 
     def load_loader(self, loader: Any, device: torch.device) -> None:
         """Move a data loader to its saved position. If one rank's position does not fit, no rank's is used."""

@@ -1,7 +1,6 @@
 """Saving a checkpoint. Each rank writes views of the tensors that it holds: nothing is gathered or copied."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -19,6 +18,7 @@ from gan_zero.zero.state_dict.detached import with_values
 from gan_zero.zero.state_dict.model_entries import add_model
 from gan_zero.zero.state_dict.on_demand import OnDemand
 from gan_zero.zero.state_dict.optimizer_entries import OptimizerEntries, outline
+from gan_zero.zero.state_dict.pending_gradients import add_gradients
 from gan_zero.zero.state_dict.sums import add_sums
 from gan_zero.zero.weights.drift import SAME_OPTIONS
 
@@ -70,6 +70,7 @@ def save_checkpoint(
             snapshot.pieces.extend(piece for piece in average.pieces() if piece.key not in needless)
     if contents.players:
         _add_players(state, contents, snapshot)
+        add_gradients(state, contents.players.values(), snapshot)
         add_sums(state, snapshot)
     snapshot.state.update(sections)
     state.writer.save(path, snapshot, background=state.settings.async_save and not state.closed)
@@ -105,13 +106,6 @@ def _add_players(state: ShardedState, contents: Contents, snapshot: Snapshot) ->
     """Add the optimizers' state, the counts of skipped updates, and the loss scales."""
     players = snapshot.state["players"] = {}
     for name, player in contents.players.items():
-        if state.gradients.has_pending(player.slots.values()):
-            warnings.warn(
-                f'"{player.name}" has gradients that no step has used. Checkpoints hold only those of a schedule\'s '
-                "`accumulate`, so if you are accumulating these a resumed run will lack them. Save after its step, or "
-                "clear them with `zero_grad()`.",
-                stacklevel=2,
-            )
         state.group.require_same(f'optimizers of "{player.name}"', player.runner.describe_edits(), SAME_OPTIONS)
         entries = contents.optimizers.get(name)
         snapshot.pieces.extend(() if entries is None else entries.pieces)

@@ -16,6 +16,7 @@ from gan_zero.checkpoint import CheckpointError, Piece, Reader, Snapshot
 from gan_zero.checkpoint.sums import SUMS, SavedSum, local_key, reduced_key, saved_sums
 from gan_zero.comm import collectives
 from gan_zero.zero.gradients import fp32_sums
+from gan_zero.zero.gradients.all_reduce import Gradients
 from gan_zero.zero.gradients.partial_sums import PartialSum, as_gradient
 from gan_zero.zero.gradients.reduce_scatter import ShardedGradients
 from gan_zero.zero.gradients.storage import Parts, PendingGradient
@@ -33,7 +34,7 @@ def add_sums(state: ShardedState, snapshot: Snapshot) -> None:
         state.gradients.wait_for_copies()
     snapshot.state[SUMS] = {label: total.progress() | {"layout": _layout(state)} for label, total in state.sums.items()}
     for label, total in state.sums.items():
-        parts = {state.slots[param]: _parts_of(gradient) for param, gradient in total.gradients.items()}
+        parts = {state.slots[param]: parts_of(gradient) for param, gradient in total.gradients.items()}
         own = mask_of(slot for slot, each in parts.items() if each.reduced is not None or each.local is None)
         sharded = state.group.agree(f'saving the gradients that phase "{label}" has accumulated', own)
         for slot in state.slots.values():
@@ -62,7 +63,7 @@ def load_sums(state: ShardedState, reader: Reader) -> None:
         ]
     for saved, parts in found:
         gradients: dict[Tensor, Tensor] = {
-            slot.param: _gradient(state, slot, parts.pop(slot))
+            slot.param: gradient_of(state.gradients, slot, parts.pop(slot))
             for slot in state.slots.values()
             if parts.get(slot) is not None
         }
@@ -106,7 +107,8 @@ def _layout(state: ShardedState) -> dict[str, int]:
     return {"stage": state.settings.stage, "ranks": state.group.size, "replicas": state.group.replicas.size}
 
 
-def _parts_of(gradient: Tensor) -> Parts:
+def parts_of(gradient: Tensor) -> Parts:
+    """Return what this rank holds of the gradient in a `p.grad`."""
     storage = storage_of(gradient)
     return storage.parts if isinstance(storage, PendingGradient) else Parts(fp32_sums.precise(gradient))
 
@@ -124,17 +126,17 @@ def _read_parts(state: ShardedState, saved: SavedSum, slot: Slot) -> Parts | Non
     return None if parts.local is None and parts.reduced is None else parts
 
 
-def _gradient(state: ShardedState, slot: Slot, parts: Parts | None) -> Tensor:
+def gradient_of(owner: Gradients, slot: Slot, parts: Parts | None) -> Tensor:
     """Return the tensor for `p.grad` that holds these parts. Collective where gradients are not sharded."""
     assert parts is not None
     if parts.reduced is None:
         assert parts.local is not None
         return parts.local
     local = None if parts.local is None else fp32_sums.precise(parts.local)
-    if isinstance(state.gradients, ShardedGradients) and slot.sliced:
-        storage = PendingGradient(slot, state.gradients, local)
+    if isinstance(owner, ShardedGradients) and slot.sliced:
+        storage = PendingGradient(slot, owner, local)
         storage.parts.reduced = None if slot.master is None else parts.reduced.to(slot.master)
         storage.parts.replicas_differ = parts.replicas_differ
         return storage.tensor(slot)
-    whole = collectives.gather_uneven(state.group.shards, parts.reduced, slot.start, slot.shape, state.device)
+    whole = collectives.gather_uneven(owner.group.shards, parts.reduced, slot.start, slot.shape, owner.device)
     return as_gradient(slot.param, whole if local is None else whole + local)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration
 from accelerate_scripts import forget_accelerate, make, prepared, train  # noqa: F401
-from adapted_gans import GAN, assert_identical, values_of
+from adapted_gans import GAN, assert_identical, values_of, windows
 from parity import SMALL, assert_same
 from s3_server import s3, s3_server  # noqa: F401
 from small_checkpoints import save, step_of
@@ -33,6 +33,30 @@ class Counter:
 
     def load_state_dict(self, state):
         self.count = state["count"]
+
+
+def test_a_run_resumes_in_the_middle_of_an_accumulation(ranks, tmp_path):
+    def micro_batch(accelerator, gan, z):
+        with accelerator.accumulate(gan.g, gan.d):
+            accelerator.backward(gan.g_loss(z))
+            gan.opt_g.step()
+            gan.opt_g.zero_grad()
+
+    def job():
+        first, *others = (z for window in windows(0, 1, "cpu") for _, z in window)
+        gan = prepared(accelerator := make("stock"))
+        for z in (first, *others):
+            micro_batch(accelerator, gan, z)
+        expected = [p.detach().clone() for p in gan.g.parameters()]
+        micro_batch(accelerator := make(2), prepared(accelerator), first)
+        accelerator.save_state(tmp_path)
+        gan = prepared(accelerator := make(2))
+        accelerator.load_state(tmp_path)
+        for z in others:
+            micro_batch(accelerator, gan, z)
+        assert_same([p.detach().clone() for p in gan.g.parameters()], expected)
+
+    ranks(2).run(job)
 
 
 def test_a_run_resumes_exactly_and_on_another_layout(ranks, tmp_path):

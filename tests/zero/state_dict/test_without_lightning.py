@@ -56,15 +56,13 @@ def test_a_loop_resumes_exactly_with_its_loader(ranks, tmp_path, options):
     ranks(2).run(check)
 
 
-def test_a_loader_that_cannot_resume_and_pending_gradients_are_reported(ranks, tmp_path):
+def test_a_loader_that_cannot_resume_is_reported(ranks, tmp_path):
     def check():
-        model, zero, loader = build(1)
+        _, zero, loader = build(1)
         with pytest.raises(TypeError, match="StatefulDataLoader"):
             zero.save(tmp_path / "plain", loader=DataLoader(Points()))
-        zero.backward(model["first"](torch.ones(3)).sum())
-        with pytest.warns(UserWarning, match='"first" has gradients that no step has used'):
-            zero.save(tmp_path / "saved", loader=loader)
-        model, zero, loader = build(2, batch_size=3)
+        zero.save(tmp_path / "saved", loader=loader)
+        _, zero, loader = build(2, batch_size=3)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             zero.load(tmp_path / "saved", loader=loader)

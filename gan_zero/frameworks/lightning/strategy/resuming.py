@@ -7,6 +7,8 @@ import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from torch import Tensor
+
 from gan_zero import checkpoint as storage
 from gan_zero.checkpoint.keys import ema_callback_key, group_keys
 from gan_zero.checkpoint.url import is_unfit, is_url
@@ -14,6 +16,7 @@ from gan_zero.frameworks.lightning.namespace import lightning
 from gan_zero.frameworks.lightning.resume import on_stores
 from gan_zero.frameworks.lightning.strategy.base import StrategyBase
 from gan_zero.training.average import SavedAverage
+from gan_zero.zero.gradients.partial_sums import put_back, take_gradients
 from gan_zero.zero.state_dict import optimizer_loading, same_checkpoint
 from gan_zero.zero.state_dict.contents import fingerprint
 from gan_zero.zero.state_dict.load import OpenCheckpoint
@@ -38,10 +41,11 @@ class Resuming(StrategyBase):
     _own_paths: frozenset[str] = frozenset()  # Those that this run has saved to or resumed from.
     _opened: OpenCheckpoint | None = None
     _before_hooks = _BeforeHooks()
+    _gradients: dict[Tensor, Tensor] | None = None  # The checkpoint's pending ones, until training starts.
     _loading: Loading | None = None  # From the first hook of a run's load until the model is sharded.
 
     def setup_environment(self) -> None:
-        self._position = None
+        self._position = self._gradients = None
         self._changes.callback(self._forget_load)
         super().setup_environment()
 
@@ -89,8 +93,14 @@ class Resuming(StrategyBase):
         (opened := self._checkpoint).load_players(self.sharded, checkpoint["optimizer_states"])
         if opened.is_sharded:
             load_sums(self.sharded, opened.reader)
+            self._gradients = take_gradients(self.sharded.slots)  # Lightning clears `p.grad` before it starts.
             schedulers = [config.scheduler for config in self.lr_scheduler_configs]
             optimizer_loading.order_schedulers(self.sharded, opened.reader, checkpoint, schedulers)
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        gradients, self._gradients = self._gradients, None
+        put_back(gradients or {}, self.sharded.gradients)
 
     def end_resume(self) -> None:
         """Close the checkpoint, once Lightning has dropped its dict. Collective."""

@@ -207,6 +207,25 @@ def test_automatic_optimization_resumes_with_accumulation_and_a_plateau_schedule
     ranks(2).run(check)
 
 
+def test_automatic_optimization_resumes_in_the_middle_of_an_accumulation(ranks, tmp_path):
+    class SaveInTheMiddle(pl.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            if (trainer.current_epoch, batch_idx) == (1, 1):
+                trainer.save_checkpoint(tmp_path / "middle")
+
+    def fit(number, resume=None, **options):
+        seed(number)
+        run = trainer(tmp_path, max_epochs=2, accumulate_grad_batches=3, **options)
+        run.fit(module := Regression(), plain_loader(), ckpt_path=resume)
+        return dict(full_state_dict(module))
+
+    def check():
+        unbroken = fit(1, callbacks=[SaveInTheMiddle()])
+        torch.testing.assert_close(fit(2, tmp_path / "middle"), unbroken, **EXACT)
+
+    ranks(2).run(check)
+
+
 def test_the_run_that_resumes_are_compared_with_is_that_of_ddp(ranks, tmp_path):
     def check():
         options = {"module": ValidatedGAN, "max_epochs": 2}
