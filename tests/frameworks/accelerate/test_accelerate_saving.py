@@ -44,11 +44,11 @@ def test_a_run_resumes_in_the_middle_of_an_accumulation(ranks, tmp_path):
 
     def job():
         first, *others = (z for window in windows(0, 1, "cpu") for _, z in window)
-        gan = prepared(accelerator := make("stock"))
+        gan = prepared(accelerator := make("stock"), gan=GAN(0))
         for z in (first, *others):
             micro_batch(accelerator, gan, z)
         expected = [p.detach().clone() for p in gan.g.parameters()]
-        micro_batch(accelerator := make(2), prepared(accelerator), first)
+        micro_batch(accelerator := make(2), prepared(accelerator, gan=GAN(0)), first)
         accelerator.save_state(tmp_path)
         gan = prepared(accelerator := make(2))
         accelerator.load_state(tmp_path)
