@@ -66,6 +66,8 @@ def _plan(arguments: argparse.Namespace) -> None:
         "\nModel state is weights, optimizer state, buffers, any EMA, and one player's gradients.\n"
         "Activations come on top, as do CUDA's context and the layers and buckets in flight."
     )
+    if any(len(players) > 1 for players in estimator.held_at_once):
+        print("This module's schedule holds several gradients at once. The table has them all.")
     for name, count in estimator.frozen.items():
         print(
             f'{count:,} parameters of "{printable(name)}" are frozen. '

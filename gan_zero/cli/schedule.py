@@ -53,11 +53,12 @@ def run(arguments: argparse.Namespace) -> int:
     schedule.check(players, losses={phase.name for phase in schedule.phases})
 
     firsts = _chart_starts(schedule, arguments.iterations) if arguments.first is None else [arguments.first]
+    charts = [_chart(schedule, range(first, first + arguments.iterations)) for first in firsts[:_MAX_CHARTS]]
     blocks = [
         _table([("phase", "player", "runs", "options"), *map(_phase_row, schedule.phases)]),
         _table([("player", "rules"), *((player, _describe_player(schedule, player)) for player in players)]),
-        *(_chart(schedule, range(first, first + arguments.iterations)) for first in firsts[:_MAX_CHARTS]),
-        _legend(schedule),
+        *charts,
+        _legend(schedule, charts),
     ]
     if rows := [row for phase in schedule.phases for row in _term_rows(phase)]:
         blocks.insert(1, _table([("term", "weight"), *rows]))
@@ -186,12 +187,12 @@ def _marks(phase: Phase, iterations: range, runs: Sequence[bool]) -> Iterator[st
         yield "?" if not is_known else "o#"[updates] if updates < 2 else str(updates) if updates < 10 else "+"
 
 
-def _legend(schedule: Schedule) -> str:
+def _legend(schedule: Schedule, charts: Sequence[str]) -> str:
     entries = {
         "# one update   2-9 that many   + ten or more   . not due": True,
         "o adds to its sum": any(phase.accumulate > 1 for phase in schedule.phases),
         "- left out by chance": any(phase.probability < 1 for phase in schedule.phases),
-        "? o or #, by earlier draws": any(phase.accumulate > 1 > phase.probability for phase in schedule.phases),
+        "? o or #, by earlier draws": any("?" in chart for chart in charts),
     }
     return "   ".join(entry for entry, is_used in entries.items() if is_used)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gan_zero.schedule import Schedule
 from gan_zero.torch_private import persistent_buffers
 from gan_zero.training.average import find_submodule
 from gan_zero.zero.deepspeed.stage3 import partition_elements
@@ -60,6 +61,11 @@ class Estimator:
         parts = [find_submodule(module, name, "--ema-of") for name in averaged]
         averages = collections.Counter(p for part in parts for p in part.parameters() if p.is_floating_point())
         self._module = module
+        self.held_at_once = [[player] for player in optimizers]  # Lists of players whose gradients coexist.
+        self._accumulating: set[str] = set()
+        if isinstance(schedule := getattr(module, "schedule", None), Schedule):
+            self.held_at_once += schedule.gradients_at_once()
+            self._accumulating = {name for phase in schedule.phases if phase.accumulate > 1 for name in phase.players}
         self._parameters: dict[Tensor, _Parameter] = {}
         for param in module.parameters():
             owner, moments = owners.get(param, (None, 0.0))
@@ -102,7 +108,7 @@ class Estimator:
         return max(reducing + weight, stepping if gathers else 0)
 
     def estimate(self, settings: Settings, ranks: int) -> dict[str, dict[str, int]]:
-        """Bytes by place, "device" or "host", and by kind. Of gradients, those of the largest player."""
+        """Bytes by place, "device" or "host", and by kind. Of gradients, the most that the schedule holds at once."""
         stage, shards, places = settings.stage, shard_ranks(settings, ranks), self._place(settings, ranks)
         optimizer_at = "host" if settings.offload_optimizer else "device"
         reduces = stage > 0 and (ranks > 1 or settings.offload_optimizer or settings.offload_parameters)
@@ -133,7 +139,8 @@ class Estimator:
             held: dict[str, float] = {optimizer_at: stored * exact_size} if reduces else {}
             if stage < 2 or not reduces:  # The whole gradient waits for the step, and at stage 0 its fp32 sum.
                 summed = exact_size if has_master and stage == 0 and ranks > 1 else 0
-                if dtype == torch.float16:  # It is unscaled into fp32, and at stage 1 only that is kept.
+                # It is unscaled or added up in fp32, and at stage 1 only that is kept.
+                if dtype == torch.float16 or (has_master and param.player in self._accumulating):
                     summed = exact_size - (size if reduces else 0)
                 held["device"] = max(held.get("device", 0), param.elements * (size + summed))
             for place, count in held.items():
@@ -142,7 +149,8 @@ class Estimator:
         states = (sum(self._state_bytes(param, settings) for params in each for param in params) for each in by_rank)
         counts[optimizer_at]["optimizer"] += max(states, default=0)
         for place in counts:
-            counts[place]["gradients"] = max(gradients[place].values(), default=0)
+            totals = (sum(gradients[place][player] for player in players) for players in self.held_at_once)
+            counts[place]["gradients"] = max(totals, default=0)
         for kind, elements, dtype in self._buffers:
             counts["device"][kind] += elements * _converted(dtype, settings).itemsize
         return {place: {kind: math.ceil(count) for kind, count in kinds.items()} for place, kinds in counts.items()}

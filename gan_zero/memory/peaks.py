@@ -43,7 +43,7 @@ class Peaks(Observer):
         self._peak_before: int | None = None  # The allocator's peak when the measurement began. None outside one.
         self._highest = 0
         self._unread = 0  # The bytes of gradients that backward has made since the last reading.
-        self._trained = False
+        self._trained = self._updated = False
         self.measure_again()
 
     @property
@@ -59,14 +59,15 @@ class Peaks(Observer):
 
     @contextlib.contextmanager
     def watching(self, phase: str) -> Iterator[None]:
-        """Measure one run of a phase, if it is among the first."""
-        self._phase, self._peak_before, self._manual_backwards, self._trained = phase, None, 0, False
+        """Measure one run of a phase, if it leads to one of its first updates."""
+        self._phase, self._peak_before, self._manual_backwards = phase, None, 0
+        self._trained = self._updated = False
         if self._runs[phase] < _MEASURED_RUNS:
             self._begin()
         try:
             yield
             if self._trained:  # Else its loss was None, and it says nothing about later runs.
-                self._end(phase)
+                self._end(phase, counts=self._updated)
         except Exception as error:
             self._explain(error, "")
             raise
@@ -117,6 +118,7 @@ class Peaks(Observer):
             self._explain(error, "the step", player)
             raise
         self.stepped.add(player)
+        self._updated = True
         if manual and self._peak_before is not None:
             self._end(player)
             if self._runs[player] < _MEASURED_RUNS:
@@ -150,10 +152,10 @@ class Peaks(Observer):
         if not torch.compiler.is_compiling():
             self._highest, self._peak_before = allocated_bytes(self._device)
 
-    def _end(self, phase: str) -> None:
+    def _end(self, phase: str, *, counts: bool = True) -> None:
         if self._peak_before is not None:
             self.sample()
-            self._runs[phase] += 1
+            self._runs[phase] += counts
             self._peak_before = None
             if self._highest:
                 self.bytes[phase] = max(self._highest, self.bytes.get(phase, 0))

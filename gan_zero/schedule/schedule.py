@@ -1,6 +1,7 @@
 """The schedule: phases in their order, and the rules of each player."""
 
 import hashlib
+import itertools
 import os
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -83,6 +84,12 @@ class Schedule:
     def lazy_correction(self, player: str) -> float:
         """The `c` that multiplies the player's learning rate and is the power of its betas; 1 with no lazy phase."""
         return 1 / (1 + sum(1 / phase.every for phase in self.phases if phase.lazy and player in phase.players))
+
+    def gradients_at_once(self) -> list[list[str]]:
+        """For each phase, the players whose gradients may be in memory while it runs, once for each gradient."""
+        waits = [self.simultaneous or phase.accumulate > 1 for phase in self.phases]
+        waiting = [player for phase in itertools.compress(self.phases, waits) for player in phase.players]
+        return [waiting + ([] if own else list(phase.players)) for phase, own in zip(self.phases, waits, strict=True)]
 
     def check(self, players: Sequence[str], losses: Collection[str]) -> None:
         """Raise `ScheduleError` unless the schedule fits a module with these players and `NAME_loss` methods."""

@@ -34,6 +34,7 @@ class History:
 
     runs: int = 0
     updates: int = 0
+    last: Run = dataclasses.field(default_factory=lambda: Run(is_timed=False))
     typical: collections.deque[Run] = dataclasses.field(default_factory=lambda: collections.deque(maxlen=KEPT_RUNS))
     untypical: collections.deque[Run] = dataclasses.field(default_factory=lambda: collections.deque(maxlen=WARM_UPS))
     unread: collections.deque[Run] = dataclasses.field(default_factory=collections.deque)
@@ -110,6 +111,18 @@ class Timeline(Observer, activity.Stopwatch):
             self._restart()
 
     @contextlib.contextmanager
+    def watching_late_update(self, phase: str) -> Iterator[None]:
+        history = self._histories.setdefault(phase, History())
+        self._run, steps = history.last, history.last.steps
+        self._run.is_timed = self._run.is_timed and self._clock.start()
+        try:
+            with self._running(f"phase.{phase}"):
+                yield
+        finally:
+            history.updates += self._run.steps - steps
+            self._restart(after_mark=self._run.is_timed)
+
+    @contextlib.contextmanager
     def watching_shared_forward(self) -> Iterator[None]:
         with self._running(SHARED_FORWARD):
             yield
@@ -182,7 +195,7 @@ class Timeline(Observer, activity.Stopwatch):
         if (history := self._histories.get(phase)) is None:
             history = self._histories[phase] = History()
             self._all_timed_until = self._ended + _ALL_TIMED_FOR
-        run = self._run
+        run = history.last = self._run
         history.runs += 1
         history.updates += run.steps
         self._ended += 1

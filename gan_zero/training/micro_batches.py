@@ -1,11 +1,11 @@
 """Splitting a batch for `micro_batches`: its tensors, and with them each list that has an item for each sample."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from gan_zero.schedule import Phase, ScheduleError
 from gan_zero.schedule.errors import fault
@@ -25,7 +25,8 @@ def micro_batches(phase: Phase, batch: Any) -> Iterator[tuple[Any, float]]:
     count, start = min(phase.micro_batches, size), 0
     for index in range(count):
         rows = slice(start, start := start + size // count + (index < size % count))
-        yield replace(batch, functools.partial(_cut, phase, size, rows)), (rows.stop - rows.start) / size
+        part = batch if count == 1 else replace(batch, functools.partial(_cut, phase, size, rows))
+        yield part, (rows.stop - rows.start) / size
 
 
 def _cut(phase: Phase, size: int, rows: slice, value: Any) -> Any:
@@ -33,16 +34,23 @@ def _cut(phase: Phase, size: int, rows: slice, value: Any) -> Any:
     if isinstance(value, Tensor | np.ndarray):
         return value[rows] if value.shape[:1] == (size,) else value
     if not is_collection(value):
-        if size in _rows(value, in_objects=True):  # It may have recorded their shape, as a distribution does.
-            problem = f"it can't split the tensors inside its {type(value).__name__}"
-            raise _refusal(phase, problem, "Put them in a tuple, a dict or a dataclass")
+        # It is not split, as it may have recorded the size of what it holds, as a distribution does.
+        is_long = isinstance(value, Sized) and not isinstance(value, nn.Module) and len(value) == size
+        if is_long or size in _rows(value, in_objects=True):
+            problem = f"it can't split the samples inside its {type(value).__name__}"
+            raise _refusal(phase, problem, "Put them in a list, a tuple, a dict or a dataclass")
         return value
-    if type(value) not in (list, tuple) or len(value) != size or _rows(value, in_objects=False):
+    if not _is_list(value, size) or _rows(value, in_objects=False):
         return LOOK_INSIDE
-    if size > 1 and all(type(item) in (list, tuple) and len(item) == size for item in value):
+    if all(_is_list(item, size) for item in value):
         problem = f"it has {size} lists of {size} items, and either the lists or their items may be the samples"
         raise _refusal(phase, problem, "Put the lists in a dict or a tensor")
     return value[rows]
+
+
+def _is_list(value: Any, length: int) -> bool:
+    """Return whether it is a list or a plain tuple of this length. A named tuple's items are no samples."""
+    return (isinstance(value, list) or type(value) is tuple) and len(value) == length
 
 
 def _rows(batch: Any, *, in_objects: bool) -> set[int]:

@@ -1,9 +1,9 @@
 """Replacing values inside a batch, which may nest them in collections and in the attributes of any object."""
 
-import collections
 import copy
 import dataclasses
 import types
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,34 +22,36 @@ def replace(batch: Any, change: Callable[[Any], Any]) -> Any:
     The collections around the values are always copied, so that the caller may edit them. Any other object is copied
     only if something in it changes. `change` is not asked about numbers and strings.
     """
-    done: dict[int, tuple[Any, Any]] = {}  # By `id`: each value, which must stay alive, and what takes its place.
+    return _visit(batch, change, {}, in_object=False)
 
-    def visit(value: Any, *, in_object: bool) -> Any:
-        if isinstance(value, _NUMBERS_AND_TEXT):
-            return value
-        if id(value) not in done:
-            done[id(value)] = value, value  # A cycle leads back to the original.
-            if (new := change(value)) is LOOK_INSIDE:
-                new = value if isinstance(value, _NOT_DATA) else rebuilt(value, in_object or not is_collection(value))
-            done[id(value)] = value, new
+
+def _visit(value: Any, change: Callable[[Any], Any], done: dict[int, tuple[Any, Any]], *, in_object: bool) -> Any:
+    """Do `replace`. `done` has each value so far by its `id`, with what takes its place."""
+    if isinstance(value, _NUMBERS_AND_TEXT):
+        return value
+    if id(value) in done:
         return done[id(value)][1]
-
-    def rebuilt(value: Any, in_object: bool) -> Any:
+    done[id(value)] = value, value  # A cycle leads back to the original.
+    if (result := change(value)) is LOOK_INSIDE and isinstance(value, _NOT_DATA):
+        result = value
+    elif result is LOOK_INSIDE:
+        in_object = in_object or not is_collection(value)
         items, attributes = (
-            {key: new for key, old in found.items() if (new := visit(old, in_object=in_object)) is not old}
+            {
+                key: new
+                for key, old in found.items()
+                if (new := _visit(old, change, done, in_object=in_object)) is not old
+            }
             for found in (_items(value), _attributes(value))
         )
-        return _copy_with(value, items, attributes) if items or attributes or not in_object else value
-
-    try:
-        return visit(batch, in_object=False)
-    finally:
-        done.clear()  # The two functions form a cycle, which would keep the batch until the collector runs.
+        result = _copy_with(value, items, attributes) if items or attributes or not in_object else value
+    done[id(value)] = value, result
+    return result
 
 
 def is_collection(value: Any) -> bool:
     """Return whether a value is plain data around other values, such as a tuple, a dict or a dataclass."""
-    kinds = (Mapping, list, tuple, collections.deque, types.SimpleNamespace)
+    kinds = (Mapping, list, tuple, types.SimpleNamespace)
     return isinstance(value, kinds) or dataclasses.is_dataclass(value)
 
 
@@ -57,7 +59,7 @@ def _items(value: Any) -> Mapping[Any, Any]:
     """Return the items of a built-in collection. One that is written in Python has its items in an attribute."""
     if isinstance(value, dict | types.MappingProxyType):
         return value
-    return dict(enumerate(value)) if isinstance(value, list | tuple | collections.deque) else {}
+    return dict(enumerate(value)) if isinstance(value, list | tuple | deque) else {}
 
 
 def _attributes(value: Any) -> dict[str, Any]:

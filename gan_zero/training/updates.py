@@ -206,17 +206,18 @@ class ShardedUpdates(Updates):
         return self._state.slots
 
     def _training_only(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
-        # If nobody can look at `p.grad` before the step, the ranks need not agree on it after each backward. Before the
-        # last run of a sum they never do, as under DDP's `no_sync`.
+        # If nobody can look at `p.grad` before the step, the ranks need not agree on it after each backward. Within a
+        # sum they don't either, as under DDP's `no_sync`, unless a hook is about to see all of it.
+        yields = inspect.isgeneratorfunction(self._loop.loss_function(phase))  # It goes on after each backward.
         self._average_now = self._run.is_last and (
             self._is_watched
             or any(torch_private.has_step_pre_hooks(self.optimizers[player]) for player in phase.players)
-            or inspect.isgeneratorfunction(self._loop.loss_function(phase))  # It goes on after each backward.
+            or (yields and phase.accumulate == 1)
         )
         return self._state.training_only(phase.players, phase.name)
 
     def _stepping_later(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
-        return self._state.observer.watching(phase.name)
+        return self._state.observer.watching_late_update(phase.name)
 
     def _backward(self, loss: Tensor, options: dict[str, Any], prune: bool) -> None:
         if prune and (own := [param for param in self._parameters(self._run.phase.players) if param.requires_grad]):

@@ -16,6 +16,10 @@ class Observer:
     def watching(self, phase: str) -> Watch:
         return contextlib.nullcontext()
 
+    def watching_late_update(self, phase: str) -> Watch:
+        """Return a context around a simultaneous phase's update, which belongs to that phase's last run."""
+        return self.watching(phase)
+
     def watching_batch(self) -> Watch:
         """Return a context around a framework's training step."""
         return contextlib.nullcontext()
@@ -55,6 +59,9 @@ class Observers(Observer):
 
     def watching(self, phase: str) -> Watch:
         return _nested(*(each.watching(phase) for each in self._both))
+
+    def watching_late_update(self, phase: str) -> Watch:
+        return _nested(*(each.watching_late_update(phase) for each in self._both))
 
     def watching_batch(self) -> Watch:
         return _nested(*(each.watching_batch() for each in self._both))

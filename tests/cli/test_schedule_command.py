@@ -127,3 +127,28 @@ def test_closed_pipe_ends_quietly(write_schedule):
     result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (result.returncode, result.stderr) == (1, b"")
+
+
+def test_sums_draws_terms_and_joint_players_are_drawn(write_schedule, capsys):
+    path = write_schedule(
+        "simultaneous: true\n"
+        "phases:\n"
+        "  - {name: generator, player: [generator, encoder], accumulate: 3, every: 2, start: 1,\n"
+        "     terms: {content: 2, adversarial: {5: 0.1, 1: 0}}}\n"
+        "  - {name: discriminator, probability: 0.5}\n"
+    )
+    assert main(["schedule", path, "--from", "4", "--iterations", "12"]) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    due = [gan_zero.Schedule.load(path).due(iteration) for iteration in range(4, 16)]
+    for line in (
+        "generator generator + encoder every 2, from 1 accumulates 3",
+        "discriminator discriminator every iteration, with probability 0.5",
+        "generator/content 2",
+        "generator/adversarial 0 at 1, to 0.1 at 5",
+        "encoder nonfinite skip",
+        "generator o.#.o.o.#.o.",
+        "discriminator " + "".join("#" if phases and phases[-1].name == "discriminator" else "-" for phases in due),
+    ):
+        assert line in lines
+    assert any(line.startswith("simultaneous: ") for line in lines)
+    assert lines[-1].endswith("o adds to its sum - left out by chance")

@@ -84,6 +84,22 @@ def by_phases(stage, losses=lambda player, loss: loss, before=lambda index: None
     return zero, model
 
 
+def test_a_simultaneous_phases_update_belongs_to_its_run(ranks):
+    def job():
+        with simulated() as clock, clock.slow_step(torch.optim.SGD, 4):
+            zero, model = shard(2)
+            losses = {
+                "discriminator": lambda batch: clock.slow(d_loss(model, batch[0], batch[0]), 3, 5),
+                "generator": lambda batch: clock.slow(g_loss(model, model.generator(batch[1])), 1, 2),
+            }
+            for batch in batches(8):
+                zero.run({"phases": [{"name": name} for name in losses], "simultaneous": True}, losses, batch)
+            report = time_report(model)
+        assert [figures(report, phase) for phase in report.phases] == [[[3, 5, 4, 0]], [[1, 2, 0, 0]]]
+
+    ranks(1).run(job)
+
+
 @every_stage
 def test_each_kind_has_its_own_time_and_the_slow_rank_is_named(ranks, stage):
     def job():

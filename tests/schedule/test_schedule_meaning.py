@@ -169,3 +169,30 @@ def test_schedules_and_the_command_line_import_nothing_heavy():
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "schedule" in output
     assert output.endswith("[]\n")
+
+
+def test_a_ramp_is_linear_between_its_points_and_constant_outside_them():
+    phase = Phase(name="g", terms={"content": 2, "adversarial": {"50": 1, 10: 0, 20: 4}, "late": {7: 3}})
+    for iteration in range(60):
+        ramp = pytest.approx(np.interp(iteration, [10, 20, 50], [0, 4, 1]))
+        assert phase.term_weights(iteration) == {"content": 2, "adversarial": ramp, "late": 3}
+
+
+def test_each_phase_runs_with_its_own_chance_and_the_draws_never_change():
+    schedule = Schedule((Phase(name="d", probability=0.25), Phase(name="d", probability=0.5, every=2)))
+    counts = [len(schedule.due(iteration)) for iteration in range(8000)]
+    assert sum(counts[1::2]) / 4000 == pytest.approx(0.25, abs=0.02)
+    assert [counts[::2].count(both) / 4000 for both in range(3)] == pytest.approx([3 / 8, 1 / 2, 1 / 8], abs=0.025)
+    assert counts[:16] == [0, 1, 1, 0, 1, 1, 1, 0, 1, 0, 1, 0, 2, 0, 1, 1]  # A resumed run relies on these.
+
+
+def test_the_newer_keys_survive_json_and_a_fault_in_a_term_names_its_own_line(write_schedule):
+    phase = {"name": "g", "player": ["a", "b"], "accumulate": 2, "probability": 0.5, "terms": {"x": {1: 0, 9: 1}}}
+    schedule = Schedule.load({"phases": [phase], "simultaneous": True})
+    assert Schedule.load(write_schedule(json.dumps(schedule.to_dict()))) == schedule != Schedule(schedule.phases)
+    with pytest.raises(ScheduleError, match='has the player "b", which is not one'):
+        schedule.check(["a"], ["g"])
+    with pytest.raises(ScheduleError, match=r"line 6: `terms\.x` must be a number"):
+        Schedule.load(write_schedule("phases:\n  - name: g\n    terms:\n      x:\n        0: 1\n        9: half\n"))
+    with pytest.raises(ScheduleError, match="line 2: `simultaneous` must be true or false"):
+        Schedule.load(write_schedule("phases: [{name: g}]\nsimultaneous: maybe\n"))

@@ -76,6 +76,32 @@ def test_compiled_phases_sum_and_ramp_without_compiling_again(ranks, stage):
     assert ranks(2).run(job) == [2, 2]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [2, 3])
+def test_compiled_simultaneous_phases_share_a_graph(ranks, stage):
+    class Compiled(Vocoder):
+        def r1(self, batch):  # No penalty, which can't be compiled.
+            return self.model.discriminator(batch[0]).square().mean()
+
+    def job():
+        with counted_backend():
+            check_own_loop(Compiled, stage, keys={"compile": True})
+
+    ranks(2).run(job, timeout=120)
+
+
+@pytest.mark.parametrize("kind", [Tokenizer, Vocoder])
+def test_a_shared_graph_is_backpropagated_only_as_far_as_a_phases_players(ranks, kind):
+    def job():
+        own, calls = Own(kind, 2), []
+        own.model.generator.register_forward_hook(lambda *args: args[2].register_hook(calls.append) and None)
+        own.schedule["phases"][-1]["accumulate"] = 1
+        own.train_to(2)
+        assert len(calls) == 2 * (3 if kind is Tokenizer else 1)  # The adaptive weight takes two more.
+
+    ranks(1).run(job)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("stage", [0, 2])
 def test_a_replayed_graph_adds_to_the_sum_and_follows_the_ramp(ranks, stage):

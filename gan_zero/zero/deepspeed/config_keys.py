@@ -57,7 +57,7 @@ WITHOUT_EFFECT = {
 
 _ACCUMULATION = (
     'would put off updates, but here each `step()` makes one. Set it to 1 or "auto", and use the schedule\'s '
-    "`micro_batches`, or call backward several times per step."
+    "`accumulate` or `micro_batches`, or call backward several times per step."
 )
 _PARALLELISM = "asks for another kind of parallelism. Only data parallelism is known to keep training exact. Remove it."
 _QUANTIZED = "would break exactness. Quantized weights or gradients give another result. Remove it."
