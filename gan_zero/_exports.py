@@ -13,6 +13,7 @@ _MODULES = {
     "Schedule": "gan_zero.schedule",
     "ScheduleError": "gan_zero.schedule",
     "ShardedTensor": "gan_zero.zero.tensor",
+    "barrier": "gan_zero.zero.full_weights",
     "export_adapter": "gan_zero.zero.state_dict.adapters",
     "free_devices": "gan_zero.comm.free_devices",
     "full_state_dict": "gan_zero.zero.full_weights",
@@ -20,6 +21,7 @@ _MODULES = {
     "load_metadata": "gan_zero.checkpoint",
     "load_weights": "gan_zero.checkpoint",
     "memory_report": "gan_zero.memory.report",
+    "skip_on_error": "gan_zero.zero.skip_on_error",
     "time_report": "gan_zero.timing.report",
 }
 # A name whose optional package is missing is not listed, so that `import *` works without that package.

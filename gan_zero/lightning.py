@@ -20,8 +20,10 @@ if TYPE_CHECKING:
     from gan_zero.schedule import Schedule as Schedule
     from gan_zero.schedule import ScheduleError as ScheduleError
     from gan_zero.timing.report import time_report as time_report
+    from gan_zero.zero.full_weights import barrier as barrier
     from gan_zero.zero.full_weights import full_state_dict as full_state_dict
     from gan_zero.zero.full_weights import gathered as gathered
+    from gan_zero.zero.skip_on_error import skip_on_error as skip_on_error
     from gan_zero.zero.state_dict.adapters import export_adapter as export_adapter
     from gan_zero.zero.tensor import ShardedTensor as ShardedTensor
 

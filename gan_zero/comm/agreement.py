@@ -5,10 +5,13 @@ because every rank first sends a message of fixed size. It runs over gloo, so it
 
 A round has up to three parts, and the first tells every rank which of the others follow:
 
-1. The header: a tag for what the rank is doing, a digest of its value, and its mask if that is short.
+1. The header: a tag for what the rank is doing, digests of its value and its history, and its mask if that is short.
 2. A vote, if any rank may leave. A rank whose time is up, or that gets Ctrl-C, queues "I have left" behind its header
    and raises. Those who come later read that, and begin a new round.
 3. The calls, values or long masks themselves, only if the ranks' differ.
+
+Ranks at different calls raise, unless a call is optional or is a read. The optional call gives way, all ranks run the
+read, and the rest begin a new round.
 """
 
 import contextlib
@@ -21,21 +24,32 @@ import operator
 import pickle
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from gan_zero import activity
 from gan_zero.comm import backends
-from gan_zero.comm.calls import IN_A_PASS, STUCK, Call, advise, disagreement, has_stray_collective
+from gan_zero.comm.calls import (
+    IN_A_PASS,
+    STUCK,
+    Call,
+    advise,
+    disagreement,
+    first_to_serve,
+    giving_way,
+    has_stray_collective,
+    not_served,
+)
 from gan_zero.comm.errors import CollectiveError, did_not_reach, is_timeout, name_ranks
+from gan_zero.comm.servers import Servers
 from gan_zero.comm.trace import Trace, TracedCollective
 from gan_zero.comm.tree import Tree, Wait
 from gan_zero.comm.watcher import MAIN, Series, Watcher
 
 # The bits of a header. A tag or digest is followed by its complement, so that their union shows any difference.
 _MAY_LEAVE, _HAS_LEFT, _IS_LONG = 1, 2, 4
-_WIDTH, _TAG, _DIGEST, _MASK = 64, 8, 136, 264
-_HEADER_BYTES, _VOTE_BYTES = 128, 1
+_WIDTH, _TAG, _DIGEST, _HISTORY, _MASK = 64, 8, 136, 264, 392
+_HEADER_BYTES, _VOTE_BYTES = 144, 1
 _POLL = datetime.timedelta(milliseconds=50)
 _AGAIN = object()  # The result of a round after which this rank must begin another.
 
@@ -46,7 +60,8 @@ class Agreement:
     def __init__(self, name: str, tree: Tree, watcher: Watcher) -> None:
         self.name, self.tree, self._watcher = name, tree, watcher
         self.trace = watcher.trace if name == MAIN else Trace({}, lambda: None)
-        self.open_blocks = 0
+        self.servers, self.open_blocks = Servers(), 0
+        self._histories_differ = self._is_reconciling = False
         self._lock = threading.Lock()
         self._mismatch: str | None = None  # The error for collectives that were started, and don't match.
         self._rank, self._size, self._rounds = watcher.rank, watcher.size, watcher.heartbeats.rounds
@@ -54,22 +69,38 @@ class Agreement:
         self._series = watcher.series[name] = Series(name, tree, self.answer)
 
     def reach(self, call: Call, payload: int | bytes = 0, *, in_pass: bool = False) -> Any:
-        """Wait until all ranks are at this call. Returns the union of their masks, or the values that they pickled."""
-        deadline = None if call.timeout is None else time.monotonic() + call.timeout
-        if self.name == MAIN:
-            self._watcher.before_collective()
-        with activity.waiting("agree") if self.name == MAIN else contextlib.nullcontext(), self._lock:
-            self._series.what, self._first_round = call.what, self._rounds[self.name] + 1
-            try:
-                self.trace.resync()
-                while (result := self._attempt(call, payload, deadline)) is _AGAIN:
-                    self.trace.resync()
-            finally:
-                self._series.what = None
-            self.trace.confirm(ends_pass=not in_pass)
+        """Wait until all ranks are at this call, and serve their reads meanwhile.
+
+        Returns the union of their masks, or the values that they pickled. It returns `None` for an optional call or a
+        read that not all ranks have made.
+        """
+        while callable(result := self._wait_for_all(call, payload)):
+            result()
+        if result is None:
+            return None
+        self.trace.confirm(ends_pass=not in_pass)
+        self.servers.count_from(self._rounds[self.name])
         if self.name == MAIN:
             self._watcher.after_agreement()
+        if self._histories_differ and not self._is_reconciling:
+            self.trace.suspend()
+            if call.request is None and not call.is_last:
+                self._reconcile(call.level)
         return result
+
+    @contextlib.contextmanager
+    def in_block(self) -> Iterator[None]:
+        """A context in which this rank's calls are one block deeper. See `Call.level`."""
+        self.open_blocks += 1
+        try:
+            yield
+        finally:
+            self.open_blocks -= 1
+
+    def resync(self) -> None:
+        """Do `Trace.resync`."""
+        with self._lock:
+            self.trace.resync()
 
     def follow(self, accepts: Callable[[TracedCollective], bool]) -> TracedCollective | None:
         """Return the collective that all ranks expect, if this one accepts it. The caller must then start it."""
@@ -107,8 +138,8 @@ class Agreement:
         self.tree.disconnect()
         if self.name == MAIN:
             self._watcher.disconnect_subgroups()
-        if self._mismatch is not None:
-            return CollectiveError(self._mismatch)
+        if self._mismatch is not None or call.is_last:
+            return CollectiveError(self._mismatch or str(error))
         if (found := self._watcher.diagnose()).has_exited:
             alone = f"If no rank failed, call {call.what} on every rank: it is collective."
             found = found.followed_by(advise([call.what]) if call.timeout is None else alone)
@@ -117,6 +148,31 @@ class Agreement:
         if self.name == MAIN:
             self._watcher.exit_under_nccl(message)
         return CollectiveError(message, found.ranks)
+
+    def _wait_for_all(self, call: Call, payload: int | bytes) -> Any:
+        """Run rounds until one has a result. That may be a function, which serves another rank's read."""
+        deadline = None if call.timeout is None else time.monotonic() + call.timeout
+        if self.name == MAIN:
+            self._watcher.before_collective()
+        with activity.waiting("agree") if self.name == MAIN else contextlib.nullcontext(), self._lock:
+            self._series.what, self._first_round = call.what, self._rounds[self.name] + 1
+            try:
+                self.trace.resync()
+                while (result := self._attempt(call, payload, deadline)) is _AGAIN:
+                    self.trace.resync()
+            finally:
+                self._series.what = None
+        return result
+
+    def _reconcile(self, level: int) -> None:
+        """Make the state of the servers alike on all ranks again. Collective."""
+        call = Call("catching up with the other ranks", level)
+        self._is_reconciling = True
+        try:
+            self.servers.reconcile(lambda servers: self.reach(call, pickle.dumps(servers), in_pass=True))
+        finally:
+            self._is_reconciling = False
+        self.trace.history = 0
 
     def _attempt(self, call: Call, payload: int | bytes, deadline: float | None) -> Any:
         """Run one round. Returns `_AGAIN` if this rank should wait on, as the others have left or will raise."""
@@ -131,6 +187,7 @@ class Agreement:
         self._rounds[self.name] += 1
         wait = _wait if call.max_silence is None else functools.partial(self._wait_while_alive, call, call.max_silence)
         header = _pack(call.tag(self.trace.traced, len(self.trace.failed_backwards)), payload)
+        header |= _with_complement(self.trace.history % 2**_WIDTH) << _HISTORY
         if deadline is None:
             header = self.tree.union(header, _HEADER_BYTES, wait)
         else:
@@ -141,6 +198,7 @@ class Agreement:
             return _AGAIN
         if _differs(header >> _TAG):
             return self._handle_mismatch(call, wait)
+        self._histories_differ = _differs(header >> _HISTORY)
         if isinstance(payload, bytes):
             return self._values(payload, wait) if _differs(header >> _DIGEST) else [pickle.loads(payload)] * self._size
         if not header & _IS_LONG:
@@ -158,12 +216,25 @@ class Agreement:
         return values
 
     def _handle_mismatch(self, call: Call, wait: Wait) -> object:
-        """Exchange the ranks' different calls, and raise, or return `_AGAIN` if this rank should wait on."""
+        """Exchange the ranks' different calls, and raise, or return what `_wait_for_all` does, or `_AGAIN`."""
         expected = None if (collective := self.trace.expected()) is None else collective.what
         recent = self._watcher.recent_error() if self.name == MAIN else None
         traced, failed = self.trace.traced, tuple(self.trace.failed_backwards)
         call = dataclasses.replace(call, recent_error=recent, traced=traced, failed_backwards=failed, expected=expected)
+        call = dataclasses.replace(call, last_reduction=self.trace.last_reduction)
         calls: list[Call] = self._values(pickle.dumps(call), wait)
+        if (priority := giving_way(calls)) is not None:
+            return None if call.priority == priority else _AGAIN
+        self.trace.note(self._rank)  # The ranks may now hold different weights.
+        self.trace.suspend()
+        read, furthest = first_to_serve(calls), max(other.traced for other in calls)
+        if read is not None and all(other.traced == furthest and other.what != IN_A_PASS for other in calls):
+            return self._begin_read(call, read, calls, wait)
+        # Ranks that have failed at different points, or have left a reader behind, must first be level in the trace.
+        ends_block = all(other.what == call.what and other.level % 2 and not other.failed_backwards for other in calls)
+        if read is not None or (ends_block and any(other.traced < furthest for other in calls)):
+            self.trace.request_resync(furthest, None)
+            return _AGAIN
         urgencies = {other.urgency for other in calls}
         raising = [other for other in calls if len(urgencies) == 1 or other.urgency > min(urgencies)]
         error = disagreement(call, calls) if call in raising else None
@@ -175,11 +246,20 @@ class Agreement:
         elif max(other.traced for other in raising) > min(other.traced for other in calls) or (
             raising == calls and all(other.what != STUCK for other in calls)
         ):
-            self.trace.request_resync(max(other.traced for other in calls), error)
+            self.trace.request_resync(furthest, error)
             return _AGAIN
         if error is not None:
             raise error
         return _AGAIN
+
+    def _begin_read(self, call: Call, read: Call, calls: list[Call], wait: Wait) -> Callable[[], object] | None:
+        """Return the function that serves a read, or `None` if the read is this rank's own."""
+        assert read.request is not None
+        is_own = call.request is not None and call.key == read.key
+        serve = None if is_own else self.servers.prepare(read.request)
+        if self.tree.union(not is_own and serve is None, _VOTE_BYTES, wait):
+            raise not_served(read, calls)
+        return serve
 
     def _wait_until(self, call: Call, deadline: float, work: Any) -> None:
         """Wait for an exchange, but leave the round and raise if a rank has not arrived by the deadline."""

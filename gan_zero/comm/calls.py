@@ -1,11 +1,13 @@
 """What a rank says in an agreement, and the error for ranks that say different things."""
 
+import collections
 import dataclasses
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
-from gan_zero.comm.errors import CollectiveError, by_text, did_not_reach
+from gan_zero.comm.errors import CollectiveError, StoppedByFailureError, by_text, did_not_reach, name_ranks
 
 STUCK = "waiting in a collective of its own, such as a barrier"
 IN_A_PASS = "gathering weights or reducing gradients"
@@ -13,18 +15,37 @@ IN_A_PASS = "gathering weights or reducing gradients"
 _ON_OWN_COLLECTIVES = "Enter a barrier or other collective, or log with `sync_dist=True`, on every rank or on none."
 _ON_STEPS = "Every rank must make the same calls to backward, step and clipping."
 _ON_FAILED_BACKWARDS = (
-    "Don't catch its error and go on: remove the cause, such as a batch that is too large, and resume from a "
-    "checkpoint. To skip a batch, decide that on all ranks together, before the backward."
+    "To skip a batch after an error, run its forward and backward inside `with gan_zero.skip_on_error(module):` on "
+    "every rank."
 )
 # What some rank is doing, and the advice for that.
 _ADVICE = {
     r"gathering \S+|.* outside its module's forward": (
-        "At stage 3, every rank must run the same modules in the same order. To use weights on one rank alone, to "
-        "sample pictures for instance, enter `with gan_zero.gathered(module):` on every rank, or call "
-        "`gan_zero.full_state_dict(module)` on every rank."
+        "At stage 3, a rank that uses weights alone needs the others, which can't serve it from a collective of their "
+        "own, or in the middle of a backward. Let them wait in `gan_zero.barrier(module)`, or enter "
+        "`with gan_zero.gathered(module):` on every rank."
+    ),
+    r"gathering a tensor of .*": (
+        "A rank may read an optimizer's state alone, but not a tensor that it has computed from that, and not while "
+        "the others wait in a collective of their own. Read `optimizer.state_dict()`, and let the others wait in "
+        "`gan_zero.barrier(module)`."
     ),
     r".* the gradient of \S+": "Read `p.grad` on every rank or on none.",
 }
+
+
+ServerId = tuple[int, int]
+
+
+class Request(NamedTuple):
+    """A read that the other ranks can serve from any agreement. See `reads`."""
+
+    server: ServerId
+    key: Hashable
+    is_training: bool
+
+    def digest(self) -> int:
+        return zlib.crc32(repr((self.server, self.key)).encode())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,10 +61,14 @@ class Call:
     timeout: float | None = None  # For the others to arrive at a call of the user's. It may be infinite.
     max_silence: float | None = None  # With no timeout: for how long another rank's heartbeats may stop.
     failure: str | None = None  # The error that has ended this rank's `together` block.
+    request: Request | None = None
+    priority: int | None = None  # Of a call that the other ranks need not make. See `Group.try_agree`.
+    is_last: bool = False  # The rank is about to leave, so it has no use for an error or for `Reads`' reconciling.
     # Filled in only once the ranks are known to differ:
     recent_error: str | None = None  # One that the rank is handling, or that has ended its `fit`.
     traced: int = 0  # See `Trace`, for this and the next.
     failed_backwards: tuple[str, ...] = ()
+    last_reduction: int = 0
     expected: str | None = None  # What the trace expects next.
 
     def tag(self, traced: int, failed_backwards: int) -> int:
@@ -57,10 +82,49 @@ class Call:
         return self.level, self.timeout is not None and self.recent_error is None
 
 
+def giving_way(calls: list[Call]) -> int | None:
+    """Return the priority of the optional calls that must now give way to the others, if any must.
+
+    A read ranks below priority 0, so a rank that reads alone is served before it is given up on.
+    """
+    priorities = [call.priority for call in calls if call.priority is not None]
+    if not priorities or len({(call.what, call.key) for call in calls}) == 1 or any(call.failure for call in calls):
+        return None
+    return None if min(priorities) >= 0 and first_to_serve(calls) is not None else min(priorities)
+
+
+def first_to_serve(calls: list[Call]) -> Call | None:
+    """Return the read that all ranks must now run, if one is asked for and they can.
+
+    The rarest read outside training goes first, as the others' training would take them further from that rank.
+    """
+    reads = [call for call in calls if call.request is not None]
+    if (
+        not reads
+        or has_stray_collective(calls)
+        or any(call.what == STUCK or call.failure for call in calls)
+        or len({len(call.failed_backwards) for call in calls}) > 1
+        # A rank can't catch up with a reduction, since it has yet to compute its part.
+        or max(call.last_reduction for call in calls) > min(call.traced for call in calls)
+    ):
+        return None
+    counts = collections.Counter(call.key for call in reads)
+    return min(reads, key=lambda call: (call.request and call.request.is_training, counts[call.key]))
+
+
+def not_served(read: Call, calls: list[Call]) -> CollectiveError:
+    """The error for a read of values that some rank no longer has."""
+    readers = name_ranks(rank for rank, call in enumerate(calls) if call.request == read.request)
+    return CollectiveError(
+        f"Other ranks have changed or deleted their part of what {readers} needs for {read.what}. After a read on some "
+        "ranks only, call `gan_zero.barrier(module)` on every rank before you edit, load or delete anything."
+    )
+
+
 def disagreement(mine: Call, calls: list[Call]) -> CollectiveError:
     """The error for ranks that are at these different calls, given in rank order."""
     if failures := describe_failures([call.failure for call in calls]):
-        return CollectiveError(f"Stopped by a failure on {failures}")
+        return StoppedByFailureError(f"Stopped by a failure on {failures}")
     backwards = [call.failed_backwards for call in calls]
     if any(backwards) and len({(len(call.failed_backwards), call.traced) for call in calls}) > 1:
         quoted = describe_failures([each[0] if each else None for each in backwards])

@@ -1,6 +1,7 @@
 """What a process sets up, once for each process group, to talk to the other hosts."""
 
 import atexit
+import contextlib
 import functools
 import math
 import multiprocessing.util
@@ -15,6 +16,7 @@ from gan_zero import torch_private
 from gan_zero.comm import backends, network
 from gan_zero.comm.agreement import Agreement
 from gan_zero.comm.calls import Call
+from gan_zero.comm.errors import CollectiveError
 from gan_zero.comm.liveness import PeerSockets
 from gan_zero.comm.rendezvous import Rendezvous
 from gan_zero.comm.tree import Tree
@@ -38,6 +40,7 @@ class Connection:
             for ended in [each for each in cls._all if not torch_private.is_alive(each.world())]:
                 cls._all.remove(ended)
                 ended.close()
+            _serve_before_shutdown()
             cls._all.append(connection := cls(world, what, timeout))
         return connection
 
@@ -64,6 +67,7 @@ class Connection:
         self.watcher = Watcher(store, world, sockets)
         self.main = self._new_agreement(MAIN)
         self._background: Agreement | None = None
+        self._has_left = False
         self.main.reach(Call("connecting"))
         atexit.register(self.close)
         # A rank that `multiprocessing` has forked does not run `atexit`.
@@ -80,8 +84,23 @@ class Connection:
         """A gloo group of all the ranks, for tensors on the CPU. Collective on first use."""
         return self._connect("tensors", range(self._size))
 
+    def serve_readers(self, what: str, *, priority: int, timeout: float = math.inf) -> None:
+        """Serve the ranks that read alone, until they come here too, or to another call. A failed rank doesn't wait."""
+        servers = self.main.servers.alive()  # Held, as a script's variables may be gone by now.
+        if servers and os.getpid() == self._process and self.watcher.is_healthy():
+            seconds = min(timeout, 0.9 * self._timeout.total_seconds())  # Before gloo's own, which would be an error.
+            with contextlib.suppress(CollectiveError):
+                self.main.reach(Call(what, timeout=seconds, priority=priority, is_last=True))
+
+    def leave(self) -> None:
+        """Serve the other ranks for the last time, before the process group or the script ends."""
+        if not self._has_left:
+            self._has_left = True
+            self.serve_readers("the end of the script", priority=1000)
+
     def close(self) -> None:
         """Stop the watcher, and drop the connections. It does nothing in a forked child."""
+        self.leave()
         atexit.unregister(self.close)
         self._finalizer.cancel()
         if os.getpid() == self._process:
@@ -98,3 +117,17 @@ class Connection:
         store = dist.PrefixStore(f"{name}/{ranks}", self._store)
         with network.listening_on(self._interface):
             return torch_private.new_gloo_group(store, ranks.index(self._rank), len(ranks), self._timeout)
+
+
+@functools.cache
+def _serve_before_shutdown() -> None:
+    """Have `destroy_process_group`, which has no hook, call `Connection.leave` before it shuts down a group of ours."""
+    shutdown = dist.ProcessGroup.shutdown
+
+    def leave_and_shut_down(group: dist.ProcessGroup) -> None:
+        for connection in Connection._all:  # noqa: SLF001
+            if group is connection.world() or group in connection.watcher.subgroups:
+                connection.leave()
+        shutdown(group)
+
+    dist.ProcessGroup.shutdown = leave_and_shut_down  # type: ignore[method-assign, assignment]

@@ -23,6 +23,10 @@ class CollectiveError(RuntimeError):
         self.missing = tuple(missing)
 
 
+class StoppedByFailureError(CollectiveError):
+    """Another rank has raised in a block that all ranks run, and waits at its end."""
+
+
 def is_lost_connection(error: BaseException | None) -> bool:
     """Whether this is how gloo or NCCL says that another rank has gone."""
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _CONNECTION_SIGNS)

@@ -1,10 +1,10 @@
 """`Group`: the ranks that train one model together."""
 
 import contextlib
-import contextvars
 import copy
 import math
 import pickle
+import traceback
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -17,14 +17,14 @@ from gan_zero import torch_private
 from gan_zero.comm.agreement import Agreement
 from gan_zero.comm.calls import Call, describe_failures
 from gan_zero.comm.connection import Connection
-from gan_zero.comm.errors import CollectiveError, first_differing, quote
+from gan_zero.comm.errors import CollectiveError, StoppedByFailureError, by_text, first_differing, quote
 from gan_zero.comm.subgroups import Alone, Ranks
 
 _T = TypeVar("_T")
 _FAILURE_CHARACTERS = 4000  # Every rank receives each distinct one.
 _START_ALIKE = "Start every rank with the same code and configuration."
-# Those of `Group.before_agreements`. A context variable keeps them from a background save's thread.
-_hooks = contextvars.ContextVar[tuple[Callable[[], None], ...]]("gan_zero_agreement_hooks", default=())
+# The priority of `try_agree` for a call that only reads. It gives way to any other call, a rank's read included.
+READING = -1
 
 
 class Group:
@@ -87,12 +87,16 @@ class Group:
 
         It confirms the pass so far, and ends it unless it is `in_pass`; see `trace`.
         """
-        _run_hooks()
-        if self.size == 1:
-            return mask
-        agreement = self.connect().main
-        call = Call(what, 2 * agreement.open_blocks, key, agreement.trace.count_others())
-        return agreement.reach(call, int(mask), in_pass=in_pass)
+        return self._union(what, mask, key, in_pass, None)
+
+    def try_agree(
+        self, what: str, mask: int = 0, *, key: int = 0, priority: int = 0, in_pass: bool = False
+    ) -> int | None:
+        """Do `agree` if all ranks make this call, and otherwise return `None` as soon as that is known.
+
+        Of the ranks' different calls, those of the lowest `priority` give way, and the other ranks wait on in theirs.
+        """
+        return self._union(what, mask, key, in_pass, priority)
 
     def collect(self, what: str, value: Any) -> list[Any]:
         """Check that all ranks are about to do `what`. Returns each one's picklable `value`.
@@ -140,19 +144,44 @@ class Group:
             call = Call(f"the end of {what}", level, max_silence=self.timeout, failure=failure)
             return agreement.reach(call, pickle.dumps(failure))
 
-        agreement.open_blocks += 1
         try:
-            yield
+            with agreement.in_block():
+                yield
         except Exception as error:
             # With a rank known to be missing, another agreement would only wait for it again.
             if not (isinstance(error, CollectiveError) and error.missing):
                 with contextlib.suppress(CollectiveError):
                     finish(f"{type(error).__name__}: {error}"[:_FAILURE_CHARACTERS])
             raise
-        finally:
-            agreement.open_blocks -= 1
         if failures := describe_failures(finish(None)):
             raise error_type(f"{what} failed on {failures}")
+
+    @contextlib.contextmanager
+    def surviving(self, what: str, is_expected: Callable[[Exception], bool]) -> Iterator[list[str]]:
+        """Run a block on all ranks, and end it on all if one raises an expected error, which is suppressed.
+
+        Afterwards the list that it yields quotes those errors on every rank, and the ranks are in step again.
+        """
+        failures, failure = list[str](), None
+        agreement = None if self.size == 1 else self.connect().main
+        level = 0 if agreement is None else 2 * agreement.open_blocks + 1
+        with contextlib.nullcontext() if agreement is None else agreement.in_block():
+            try:
+                yield failures
+            except StoppedByFailureError:
+                pass
+            except Exception as error:
+                if isinstance(error, CollectiveError) or not is_expected(error):
+                    raise
+                failure = quote(error)
+                traceback.clear_frames(error.__traceback__)  # They hold the activations, and catching up takes memory.
+        found = [failure]
+        if agreement is not None:
+            agreement.trace.failed_backwards = []
+            with contextlib.suppress(StoppedByFailureError):  # The watcher may have learnt of one for this rank.
+                agreement.resync()
+            found = agreement.reach(Call(f"the end of {what}", level, failure=failure), pickle.dumps(failure))
+        failures += (f"{ranks}: {text}" for ranks, text in by_text(found))
 
     def agree_and_compare(self, what: str, mask: int, subject: str, facts: Sequence[str], fix: str) -> int:
         """Do `agree(what, mask)` and `require_same(subject, facts, fix)`, in one message while the facts match."""
@@ -180,22 +209,7 @@ class Group:
             twin.background = self.connect().background()
         return twin
 
-    # Hooks, and reports of this rank's errors. None of these waits for another rank, once the group is connected.
-
-    @contextlib.contextmanager
-    def before_agreements(self, callback: Callable[[], None]) -> Iterator[None]:
-        """A context in which this thread calls `callback` before each `agree`, `collect` and `meet`, of any `Group`."""
-        token = _hooks.set((callback, *_hooks.get()))
-        try:
-            yield
-        finally:
-            _hooks.reset(token)
-
-    def on_desync(self, method: Callable[[], None]) -> None:
-        """Have a method, held weakly, called before the error that says that the ranks are out of step."""
-        if self.size > 1:
-            trace = self.connect().main.trace
-            trace.listeners = [each for each in (*trace.listeners, weakref.WeakMethod(method)) if each() is not None]
+    # Reports of this rank's errors. Neither waits for another rank.
 
     def count_failed_backward(self, error: Exception | None = None) -> None:
         """Count a backward that communicates and has raised. The next agreement checks that all ranks' have.
@@ -216,6 +230,15 @@ class Group:
     def connect(self, what: str = "the start of training", timeout: float | None = None) -> Connection:
         """Connect the hosts and start the watcher, which notices lost ranks. Collective on the first call."""
         return Connection.of(self.process_group, what, timeout)
+
+    @property
+    def is_connected(self) -> bool:
+        return self._existing() is not None
+
+    def serve_readers(self, what: str) -> None:
+        """Serve the ranks that read alone, until they come here too, or to another call. It never raises."""
+        if (connection := self._existing()) is not None:
+            connection.serve_readers(what, priority=100, timeout=self.timeout)
 
     def exit_on_silence(self, is_training: Callable[[], bool]) -> None:
         """While `is_training()`, end this process if another rank is silent for somewhat longer than the timeout."""
@@ -243,15 +266,16 @@ class Group:
     def _agreement(self, what: str, timeout: float | None) -> Agreement:
         return self.background or self.connect(what, timeout).main
 
+    def _union(self, what: str, mask: int, key: int, in_pass: bool, priority: int | None) -> Any:
+        if self.size == 1:
+            return mask
+        agreement = self.connect().main
+        call = Call(what, 2 * agreement.open_blocks, key, agreement.trace.count_others(), priority=priority)
+        return agreement.reach(call, int(mask), in_pass=in_pass)
+
     def _gather(self, what: str, value: Any, timeout: float | None) -> list[Any]:
-        _run_hooks()
         if self.size == 1:
             return [value]
         agreement = self._agreement(what, timeout)
         call = Call(what, 2 * agreement.open_blocks, timeout=timeout)
         return agreement.reach(call, pickle.dumps(value))
-
-
-def _run_hooks() -> None:
-    for hook in _hooks.get():
-        hook()

@@ -1,4 +1,4 @@
-"""Running something before each collective or agreement that the user's code leads to."""
+"""Running something before each collective of the user's own."""
 
 import contextlib
 import threading
@@ -32,8 +32,5 @@ def before_collectives(group: Group, callback: Callable[[], None]) -> Iterator[N
 
         return method
 
-    with (
-        patched(dist.ProcessGroup, **{name: preceded(getattr(dist.ProcessGroup, name)) for name in _COLLECTIVES}),
-        group.before_agreements(callback),
-    ):
+    with patched(dist.ProcessGroup, **{name: preceded(getattr(dist.ProcessGroup, name)) for name in _COLLECTIVES}):
         yield

@@ -8,37 +8,80 @@ from typing import Any
 from gan_zero.comm.calls import Call
 from gan_zero.comm.errors import CollectiveError, is_lost_connection, is_timeout
 from gan_zero.comm.group import Group
+from gan_zero.comm.reads import Reads
 from gan_zero.comm.trace import TRACED, TracedCollective
 
+_FOR_SOME = "gathering weights for some of the ranks"
 RUNNING = 1  # The bit of a mask for `negotiating` which says that this rank's backward has not ended.
 
 
 class Repeated:
-    """One owner's collectives of one kind. Start them inside `announcing` or `negotiating`, which are collective."""
+    """One owner's collectives of one kind."""
 
     def __init__(self, group: Group, replay: Callable[[Any], None]) -> None:
         """`replay` is a method that runs the collectives of a given key, and discards their results.
 
-        A rank that is out of step calls it to release the others, which are already waiting in those collectives.
+        A rank calls it to take part in collectives that only other ranks need.
         """
         method = weakref.WeakMethod(replay)
         self._group = group
         self._replay: Callable[[Any], None] = lambda key: None if (found := method()) is None else found(key)
 
     @contextlib.contextmanager
-    def announcing(self, what: str, key: Hashable) -> Iterator[None]:
-        """A context for starting collectives that all ranks must start alike. `key` holds only integers."""
+    def waiting(self, what: str) -> Iterator[None]:
+        """A context around the wait for one of these collectives. It names a lost rank, which gloo reports there."""
+        if self._group.size == 1:
+            yield
+            return
+        agreement = self._group.connect().main
+        agreement.trace.is_waiting = True
+        try:
+            yield
+        except RuntimeError as error:
+            if isinstance(error, CollectiveError) or not (is_lost_connection(error) or is_timeout(error)):
+                raise
+            raise agreement.lost(error, Call(what), TRACED) from error
+        finally:
+            agreement.trace.is_waiting = False
+
+
+class Gathers(Repeated):
+    """Gathers, which some ranks may also make without the others. See `reads`."""
+
+    def __init__(self, group: Group, replay: Callable[[Any], None], reconcile: Callable[[], None]) -> None:
+        super().__init__(group, replay)
+        self.reads = Reads(group, self._prepare, reconcile)
+
+    @contextlib.contextmanager
+    def announcing(self, what: str, key: tuple[int, ...], *, is_training: bool) -> Iterator[None]:
+        """A context for starting the gather of this key, once all ranks are known to take part."""
         if self._group.size == 1:
             yield
             return
         agreement = self._group.connect().main
         collective = agreement.follow(lambda each: each.replay is self._replay and each.key == key)
         if collective is None:
-            self._group.agree(what, key=hash(key), in_pass=True)
-            collective = TracedCollective(self._replay, what, key, agreement.trace.others_since_last())
-            agreement.trace.commit(collective)
+            is_shared = self.reads.ask(what, key, is_training=is_training)
+            collective = self._commit(what if is_shared else _FOR_SOME, key, is_shared=is_shared)
         with agreement.trace.starting(collective):
             yield
+
+    def _commit(self, what: str, key: Hashable, *, is_shared: bool) -> TracedCollective:
+        trace = self._group.connect().main.trace
+        trace.commit(found := TracedCollective(self._replay, what, key, trace.others_since_last(), is_shared=is_shared))
+        return found
+
+    def _prepare(self, key: Hashable) -> Callable[[], None]:
+        def serve() -> None:
+            collective = self._commit(_FOR_SOME, key, is_shared=False)
+            with self._group.connect().main.trace.starting(collective), self.waiting(_FOR_SOME):
+                self._replay(key)
+
+        return serve
+
+
+class Reductions(Repeated):
+    """Reductions during backward, of whatever any rank has ready."""
 
     @contextlib.contextmanager
     def negotiating(self, what: str, mask: int) -> Iterator[tuple[int, bool]]:
@@ -57,7 +100,7 @@ class Repeated:
                 yield union, True
                 return
             others = agreement.trace.others_since_last()
-            collective = TracedCollective(self._replay, what, union, others, is_predictable=False)
+            collective = TracedCollective(self._replay, what, union, others, is_reduction=True)
             agreement.trace.commit(collective)
         assert isinstance(collective.key, int)
         with agreement.trace.starting(collective):
@@ -67,20 +110,3 @@ class Repeated:
         """End the pass, on every rank. If it `was_mispredicted`, the next that begins like it is negotiated afresh."""
         if self._group.size > 1:
             self._group.connect().main.trace.end_backward(was_mispredicted=was_mispredicted)
-
-    @contextlib.contextmanager
-    def waiting(self, what: str) -> Iterator[None]:
-        """A context around the wait for one of these collectives. It names a lost rank, which gloo reports there."""
-        if self._group.size == 1:
-            yield
-            return
-        agreement = self._group.connect().main
-        agreement.trace.is_waiting = True
-        try:
-            yield
-        except RuntimeError as error:
-            if isinstance(error, CollectiveError) or not (is_lost_connection(error) or is_timeout(error)):
-                raise
-            raise agreement.lost(error, Call(what), TRACED) from error
-        finally:
-            agreement.trace.is_waiting = False

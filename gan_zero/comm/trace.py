@@ -8,7 +8,6 @@ where the others meet it at the end of the pass, or their watchers do if they ar
 
 import contextlib
 import dataclasses
-import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -27,8 +26,9 @@ class TracedCollective:
     key: Hashable
     # How many untraced collectives, such as the user's, were queued since the previous traced one. Only NCCL counts.
     others: int = 0
-    # Whether the previous collective is enough to predict this one. If not, the whole pass so far must match.
-    is_predictable: bool = True
+    # The previous collective is enough to predict a gather. For a reduction, the whole pass so far must match.
+    is_reduction: bool = False
+    is_shared: bool = True  # Whether all ranks wanted it. One that some only served is never followed.
 
 
 class Trace:
@@ -49,7 +49,10 @@ class Trace:
         self._has_failed = False  # Whether this pass was cut short, so the next collective needs an agreement.
         self.failed_backwards: list[str] = []  # Their errors, since the last agreement.
         self.is_waiting = False  # For a traced collective.
-        self.listeners: list[weakref.WeakMethod[Callable[[], None]]] = []  # See `Group.on_desync`.
+        self.last_reduction = 0  # The value of `traced` after the latest.
+        self._is_reducing = False  # Whether all ranks are known to be in this backward.
+        self.history = 0  # A hash of the changes that `Reads.note` was given. Every agreement compares it.
+        self._is_suspended = False  # The histories have differed since the last backward, so nothing is followed.
         self._resync: tuple[int, CollectiveError | None] | None = None
 
     @property
@@ -74,7 +77,10 @@ class Trace:
 
     def follow(self, accepts: Callable[[TracedCollective], bool]) -> TracedCollective | None:
         """Commit this rank to the expected collective, if it accepts that."""
-        if self._resync or self._has_failed or (collective := self.expected()) is None:
+        if self._resync or self._has_failed or self._is_suspended or (collective := self.expected()) is None:
+            return None
+        # A rank that is reading alone can't take part in a reduction, so the first of a backward needs an agreement.
+        if not collective.is_shared or (collective.is_reduction and not self._is_reducing):
             return None
         if collective.others != self.others_since_last() or not accepts(collective):
             return None
@@ -85,12 +91,13 @@ class Trace:
         """Count and record a collective that was expected, or agreed on. `starting` must follow."""
         if len(self._next) > _ENTRIES_KEPT:
             self._next, self._learnt = {}, []
-        for context in self._contexts()[: 3 if collective.is_predictable else 2]:
+        for context in self._contexts()[: 2 if collective.is_reduction else 3]:
             self._next[context] = collective
-        if not collective.is_predictable:
-            self._learnt += self._contexts()[:2]
         self._others_at_last = self.count_others() or 0
         self._counts[TRACED] += 1
+        if collective.is_reduction:
+            self._learnt += self._contexts()[:2]
+            self.last_reduction, self._is_reducing = self.traced, True
 
     @contextlib.contextmanager
     def starting(self, collective: TracedCollective) -> Iterator[None]:
@@ -102,6 +109,14 @@ class Trace:
             self._has_failed = True
             raise
         self._path, self._last = hash((self._path, collective)), collective
+
+    def note(self, change: int | tuple[int, ...]) -> None:
+        """Add a change to the `history`."""
+        self.history = hash((self.history, change))
+
+    def suspend(self) -> None:
+        """Have every collective wait for an agreement, up to the end of the next backward."""
+        self._is_suspended = True
 
     def fail_backward(self, error: str) -> None:
         """Count a backward that has raised, and follow the trace no further until the ranks have compared counts."""
@@ -118,7 +133,7 @@ class Trace:
         """End the pass. If it needed other reductions than the expected ones, forget those."""
         for context in self._learnt if was_mispredicted else ():
             self._next.pop(context, None)
-        self._learnt = []
+        self._learnt, self._is_suspended = [], False
         self._end_pass()
 
     def request_resync(self, traced: int, error: CollectiveError | None) -> None:
@@ -142,14 +157,11 @@ class Trace:
         self._end_pass()
         if error is not None:
             self.failed_backwards = []
-            for listener in self.listeners:
-                if (method := listener()) is not None:
-                    method()
             raise error
 
     def _end_pass(self) -> None:
         self._earlier_path = self._path or self._earlier_path
-        self._path, self._last, self._has_failed = 0, None, False
+        self._path, self._last, self._has_failed, self._is_reducing = 0, None, False, False
 
     def _contexts(self) -> tuple[Hashable, ...]:
         """The keys that predict what comes next, the most specific first. The last predicts a loop within one pass."""

@@ -148,6 +148,11 @@ class Watcher:
     def _is_running(self) -> bool:
         return not self._closing.is_set() and torch_private.is_alive(self._world())
 
+    def is_healthy(self) -> bool:
+        """Whether this rank has its process group, and has neither failed nor lost another rank."""
+        has_failed = self.heartbeats.stop_reason or self._fatal_error() or self.error_in_flight() or self.is_diagnosed
+        return self._is_running() and not has_failed
+
     # Questions about the other ranks.
 
     def late_ranks(self, series: str, first: int | None = None) -> list[int]:
@@ -262,8 +267,9 @@ class Watcher:
         innermost = sys._current_frames().get(self._training_thread)  # noqa: SLF001
         for frame, _ in () if innermost is None else traceback.walk_stack(innermost):
             place = frame.f_globals.get("__name__"), frame.f_code.co_name
-            if place == ("threading", "_shutdown"):
-                return True
+            if place == ("threading", "_shutdown"):  # After a background save, the rank still serves the others' reads.
+                others = (each for each in threading.enumerate() if each is not threading.main_thread())
+                return any(not each.daemon and each.name != SAVE_THREAD for each in others)
             if place == (dist.destroy_process_group.__module__, "destroy_process_group"):
                 return frame.f_locals.get("group") in (None, dist.group.WORLD)
         return False
@@ -332,7 +338,7 @@ class Watcher:
                 self._post_waiting(mine)
             else:
                 self._answer_if_stuck(main, mine)
-            if self._stopped_at is None and self._has_script_ended():
+            if self._stopped_at is None and not main.what and self._has_script_ended():
                 self.report_stop(self._fatal_error() or self.error_in_flight())
             self._post_stop()
         waiting = [series for series in all_series if series.stall.is_long and series.what]

@@ -1,4 +1,4 @@
-"""Whole weights, at any stage. Both functions also serve a module that no `GANZero` trains."""
+"""Whole weights, at any stage. These functions also take a module that no `GANZero` trains."""
 
 import collections
 import contextlib
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gan_zero import torch_private
 from gan_zero.comm import collectives
-from gan_zero.comm.group import Group
+from gan_zero.comm.group import READING, Group
 from gan_zero.uncompiled import uncompiled, uncompiled_context
 from gan_zero.zero.gradients.bare_backward import BareBackwards
 from gan_zero.zero.registry import finish_checks, group_of
@@ -21,30 +21,44 @@ from gan_zero.zero.stage3.saved_tensors import SavingByReference
 from gan_zero.zero.stage3.weights import shards_of
 from gan_zero.zero.state_dict.detached import weight_behind, with_values
 from gan_zero.zero.state_dict.modules import map_tensors, state_dict_of
-from gan_zero.zero.state_dict.on_demand import OnDemand
+from gan_zero.zero.state_dict.on_demand import serving_reads
 
 
 @uncompiled
 def full_state_dict(module: nn.Module) -> dict[str, Any]:
-    """Return a copy of the plain state dict on rank 0's CPU, and an empty dict on the other ranks. Collective.
+    """Return a copy of the plain state dict, on the CPU. Sharded weights are gathered one tensor at a time.
 
-    Sharded weights are gathered one tensor at a time.
+    If all ranks call it, rank 0 gets the copy, and the others an empty dict. A rank that calls it alone gets the copy.
     """
     finish_checks(module)
-    group = group_of(module)
-    state: Any = collections.OrderedDict()
-    with group.together("gan_zero.full_state_dict(module)"), OnDemand(module, group).block():
+    group, what = group_of(module), "gan_zero.full_state_dict(module)"
+    if not group.is_connected:  # Then nothing is sharded, and connecting would need the other ranks.
+        return _copy_of(state_dict_of(module)) if group.rank == 0 else collections.OrderedDict()
+    if group.try_agree(what, priority=READING) is None:
+        return _copy_of(state_dict_of(module))
+    with group.together(what), serving_reads(module, group):
         entries = state_dict_of(module)
-        if group.rank == 0:
-            copies = map_tensors(entries, lambda tensor: copy_to_host(weight_behind(tensor)))
-            state.update((key, copies[key] if key in copies else with_values(value)) for key, value in entries.items())
-    if group.rank == 0 and (metadata := torch_private.metadata_of(entries)) is not None:
+        return _copy_of(entries) if group.rank == 0 else collections.OrderedDict()
+
+
+def _copy_of(entries: dict[str, Any]) -> dict[str, Any]:
+    copies = map_tensors(entries, lambda tensor: copy_to_host(weight_behind(tensor)))
+    state = collections.OrderedDict(
+        (key, copies[key] if key in copies else with_values(value)) for key, value in entries.items()
+    )
+    if (metadata := torch_private.metadata_of(entries)) is not None:
         torch_private.set_metadata(state, metadata)
     return state
 
 
+@uncompiled
+def barrier(module: nn.Module) -> None:
+    """Wait for all ranks that train this module, and meanwhile serve those that read its sharded state. Collective."""
+    group_of(module).agree("gan_zero.barrier(module)")
+
+
 def copy_to_host(tensor: Tensor) -> Tensor:
-    """Return a copy of a tensor on the CPU. Collective, if it is a sharded weight."""
+    """Return a copy of a tensor on the CPU. A sharded weight is gathered."""
     whole = tensor if (shard := shard_of(tensor)) is None else holder_of(shard).fetch(shard)
     return whole.detach().to("cpu", copy=True)
 

@@ -44,6 +44,7 @@ class Player:
         self.own_scale: LossScale | None = None
         self.scale_in_use: LossScale | None = None
         self.blocked: str | None = None  # Why it can't step now.
+        self.is_updating = False  # From a step's agreement to its end. An error meanwhile can't be undone.
         self.had_gradients = False  # At its last step, on any rank.
         self.loaded: list[int] | None = None  # Checksums of a loaded state, until the ranks have compared them.
         self._norms: tuple[list[Slot], Tensor | None] = [], None  # Of the gradients that were last checked.
@@ -91,6 +92,7 @@ class Player:
                 result = self._step_after_closure(closure, args, kwargs)
             used = [slot for slot in self.runner.slots if slot.param.grad is not None]
             self._gradients.consume(used, *self._norms)
+        self.is_updating = False
         torch.clear_autocast_cache()  # It may hold casts of the old weights.
         return result
 
@@ -131,7 +133,7 @@ class Player:
                     f'The ranks have loaded different states into the optimizer of "{self.name}", and each keeps only '
                     "a part. Call `optimizer.load_state_dict` with the same state on every rank."
                 )
-            self.loaded = None
+            self.loaded, self.runner.loads = None, 0
 
     def slot_of(self, param: Tensor) -> Slot:
         if (slot := self.slots.get(id(param))) is None:
@@ -217,7 +219,7 @@ class Player:
         pieces = self._gradients.precise(self._gradients.collect(slots, f'stepping "{self.name}"', options))
         runner.edits.clear()
         self.observer.note_gradients()
-        self.had_gradients, self._norms = bool(pieces), ([], None)
+        self.had_gradients, self._norms, self.is_updating = bool(pieces), ([], None), True
         if not pieces:
             return pieces, False
         clipper, rules = self._gradients.clipper(pieces), self.rules or PlayerRules()

@@ -26,6 +26,8 @@ from gan_zero.zero.tensor import (
 class OptimizerAccess(Protocol):
     """What a `SlicedStorage` asks of the runner of the optimizer that it belongs to."""
 
+    is_alone: bool
+
     @property
     def is_running(self) -> bool: ...
 
@@ -127,6 +129,8 @@ class SlicedStorage(ShardedStorage):
         Those are the same on every rank in the optimizer's code, and in an edit of its state. Elsewhere they may come
         from this rank's batch, as when a moment weighs a loss. A clone is whole there too, to be used as any tensor.
         """
+        if self.owner.is_alone:  # The other ranks won't have their slices of the result.
+            return False
         if self.owner.is_running or (written and not self.is_temporary):
             return True
         tensors = (leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor))

@@ -182,6 +182,7 @@ class ShardedState:
     def close(self) -> None:
         """End the training: release the engines, and wait for a background save."""
         if not self.closed:
+            self.group.serve_readers("the end of training")
             with self.group.draining():
                 torch.get_device_module(self.device).synchronize(self.device)
             self.closed = True

@@ -67,7 +67,7 @@ def test_a_backward_that_fails_unevenly_is_refused_before_any_update(ranks, stag
         with mock.patch.object(watcher, "_STALL_SECONDS", 0.4), refusal as caught:
             attempt(zero, model, data[-2], layers[dist.get_rank()])
             attempt(zero, model, data[-1])
-        assert "Don't catch its error" in str(caught.value)
+        assert "gan_zero.skip_on_error(module)" in str(caught.value)
         assert_same_weights(model, plain_model)
         train_both(data[-2:])
         assert_same_weights(model, plain_model)

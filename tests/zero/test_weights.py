@@ -150,13 +150,9 @@ def test_sampling_on_rank_0_outside_gathered(ranks, stage, others):
             return model.generator(z) if dist.get_rank() == 0 else None
 
     def job():
-        if stage < 3:
+        if stage < 3 or others == "train on":
             return check(stage, then(sample))
-        zero, model = shard(stage)
-        if others == "train on":
-            with pytest.raises(gan_zero.CollectiveError, match=r"gan_zero\.gathered\(module\)"):
-                train(zero, model, then(sample))
-            return None
+        _, model = shard(stage)
         if dist.get_rank() == 0:
             with pytest.raises(gan_zero.CollectiveError, match=r"rank 1: waiting in a collective.*gathered"):
                 model.generator(batches()[0][1])

@@ -114,6 +114,11 @@ class Gradients:
     def set_to_zero(self, slot: Slot) -> None:
         slot.param.grad = torch.zeros_like(slot.param)
 
+    def discard(self) -> None:
+        """Clear all gradients, after backwards that may have been cut short."""
+        for slot in self._slots:
+            slot.param.grad = None
+
     def drop_accumulators(self) -> None:
         """Let go of any `AccumulateGrad` nodes that are kept between backwards."""
 

@@ -16,7 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from gan_zero import torch_private
 from gan_zero.comm.group import Group
-from gan_zero.comm.repeated import RUNNING, Repeated
+from gan_zero.comm.repeated import RUNNING, Reductions
 from gan_zero.zero.gradients.all_reduce import Pieces
 from gan_zero.zero.gradients.bare_backward import hook_gradients
 from gan_zero.zero.gradients.reduce_scatter import ShardedGradients
@@ -54,7 +54,7 @@ class OverlappedGradients(ShardedGradients):
         # that closes the backward, which would come right after its own anyway.
         self._last_buckets: set[int] = set()
         self._latest: int | None = None
-        self._reductions = Repeated(group, self._replay)
+        self._reductions = Reductions(group, self._replay)
         # After reductions that followed the trace: the mask of the gradients that this rank has contributed, and the
         # sums that it received for parameters without a gradient here. Those count only if another rank contributed.
         self._contributed = 0

@@ -106,6 +106,12 @@ class ShardedGradients(Gradients):
         super().close()
         self.host_rows.clear()
 
+    def discard(self) -> None:
+        with self.stream.entered():
+            self._finish(0)
+        self._norms.clear()
+        super().discard()
+
     def set_to_zero(self, slot: Slot) -> None:
         if slot.sliced:
             slot.param.grad = PendingGradient(slot, self, None).tensor(slot)

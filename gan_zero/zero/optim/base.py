@@ -2,26 +2,29 @@
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gan_zero import torch_private
 from gan_zero.comm import collectives
+from gan_zero.comm.reads import Reads
 from gan_zero.text import readable_size
 from gan_zero.zero.gradients.all_reduce import Gradients, Pieces, require_dense
 from gan_zero.zero.layout import Slot, parameters_of, repeats, widened
 from gan_zero.zero.optim.edits import MomentEdits
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.sliced import SlicedStorage, covers_storage
-from gan_zero.zero.tensor import ShardedTensor
+from gan_zero.zero.tensor import ShardedTensor, storage_of
 from gan_zero.zero.weights.drift import DriftCheck, Terms
 from gan_zero.zero.weights.replicated import Weights
 
 # Entries of torch's optimizers that are one number. On a parameter without dimensions, no shape would show that.
 SCALAR_ENTRIES = ("step", "mu_product", "eta", "mu")
+_MomentKey = tuple[str, int, int, int | None]  # See `OptimizerShards._moments`.
 
 
 class OptimizerShards:
@@ -38,6 +41,8 @@ class OptimizerShards:
         self.step_swap: Swap | None = None
         self.is_stepping = False  # Whether that code is a step, and not another method.
         self.drift, self.edits = DriftCheck(), MomentEdits()
+        self.is_alone = False  # Whether only some ranks are running the optimizer's saving code.
+        self.loads = 0  # Of the state, since the last step.
         self._is_bypassed = self._has_warned = False
 
     @property
@@ -53,6 +58,8 @@ class OptimizerShards:
         self.weights, self.gradients = weights, gradients
         self.group, self.device = gradients.group, gradients.device
         self.compares_ranks = self.group.size > 1 and self.settings.stage > 0
+        self._slot_by_name = {slot.name: slot for slot in self.slots if slot.sliced}
+        self._reads = Reads(self.group, self._prepare) if self._slot_by_name and self.group.shards.size > 1 else None
 
     def collect_gradients(self) -> Pieces:
         """Finish averaging the gradients that there are. Collective."""
@@ -128,12 +135,38 @@ class OptimizerShards:
             self.edits.record(func, args, kwargs, result)
 
     def all_gather(self, slot: Slot, elements: Tensor) -> Tensor:
-        """Return the whole tensor of which this rank has these elements. Collective."""
+        """Return the whole tensor of which this rank has these elements. Collective, unless it is in the state."""
         if self.group.shards.size == 1:
             return elements.detach().view(slot.shape)
-        self.group.agree(f'gathering a tensor of {slot.name} for the optimizer of "{self.player}"')
+        what = f'gathering a tensor of {slot.name} for the optimizer of "{self.player}"'
+        moments = {} if self.swap is not None else self._moments(slot.name)
+        key = next((key for key, storage in moments.items() if storage.elements is elements), None)
+        if key is None or self._reads is None:
+            self.group.agree(what)
+        else:
+            self._reads.ask(what, key)
+        return self._gather(slot, elements)
+
+    def _gather(self, slot: Slot, elements: Tensor) -> Tensor:
         flat = elements.detach().reshape(-1)
         return collectives.gather_uneven(self.group.shards, flat, slot.start, slot.shape, self.device).to(flat.device)
+
+    def _moments(self, name: str) -> dict[_MomentKey, SlicedStorage]:
+        """Return the storages in a parameter's state, by keys that match on ranks which have made the same edits."""
+        state = self.optimizer.state.get(self._slot_by_name[name].param) if name in self._slot_by_name else None
+        storages = (each for each in map(storage_of, torch_private.tree_leaves(state)) if type(each) is SlicedStorage)
+        return {(name, place, self.loads, self.edits.history_of(each)): each for place, each in enumerate(storages)}
+
+    def _prepare(self, key: _MomentKey) -> Callable[[], None] | None:
+        """Return the function that serves another rank's `all_gather` of a moment."""
+        if self.swap is not None or (storage := self._moments(key[0]).get(key)) is None:
+            return None
+
+        def serve() -> None:
+            self._gather(storage.slot, storage.local())
+            torch.get_device_module(self.device).synchronize(self.device)  # This rank may be about to end.
+
+        return serve
 
     def warn_of_gather(self, call: str) -> None:
         """Say once that the optimizer's step costs more than an elementwise one."""

@@ -52,6 +52,10 @@ class MomentEdits:
                     lines.append(f"an edit of `{key}` of {slot.name} with the checksum {self._describe(value)[-1]}")
         return [*sorted(lines), f"{count} moments"]
 
+    def history_of(self, storage: ShardedStorage) -> int | None:
+        """Return the checksum of a moment's edits, if there were any."""
+        return self._histories.get(storage)
+
     def clear(self) -> None:
         self._histories.clear()
 

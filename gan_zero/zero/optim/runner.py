@@ -75,13 +75,13 @@ class OptimizerRunner(OptimizerShards):
         self._enter(swap, None, is_stepping=is_stepping)
 
     @contextlib.contextmanager
-    def bypassed(self) -> Iterator[None]:
+    def bypassed(self, *, is_alone: bool = False) -> Iterator[None]:
         """Swap nothing for the methods called in a block. Saving and loading code needs the real parameters."""
-        was_bypassed, self._is_bypassed = self._is_bypassed, True
+        before, self._is_bypassed, self.is_alone = (self._is_bypassed, self.is_alone), True, is_alone
         try:
             yield
         finally:
-            self._is_bypassed = was_bypassed
+            self._is_bypassed, self.is_alone = before
 
     def swapped_for(self, value: Any) -> Any:
         """Return what the running code has in place of this value, if it is a parameter, or else the value."""
@@ -124,7 +124,7 @@ class OptimizerRunner(OptimizerShards):
     def _leave(self, *, publish: bool) -> None:
         assert self.swap is not None
         swap, self.swap = self.swap, None
-        written = swap.swap_out()
+        written, self.loads = swap.swap_out(), 0
         if publish:
             swap.publish(written)
 

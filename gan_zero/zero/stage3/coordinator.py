@@ -6,13 +6,13 @@ Releasing only drops a reference, so a tensor that someone still holds stays val
 import contextlib
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from gan_zero.comm import collectives
-from gan_zero.comm.group import Group
+from gan_zero.comm.group import READING, Group
 from gan_zero.patching import registered
 from gan_zero.zero.deepspeed.stage3 import Partitioner
 from gan_zero.zero.settings import Settings
@@ -30,35 +30,25 @@ _MOST_LIVE = 10**9
 _WORTH_A_CHECK = 2**22  # Elements. Fewer take little memory, and no longer to gather than a message takes.
 
 
-class GatherHooks(NamedTuple):
-    """What a coordinator calls before it gathers."""
-
-    # Called with a shard and "read" or "fetch", the method that needs it. A tensor that it returns is the result.
-    before_read: Callable[[Shard, str], Tensor | None]
-    before_use: Callable[[], None] = lambda: None  # Called before a forward or backward gathers.
-
-
 class Coordinator:
     """The sharded parameters of one model. It outlives the engine, as the weights must."""
 
     def __init__(self, settings: Settings, group: Group, device: torch.device) -> None:
         self.settings, self.group, self.device = settings, group, device
         self.shards: list[Shard] = []
-        self.gathered = GatheredWeights(self.shards, group, device)
+        self.gathered = GatheredWeights(self.shards, group, device, self._reconcile)
         self.unsaved = UnsavedWeights(group)
         self.names_to_keep_whole: tuple[str, ...] = ()  # From `init_sharded`, which can't tell what they name.
         self._references = References(self.shards, self.gathered, group)
         self._partitioner = Partitioner(group, device)
-        self._hooks: list[GatherHooks] = []  # The latest comes first.
         self._is_building = False
         self._in_use: set[Shard] = set()  # What the latest use and its prefetch asked for.
         self._prefetched: frozenset[int] = frozenset()
         self.reset_prefetcher()
-        group.on_desync(self._abandon_pass)
 
-    def hooked(self, hooks: GatherHooks) -> contextlib.AbstractContextManager[None]:
-        """A context in which these hooks are called."""
-        return registered(self._hooks, hooks)
+    def before_gathers(self, hook: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+        """A context in which `hook` is called before each gather, also one that only another rank needs."""
+        return registered(self.gathered.hooks, hook)
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
@@ -147,7 +137,7 @@ class Coordinator:
         self.budget = Budget(window, reuse, live - reserved)
         self.prefetcher = Prefetcher(sizes, self.budget)
 
-    # A pass: the forwards and backwards between two calls of `end_pass`, which all ranks run alike.
+    # A pass: the forwards and backwards between two calls of `end_pass`. All ranks normally run them alike.
 
     def use(self, shards: Sequence[Shard]) -> None:
         """Gather these weights for a forward or a backward, and move the prefetch window on. Collective."""
@@ -156,14 +146,13 @@ class Coordinator:
         if len(pinned) == len(shards):
             return
         require_not_exporting()
-        for hooks in self._hooks:
-            hooks.before_use()
         shards = [shard for shard in shards if not shard.is_pinned]
         self.gathered.order.join()
         for shard in shards:
             shard.uses += 1
         # The prefetcher knows only the weights of a finished model.
         request = tuple([shard.index for shard in shards])
+        self.gathered.note(request)
         wanted = frozenset() if self._is_building else self.prefetcher.request(request)
         if wanted and wanted is self._prefetched:
             self.gathered.obtain(shards)
@@ -206,15 +195,15 @@ class Coordinator:
             self._check_references("releasing weights that were read outside their module's forward")
         self._release_all_but(set())
 
-    def _abandon_pass(self) -> None:
-        """Drop whatever this rank holds or has counted that the others may not, after they have lost step."""
-        self.prefetcher.forget()
+    def _reconcile(self) -> None:
+        """Make all ranks hold and expect the same weights again, after some have used others. Collective."""
+        self.prefetcher.restart()
         self._prefetched = frozenset()
-        if not self._is_building:
-            self._drop_references(self._references.unannounced)
         self._release_all_but(set())
         for shard in self.shards:
             shard.uses = 0
+        self._drop_unused_references()
+        self._references.share()
 
     # Pinned weights, which one rank may use alone.
 
@@ -263,21 +252,19 @@ class Coordinator:
     # Reading and assigning a weight outside its module's forward.
 
     def read(self, shard: Shard) -> Tensor:
-        """Return a tensor on the whole values, which follows updates and keeps edits.
-
-        Collective, unless the weight is `REFERENCED` already.
-        """
+        """Return a tensor on the whole values, which follows updates and keeps edits. One rank may call this alone."""
         require_not_exporting()
+        is_alone = False
         if State.REFERENCED not in shard.states:
-            if (whole := self._call_hooks(shard, "read")) is not None:
-                return whole
             what = f"reading {shard.name} outside its module's forward"
             if self._references.has_grown:
-                self._check_references(what)
+                is_alone = not self._check_references(what, priority=READING)
             else:
-                self.group.agree(what)
+                is_alone = self.group.try_agree(what, priority=READING) is None
             shard.uses += 1
         self.gathered.obtain_unpadded([shard])
+        if is_alone and shard.state is State.SHARDED:
+            self._references.record_checksum(shard)
         return self._new_reference(shard, announced=True)
 
     def read_in_pass(self, shard: Shard) -> Tensor:
@@ -286,7 +273,7 @@ class Coordinator:
             return self.read(shard)
         require_not_exporting()
         if self._references.unannounced_elements > max(self.budget.window, _WORTH_A_CHECK):
-            self._check_references(f"reading {shard.name} outside its module's forward")
+            self._check_references(f"reading {shard.name} outside its module's forward", priority=READING)
         self.use([shard])
         return self._new_reference(shard, announced=False)
 
@@ -297,14 +284,13 @@ class Coordinator:
             self._release_if_unused(shard)
 
     def fetch(self, shard: Shard) -> Tensor:
-        """Return the whole values for reading once, without keeping them. Collective, unless the weight is pinned."""
+        """Return the whole values for reading once, without keeping them. One rank may call this alone."""
         if shard.is_pinned:
             self.gathered.wait([shard])
             return raw_data(shard.param)  # Averaged weights may have been swapped in.
-        if (whole := self._call_hooks(shard, "fetch")) is None:
-            self.gathered.obtain_unpadded([shard])
-            whole = cast(Tensor, shard.whole)
-            self._release_if_unused(shard)
+        self.gathered.obtain_unpadded([shard])
+        whole = cast(Tensor, shard.whole)
+        self._release_if_unused(shard)
         return whole
 
     def copy(self, shard: Shard) -> nn.Parameter:
@@ -357,23 +343,32 @@ class Coordinator:
         self.make_persistent(self.shards[-1:] if was_whole else [])
         self.reset_prefetcher()
 
-    def _call_hooks(self, shard: Shard, method: str) -> Tensor | None:
-        results = (hooks.before_read(shard, method) for hooks in self._hooks)
-        return next((result for result in results if result is not None), None)
-
     def _new_reference(self, shard: Shard, *, announced: bool) -> Tensor:
         if shard.state is State.SHARDED:
             shard.mark_unedited()
         self._references.add(shard, announced=announced)
         return cast(Tensor, shard.whole).detach()
 
-    def _check_references(self, what: str) -> None:
-        """Compare the ranks' edits of the `REFERENCED` weights, and release those that no rank holds. Collective."""
+    def _check_references(self, what: str, priority: int | None = None) -> bool:
+        """Compare the ranks' edits of the `REFERENCED` weights, and release those that no rank holds. Collective.
+
+        With a `priority` of `try_agree`, returns whether the other ranks took part. Edits wait until they do.
+        """
         self.gathered.order.join()
-        held, edited = self._references.check(what)
+        if (found := self._references.check(what, priority)) is None:
+            self._drop_unused_references()
+            return False
+        held, edited = found
         if edited and not self._is_building:
             self.keep_per_rank(self._references.compare(edited))
         self._drop_references(self._references.shards - held)
+        return True
+
+    def _drop_unused_references(self) -> None:
+        """Release the `REFERENCED` weights that this rank neither holds nor has edited. It sends nothing."""
+        for shard in self._references.unused():
+            self._references.discard(shard)
+            self._release_if_unused(shard)
 
     def _drop_references(self, shards: Iterable[Shard]) -> None:
         shards = sorted(shards, key=lambda shard: shard.index)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gan_zero import torch_private
 from gan_zero.comm.group import Group
-from gan_zero.comm.repeated import Repeated
+from gan_zero.comm.repeated import Gathers
 from gan_zero.torch_private import storage_id
 from gan_zero.zero.deepspeed.stage3 import start_gather
 from gan_zero.zero.stage3.shard import Shard, State
@@ -34,9 +34,14 @@ def _outside_all_modes() -> Iterator[None]:
 class GatheredWeights:
     """The whole values that this rank holds, or is waiting for."""
 
-    def __init__(self, shards: Sequence[Shard], group: Group, device: torch.device) -> None:
+    def __init__(
+        self, shards: Sequence[Shard], group: Group, device: torch.device, reconcile: Callable[[], None]
+    ) -> None:
+        """All ranks call the method `reconcile` after they have used different weights. See `Reads`."""
         self._shards, self._group, self._device = shards, group, device
-        self._gathers = Repeated(group, self._join_gather)
+        self._gathers = Gathers(group, self._join_gather, reconcile)
+        self.note = self._gathers.reads.note
+        self.hooks: list[Callable[[], None]] = []  # Called before this rank's partitions are sent.
         # All work on partitions or gathered values is ordered by this. The model's own waits don't cover it.
         self.order = StreamOrder(device)
         self.held: set[Shard] = set()  # Whole, or being gathered.
@@ -116,6 +121,16 @@ class GatheredWeights:
             with outside_autograd():
                 torch_private.foreach_copy_([shard.whole for shard in batch], finish())
 
+    def complete(self, shards: Sequence[Shard]) -> None:
+        """Gather weights that some ranks hold already. Those keep their own values. Collective."""
+        for batch in _batches(shards):
+            finish = self._start(batch, "gathering weights that other ranks hold")
+            with outside_autograd():
+                for shard, whole in zip(batch, finish(), strict=True):
+                    if shard not in self.held:
+                        self.hold(shard, whole)
+                        self._by_storage[storage_id(whole)] = shard
+
     def refresh(self, shards: Iterable[Shard]) -> None:
         """Bring the weights that are still whole up to date, after their partitions were written. Collective."""
         self.order.join()
@@ -150,9 +165,9 @@ class GatheredWeights:
         self._readers[shard] = set() if self.order.has_switched else {current_stream(self._device)}
 
     def _start(self, shards: Sequence[Shard], what: str) -> Callable[[], list[Tensor]]:
-        stream = self.order.join()
-        with self._gathers.announcing(what, tuple(shard.index for shard in shards)), outside_autograd():
-            finish = start_gather(self._group.shards, [shard.partition for shard in shards], self._device)
+        stream, indices = self.order.join(), tuple(shard.index for shard in shards)
+        with self._gathers.announcing(what, indices, is_training=torch.is_grad_enabled()):
+            finish = self._send(indices)
 
         def wait() -> list[Tensor]:
             with self._gathers.waiting(what), self.order.resuming(stream):
@@ -162,8 +177,17 @@ class GatheredWeights:
 
     def _join_gather(self, indices: tuple[int, ...]) -> None:
         """Take part in a gather that only the other ranks need. Collective."""
+        stream, finish = self.order.join(), self._send(indices)
         with outside_autograd():
-            start_gather(self._group.shards, [self._shards[index].partition for index in indices], self._device)()
+            finish()
+        if stream is not None:  # This rank may be about to end.
+            stream.synchronize()
+
+    def _send(self, indices: tuple[int, ...]) -> Callable[[], list[Tensor]]:
+        for hook in self.hooks:
+            hook()
+        with outside_autograd():
+            return start_gather(self._group.shards, [self._shards[index].partition for index in indices], self._device)
 
 
 def _batches(shards: Sequence[Shard]) -> Iterator[list[Shard]]:

@@ -18,7 +18,7 @@ from gan_zero.patching import patched
 from gan_zero.torch_private import own_parameters, set_own_parameters
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3 import hooks
-from gan_zero.zero.stage3.coordinator import Coordinator, GatherHooks
+from gan_zero.zero.stage3.coordinator import Coordinator
 from gan_zero.zero.stage3.hugging_face import loading_one_by_one
 from gan_zero.zero.stage3.mapped_files import releasing_mapped_files
 from gan_zero.zero.stage3.parameter import ShardedParameter, shard_of
@@ -66,7 +66,7 @@ def sharding_new_parameters(
         stack.enter_context(patched(nn.Parameter, __new__=staticmethod(new_parameter)))
         stack.enter_context(patched(nn.Module, __setstate__=on_copy))
         stack.enter_context(coordinator.building())
-        stack.enter_context(coordinator.hooked(GatherHooks(lambda shard, method: release_pages())))
+        stack.enter_context(coordinator.before_gathers(release_pages))
         yield
         builder.shard_the_rest()
         coordinator.configure(settings, device, coordinator.shards)

@@ -92,6 +92,10 @@ class Prefetcher:
         self._predicted: _UseOrder | None = None
         self._label: str | None = None
 
+    def restart(self) -> None:
+        """Drop the order that is being recorded, and record the rest of it as a new one."""
+        self._requests, self._predicted = [], None
+
     def announce(self, label: str) -> None:
         """Name the coming order. A name predicts it better than the orders before it do."""
         self._label = label

@@ -1,7 +1,8 @@
 """Stage 3: weights that were read outside their module's forward.
 
 The reader may keep the tensor, as a state dict does, or edit it. So the weight stays whole and follows the updates,
-until the ranks have checked that none of them holds it any more.
+until the ranks have checked that none of them holds it any more. What one rank reads alone and still holds at the next
+agreement, all ranks then gather, so that they go on making the same gathers.
 """
 
 import re
@@ -13,7 +14,8 @@ from torch import Tensor
 from gan_zero.comm.group import Group
 from gan_zero.zero.stage3.gather import GatheredWeights
 from gan_zero.zero.stage3.shard import Shard, State
-from gan_zero.zero.weights.drift import differing, drifted
+from gan_zero.zero.weights.checksum import checksums
+from gan_zero.zero.weights.drift import differing
 
 
 class References:
@@ -26,6 +28,7 @@ class References:
         self.unannounced: set[Shard] = set()
         self.unannounced_elements = 0
         self._held_at_last_check = 0
+        self._checksums: dict[Shard, Tensor] = {}  # Of what this rank has read alone, to tell whether it has edited it.
 
     @property
     def has_grown(self) -> bool:
@@ -38,6 +41,7 @@ class References:
             return
         self.shards.add(shard)
         shard.states.append(State.REFERENCED)
+        self._gathered.note(shard.index)
         if not announced:
             self.unannounced.add(shard)
             self.unannounced_elements += shard.stub.numel()
@@ -47,29 +51,74 @@ class References:
         if shard in self.shards:
             self.shards.remove(shard)
             shard.states.remove(State.REFERENCED)
+            self._gathered.note(shard.index)
+            self._checksums.pop(shard, None)
             self._held_at_last_check = min(self._held_at_last_check, len(self.shards))
         if shard in self.unannounced:
             self.unannounced.remove(shard)
             self.unannounced_elements -= shard.stub.numel()
 
-    def check(self, what: str) -> tuple[set[Shard], list[Shard]]:
-        """Return the shards that some rank still holds, and those that some rank may have edited. Collective."""
+    def record_checksum(self, shard: Shard) -> None:
+        """Remember the values that this rank has just gathered alone."""
+        self._checksums[shard] = _checksum(shard)
+
+    def unused(self) -> list[Shard]:
+        """Return the shards that this rank has read alone or in a pass, and neither holds nor has edited."""
+
+        def is_unedited(shard: Shard) -> bool:
+            if shard in self._checksums:
+                return _checksum(shard).equal(self._checksums[shard])
+            return shard in self.unannounced and not shard.may_be_edited
+
+        found = [shard for shard in self.shards if not (shard.is_unsharded or shard.has_aliases) and is_unedited(shard)]
+        self._note_check(len(self.shards) - len(found))
+        return found
+
+    def share(self) -> None:
+        """Put the shards that are in the state on any rank into it on every rank. Collective."""
+        what = "sharing the weights that some ranks have read"
+        anywhere = self._group.select(what, self._all, self.shards.__contains__, on="any")
+        missing = {shard for shard in anywhere if shard not in self._gathered.held}
+        self._gathered.complete(self._group.select(what, anywhere, missing.__contains__, on="any"))
+        for shard in anywhere:
+            if shard in missing:
+                shard.mark_unedited()
+            self.add(shard)
+        self._checksums.clear()
+        self._note_check(len(anywhere))
+
+    def check(self, what: str, priority: int | None) -> tuple[set[Shard], list[Shard]] | None:
+        """Return the shards that some rank still holds, and those that some rank may have edited. Collective.
+
+        With a `priority` of `try_agree`, returns `None` if the other ranks make no such call.
+        """
         count = len(self._all)
         bits = [shard.index for shard in self.shards if shard.is_unsharded or shard.has_aliases]
         bits += [count + shard.index for shard in self.shards if not shard.is_pinned and shard.may_be_edited]
-        union = self._group.agree(what, sum(1 << bit for bit in bits))
+        mask = sum(1 << bit for bit in bits)
+        union = (
+            self._group.agree(what, mask) if priority is None else self._group.try_agree(what, mask, priority=priority)
+        )
+        if union is None:
+            return None
         bits = [match.start() for match in re.finditer("1", f"{union:b}"[::-1])]
         held = {self._all[bit] for bit in bits if bit < count}
-        self._held_at_last_check, self.unannounced, self.unannounced_elements = len(held), set(), 0
-        return held, [self._all[bit - count] for bit in bits if bit >= count]
+        self._note_check(len(held))
+        self._checksums.clear()
+        # The agreement may have reconciled the ranks, which releases what has proved to be unedited.
+        return held, [shard for bit in bits if bit >= count and (shard := self._all[bit - count]) in self.shards]
 
     def compare(self, edited: Sequence[Shard]) -> list[Shard]:
         """Return those of these whose values differ by rank, as those of a running codebook do. Collective."""
-        if self._group.agree("comparing edited weights", any(shard not in self._gathered.held for shard in edited)):
-            raise drifted(edited[0].name)  # Some rank has not even read it.
         self._gathered.wait(edited)
         for shard in edited:
-            self.add(shard)
             shard.mark_unedited()
         differs = differing(self._group, [cast(Tensor, shard.whole) for shard in edited], "comparing edited weights")
         return [shard for shard, flag in zip(edited, differs, strict=True) if flag]
+
+    def _note_check(self, held: int) -> None:
+        self._held_at_last_check, self.unannounced, self.unannounced_elements = held, set(), 0
+
+
+def _checksum(shard: Shard) -> Tensor:
+    return checksums([cast(Tensor, shard.whole)], shard.stub.device)

@@ -17,7 +17,7 @@ from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.full_weights import copy_to_host
 from gan_zero.zero.registry import finish_checks, group_of
 from gan_zero.zero.state_dict.detached import detaching_lazily
-from gan_zero.zero.state_dict.on_demand import OnDemand
+from gan_zero.zero.state_dict.on_demand import serving_reads
 
 
 @uncompiled
@@ -30,7 +30,7 @@ def export_adapter(network: nn.Module, folder: str | os.PathLike[str], *, adapte
     group = group_of(network)
     with group.together("gan_zero.export_adapter(network, folder)", error_type=CheckpointError):
         found = choose_adapter(find_adapters(network), adapter, None, "The network")
-        with OnDemand(network, group).block():
+        with serving_reads(network, group):
             tensors = _tensors_of(network)
             values = {name: copy_to_host(tensors[name]) for name in found["tensors"].values() if group.rank == 0}
         if group.rank == 0:

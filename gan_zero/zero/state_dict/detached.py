@@ -26,7 +26,7 @@ class DetachedWeight(ShardedStorage):
         return "a stage 3 weight"
 
     def values(self) -> Tensor:
-        """Return the whole weight. In an `OnDemand` block, one rank may call this alone."""
+        """Return the whole weight. One rank may call this alone."""
         if self.whole is not None:
             return self.whole
         if (shard := shard_of(self.param)) is None:

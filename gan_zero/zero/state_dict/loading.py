@@ -30,7 +30,7 @@ from gan_zero.zero.state_dict import frozen
 from gan_zero.zero.state_dict.contents import is_dense
 from gan_zero.zero.state_dict.detached import detaching_lazily, is_lazy, plain_values, weight_behind
 from gan_zero.zero.state_dict.modules import identity
-from gan_zero.zero.state_dict.on_demand import OnDemand
+from gan_zero.zero.state_dict.on_demand import serving_reads
 from gan_zero.zero.state_dict.stored import Stored, origin_of, source_of
 from gan_zero.zero.weights.replicated import fill
 
@@ -142,7 +142,7 @@ class Loading:
         with self._group.together(what, error_type=CheckpointError):
             for name, stored in self._waiting.items():
                 copies.postpone(tensors[name], stored)
-            gathering = OnDemand(self._model, self._group).block(lambda: copies.run_postponed(_SHARDED))
+            gathering = serving_reads(self._model, self._group, lambda: copies.run_postponed(_SHARDED))
             with gathering, detaching_lazily(), _loading_by_copy(), _parameters_with_values(copies), copies:
                 yield
             self._read_attributes(copies)

@@ -21,7 +21,7 @@ from gan_zero.zero.state_dict import frozen
 from gan_zero.zero.state_dict.contents import digest, fingerprint, is_dense
 from gan_zero.zero.state_dict.detached import weight_behind, with_values
 from gan_zero.zero.state_dict.modules import identity
-from gan_zero.zero.state_dict.on_demand import OnDemand
+from gan_zero.zero.state_dict.on_demand import serving_reads
 from gan_zero.zero.weights.drift import differing
 
 
@@ -37,7 +37,7 @@ def add_model(
     state.finish_checks()
     rank, slots = state.group.rank, {_label(slot): slot for slot in state.slots.values()}
     with state.group.together("saving the state dict", error_type=CheckpointError):
-        with OnDemand(state.model, state.group).block():
+        with serving_reads(state.model, state.group):
             values = {key: _plain_unless_weight(state, value) for key, value in state_dict.items()}
         private = _private_weights(state)
         own = _describe(state, values)

@@ -30,7 +30,7 @@ class MismatchError(CheckpointError, RuntimeError):
 
 
 def state_dict_of(model: nn.Module) -> Any:
-    """Return the model's state dict, with stage 3's weights still sharded. Call it in an `OnDemand` block."""
+    """Return the model's state dict, with stage 3's weights still sharded."""
     with detaching_lazily():
         if not isinstance(model, Networks):
             return model.state_dict()

@@ -6,12 +6,14 @@
 import collections
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gan_zero.checkpoint import Deferred, Piece, optimizer_key
+from gan_zero.comm.reads import Reads
 from gan_zero.zero.layout import Slot
 from gan_zero.zero.player import Player
 from gan_zero.zero.sliced import covers_storage
@@ -37,14 +39,19 @@ class OptimizerEntries:
         with optimizer_state.reading(player):
             make = functools.partial(player.optimizer_class.state_dict, optimizer)
             self.state_dict = vars(optimizer).get("state_dict", make)()
+        self._reads = Reads(player.group, self._prepare)
         self.pieces: list[Piece] = []
         self._keys: dict[str, None] = {}
         split = self._as_it_is if suffix or optimizer_state.has_own_code(player, "state_dict") else self._by_name
         self.fields: dict[str, Any] = _gathered(split())
 
     def whole(self) -> Any:
-        """Return the state dict with whole tensors. Collective."""
+        """Return the state dict with whole tensors. One rank may call this alone."""
+        self._reads.ask(f'gathering the optimizer state of "{self._player.name}"', None)
         return _gathered(self.state_dict)
+
+    def _prepare(self, key: None) -> Callable[[], Any]:
+        return lambda: _gathered(self.state_dict)
 
     def _by_name(self) -> dict[str, Any]:
         """Split torch's own dict, naming the parameter of each entry, so that any reader can tell it."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gan_zero import torch_private
+from gan_zero.comm.group import READING
 from gan_zero.zero.layout import HALF, Slot
 from gan_zero.zero.optim.base import is_per_element
 from gan_zero.zero.optim.traits import own_methods
@@ -37,22 +38,23 @@ def per_element_entries(player: Player) -> Iterator[tuple[Slot, str, Tensor]]:
 
 @contextlib.contextmanager
 def reading(player: Player) -> Iterator[None]:
-    """Run the optimizer's own saving code, on the real parameters and the sharded state. Collective."""
-    runner = player.runner
+    """Run the optimizer's own saving code, on the real parameters and the sharded state. One rank may do so alone."""
+    runner, is_alone = player.runner, player.runner.is_alone
     with runner.suspended():
         # The user's own saving or loading code may call this again. Only the outermost call makes the checks.
         if not runner.is_running:
-            player.shard_changes()
-            player.require_same_state()
             player.drift.finish()
-            if runner.shards_state:
-                player.group.meet("optimizer.state_dict()")
-        with runner.bypassed():
+            what = f'`optimizer.state_dict()` of "{player.name}"'
+            is_alone = runner.shards_state and player.group.try_agree(what, priority=READING) is None
+            if not is_alone:
+                player.shard_changes()
+                player.require_same_state()
+        with runner.bypassed(is_alone=is_alone):
             yield
 
 
 def plain_state_dict(player: Player, *args: Any, **kwargs: Any) -> Any:
-    """Return the state dict that the user's class and hooks make, with whole tensors on the CPU. Collective."""
+    """Return the state dict that the user's class and hooks make, with whole tensors on the CPU."""
     with reading(player):
         state_dict = player.optimizer_class.state_dict(player.optimizer, *args, **kwargs)
         if player.runner.shards_state and isinstance(state_dict, dict) and type(state_dict.get("state")) is dict:
@@ -89,6 +91,7 @@ def loading_plain(player: Player, *, recycling: bool = False) -> Iterator[None]:
         player.shard_changes()
         player.loaded = None
         player.state_dict_copy.forget()
+        runner.loads += 1
         groups, is_watched = optimizer.param_groups, has_own_code(player, "load_state_dict")
         earlier = id(optimizer.state)  # A reference would keep it in memory beside the new one.
         spares = _spares(player) if recycling and not is_watched else {}

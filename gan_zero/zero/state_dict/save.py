@@ -16,7 +16,7 @@ from gan_zero.zero.state_dict import random_state
 from gan_zero.zero.state_dict.adapters import as_saved, find_adapters
 from gan_zero.zero.state_dict.detached import with_values
 from gan_zero.zero.state_dict.model_entries import add_model
-from gan_zero.zero.state_dict.on_demand import OnDemand
+from gan_zero.zero.state_dict.on_demand import serving_reads
 from gan_zero.zero.state_dict.optimizer_entries import OptimizerEntries, outline
 from gan_zero.zero.state_dict.pending_gradients import add_gradients
 from gan_zero.zero.state_dict.sums import add_sums
@@ -56,7 +56,7 @@ def save_checkpoint(
     """
     with state.group.together(what):
         state.shard_changes()
-        with OnDemand(state.model, state.group).block():
+        with serving_reads(state.model, state.group):
             contents = collect()
             sections = with_values(contents.sections)
     if any(average.is_applied for average in state.averages.values()):

@@ -15,7 +15,7 @@ from gan_zero.zero.stage3.weights import coordinator_of
 from gan_zero.zero.state_dict.detached import with_values
 from gan_zero.zero.state_dict.lazy import LazyDict
 from gan_zero.zero.state_dict.modules import state_dict_of
-from gan_zero.zero.state_dict.on_demand import OnDemand
+from gan_zero.zero.state_dict.on_demand import serving_reads
 from gan_zero.zero.state_dict.optimizer_entries import OptimizerEntries
 from gan_zero.zero.state_dict.save import Contents, save_checkpoint
 
@@ -73,7 +73,7 @@ class Checkpointing(Resuming):
         """Surround the hooks of a save, which may then read sharded tensors on any one rank. Collective."""
         with self.group.together(_SAVE):
             self.shard_changes()
-            with self._on_demand().block():
+            with serving_reads(self._module, self.group):
                 yield
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
@@ -87,7 +87,7 @@ class Checkpointing(Resuming):
             return super().optimizer_state(optimizer)
         entries = OptimizerEntries(self.sharded.players[name])
         self._optimizer_entries = {**self._optimizer_entries, name: entries}
-        return self._on_demand().optimizer_state(name) if type(entries.state_dict) is dict else entries.whole()
+        return LazyDict.of(name, entries.whole) if type(entries.state_dict) is dict else entries.whole()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         if storage_options is not None:
@@ -112,9 +112,6 @@ class Checkpointing(Resuming):
 
     def _optimizers_by_player(self) -> dict[str, Any]:
         return {name: player.optimizer for name, player in self.sharded.players.items()} if self._zero else {}
-
-    def _on_demand(self) -> OnDemand:
-        return OnDemand(self._module, self.group, lambda name: self._entries_of(name).whole())
 
     def _entries_of(self, player: str) -> OptimizerEntries:
         """Return a player's entries for the save in progress. If there is none, make them, which is collective."""
