@@ -1,5 +1,6 @@
 """The memory behind a weight: what savers see of it, who follows it, and who is refused it."""
 
+import contextlib
 import copy
 import io
 
@@ -8,7 +9,7 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 from parity import assert_same, assert_same_weights, build, check, every_device, every_stage, shard, train
-from plain_torch import LATENT, WIDTH, Pair, Plain, alternate, mlp
+from plain_torch import LATENT, WIDTH, Pair, Plain, alternate, mlp, two_optimizers
 from torch import nn
 
 import gan_zero
@@ -124,24 +125,71 @@ def test_one_rank_alone_may_hold_references_and_they_cost_nothing_once_dropped(r
     ranks(2).run(job)
 
 
+def strided_and_referenced():
+    """A transposed weight, a bias with gaps, and two frozen weights that are the columns of one tensor."""
+    pair = Pair(teacher=mlp(WIDTH, WIDTH, WIDTH))
+    first, both = pair.generator[0], torch.randn(WIDTH, 2 * WIDTH) / 3
+    first.weight.data, first.bias.data = first.weight.data.T.contiguous().T, first.bias.data.repeat(2)[::2]
+    for layer, columns in zip(pair.teacher[::2], both.chunk(2, dim=1), strict=True):
+        layer.weight = nn.Parameter(columns, requires_grad=False)
+    pair.live = [both, first.weight.detach(), first.bias.detach(), pair.generator[2].weight.data.T[::2]]
+    return pair
+
+
+def read_and_edit(run, model, index, real, z):
+    alternate(run, model, index, model.teacher(real).detach(), z)
+    seen = copy.deepcopy(model.live)
+    for tensor in model.live:
+        tensor.mul_(0.9)
+    return seen
+
+
 @every_stage
-def test_a_reference_in_another_memory_format_follows_or_is_refused(ranks, stage):
-    def model():
-        pair = Pair()
-        pair.generator[0].weight.data = pair.generator[0].weight.data.T.contiguous().T
-        pair.live = pair.generator[0].weight.detach()
-        return pair
+@pytest.mark.parametrize("size", [1, 2])
+def test_references_in_another_memory_format_follow_the_weights_through_a_checkpoint(ranks, size, stage, tmp_path):
+    def loop(run, model, index, real, z):
+        if index == 1 and not isinstance(run, Plain):
+            run.save(tmp_path / "saved")
+            model.live[0].zero_(), model.live[1].zero_()
+            run.load(tmp_path / "saved")
+        if index == 3:
+            model.live.clear()
+        return read_and_edit(run, model, index, real, z)
+
+    ranks(size).run(check, stage, loop, strided_and_referenced)
+
+
+@pytest.mark.parametrize(("size", "stages"), [(2, (3, 3, 2, 3, 0)), (1, (3, 3, 1))])
+def test_references_follow_into_the_next_engines(ranks, size, stages):
+    def job():
+        (plain_model, _), (model, _) = build(strided_and_referenced), build(strided_and_referenced)
+        for stage in stages:
+            plain = Plain(plain_model, two_optimizers(plain_model))
+            zero = gan_zero.GANZero(model, two_optimizers(model), stage=stage, keep_whole=["discriminator"])
+            for each in (plain_model, model):
+                each.live += [each.discriminator[0].weight.detach(), each.generator[4].weight.detach()]
+            assert_same(train(zero, model, read_and_edit, 2), train(plain, plain_model, read_and_edit, 2))
+            zero.close()
+        assert_same_weights(model, plain_model)
+
+    ranks(size).run(job)
+
+
+def test_references_follow_from_inside_and_after_the_blocks_that_build_into_shards(ranks):
+    def model(block=contextlib.nullcontext):
+        networks, live = {}, []
+        for name, sizes in {"generator": (LATENT, 7, WIDTH), "discriminator": (WIDTH, 7, 1), "teacher": ()}.items():
+            with block():
+                networks[name] = mlp(*sizes)
+                live += [layer.weight.detach() for layer in networks[name][:1]]
+            live += [layer.bias.detach() for layer in networks[name][:1]]
+        return Pair(**networks, live=live)
 
     def job():
-        (plain_model, optimizers), (zero, sharded) = build(model), shard(stage, model)
-        train(Plain(plain_model, optimizers), plain_model)
-        train(zero, sharded)
-        assert_same_weights(sharded, plain_model)
-        if stage < 3:
-            assert_same(sharded.live, plain_model.live)
-        else:
-            with pytest.raises(RuntimeError, match=r"generator\.0\.weight before gan_zero sharded it.*`clone\(\)`"):
-                sharded.live.sum()
+        plain_model, optimizers = build(model)
+        zero, sharded = shard(3, lambda: model(lambda: gan_zero.GANZero.init_sharded("cpu")))
+        expected = train(Plain(plain_model, optimizers), plain_model, read_and_edit, 2)
+        assert_same(train(zero, sharded, read_and_edit, 2), expected)
 
     ranks(2).run(job)
 

@@ -115,12 +115,12 @@ class Coordinator:
         self.add(param, shard.name, offloaded=shard.offloaded)
 
     def configure(self, settings: Settings, device: torch.device, shards: Sequence[Shard]) -> None:
-        """Release these weights, and take the settings of a new engine. Collective."""
+        """Release those of these weights that nobody holds, and take the settings of a new engine. Collective."""
         persistent = [] if self._is_building else [shard for shard in shards if shard.state is State.PERSISTENT]
         self.keep_per_rank(list(itertools.compress(persistent, self._differing(persistent))))
         self.end_persistence(shards)
         self.end_pass()
-        self._drop_references(self._references.shards)
+        self._write_back(self._references.shards)
         if device != self.device:
             raise ValueError(f"These weights are sharded on {self.device}, so they can't be trained on {device}.")
         self.settings = settings
@@ -229,8 +229,14 @@ class Coordinator:
         self.pin([shard for shard in shards if State.PERSISTENT not in shard.states], State.PERSISTENT)
 
     def end_persistence(self, shards: Sequence[Shard]) -> None:
-        """Undo `make_persistent`."""
+        """Undo `make_persistent`. The values stay until the ranks have checked that nobody holds them."""
+        self.keep_referenced([shard for shard in shards if shard.state is State.PERSISTENT])
         self.unpin([shard for shard in shards if State.PERSISTENT in shard.states], State.PERSISTENT)
+
+    def keep_referenced(self, shards: Sequence[Shard]) -> None:
+        """Have the whole values of these pinned weights follow the updates after `unpin`, while a rank holds them."""
+        for shard in shards:
+            self._references.add(shard)
 
     def keep_per_rank(self, shards: Sequence[Shard]) -> None:
         """Let each rank keep whole values of its own for these weights. Collective."""
@@ -371,13 +377,16 @@ class Coordinator:
             self._release_if_unused(shard)
 
     def _drop_references(self, shards: Iterable[Shard]) -> None:
+        self._write_back(shards := list(shards))
+        for shard in shards:
+            self._references.discard(shard)
+            self._release_if_unused(shard)
+
+    def _write_back(self, shards: Iterable[Shard]) -> None:
         shards = sorted(shards, key=lambda shard: shard.index)
         if self._is_building:  # Ranks may have been seeded apart. As under DDP, the model is rank 0's.
             collectives.broadcast(self.group, [cast(Tensor, shard.whole) for shard in shards])
         self.gathered.write_back(shards)
-        for shard in shards:
-            self._references.discard(shard)
-            self._release_if_unused(shard)
 
     def _differing(self, shards: Sequence[Shard]) -> list[bool]:
         self.gathered.wait(shards)

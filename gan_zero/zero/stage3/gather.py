@@ -150,7 +150,7 @@ class GatheredWeights:
             return
         self.wait(shards)
         with outside_autograd():
-            values = [cast(Tensor, each.whole).view(-1)[each.start : each.start + each.size] for each in shards]
+            values = [cast(Tensor, each.whole).reshape(-1)[each.start : each.start + each.size] for each in shards]
             torch_private.foreach_copy_([shard.owned for shard in shards], values, non_blocking=True)
         if any(shard.offloaded for shard in shards):
             self.finish_copies()

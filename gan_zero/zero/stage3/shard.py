@@ -62,7 +62,7 @@ class Shard:
     start: int
     size: int
     states: list[State] = dataclasses.field(default_factory=lambda: [State.SHARDED])  # All that apply; blocks nest.
-    whole: Tensor | None = None
+    whole: Tensor | None = None  # In row-major order, unless it is memory from before sharding that the user holds.
     updated_view: Tensor | None = None  # The view of the partition that its player updates.
     offloaded: bool = False  # Its partition is in host memory.
     is_laid_out: bool = False  # A `GANZero` has taken it, so it can no longer be converted or moved.

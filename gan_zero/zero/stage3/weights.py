@@ -55,7 +55,9 @@ def _unite(model: nn.Module, coordinator: Coordinator | None = None) -> Coordina
         holder.configure(holder.settings, holder.device, shards := [each for each in others if each.owner is holder])
         coordinator.names_to_keep_whole += holder.names_to_keep_whole
         for shard in shards:
-            coordinator.take_over(shard, holder.fetch(shard))
+            is_held, values = shard.state is State.REFERENCED, holder.fetch(shard)
+            coordinator.take_over(shard, values)
+            coordinator.keep_updated({coordinator.shards[-1]: values} if is_held else {})
         holder.reset_prefetcher()
     return coordinator
 
@@ -88,6 +90,11 @@ def _batches(slots: Iterable[Slot]) -> Iterator[list[Slot]]:
     ends = itertools.accumulate(slot.shape.numel() for slot in slots)
     for _, batch in itertools.groupby(zip(ends, slots, strict=True), lambda pair: pair[0] // _SHARDED_AT_ONCE):
         yield [slot for _, slot in batch]
+
+
+def _is_expanded(tensor: Tensor) -> bool:
+    """Whether a tensor repeats its elements. Torch can't update such a parameter either."""
+    return any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def _is_swapped(shard: Shard) -> bool:
@@ -124,7 +131,7 @@ class PartitionedWeights(Weights):
         plain = [slot for slot in slots if shard_of(slot.param) is None]
         held = aliased(slot.param for slot in plain if slot.param.device == coordinator.device)
         for batch in _batches(plain):
-            self._shard_batch(batch, places.offloaded, held, is_training=is_training)
+            self._shard_batch(batch, places.offloaded, held)
         for slot, shard, gradient in zip(slots, shards_of(slot.param for slot in slots), gradients, strict=True):
             self._shards[slot], shard.name, slot.param.grad = shard, slot.name, gradient
             slot.deepspeed_param, slot.start, slot.size = shard.partition.twin, shard.start, shard.size
@@ -133,26 +140,17 @@ class PartitionedWeights(Weights):
             name_stub(shard.stub, slot.name)
         self._whole.update(slot.param for slot in slots if slot.param in places.whole)
 
-    def _shard_batch(self, slots: list[Slot], offloaded: set[Tensor], held: set[Tensor], *, is_training: bool) -> None:
+    def _shard_batch(self, slots: list[Slot], offloaded: set[Tensor], held: set[Tensor]) -> None:
         """Shard plain parameters. The user holds the memory of those in `held`, which must not go stale. Collective."""
         old = [raw_data(slot.param) for slot in slots]
         kept = self._coordinator.group.select(
             "sharding parameters",
             range(len(slots)),
-            lambda i: slots[i].param in held and old[i].is_contiguous(),
+            lambda i: slots[i].param in held and not _is_expanded(old[i]),
             on="any",
         )
         shards = self._coordinator.add_many({slot.param: slot.name for slot in slots}, offloaded)
         self._coordinator.keep_updated({shards[i]: old[i] for i in kept})
-        for slot, data in zip(slots, old, strict=True):
-            # Whole values are in row-major order, so these can't follow. During training, a graph may still need them.
-            is_stale = slot.param in held and slot.player is not None and not data.is_contiguous() and not is_training
-            if is_stale and data.nbytes == data.untyped_storage().nbytes():
-                torch_private.refuse_access(
-                    data,
-                    f"This tensor was taken from {slot.name} before gan_zero sharded it, and can't follow its updates "
-                    "at stage 3. Take it after sharding, or `clone()` it for a copy of the first values.",
-                )
 
     def keep_whole_until_updated(self, slots: Sequence[Slot]) -> None:
         added = [slot for slot in slots if slot in self._shards and not self._shards[slot].is_pinned]

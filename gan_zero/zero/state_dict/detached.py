@@ -34,17 +34,19 @@ class DetachedWeight(ShardedStorage):
         return shard.whole.detach() if shard.is_pinned and shard.whole is not None else shard.owner.read(shard)
 
     def gather(self, tensor: ShardedTensor, *, keep: bool = False) -> Tensor:
-        whole = self.values()
+        whole = self.values().contiguous()  # A weight keeps its memory format if the user holds that memory.
         if keep:
             self.whole = whole
         return strided_as(whole, tensor)
 
     def local(self) -> Tensor:
         shard = shard_of(self.param)
-        return self.values().view(-1) if shard is None or self.whole is not None else shard.owned
+        return self.values().reshape(-1) if shard is None or self.whole is not None else shard.owned
 
     def after_write(self, *, was_whole: bool) -> None:
         if (shard := shard_of(self.param)) is not None and shard.whole is not None:
+            if self.whole is not None and not was_whole and not shard.whole.is_contiguous():
+                shard.whole.copy_(self.whole)
             shard.mark_edited()  # Version counters don't count what happens below autograd.
         if not was_whole:
             self.whole = None
