@@ -245,6 +245,11 @@ def note_step(optimizer: Optimizer) -> None:
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
+def unscales_by_itself(optimizer: Optimizer) -> bool:
+    """Whether a `GradScaler` hands this optimizer scaled gradients, as it does a fused one."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
 def has_step_pre_hooks(optimizer: Optimizer) -> bool:
     """Whether any hook runs before this optimizer's step, beside the one global hook that gan_zero has."""
     return bool(getattr(optimizer, _STEP_HOOKS[0]) or len(getattr(_OPTIMIZER, _GLOBAL_STEP_HOOKS[0])) > 1)

@@ -36,6 +36,9 @@ def summarize(history: History) -> PhaseTimes:
     """Return the means of a phase's runs after its warm-up, or else its latest run."""
     if not (runs := list(history.typical) or list(history.untypical)[-1:]):
         return PhaseTimes()
+    stepping = [index for index, run in enumerate(runs) if run.steps]
+    if 1 < len(stepping) < len(runs):  # The phase accumulates, so take whole sums.
+        runs = runs[stepping[0] + 1 : stepping[-1] + 1]
     each = [_seconds_of(run) for run in runs]
     waiting = [seconds[WAITING] for seconds in each]
     graphs = {account for run in runs for account in run.seconds if isinstance(account, GraphEvents)}

@@ -61,7 +61,7 @@ class Runner:
 
     def _run_after(self, shared_forward: Callable[[Any], Any], batch: Any, due: Mapping[str, Phase]) -> None:
         """Run the shared forward, with a graph only to the players that are due, and then the phases on its result."""
-        with self._updates.freezing_all_but({player for phase in due.values() for player in phase.players}):
+        with self._updates.in_shared_forward({player for phase in due.values() for player in phase.players}):
             result = shared_forward(batch)
         owners = {id(param): name for name, each in self._updates.optimizers.items() for param in parameters_of(each)}
         shared = SharedBatch(result, list(due.values()), owners, simultaneous=self.schedule.simultaneous)

@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gan_zero import torch_private
+from gan_zero import activity, torch_private
+from gan_zero.comm.group import Group
 from gan_zero.schedule import Phase, Schedule
 from gan_zero.training.loop import Loop
 from gan_zero.zero.freezing import frozen
 from gan_zero.zero.gradients.clipping import Clipper
 from gan_zero.zero.gradients.partial_sums import PartialSum, put_back, take_gradients
 from gan_zero.zero.layout import parameters_of
+from gan_zero.zero.metrics import GradientNorm, player_metrics
 from gan_zero.zero.skips import Skips
 from gan_zero.zero.state import ShardedState
 
@@ -76,6 +78,12 @@ class Updates:
         """Return a context in which only these players' parameters are trainable."""
         own = {id(param) for param in self._parameters(players)}
         return frozen([param for param in self._all_parameters() if param.requires_grad and id(param) not in own])
+
+    @contextlib.contextmanager
+    def in_shared_forward(self, players: Collection[str]) -> Iterator[None]:
+        """Enter the context for the shared forward, which builds a graph only to these players."""
+        with self.freezing_all_but(players), self._watching_shared_forward():
+            yield
 
     def in_phase(self, label: str, phase: Phase) -> contextlib.AbstractContextManager[None]:
         """Return the context for one run of a phase, with its players' gradients cleared and all others frozen."""
@@ -151,6 +159,9 @@ class Updates:
 
     # What each kind of updates does in its own way.
 
+    def _watching_shared_forward(self) -> contextlib.AbstractContextManager[None]:
+        return activity.Span("shared_forward")
+
     def _all_parameters(self) -> Iterable[Tensor]:
         raise NotImplementedError
 
@@ -202,6 +213,9 @@ class ShardedUpdates(Updates):
     def leave_stream(self) -> None:
         self._state.gradients.drop_accumulators()
 
+    def _watching_shared_forward(self) -> contextlib.AbstractContextManager[None]:
+        return self._state.observer.watching_shared_forward()
+
     def _all_parameters(self) -> Iterable[Tensor]:
         return self._state.slots
 
@@ -246,7 +260,8 @@ class PlainUpdates(Updates):
 
     def __init__(self, loop: Loop, optimizers: Mapping[str, Optimizer], scaler: Any) -> None:
         super().__init__(loop, optimizers, {})
-        self._skips = {name: Skips(name) for name in optimizers}
+        self._skips = {name: Skips(name, warns=Group().rank == 0) for name in optimizers}
+        self._norms = {name: GradientNorm() for name in optimizers}
         self._scaler, self._reached = scaler, False
         torch_private.make_compiler_notice_freezing()
 
@@ -259,23 +274,43 @@ class PlainUpdates(Updates):
         self._reached = bool(params)
         if not params:
             return
+        # The framework leaves it to a fused optimizer to unscale, which is too late for clipping.
+        is_scaled = self._scaler is not None and torch_private.unscales_by_itself(optimizer)
+        if is_scaled and (rules.clip_norm or rules.clip_value):
+            self._scaler.unscale_(optimizer)
+            is_scaled = False
         clipper = Clipper(params, [param.grad for param in params], self._loop.device)
         clipper.measure(rules)
+        self._norms[name].note_update(range(len(params)), clipper.each_norm(2) / (self._scale() if is_scaled else 1))
         if self._scaler is not None:  # It skips by itself.
-            self._skips[name].record_later(clipper.find_nonfinite())
+            self._skips[name].record_later(clipper.find_nonfinite(), self._scale())
         checks = rules.nonfinite != "zero" and self._scaler is None
         if checks and self._skips[name].should_skip(bool(clipper.find_nonfinite()), rules):
             optimizer.zero_grad()  # Torch passes over parameters that have no gradient.
         else:
             clipper.clip(rules)
 
+    def new_metrics(self) -> dict[str, Tensor]:
+        """Return the metrics of the players that have had an update since the last call."""
+        metrics: dict[str, Tensor] = {}
+        for name, norm in self._norms.items():
+            if norm.take_news():
+                metrics |= player_metrics(name, norm, self._skips[name], self._scaler and self._scale())
+        return metrics
+
     def _all_parameters(self) -> Iterable[Tensor]:
         return self._loop.model.parameters()
 
-    def _training_only(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def _training_only(self, phase: Phase) -> Iterator[None]:
         for player in phase.players:
             self.optimizers[player].zero_grad()
-        return self.freezing_all_but(phase.players)
+        with self.freezing_all_but(phase.players), activity.Span(f"phase.{phase.name}"):
+            yield
+
+    def _step(self, phase: Phase, player: str) -> None:
+        with activity.Span(f"step.{player}"):
+            super()._step(phase, player)
 
     def _backward(self, loss: Tensor, options: dict[str, Any], prune: bool) -> None:
         # It can't prune, as DDP waits for every parameter that the graph leads to. The frozen ones get no gradient.

@@ -56,5 +56,7 @@ def player_metrics(player: str, norm: GradientNorm, skips: Skips, scale: float |
         return {}
     metrics = {f"grad_norm/{player}": total, f"skipped/{player}": skips.total_as_tensor()}
     if scale is not None:
-        metrics[f"loss_scale/{player}"] = scale if isinstance(scale, Tensor) else torch.tensor(scale, device="cpu")
+        device = scale.device if isinstance(scale, Tensor) else "cpu"
+        # Under "16-true", Lightning makes fp16 the default dtype, which can't hold the first scale.
+        metrics[f"loss_scale/{player}"] = torch.as_tensor(scale, dtype=torch.float32, device=device)
     return metrics

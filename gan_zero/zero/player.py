@@ -67,7 +67,7 @@ class Player:
     def metrics(self) -> dict[str, Tensor]:
         """Return what is logged of the last update, by name. It does not wait for the device."""
         scale = self.scale_in_use
-        return player_metrics(self.name, self.gradient_norm, self.skips, None if scale is None else float(scale.scale))
+        return player_metrics(self.name, self.gradient_norm, self.skips, None if scale is None else scale.scale)
 
     @property
     def has_changed(self) -> bool:

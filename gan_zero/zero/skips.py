@@ -33,7 +33,7 @@ class Skips:
     def total_as_tensor(self) -> Tensor:
         """Return `total` without waiting for the last update's flag, and so on its device if it is unread."""
         if self._unread is None:
-            return torch.tensor(float(self._total), device="cpu")
+            return torch.tensor(self._total, dtype=torch.float32, device="cpu")
         return self._flag + self._total
 
     @property
@@ -71,10 +71,14 @@ class Skips:
                 "`nonfinite: error` to find the first one, or `nonfinite: zero` to clean them."
             )
 
-    def record_later(self, flag: Tensor) -> None:
-        """Count an update by a flag on the device, which is read at the next update, when that costs no wait."""
+    def record_later(self, flag: Tensor, scale: Tensor | int = 1) -> None:
+        """Count an update by a flag on the device, which is read at the next update, when that costs no wait.
+
+        `scale` is the loss scale that the gradients were made with.
+        """
         self._read()
-        self._flag, self._unread = flag, DeferredRead(flag)
+        self._flag = flag
+        self._unread = DeferredRead(flag * scale if isinstance(scale, Tensor) else flag)
 
     def saved(self) -> dict[str, int]:
         return {"skipped": self.total, "skipped_in_a_row": self._run}
@@ -97,5 +101,5 @@ class Skips:
 
     def _read(self) -> None:
         if self._unread is not None:
-            flag, self._unread = self._unread, None
-            self.record(bool(flag.tolist()))
+            overflowed_at, self._unread = self._unread.tolist(), None  # The scale, or 0 for finite gradients.
+            self.record(overflowed_at != 0, expected=overflowed_at > 1)

@@ -7,9 +7,9 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
-from lightning_support import Manual, Scheduled, loader, trainer
+from lightning_support import PLAIN, Manual, Scheduled, loader, trainer
 from parity import assert_same, both, build, every_stage, shard
-from plain_torch import Plain, adam, batches, d_loss, g_loss, two_optimizers
+from plain_torch import Plain, adam, batches, d_loss, g_loss, sgd, two_optimizers
 from processes import EMULATED
 
 PLAYERS = "discriminator", "generator"
@@ -60,7 +60,7 @@ def logged(stage, module, count=3, **options):
     keep = pl.callbacks.LambdaCallback(on_train_batch_end=lambda run, *_: seen.append(dict(run.callback_metrics)))
     trainer(stage, callbacks=[keep], logger=logger, log_every_n_steps=1, **options).fit(module, loader(batches(count)))
     for row, metrics in zip(logger.rows, seen, strict=dist.get_rank() == 0):
-        assert {name: row[name] for name in metrics} == {name: value.item() for name, value in metrics.items()}
+        assert_same({name: torch.tensor(row[name]) for name in metrics}, metrics, rtol=0, atol=0, equal_nan=True)
     return [{name: value for name, value in each.items() if not name.startswith("loss/")} for each in seen]
 
 
@@ -77,6 +77,40 @@ def test_lightning_and_zero_run_give_the_norms_before_clipping(ranks, stage):
         zero.close()
 
     ranks(2).run(job)
+
+
+def test_under_lightnings_own_strategies_the_same_is_logged(ranks):
+    def job():
+        expected = plain_norms(lambda params: torch.nn.utils.clip_grad_norm_(params, 0.01))
+        assert_same(logged(PLAIN, Scheduled(CLIPPED)), expected)
+
+    ranks(2).run(job)
+
+
+@pytest.mark.parametrize("schedule", [CLIPPED, None])
+def test_lightnings_own_scaler_warns_of_no_search_and_a_fused_optimizer_gets_true_norms(ranks, schedule):
+    class Overflowing(Scheduled):
+        def configure_optimizers(self):
+            return [sgd(net.parameters(), fused=self.fused) for net in (self.generator, self.discriminator)]
+
+        def discriminator_loss(self, batch):
+            return super().discriminator_loss(batch) * (math.inf if self.global_step == 1 else 1)
+
+    def job():
+        found, weights = [], []
+        for fused in (False, True):
+            module = Overflowing(schedule)
+            module.fused = fused
+            plugin = pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 64))
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", "Skipped")
+                found.append(logged(PLAIN, module, plugins=[plugin])[-1])
+            weights.append(module.state_dict())
+        assert (found[0]["skipped/discriminator"], found[0]["loss_scale/generator"]) == (1, 32)
+        assert_same(*found)
+        assert_same(*weights)
+
+    ranks(1).run(job)
 
 
 @pytest.mark.parametrize("stage", [0, 2])
@@ -181,6 +215,15 @@ def test_fp16_warns_only_of_skips_that_no_smaller_scale_would_avoid(ranks, fp16,
     assert [each["loss_scale/discriminator"] for each in found] == scales
     assert found[-1]["loss_scale/generator"] == fp16.get("loss_scale", 2 ** fp16.get("initial_scale_power", 0))
     assert (found[-1]["skipped/discriminator"], len(said)) == (3, warnings)
+
+
+def test_lightning_logs_a_scale_that_fp16_cannot_hold(ranks):
+    class Faint(Scheduled):
+        def generator_loss(self, batch):
+            return super().generator_loss(batch).float() * 1e-3
+
+    (found,) = ranks(1).run(lambda: logged(2, Faint(), 1, precision="16-true"))[0]
+    assert (found["loss_scale/generator"], found["skipped/generator"]) == (2**16, 0)
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import pytorch_lightning as pl
 import torch
-from lightning_support import Scheduled, loader, trainer
+from lightning_support import PLAIN, Scheduled, loader, trainer
 from parity import shard, train
 from plain_torch import batches
 
@@ -34,6 +34,16 @@ def test_torchs_profiler_has_them_nested_and_without_it_no_range_is_opened(ranks
                 assert event.name == "gan_zero.phase.generator"
 
     ranks(2).run(job)
+
+
+def test_a_scheduled_module_names_its_phases_under_lightnings_own_strategies(ranks):
+    def job():
+        run = trainer(PLAIN, profiler="simple")
+        with mock.patch.object(run.profiler, "describe"):
+            run.fit(Scheduled(), loader(batches(1)))
+        assert run.profiler.recorded_durations.keys() >= {"gan_zero.phase.generator", "gan_zero.step.discriminator"}
+
+    ranks(1).run(job)
 
 
 @pytest.mark.parametrize("kind", ["simple", "advanced", "pytorch"])

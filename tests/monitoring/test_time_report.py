@@ -239,6 +239,60 @@ def test_only_recent_runs_count_and_not_the_warm_up_or_a_save(ranks, tmp_path):
     ranks(1).run(job)
 
 
+@pytest.mark.parametrize("simultaneous", [False, True])
+def test_a_shared_forward_has_a_row_and_a_step_is_spread_over_the_runs_that_it_sums(ranks, simultaneous):
+    def job():
+        with simulated() as clock, clock.slow_step(torch.optim.SGD, 4):
+            zero, model = shard(2)
+            phases = [{"name": "generator"}, {"name": "discriminator", "accumulate": 2}]
+            losses = {
+                "generator": lambda batch: clock.slow(g_loss(model, batch[1]), 1, 2),
+                "discriminator": lambda batch: clock.slow(d_loss(model, *batch), 3, 5),
+            }
+            for batch in batches(8):
+                zero.run(
+                    {"phases": phases, "simultaneous": simultaneous},
+                    losses,
+                    batch,
+                    shared_forward=lambda batch: clock.sleep(7) or (batch[0], model.generator(batch[1])),
+                )
+            zero.close()
+            return time_report(model)
+
+    report = ranks(1).run(job)[0]
+    expected = {"shared_forward": [[7, 0, 0, 0]], "generator": [[1, 2, 0, 0]], "discriminator": [[3, 5, 2, 0]]}
+    assert {phase: figures(report, phase) for phase in report.phases} == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [2, 3])
+def test_compiling_is_left_out_and_the_timing_causes_no_recompiling(ranks, stage):
+    def job():
+        graphs = []
+
+        def backend(graph, inputs):
+            clock.sleep(100)
+            graphs.append(graph)
+            return graph
+
+        with simulated() as clock:
+            zero, model = shard(stage)
+            loss = torch.compile(lambda z: g_loss(model, model.generator(z)), backend=backend)
+
+            @torch.compile(backend=backend)
+            def update(z):
+                with zero.phase("generator") as optimizer:
+                    zero.backward(torch.compiler.disable(clock.slow)(loss(z), 1, 2))
+                    optimizer.step()
+
+            counts = [update(z) or len(graphs) for _, z in batches(6)]
+            zero.close()
+            assert counts[2] == counts[-1] > 0
+            return time_report(model)
+
+    assert figures(ranks(2).run(job, timeout=120)[0], "generator") == [[1, 2, 0, 0]] * 2
+
+
 def scheduled(clock):
     class Module(Scheduled):
         def generator_loss(self, batch):

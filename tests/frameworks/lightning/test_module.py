@@ -167,7 +167,7 @@ def test_yielded_and_skipped_losses(ranks, stage):
 
     def job():
         logged = check(stage, Pieces, loop).callback_metrics
-        assert logged.keys() == {"loss/generator", "loss/discriminator"}
+        assert {name for name in logged if name.startswith("loss/")} == {"loss/generator", "loss/discriminator"}
         assert_same(logged["loss/discriminator"], losses[-1])
 
     losses = []

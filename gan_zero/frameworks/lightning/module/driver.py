@@ -3,11 +3,13 @@
 import warnings
 from typing import TYPE_CHECKING, Any
 
+from gan_zero import activity
 from gan_zero.checkpoint.sums import LIGHTNING_SUMS
 from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.module.schedulers import Schedulers
 from gan_zero.frameworks.lightning.module.trainer_loop import TrainerLoop
 from gan_zero.frameworks.lightning.module.trainer_options import TrainerOptions
+from gan_zero.frameworks.lightning.monitoring import log_metrics, ranges_of
 from gan_zero.frameworks.lightning.namespace import lightning
 from gan_zero.frameworks.lightning.strategy.base import StrategyBase, sharded_state
 from gan_zero.schedule import Schedule
@@ -67,7 +69,12 @@ class Driver(Base):
         updates, optimizers = self._updates, self._module.trainer.optimizers
         if isinstance(updates, PlainUpdates) and list(updates.optimizers.values()) != optimizers:
             updates.optimizers = name_optimizers(self._module, optimizers)  # Our strategy follows them by itself.
-        self._runner.run_iteration(batch, self._shared_forward)
+        if isinstance(updates, PlainUpdates):  # Our strategy tells the profiler and the loggers by itself.
+            with activity.also_shown_by(ranges_of(self._module.trainer)):
+                self._runner.run_iteration(batch, self._shared_forward)
+            log_metrics(self._module.trainer, updates.new_metrics())
+        else:
+            self._runner.run_iteration(batch, self._shared_forward)
         progress.increment_completed()
         self._schedulers.after_iteration()
 
