@@ -45,7 +45,7 @@ class GANZero:
 
     Args:
         model: A mapping of networks by name, or one module that holds them. Include frozen networks too. Training
-            starts from rank 0's weights and buffers.
+            starts from rank 0's weights.
         optimizers: One for each player, by name.
         precision: One of "32-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true" and "64-true". By default,
             that of `deepspeed_config`, or else "32-true".

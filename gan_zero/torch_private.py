@@ -9,6 +9,7 @@ import functools
 import importlib
 import pickle
 import sys
+import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
@@ -198,7 +199,54 @@ def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
 
 def is_compiled(module: nn.Module) -> bool:
     """Whether a module was compiled, by `torch.compile(module)` or `module.compile()`."""
-    return not is_scripted(module) and ("_orig_mod" in module._modules or _compiled_call(module) is not None)
+    call = _compiled_call(module)
+    call = call.compiled if isinstance(call, _WrappedCall) else call
+    return not is_scripted(module) and ("_orig_mod" in module._modules or call is not None)
+
+
+class _WrappedCall:
+    """What `wrap_call` puts in the place of a module's compiled call."""
+
+    def __init__(self, module: nn.Module, compiled: Any, begin: Callable[[], Any]) -> None:
+        self._module, self.compiled, self._begin = weakref.ref(module), compiled, begin
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        end, succeeded = self._begin(), False
+        try:
+            result = (self.compiled or self._module()._call_impl)(*args, **kwargs)  # type: ignore[union-attr]
+            succeeded = True
+        finally:
+            if end is not None:
+                end(succeeded)
+        return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Become `None` in a copy of the module. Torch drops this attribute too, but not for every class."""
+        return type(None), ()
+
+
+def wrap_call(module: nn.Module, begin: Callable[[], Callable[[bool], None] | None] | None) -> None:
+    """Have each call of a module first call `begin`, and last what that returns, with whether the call succeeded.
+
+    `None` undoes that. Unlike hooks, it is in no copy, pickle or script of the module, and breaks no compiled graph.
+    """
+    call = vars(module).pop(COMPILED_CALL, None)
+    call = call.compiled if isinstance(call, _WrappedCall) else call
+    if begin is not None:
+        _compiler("_dynamo.eval_frame", "skip_code")(_WrappedCall.__call__.__code__)  # But not what it calls.
+        call = _WrappedCall(module, call, begin)
+    if call is not None:
+        vars(module)[COMPILED_CALL] = call
+
+
+def is_call_wrapped(module: nn.Module) -> bool:
+    """Whether `wrap_call` is in effect, and is the outermost wrapper."""
+    return isinstance(_compiled_call(module), _WrappedCall)
+
+
+def names_ignored_by_ddp(module: nn.Module) -> frozenset[str]:
+    """Return the names of the parameters and buffers that a DDP around this module would leave alone."""
+    return frozenset(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
 def is_scripted(module: object) -> bool:

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gan_zero.comm import collectives, hybrid
+from gan_zero.comm import hybrid
 from gan_zero.comm.group import Group
 from gan_zero.core import GANZero, state_of
 from gan_zero.frameworks.scaler import refuse_two_loss_scales
 from gan_zero.uncompiled import uncompiled
-from gan_zero.zero import assembly, checks
+from gan_zero.zero import checks
 from gan_zero.zero.layout import parameters_of
 from gan_zero.zero.loss_scale import LossScale
 from gan_zero.zero.settings import Settings
@@ -25,6 +25,7 @@ from gan_zero.zero.stage3.init_sharded import sharding_new_parameters
 from gan_zero.zero.stage3.parameter import shard_of
 from gan_zero.zero.stage3.weights import shards_of
 from gan_zero.zero.state import ShardedState
+from gan_zero.zero.state_dict.modules import Networks
 
 _NAMING_OPTIONS = ("keep_whole", "offload_parameters")
 _Players = dict[str, Optimizer]
@@ -51,6 +52,7 @@ class GANZeroBuilder:
         self._names: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
         self._count = 0  # Of all optimizers so far.
         self._forms: dict[Tensor, tuple[Any, ...]] = {}
+        self.wrappers: dict[nn.Module, nn.Module | None] = {}  # See `Networks`. Set a network's before adding it.
         self._zero: GANZero | None = None
         self._is_training = False
         self._batch: tuple[list[nn.Module], list[Optimizer]] | None = None
@@ -134,7 +136,8 @@ class GANZeroBuilder:
 
     def _lay_out(self, networks: list[nn.Module], calls: list[_Players]) -> list[_Players]:
         """Shard these networks and the optimizers of these calls. Returns those that a later layout needs."""
-        model = assembly.as_module({f"model_{index}": network for index, network in enumerate(networks)})
+        model = Networks({f"model_{index}": network for index, network in enumerate(networks)})
+        model.wrappers = self.wrappers
         known = set(model.parameters())
         ready = [{name: each for name, each in call.items() if known.issuperset(parameters_of(each))} for call in calls]
         if self._zero is not None and (self._is_training or _has_gradients(state_of(self._zero))):
@@ -171,8 +174,10 @@ class GANZeroBuilder:
             raise RuntimeError(f"{problem}, and a bare `loss.backward()` has run since. Convert the model first.")
         # A forward may have run, whose backward needs this rank's own buffers. A new layout would send rank 0's.
         buffers = {buffer: buffer.clone() for buffer in state.model.buffers() if 0 not in buffer.stride()}
+        not_due = state.buffers.not_due()
         with torch.inference_mode(False), torch.autocast(self._device.type, enabled=False):
             self._lay_out(self._networks, self._calls)
+        state_of(self.current()).buffers.restore(not_due)
         for buffer, values in buffers.items():
             buffer.data.copy_(values)
 
@@ -183,7 +188,8 @@ class GANZeroBuilder:
         """Mark a network for a block. While all that train are marked, stages 0 and 1 send nothing in backward."""
         outer, self._unsynced = self._unsynced, self._unsynced.union(network.modules())
         try:
-            yield
+            with contextlib.nullcontext() if self.state is None else self.state.buffers.no_sync(network):
+                yield
         finally:
             self._unsynced = outer
 
@@ -212,16 +218,6 @@ class GANZeroBuilder:
                 f"networks, so each rank would train its own. Pass its module to {self._verb}. Put a lone parameter "
                 "in an `nn.ParameterList` first."
             )
-
-    def share_buffers(self, optimizer: Optimizer) -> None:
-        """Give rank 0's buffers to the networks that an optimizer has just updated. Collective.
-
-        DDP does so before their next forward. But the user can't unwrap ours, and may run that one on one rank.
-        """
-        if self.group.size > 1 and (holders := [each for each in self._networks if any(True for _ in each.buffers())]):
-            own = set(parameters_of(optimizer))
-            trained = nn.ModuleList(each for each in holders if not own.isdisjoint(each.parameters()))
-            collectives.broadcast(self.group, trained.buffers())
 
     # Saving.
 

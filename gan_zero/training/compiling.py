@@ -36,7 +36,12 @@ class CompiledLoss:
 
     def __call__(self, batch: Any) -> Any:
         call = (_call_all if self.yields else _call) if self._region.is_unknown else self._compiled[self.yields]
-        with self._loop.deferring_logs() as entries, torch_private.tracing_for_phases(), self._region.running():
+        with (
+            self._loop.without_collectives(self._phase),
+            self._loop.deferring_logs() as entries,
+            torch_private.tracing_for_phases(),
+            self._region.running(),
+        ):
             result = call(self._loop.loss_function(self._phase), batch)
         self._loop.emit(entries)
         return result

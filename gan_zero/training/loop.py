@@ -56,6 +56,10 @@ class Loop:
 
     # Compiled and captured code can't call a logger or read a counter, so the loop must know when it runs.
 
+    def without_collectives(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
+        """A context for such code, which first broadcasts any buffers that its forwards would. Collective."""
+        return contextlib.nullcontext()
+
     def deferring_logs(self) -> contextlib.AbstractContextManager[list[LogEntry]]:
         """Yield a list that gets what is logged in this block, in the logger's place."""
         return contextlib.nullcontext([])

@@ -130,6 +130,9 @@ class _Iteration(Loop):
     def backward(self, loss: Tensor, *, average_now: bool, **options: Any) -> None:
         self._state.backward(loss, lambda scaled: scaled.backward(**options), average_now=average_now)
 
+    def without_collectives(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
+        return self._state.buffers.before_replay(phase)
+
     def scheduler_steps(self, optimizer: Optimizer) -> list[Callable[[], None]]:
         return [scheduler.step for scheduler in self.schedulers if scheduler.optimizer is optimizer]
 

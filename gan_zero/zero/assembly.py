@@ -16,6 +16,7 @@ from gan_zero.checkpoint import Writer
 from gan_zero.comm import collectives, hybrid, launch
 from gan_zero.torch_private import own_parameters
 from gan_zero.zero import checks, registry
+from gan_zero.zero.buffers.start import check_kept_weights, kept_per_rank
 from gan_zero.zero.deepspeed.engine import start_engine
 from gan_zero.zero.gradients.all_reduce import Gradients
 from gan_zero.zero.gradients.overlapped import OverlappedGradients
@@ -65,6 +66,7 @@ def assemble(
     _check_kernels(optimizers, settings, device)
     group = launch.join(device, settings.collective_timeout, process_group)
     group.require_same("model and optimizers", checks.facts(model, slots, optimizers, settings))
+    check_kept_weights(model, slots.values(), optimizers, settings, group)
     if settings.stage > 1 or (settings.stage and settings.shard_size):
         group = hybrid.divide(group, settings.shard_size)
     else:
@@ -89,6 +91,7 @@ def _follow(state: ShardedState) -> None:
     slots = checks.checked_slots(state.model, state.optimizers, state.settings)
     _check_kernels(state.optimizers, state.settings, state.device)
     state.group.require_same("model and optimizers", checks.facts(state.model, slots, state.optimizers, state.settings))
+    check_kept_weights(state.model, slots.values(), state.optimizers, state.settings, state.group)
     if any(average.is_applied for average in state.averages.values()):
         raise RuntimeError("The optimizers can't change inside `ema.applied()`. Leave it first.")
     state.weights.end_pass()
@@ -122,9 +125,7 @@ def _extend(state: ShardedState, found: Mapping[Tensor, Slot]) -> list[Slot]:
     added = _merge_slots(state, found)
     state.weights.add(added)
     model.to(state.device)
-    modules = [model] if is_start else _holding(model, {slot.param for slot in added})
-    fresh = itertools.chain((slot.param for slot in added), *(module.buffers() for module in modules))
-    collectives.broadcast(group, (tensor for tensor in fresh if not shard_of(tensor)))
+    _broadcast_new(state, added)
 
     placed = {slot for bucket in state.buckets for slot in bucket.slots}
     buckets = []
@@ -145,7 +146,17 @@ def _extend(state: ShardedState, found: Mapping[Tensor, Slot]) -> list[Slot]:
         state.weights.keep_whole_until_updated(added)
     state.use_gradients(_gradients(state), added)
     _assign_players(state)
+    state.buffers.follow(model, state.optimizers)
     return [slot for bucket in buckets for slot in bucket.slots]
+
+
+def _broadcast_new(state: ShardedState, added: list[Slot]) -> None:
+    """Give every rank rank 0's values of the added parameters, and of the buffers of the modules that are new."""
+    modules = [module for module in state.model.modules() if module not in state.modules]
+    state.modules.update(modules)
+    kept = kept_per_rank(state.model, state.optimizers, state.settings)
+    fresh = itertools.chain((slot.param for slot in added), *(module.buffers(recurse=False) for module in modules))
+    collectives.broadcast(state.group, (tensor for tensor in fresh if tensor not in kept and not shard_of(tensor)))
 
 
 def _merge_slots(state: ShardedState, found: Mapping[Tensor, Slot]) -> list[Slot]:

@@ -11,6 +11,7 @@ from gan_zero import torch_private
 from gan_zero.comm import collectives
 from gan_zero.comm.group import READING, Group
 from gan_zero.uncompiled import uncompiled, uncompiled_context
+from gan_zero.zero.buffers.broadcast import Buffers
 from gan_zero.zero.gradients.bare_backward import BareBackwards
 from gan_zero.zero.registry import finish_checks, group_of
 from gan_zero.zero.stage3 import compiled
@@ -84,7 +85,7 @@ def gathered(module: nn.Module) -> Iterator[None]:
 @contextlib.contextmanager
 def whole_weights(module: nn.Module, group: Group, what: str) -> Iterator[None]:
     """A context like `gathered`, which leaves it to the caller to keep the ranks' weights alike. Collective."""
-    with _pinned(module, group, what), BareBackwards.unwatched():
+    with _pinned(module, group, what), BareBackwards.unwatched(), Buffers.suspended():
         yield
 
 

@@ -22,6 +22,8 @@ class Options(TypedDict, total=False):
             By default, as `deepspeed_config` says, or else none.
         keep_whole: The names of submodules whose weights stay whole at stage 3.
         shard_size: Shard within each run of this many ranks, or within each "node", and replicate across them.
+        broadcast_buffers: Give each network rank 0's buffers at the start and before its forwards, as DDP does.
+        forward_sync_buffers: If given, buffers are broadcast at the start, and this says whether before forwards too.
         deepspeed_config: A DeepSpeed config, as a file or a mapping. It gives the precision if nothing else does.
         async_save: A save returns once the shard is copied to the host, and writes it in the background.
         collective_timeout: A limit in seconds on the wait for a silent rank, or for one to enter a save, `gathered`
@@ -33,6 +35,8 @@ class Options(TypedDict, total=False):
     offload_parameters: bool | Sequence[str] | None
     keep_whole: Sequence[str]
     shard_size: int | Literal["node"] | None
+    broadcast_buffers: bool
+    forward_sync_buffers: bool | None
     deepspeed_config: DeepSpeedConfig | None
     async_save: bool
     collective_timeout: float | None

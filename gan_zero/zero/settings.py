@@ -28,6 +28,8 @@ class Settings:
     offload_parameters: bool | tuple[str, ...] = False  # All, or the submodules of these names.
     keep_whole: tuple[str, ...] = ()
     shard_size: int | Literal["node"] | None = None
+    broadcast_buffers: bool = True
+    forward_sync_buffers: bool | None = None
     pin_memory: bool = True
     precision: str = "32-true"
     communication_dtype: torch.dtype | None = None  # Of gradients between ranks. By default, at least fp32.
@@ -52,6 +54,9 @@ class Settings:
         if not isinstance(self.offload_parameters, bool):
             self._check_names("offload_parameters", "True or False, or ", _HOST_ONLY)
         self._check_names("keep_whole")
+        for name in ("broadcast_buffers", "forward_sync_buffers"):
+            if not isinstance(value := getattr(self, name), bool | None):
+                raise ValueError(f"`{name}` must be True or False, not {value!r}.")
         if self.shard_size not in (None, "node") and not (type(self.shard_size) is int and self.shard_size > 0):
             raise ValueError(f'`shard_size` must be a number of ranks, "node" or None, not {self.shard_size!r}.')
         if self.offload_optimizer and self.stage == 0:
@@ -75,7 +80,7 @@ class Settings:
     @classmethod
     def parse(cls, deepspeed_config: DeepSpeedConfig | None = None, **arguments: Any) -> "Settings":
         """Merge the constructor's arguments with a config in DeepSpeed's JSON shape. `None` is left out."""
-        for key in ("stage", "precision", *_OFFLOAD_STAGES):
+        for key in ("stage", "precision", "broadcast_buffers", *_OFFLOAD_STAGES):
             if arguments.get(key) is None:
                 arguments.pop(key, None)
         if hasattr(timeout := arguments.get("collective_timeout"), "total_seconds"):
@@ -107,6 +112,10 @@ class Settings:
     def new_loss_scale(self) -> LossScale | None:
         """Return the loss scale to start from, or `None` if the precision needs none."""
         return dataclasses.replace(self.loss_scale or LossScale()) if self.scales_loss else None
+
+    @property
+    def broadcasts_before_forwards(self) -> bool:
+        return self.broadcast_buffers if self.forward_sync_buffers is None else self.forward_sync_buffers
 
     @property
     def scales_loss(self) -> bool:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from gan_zero.checkpoint import Piece, Writer
 from gan_zero.comm.group import Group
 from gan_zero.uncompiled import uncompiled
+from gan_zero.zero.buffers.broadcast import Buffers
 from gan_zero.zero.freezing import frozen
 from gan_zero.zero.gradients.all_reduce import Gradients
 from gan_zero.zero.gradients.bare_backward import BareBackwards
@@ -53,6 +54,7 @@ class ShardedState:
     writer: Writer
     shard_anew: "Callable[[ShardedState], None]"  # Lays out what has been added. `assembly`, a layer above, does it.
     slots: dict[Tensor, Slot] = dataclasses.field(default_factory=dict)
+    modules: weakref.WeakSet[nn.Module] = dataclasses.field(default_factory=weakref.WeakSet)  # Those seen so far.
     buckets: list[Bucket] = dataclasses.field(default_factory=list)
     players: dict[str, Player] = dataclasses.field(default_factory=dict)
     replaced: weakref.WeakSet[Player] = dataclasses.field(default_factory=weakref.WeakSet)
@@ -65,6 +67,7 @@ class ShardedState:
     closed: bool = False
 
     def __post_init__(self) -> None:
+        self.buffers = Buffers(self.group, enabled=self.settings.broadcasts_before_forwards)
         self._bare = BareBackwards(weakref.WeakMethod(self._finish_bare), self.group)
         if self.optimizers and self.group.rank == 0 and (notice := self.settings.notice(self.group.size)):
             warnings.warn(notice, stacklevel=1)
@@ -75,6 +78,7 @@ class ShardedState:
 
     def shard_changes(self) -> None:
         """Shard any optimizer that has been replaced, added or given other parameters. Collective, if there is one."""
+        self.buffers.wrap_calls()
         players = self.players
         if not self.closed and (
             len(players) != len(self.optimizers)
@@ -192,6 +196,7 @@ class ShardedState:
                 player.state_dict_copy.release()
             self.observer.close()
             self._bare.close()
+            self.buffers.close()
             self.gradients.close()
             self.weights.release()
             for slot in self.slots.values():

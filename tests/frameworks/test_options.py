@@ -16,6 +16,8 @@ DEFAULTS = {
     "offload_parameters": None,
     "keep_whole": (),
     "shard_size": None,
+    "broadcast_buffers": True,
+    "forward_sync_buffers": None,
     "deepspeed_config": None,
     "async_save": False,
     "collective_timeout": None,

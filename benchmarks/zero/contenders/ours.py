@@ -23,7 +23,7 @@ def hybrid(run: Run, stage: int) -> Weights:
 def direct(run: Run, stage: int, **options: Any) -> Weights:
     workload = run.workload
     optimizers = {player: workload.optimizer(player) for player in PLAYERS}
-    zero = gan_zero.GANZero(workload, optimizers, stage=stage, **options)
+    zero = gan_zero.GANZero(workload, optimizers, stage=stage, broadcast_buffers=False, **options)  # As DDP is run.
 
     def update(step: Step, real: Tensor) -> None:
         with zero.phase(step.player) as optimizer:

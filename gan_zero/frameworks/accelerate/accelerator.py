@@ -91,6 +91,13 @@ class Accelerator(Checkpointing):
         with self._registering():
             # Evaluation mode leaves out DDP. The engine moves the weights, one by one at stage 3.
             model = super().prepare_model(model, device_placement=False, evaluation_mode=True)
+            if self.ddp_handler is not None and not self.ddp_handler.broadcast_buffers:
+                self._options["broadcast_buffers"] = False
+            # Stock accelerate would give these no DDP. It makes the exception for a frozen model only on GPUs.
+            is_plain = evaluation_mode or (
+                self.device.type != "cpu" and not any(p.requires_grad for p in model.parameters())
+            )
+            self._builder.wrappers.setdefault(model, None if is_plain else model)
             self._builder.add(networks=[model])
         if not hasattr(model, "no_sync") or isinstance(model.no_sync, _NoSync):
             vars(model)["no_sync"] = _NoSync(self, model)
@@ -100,8 +107,7 @@ class Accelerator(Checkpointing):
         plain = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
         self._builder.add(optimizers=[plain])
         if (prepared := next((each for each in self._optimizers if each.optimizer is plain), None)) is None:
-            shares_buffers = self.ddp_handler is None or self.ddp_handler.broadcast_buffers
-            self._optimizers.append(prepared := _PreparedOptimizer(plain, self._builder, shares_buffers))
+            self._optimizers.append(prepared := _PreparedOptimizer(plain, self._builder))
         return prepared
 
     @contextlib.contextmanager
@@ -205,9 +211,9 @@ class _NoSync:
 class _PreparedOptimizer(AcceleratedOptimizer):
     """accelerate's wrapper, but the engine places the state, and the player skips updates that overflow."""
 
-    def __init__(self, optimizer: Optimizer, builder: GANZeroBuilder, shares_buffers: bool) -> None:
+    def __init__(self, optimizer: Optimizer, builder: GANZeroBuilder) -> None:
         super().__init__(optimizer, device_placement=False)
-        self._builder, self._shares_buffers, self._was_skipped = builder, shares_buffers, False
+        self._builder, self._was_skipped = builder, False
 
     def step(self, closure: Any = None) -> None:
         if self.gradient_state.sync_gradients:
@@ -215,8 +221,6 @@ class _PreparedOptimizer(AcceleratedOptimizer):
             before = self.optimizer.skipped_steps
             super().step(closure)
             self._was_skipped = self.optimizer.skipped_steps > before
-            if self._shares_buffers:
-                self._builder.share_buffers(self.optimizer)
 
     @property
     def step_was_skipped(self) -> bool:

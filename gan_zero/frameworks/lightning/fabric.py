@@ -41,7 +41,7 @@ class Strategy(DDPStrategy):
     are set up. The arguments that are not listed here are those of Fabric's `DDPStrategy`.
 
     Args:
-        broadcast_buffers: Give a network rank 0's buffers after each step of its optimizer.
+        find_unused_parameters: Accepted as in `DDPStrategy`. Unused parameters always work.
     """
 
     def __init__(
@@ -54,13 +54,11 @@ class Strategy(DDPStrategy):
         process_group_backend: str | None = None,
         timeout: datetime.timedelta | None = datetime.timedelta(minutes=30),
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
-        broadcast_buffers: bool = True,
         find_unused_parameters: bool = True,
         **options: Unpack[Options],
     ) -> None:
         refuse_unknown(options, self, Strategy)
         self._options: dict[str, Any] = dict(options)
-        self._shares_buffers = broadcast_buffers
         self._configured_precision = check_options(self._options).precision
         super().__init__(
             accelerator=accelerator,
@@ -146,8 +144,9 @@ class Strategy(DDPStrategy):
             return super().setup_module_and_optimizers(*args, **kwargs)
 
     def setup_module(self, module: nn.Module) -> Any:
+        wrapper = self._builder.wrappers.setdefault(module, _Forwarding(module))
         self._builder.add(networks=[module])
-        return _Forwarding(module)
+        return wrapper
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         self._builder.add(optimizers=[optimizer])
@@ -166,10 +165,7 @@ class Strategy(DDPStrategy):
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         self._builder.require_player(optimizer)
         with self.precision.without_scaler():
-            result = super().optimizer_step(optimizer, **kwargs)
-        if self._shares_buffers:
-            self._builder.share_buffers(optimizer)
-        return result
+            return super().optimizer_step(optimizer, **kwargs)
 
     def clip_gradients_norm(
         self,

@@ -69,17 +69,18 @@ class GraphedPhase:
         scale = self._updates.loss_scale()
         facts = self._facts(batch, scale)
         inputs = _tensors(batch)
-        if not self._has_graph_for(facts) and self._is_warmed_up(facts):
-            self._graph = None  # Its tensors go back to the pool first.
-            self._graph = self._capture(batch, facts, scale)
-        if self._graph is not None and self._has_graph_for(facts):
-            done = self._graph.tensors
-            _copy(done.inputs, inputs)
-            self._graph.replay()
-            self._latest_facts, self._misses = facts, 0
-        else:
-            with self._recorder.on_capture_stream():
-                done = self._run(_cloned(batch), scale, capturing=False)
+        with self._loop.without_collectives(self._phase):
+            if not self._has_graph_for(facts) and self._is_warmed_up(facts):
+                self._graph = None  # Its tensors go back to the pool first.
+                self._graph = self._capture(batch, facts, scale)
+            if self._graph is not None and self._has_graph_for(facts):
+                done = self._graph.tensors
+                _copy(done.inputs, inputs)
+                self._graph.replay()
+                self._latest_facts, self._misses = facts, 0
+            else:
+                with self._recorder.on_capture_stream():
+                    done = self._run(_cloned(batch), scale, capturing=False)
         _copy([inputs[index] for index in done.edited], [done.inputs[index] for index in done.edited])
         if done.gradients:
             with torch.autocast(self._recorder.device.type, enabled=False):

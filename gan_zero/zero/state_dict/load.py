@@ -128,6 +128,8 @@ class OpenCheckpoint:
     def finish_model(self, loading: Loading, state: ShardedState | None) -> None:
         """Copy the weights in. `close` then fills the masters of any that have joined an optimizer since."""
         loading.finish(state)
+        if state is not None and self.is_sharded:
+            state.buffers.restore(self.section("model").get("no_broadcast", ()))
         self._loadings.append(loading)
 
     def load_model_and_players(self, state: ShardedState, *, strict: bool) -> None:

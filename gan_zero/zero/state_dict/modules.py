@@ -24,6 +24,9 @@ _SIZE_MISMATCH = re.compile(r"size mismatch for (.*): copying a param with shape
 class Networks(nn.ModuleDict):
     """Holds networks that were given by name. The user has no parent module, so each saves and loads itself."""
 
+    # A framework's wrapper around a network, whose call stands for DDP's; or `None` if it would have no DDP.
+    wrappers: Mapping[nn.Module, nn.Module | None] = {}
+
 
 class MismatchError(CheckpointError, RuntimeError):
     """A state dict that does not fit the model. It is a `RuntimeError` too, as torch raises for that."""

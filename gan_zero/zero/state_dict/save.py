@@ -85,6 +85,8 @@ def _add_model(
     model = snapshot.state["model"]
     if adapters := find_adapters(state.model):
         model["adapters"] = [as_saved(adapter, model["renamed"]) for adapter in adapters]
+    if not_due := state.buffers.not_due():
+        model["no_broadcast"] = not_due
     if state_dict is None:
         model["deleted"] = True
     return omitted

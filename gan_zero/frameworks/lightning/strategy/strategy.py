@@ -5,7 +5,6 @@ import datetime
 from collections.abc import Iterator
 from typing import Any, Literal, Unpack, cast
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -21,6 +20,7 @@ from gan_zero.frameworks.lightning.strategy.reporting import Reporting
 from gan_zero.frameworks.scaler import read_loss_scale, refuse_two_loss_scales
 from gan_zero.training.players import name_optimizers
 from gan_zero.uncompiled import uncompiled
+from gan_zero.zero.buffers.networks import ignored_by_ddp
 from gan_zero.zero.options import Options, refuse_unknown, takes_options
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3.init_sharded import sharding_new_parameters
@@ -63,7 +63,6 @@ class Strategy(Reporting, Checkpointing):
             start_method=start_method,
         )
         self.exclude_frozen_parameters = exclude_frozen_parameters
-        self._accumulating = False
         self._changes = contextlib.ExitStack()
         self._launches_from_outside = start_method != "popen"
 
@@ -137,21 +136,28 @@ class Strategy(Reporting, Checkpointing):
                 device=self.root_device,
                 **self._options,
             )
+            self.sharded.buffers.treat_as_one(self._module)
             self.sharded.use_loss_scale(self.precision_plugin.first_loss_scale(self.sharded.settings))
         self._changes.enter_context(self.precision_plugin.scaling_by(self.sharded.shared_scale))
         self.model_to_device()
         self.setup_precision_plugin()  # It also wraps the converted optimizers anew.
         self._finish_loading()
+        if not fitting:  # Lightning's DDP evaluates with rank 0's buffers, whatever its options.
+            ignored = ignored_by_ddp(self._module, {})
+            collectives.broadcast(self.group, (each for each in self._module.buffers() if each not in ignored))
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self.shard_changes()
         super().on_train_batch_start(batch, batch_idx)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._accumulating:
-            self._share_buffers()
-        self._accumulating = private.is_accumulating(self._module.trainer)
-        return super().training_step(*args, **kwargs)
+        trainer, is_automatic = self._module.trainer, self._module.automatic_optimization
+        # Lightning ends each step of manual optimization under `no_sync`, so only a run's first step has a broadcast.
+        if not is_automatic and trainer.global_step:
+            self.sharded.buffers.restore(not_due=[""])
+        syncs = is_automatic and not private.is_accumulating(trainer)
+        with self.sharded.buffers.model_forward(syncs=syncs, on_all_ranks=True):
+            return super().training_step(*args, **kwargs)
 
     @uncompiled
     def backward(
@@ -172,8 +178,6 @@ class Strategy(Reporting, Checkpointing):
         return super().optimizer_step(*args, **kwargs)
 
     def on_validation_start(self) -> None:
-        if not self._accumulating:
-            self._share_buffers()
         trainer = self._module.trainer
         self._require_even(trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches)
 
@@ -184,7 +188,8 @@ class Strategy(Reporting, Checkpointing):
         self._require_even(self._module.trainer.num_predict_batches)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._ending_pass(super().validation_step(*args, **kwargs))
+        with self.sharded.buffers.model_forward(syncs=False, on_all_ranks=False):
+            return self._ending_pass(super().validation_step(*args, **kwargs))
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._ending_pass(super().test_step(*args, **kwargs))
@@ -219,12 +224,6 @@ class Strategy(Reporting, Checkpointing):
                     f"At stage 3 every forward is collective, but the ranks have {counts} batches to evaluate. Give "
                     "them equally many, as `DistributedSampler` does, or use stage 2."
                 )
-
-    def _share_buffers(self) -> None:
-        """Broadcast rank 0's buffers, as Lightning's DDP does before each step of automatic optimization."""
-        if self._module.automatic_optimization and self._module.trainer.state.fn == "fit":
-            with torch.no_grad():
-                collectives.broadcast(self.group, self._module.buffers())
 
     def _refuse_incompatible(self, trainer: Any) -> None:
         callbacks = lightning(self, "callbacks")
