@@ -62,6 +62,7 @@ class Agreement:
         self.trace = watcher.trace if name == MAIN else Trace({}, lambda: None)
         self.servers, self.open_blocks = Servers(), 0
         self._histories_differ = self._is_reconciling = False
+        self._alone_at: dict[str, int] | None = None  # The counts of collectives when another rank was found stuck.
         self._lock = threading.Lock()
         self._mismatch: str | None = None  # The error for collectives that were started, and don't match.
         self._rank, self._size, self._rounds = watcher.rank, watcher.size, watcher.heartbeats.rounds
@@ -74,6 +75,11 @@ class Agreement:
         Returns the union of their masks, or the values that they pickled. It returns `None` for an optional call or a
         read that not all ranks have made.
         """
+        # A rank that is stuck in a collective stays there until this one enters it, so its watcher is asked only once.
+        if self._alone_at is not None and call.priority is not None and call.request is None and not call.is_last:
+            if self._alone_at == backends.count_collectives():
+                return None
+            self._alone_at = None
         while callable(result := self._wait_for_all(call, payload)):
             result()
         if result is None:
@@ -224,6 +230,8 @@ class Agreement:
         call = dataclasses.replace(call, last_reduction=self.trace.last_reduction)
         calls: list[Call] = self._values(pickle.dumps(call), wait)
         if (priority := giving_way(calls)) is not None:
+            if call.priority == priority and any(other.what == STUCK for other in calls):
+                self._alone_at = backends.count_collectives()
             return None if call.priority == priority else _AGAIN
         self.trace.note(self._rank)  # The ranks may now hold different weights.
         self.trace.suspend()
