@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import itertools
 from unittest import mock
 
 import pytest
@@ -154,6 +155,19 @@ def sample(rank, *, count=1, mode=torch.no_grad, training=True, wait=lambda: Non
     return between
 
 
+def train_and_meet(stage, make=Quantiser, **loop):
+    """Without a meeting, the others would go from the last samples into a collective of the test's."""
+    _, (g, d, *rest) = sharded(stage, make=make)
+    steps = itertools.count(1)
+
+    def between(g, z):
+        loop["between"](g, z)
+        if next(steps) == 3:
+            gan_zero.barrier(g)
+
+    return train(g, d, *rest, **loop | {"between": between})
+
+
 @pytest.mark.parametrize(("stage", "rank"), [(2, 0), (0, 1)])
 def test_one_rank_samples_while_the_others_go_on(ranks, stage, rank):
     def job():
@@ -164,14 +178,14 @@ def test_one_rank_samples_while_the_others_go_on(ranks, stage, rank):
             (contextlib.nullcontext, {"mode": torch.enable_grad, "training": False}),
         ]:
             loop = {"fakes": fakes, "between": sample(rank, **options)}
-            assert_same(train(*sharded(stage)[1], **loop), train(*under_ddp(), **loop))
+            assert_same(train_and_meet(stage, **loop), train(*under_ddp(), **loop))
 
     ranks(2).run(job)
 
 
 def test_a_buffer_that_was_replaced_in_inference_mode_is_broadcast(ranks):
     def job():
-        found = train(*sharded(2)[1], fakes=contextlib.nullcontext, between=sample(1, mode=torch.inference_mode))
+        found = train_and_meet(2, fakes=contextlib.nullcontext, between=sample(1, mode=torch.inference_mode))
         assert_same(found, train(*under_ddp(), fakes=contextlib.nullcontext, between=sample(1)))
 
     ranks(2).run(job)
@@ -180,7 +194,27 @@ def test_a_buffer_that_was_replaced_in_inference_mode_is_broadcast(ranks):
 def test_one_rank_samples_at_stage_3(ranks):
     def job():
         loop = {"fakes": contextlib.nullcontext, "between": sample(0, count=3)}
-        assert_same(train(*sharded(3)[1], **loop), train(*under_ddp(), **loop))
+        assert_same(train_and_meet(3, **loop), train(*under_ddp(), **loop))
+
+    ranks(2).run(job)
+
+
+def with_batch_norm():
+    return nn.Sequential(mlp(LATENT, WIDTH), nn.BatchNorm1d(WIDTH))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_rank_0_samples_in_the_same_modes_as_the_next_batch_begins_in(ranks, stage):
+    def job():
+        for mode in (torch.no_grad, torch.enable_grad) if stage < 3 else (torch.no_grad,):
+            loop = {"fakes": mode, "between": sample(0, count=3, mode=mode)}
+            found, expected = (
+                train_and_meet(stage, with_batch_norm, **loop),
+                train(*under_ddp(make=with_batch_norm), **loop),
+            )
+            if dist.get_rank():  # Its batch norm has rank 0's statistics from before the samples.
+                del found[4:7], expected[4:7]
+            assert_same(found, expected)
 
     ranks(2).run(job)
 
@@ -213,14 +247,16 @@ def test_forwards_in_gathered_or_with_the_average_count_for_nothing(ranks):
 
 def test_a_network_stays_a_plain_module_to_copy_pickle_and_script(ranks):
     def job():
-        zero, (g, *rest) = sharded(2, make=lambda: nn.Sequential(mlp(LATENT, WIDTH), nn.BatchNorm1d(WIDTH)))
+        zero, (g, *rest) = sharded(2, make=with_batch_norm)
         train(g, *rest, steps=range(1))
         if dist.get_rank() == 0:
             torch.save(g, file := io.BytesIO())
             assert b"gan_zero" not in file.getvalue()
             z = torch.randn(4, LATENT)
-            copies = copy.deepcopy(g.eval()), torch.jit.script(g), torch.jit.trace(g, z)
-            assert_same([each(z) for each in copies], [g(z)] * 3)
+            copies = [copy.deepcopy(g.eval()), torch.export.export(g, (z,), strict=True).module()]
+            if hasattr(torch.jit, "script"):
+                copies += [torch.jit.script(g), torch.jit.trace(g, z)]
+            assert_same([each(z) for each in copies], [g(z)] * len(copies))
         zero.close()
         assert torch_private.COMPILED_CALL not in vars(g)
 
