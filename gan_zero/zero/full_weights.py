@@ -19,6 +19,7 @@ from gan_zero.zero.stage3.coordinator import holder_of
 from gan_zero.zero.stage3.exporting import noticing_torchscript
 from gan_zero.zero.stage3.parameter import shard_of
 from gan_zero.zero.stage3.saved_tensors import SavingByReference
+from gan_zero.zero.stage3.shard import Shard, State
 from gan_zero.zero.stage3.weights import shards_of
 from gan_zero.zero.state_dict.detached import weight_behind, with_values
 from gan_zero.zero.state_dict.modules import map_tensors, state_dict_of
@@ -79,7 +80,15 @@ def gathered(module: nn.Module) -> Iterator[None]:
         # With no timeout: a rank may spend minutes on pictures.
         if kept := group.select("leaving gan_zero.gathered(module)", shards, lambda each: each in scripted, on="any"):
             holder_of(shards[0]).make_persistent(kept)
+        if ending := [shard for shard in shards if shard.state is State.GATHERED]:
+            held = group.select("finding the views that outlast gathered", ending, _has_views, on="any")
+            holder_of(shards[0]).keep_referenced(held)
         collectives.broadcast(group, module.parameters())
+
+
+def _has_views(shard: Shard) -> bool:
+    """Whether any tensor shares an unsharded weight's values, beside the parameter and the shard's own."""
+    return torch_private.count_sharers(shard.param) > 2
 
 
 @contextlib.contextmanager

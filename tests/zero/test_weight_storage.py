@@ -194,6 +194,45 @@ def test_references_follow_from_inside_and_after_the_blocks_that_build_into_shar
     ranks(2).run(job)
 
 
+def test_references_from_inside_gathered_follow_and_cost_nothing_once_dropped(ranks):
+    def loop(run, model, index, real, z):
+        if index in (0, 2):
+            with gan_zero.gathered(model):
+                model.live = list(model.state_dict().values()) if dist.get_rank() == 0 else []
+        if index == 2:
+            model.live.clear()
+            model.discriminator(real)
+            if not isinstance(run, Plain):
+                report = gan_zero.memory_report(model)
+                assert report.bytes(kind="weights")[0] < sum(p.nbytes for p in model.parameters())
+        alternate(run, model, index, real, z)
+        return copy.deepcopy(model.live)
+
+    ranks(2).run(check, 3, loop, count=3)
+
+
+class Remembering(nn.Linear):
+    def forward(self, x):
+        self.view = self.weight.detach().t()
+        return super().forward(x)
+
+
+def test_a_view_that_a_forward_leaves_behind_is_refused_after_a_step_and_the_fix_works(ranks):
+    def model():
+        return Pair(Remembering(LATENT, WIDTH))
+
+    def loop(run, model, index, real, z):
+        alternate(run, model, index, real, z)
+        return model.generator.view.clone()
+
+    def job():
+        with pytest.raises(RuntimeError, match=r"view of generator\.weight from an earlier forward.*`keep_whole`"):
+            train(*shard(3, model), loop, count=1)
+        check(3, loop, model, count=2, keep_whole=["generator"])
+
+    ranks(2).run(job)
+
+
 def scripted(weight):
     return torch.jit.CompilationUnit("def f(w):\n    return (w.t() @ w).tanh().sum()\n").f(weight)
 

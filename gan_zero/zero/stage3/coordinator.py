@@ -42,6 +42,7 @@ class Coordinator:
         self._references = References(self.shards, self.gathered, group)
         self._partitioner = Partitioner(group, device)
         self._is_building = False
+        self._is_check_due = False  # Whole networks may be `REFERENCED`, and must go before activations take memory.
         self._in_use: set[Shard] = set()  # What the latest use and its prefetch asked for.
         self._prefetched: frozenset[int] = frozenset()
         self.reset_prefetcher()
@@ -146,6 +147,8 @@ class Coordinator:
         if len(pinned) == len(shards):
             return
         require_not_exporting()
+        if self._is_check_due and torch.is_grad_enabled():
+            self._check_references("releasing weights that were kept whole", priority=READING)
         shards = [shard for shard in shards if not shard.is_pinned]
         self.gathered.order.join()
         for shard in shards:
@@ -237,6 +240,7 @@ class Coordinator:
         """Have the whole values of these pinned weights follow the updates after `unpin`, while a rank holds them."""
         for shard in shards:
             self._references.add(shard)
+            self._is_check_due = True
 
     def keep_per_rank(self, shards: Sequence[Shard]) -> None:
         """Let each rank keep whole values of its own for these weights. Collective."""
@@ -331,6 +335,7 @@ class Coordinator:
             if shard.updated_view is not None:
                 shard.updated_view.data = shard.owned
         self.gathered.release(shard)
+        shard.released.clear()  # In torch too, what was taken from the old data keeps the old values.
         self.gathered.hold(shard, whole := values.contiguous().data)
         shard.mark_edited()
         if shard.is_unsharded:
@@ -361,6 +366,7 @@ class Coordinator:
         With a `priority` of `try_agree`, returns whether the other ranks took part. Edits wait until they do.
         """
         self.gathered.order.join()
+        self._is_check_due = False
         if (found := self._references.check(what, priority)) is None:
             self._drop_unused_references()
             return False

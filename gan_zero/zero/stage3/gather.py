@@ -111,6 +111,8 @@ class GatheredWeights:
             finish()
         if shard.whole is not None:
             self._by_storage.pop(storage_id(shard.whole), None)
+            if shard.has_aliases:
+                shard.released.add(shard.whole.untyped_storage())
             shard.whole = None
         self.held.discard(shard)
 

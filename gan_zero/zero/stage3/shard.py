@@ -2,13 +2,14 @@
 
 import dataclasses
 import enum
+import weakref
 from collections.abc import Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
-from gan_zero.torch_private import count_sharers, version_of
+from gan_zero.torch_private import count_sharers, refuse_access, version_of
 from gan_zero.zero.deepspeed.stage3 import Partition
 from gan_zero.zero.stage3.unsaved import UnsavedWeights
 
@@ -63,6 +64,8 @@ class Shard:
     size: int
     states: list[State] = dataclasses.field(default_factory=lambda: [State.SHARDED])  # All that apply; blocks nest.
     whole: Tensor | None = None  # In row-major order, unless it is memory from before sharding that the user holds.
+    # Earlier whole values, of which a forward has left a view behind.
+    released: weakref.WeakSet[torch.UntypedStorage] = dataclasses.field(default_factory=weakref.WeakSet)
     updated_view: Tensor | None = None  # The view of the partition that its player updates.
     offloaded: bool = False  # Its partition is in host memory.
     is_laid_out: bool = False  # A `GANZero` has taken it, so it can no longer be converted or moved.
@@ -104,6 +107,16 @@ class Shard:
     def may_be_edited(self) -> bool:
         """Whether the whole values may have changed since `mark_unedited`."""
         return self._unedited_version is None or self._unedited_version != self._version
+
+    def refuse_stale_views(self) -> None:
+        """Have every use of released values raise an error. Call it after an update, which they can't follow."""
+        while self.released:
+            refuse_access(
+                self.stub.new_empty(0).set_(self.released.pop()),
+                f"This tensor is a view of {self.name} from an earlier forward, and a step has since updated that "
+                "weight at stage 3. Take the view anew, `clone()` it to keep the old values, or name its module in "
+                "`keep_whole`.",
+            )
 
     def mark_unedited(self) -> None:
         """Note that all ranks have the same whole values now."""

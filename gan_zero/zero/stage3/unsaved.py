@@ -7,7 +7,7 @@ depend on a rank's shapes, so the ranks compare it once, after the first backwar
 import zlib
 from typing import NamedTuple
 
-from gan_zero.comm.group import Group
+from gan_zero.comm.group import READING, Group
 
 
 class Usage(NamedTuple):
@@ -33,10 +33,11 @@ class UnsavedWeights:
             self._new[usage] = is_saved or self._new.get(usage, False)
 
     def compare(self) -> None:
-        """Agree on the usages that are new. Collective, if there are any."""
+        """Agree on the usages that are new. If the ranks have not run the same ones, a later backward tries again."""
         if new := sorted(self._new.items()):
             self._new = {}
             digest = zlib.crc32(repr([usage for usage, _ in new]).encode())
             mask = sum(is_saved << bit for bit, (_, is_saved) in enumerate(new))
-            union = self._group.agree("comparing which weights a backward needs", mask, key=digest)
-            self.agreed.update((usage, bool(union >> bit & 1)) for bit, (usage, _) in enumerate(new))
+            union = self._group.try_agree("comparing which weights were saved", mask, key=digest, priority=READING)
+            if union is not None:
+                self.agreed.update((usage, bool(union >> bit & 1)) for bit, (usage, _) in enumerate(new))

@@ -217,6 +217,8 @@ class PartitionedWeights(Weights):
     def after_update(self, slots: Sequence[Slot]) -> None:
         super().after_update(slots)
         self._is_starting = False
+        for slot in slots:
+            self._shards[slot].refuse_stale_views()
         self._coordinator.gathered.refresh(self._shards[slot] for slot in slots)
         if self._whole_until_updated:
             self._coordinator.end_persistence(
