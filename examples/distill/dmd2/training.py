@@ -59,7 +59,8 @@ class Progress(ProgressBar):
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         if self.bar.update():  # Reading a loss waits for the GPU, so it is done only when the bar is redrawn.
-            self.bar.set_postfix({name: float(loss) for name, loss in trainer.callback_metrics.items()})
+            logged = trainer.callback_metrics.items()
+            self.bar.set_postfix({name: float(loss) for name, loss in logged if name.startswith("loss/")})
         if trainer.global_step % self.every == 0 or trainer.global_step == trainer.max_steps:
             self.save_samples(trainer, module)
 
