@@ -38,6 +38,7 @@ from gan_zero.comm.calls import (
     first_to_serve,
     giving_way,
     has_stray_collective,
+    is_reader_ahead,
     not_served,
 )
 from gan_zero.comm.errors import CollectiveError, did_not_reach, is_timeout, name_ranks
@@ -229,18 +230,19 @@ class Agreement:
         call = dataclasses.replace(call, recent_error=recent, traced=traced, failed_backwards=failed, expected=expected)
         call = dataclasses.replace(call, last_reduction=self.trace.last_reduction)
         calls: list[Call] = self._values(pickle.dumps(call), wait)
-        if (priority := giving_way(calls)) is not None:
+        self.trace.suspend()
+        is_ahead = is_reader_ahead(calls)
+        if not is_ahead and (priority := giving_way(calls)) is not None:
             if call.priority == priority and any(other.what == STUCK for other in calls):
                 self._alone_at = backends.count_collectives()
             return None if call.priority == priority else _AGAIN
         self.trace.note(self._rank)  # The ranks may now hold different weights.
-        self.trace.suspend()
         read, furthest = first_to_serve(calls), max(other.traced for other in calls)
         if read is not None and all(other.traced == furthest and other.what != IN_A_PASS for other in calls):
             return self._begin_read(call, read, calls, wait)
         # Ranks that have failed at different points, or have left a reader behind, must first be level in the trace.
         ends_block = all(other.what == call.what and other.level % 2 and not other.failed_backwards for other in calls)
-        if read is not None or (ends_block and any(other.traced < furthest for other in calls)):
+        if read is not None or is_ahead or (ends_block and any(other.traced < furthest for other in calls)):
             self.trace.request_resync(furthest, None)
             return _AGAIN
         urgencies = {other.urgency for other in calls}

@@ -99,17 +99,26 @@ def first_to_serve(calls: list[Call]) -> Call | None:
     The rarest read outside training goes first, as the others' training would take them further from that rank.
     """
     reads = [call for call in calls if call.request is not None]
-    if (
-        not reads
-        or has_stray_collective(calls)
+    if not reads or not _can_serve(calls):
+        return None
+    counts = collections.Counter(call.key for call in reads)
+    return min(reads, key=lambda call: (call.request and call.request.is_training, counts[call.key]))
+
+
+def is_reader_ahead(calls: list[Call]) -> bool:
+    """Whether a rank has followed the trace into gathers that an optional call should serve, and not give way to."""
+    is_optional = any(call.priority is not None for call in calls)
+    return is_optional and any(call.what == IN_A_PASS for call in calls) and _can_serve(calls)
+
+
+def _can_serve(calls: list[Call]) -> bool:
+    return not (
+        has_stray_collective(calls)
         or any(call.what == STUCK or call.failure for call in calls)
         or len({len(call.failed_backwards) for call in calls}) > 1
         # A rank can't catch up with a reduction, since it has yet to compute its part.
         or max(call.last_reduction for call in calls) > min(call.traced for call in calls)
-    ):
-        return None
-    counts = collections.Counter(call.key for call in reads)
-    return min(reads, key=lambda call: (call.request and call.request.is_training, counts[call.key]))
+    )
 
 
 def not_served(read: Call, calls: list[Call]) -> CollectiveError:

@@ -203,7 +203,7 @@ def with_batch_norm():
     return nn.Sequential(mlp(LATENT, WIDTH), nn.BatchNorm1d(WIDTH))
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_rank_0_samples_in_the_same_modes_as_the_next_batch_begins_in(ranks, stage):
     def job():
         for mode in (torch.no_grad, torch.enable_grad) if stage < 3 else (torch.no_grad,):
