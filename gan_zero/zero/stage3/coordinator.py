@@ -37,7 +37,7 @@ class Coordinator:
         self.settings, self.group, self.device = settings, group, device
         self.shards: list[Shard] = []
         self.gathered = GatheredWeights(self.shards, group, device, self._reconcile)
-        self.unsaved = UnsavedWeights(group)
+        self.unsaved = UnsavedWeights(group, self.gathered.note)
         self.names_to_keep_whole: tuple[str, ...] = ()  # From `init_sharded`, which can't tell what they name.
         self._references = References(self.shards, self.gathered, group)
         self._partitioner = Partitioner(group, device)
@@ -201,6 +201,7 @@ class Coordinator:
     def _reconcile(self) -> None:
         """Make all ranks hold and expect the same weights again, after some have used others. Collective."""
         self.prefetcher.restart()
+        self.unsaved.forget_new()
         self._prefetched = frozenset()
         self._release_all_but(set())
         for shard in self.shards:

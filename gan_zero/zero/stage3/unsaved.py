@@ -5,6 +5,7 @@ depend on a rank's shapes, so the ranks compare it once, after the first backwar
 """
 
 import zlib
+from collections.abc import Callable
 from typing import NamedTuple
 
 from gan_zero.comm.group import READING, Group
@@ -22,15 +23,21 @@ class Usage(NamedTuple):
 class UnsavedWeights:
     """The usages in which no rank has saved the weight. All ranks hold the same."""
 
-    def __init__(self, group: Group) -> None:
-        self._group = group
+    def __init__(self, group: Group, note_change: Callable[[int], None]) -> None:
+        """`note_change` is `Reads.note`."""
+        self._group, self._note_change = group, note_change
         self.agreed: dict[Usage, bool] = {}  # Whether any rank has saved the weight.
         self._new: dict[Usage, bool] = {}  # Whether this rank has.
 
     def note(self, usage: Usage, *, is_saved: bool) -> None:
         """Record whether this rank's forward saved the weight, now that a backward has reached it."""
         if usage not in self.agreed:
+            self._note_change(zlib.crc32(repr(usage).encode()))
             self._new[usage] = is_saved or self._new.get(usage, False)
+
+    def forget_new(self) -> None:
+        """Drop the usages that the ranks have yet to compare, as they have run different modules."""
+        self._new = {}
 
     def compare(self) -> None:
         """Agree on the usages that are new. If the ranks have not run the same ones, a later backward tries again."""
