@@ -38,7 +38,7 @@ from gan_zero.comm.calls import (
     first_to_serve,
     giving_way,
     has_stray_collective,
-    is_reader_ahead,
+    must_catch_up,
     not_served,
 )
 from gan_zero.comm.errors import CollectiveError, did_not_reach, is_timeout, name_ranks
@@ -52,6 +52,8 @@ _MAY_LEAVE, _HAS_LEFT, _IS_LONG = 1, 2, 4
 _WIDTH, _TAG, _DIGEST, _HISTORY, _MASK = 64, 8, 136, 264, 392
 _HEADER_BYTES, _VOTE_BYTES = 144, 1
 _POLL = datetime.timedelta(milliseconds=50)
+# To find that a rank has followed the trace alone can take seconds. If it does so often, agreements cost less.
+_BACKWARDS_AFTER_A_STALL = 200
 _AGAIN = object()  # The result of a round after which this rank must begin another.
 
 
@@ -90,7 +92,7 @@ class Agreement:
         if self.name == MAIN:
             self._watcher.after_agreement()
         if self._histories_differ and not self._is_reconciling:
-            self.trace.suspend()
+            self.trace.suspend(1)
             if call.request is None and not call.is_last:
                 self._reconcile(call.level)
         return result
@@ -230,21 +232,18 @@ class Agreement:
         call = dataclasses.replace(call, recent_error=recent, traced=traced, failed_backwards=failed, expected=expected)
         call = dataclasses.replace(call, last_reduction=self.trace.last_reduction)
         calls: list[Call] = self._values(pickle.dumps(call), wait)
-        self.trace.suspend()
-        is_ahead = is_reader_ahead(calls)
-        if not is_ahead and (priority := giving_way(calls)) is not None:
+        if (priority := giving_way(calls)) is not None:
             if call.priority == priority and any(other.what == STUCK for other in calls):
                 self._alone_at = backends.count_collectives()
             return None if call.priority == priority else _AGAIN
         self.trace.note(self._rank)  # The ranks may now hold different weights.
-        read, furthest = first_to_serve(calls), max(other.traced for other in calls)
-        if read is not None and all(other.traced == furthest and other.what != IN_A_PASS for other in calls):
-            return self._begin_read(call, read, calls, wait)
-        # Ranks that have failed at different points, or have left a reader behind, must first be level in the trace.
-        ends_block = all(other.what == call.what and other.level % 2 and not other.failed_backwards for other in calls)
-        if read is not None or is_ahead or (ends_block and any(other.traced < furthest for other in calls)):
+        furthest, is_uneven = max(other.traced for other in calls), must_catch_up(calls)
+        self.trace.suspend(_BACKWARDS_AFTER_A_STALL if is_uneven else 1)
+        if is_uneven:
             self.trace.request_resync(furthest, None)
             return _AGAIN
+        if (read := first_to_serve(calls)) is not None:
+            return self._begin_read(call, read, calls, wait)
         urgencies = {other.urgency for other in calls}
         raising = [other for other in calls if len(urgencies) == 1 or other.urgency > min(urgencies)]
         error = disagreement(call, calls) if call in raising else None

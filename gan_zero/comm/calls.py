@@ -90,7 +90,17 @@ def giving_way(calls: list[Call]) -> int | None:
     priorities = [call.priority for call in calls if call.priority is not None]
     if not priorities or len({(call.what, call.key) for call in calls}) == 1 or any(call.failure for call in calls):
         return None
-    return None if min(priorities) >= 0 and first_to_serve(calls) is not None else min(priorities)
+    has_reader = must_catch_up(calls) or first_to_serve(calls) is not None
+    return None if min(priorities) >= 0 and has_reader else min(priorities)
+
+
+def must_catch_up(calls: list[Call]) -> bool:
+    """Whether some ranks have followed the trace further than others, which can now join those collectives."""
+    if len({call.traced for call in calls}) == 1:
+        return False
+    # At the end of a block that some have failed in, nobody needs the results.
+    ends_block = all(call.what == calls[0].what and call.level % 2 and not call.failed_backwards for call in calls)
+    return ends_block or _can_serve(calls)
 
 
 def first_to_serve(calls: list[Call]) -> Call | None:
@@ -98,24 +108,18 @@ def first_to_serve(calls: list[Call]) -> Call | None:
 
     The rarest read outside training goes first, as the others' training would take them further from that rank.
     """
-    reads = [call for call in calls if call.request is not None]
-    if not reads or not _can_serve(calls):
+    if not (reads := [call for call in calls if call.request is not None]) or not _can_serve(calls):
         return None
     counts = collections.Counter(call.key for call in reads)
     return min(reads, key=lambda call: (call.request and call.request.is_training, counts[call.key]))
 
 
-def is_reader_ahead(calls: list[Call]) -> bool:
-    """Whether a rank has followed the trace into gathers that an optional call should serve, and not give way to."""
-    is_optional = any(call.priority is not None for call in calls)
-    return is_optional and any(call.what == IN_A_PASS for call in calls) and _can_serve(calls)
-
-
 def _can_serve(calls: list[Call]) -> bool:
+    """Whether all ranks are free to take part in gathers that only some need."""
     return not (
         has_stray_collective(calls)
         or any(call.what == STUCK or call.failure for call in calls)
-        or len({len(call.failed_backwards) for call in calls}) > 1
+        or len({call.failed_backwards and (len(call.failed_backwards), call.traced) for call in calls}) > 1
         # A rank can't catch up with a reduction, since it has yet to compute its part.
         or max(call.last_reduction for call in calls) > min(call.traced for call in calls)
     )

@@ -26,6 +26,8 @@ class Repeated:
         method = weakref.WeakMethod(replay)
         self._group = group
         self._replay: Callable[[Any], None] = lambda key: None if (found := method()) is None else found(key)
+        if group.size > 1:
+            group.connect().main.trace.resume()
 
     @contextlib.contextmanager
     def waiting(self, what: str) -> Iterator[None]:
@@ -62,18 +64,18 @@ class Gathers(Repeated):
         collective = agreement.follow(lambda each: each.replay is self._replay and each.key == key)
         if collective is None:
             is_shared = self.reads.ask(what, key, is_training=is_training)
-            collective = self._commit(what if is_shared else _FOR_SOME, key, is_shared=is_shared)
+            collective = self._commit(what if is_shared else _FOR_SOME, key)
         with agreement.trace.starting(collective):
             yield
 
-    def _commit(self, what: str, key: Hashable, *, is_shared: bool) -> TracedCollective:
+    def _commit(self, what: str, key: Hashable) -> TracedCollective:
         trace = self._group.connect().main.trace
-        trace.commit(found := TracedCollective(self._replay, what, key, trace.others_since_last(), is_shared=is_shared))
+        trace.commit(found := TracedCollective(self._replay, what, key, trace.others_since_last()))
         return found
 
     def _prepare(self, key: Hashable) -> Callable[[], None]:
         def serve() -> None:
-            collective = self._commit(_FOR_SOME, key, is_shared=False)
+            collective = self._commit(_FOR_SOME, key)
             with self._group.connect().main.trace.starting(collective), self.waiting(_FOR_SOME):
                 self._replay(key)
 

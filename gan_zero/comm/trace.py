@@ -28,7 +28,6 @@ class TracedCollective:
     others: int = 0
     # The previous collective is enough to predict a gather. For a reduction, the whole pass so far must match.
     is_reduction: bool = False
-    is_shared: bool = True  # Whether all ranks wanted it. One that some only served is never followed.
 
 
 class Trace:
@@ -52,7 +51,7 @@ class Trace:
         self.last_reduction = 0  # The value of `traced` after the latest.
         self._is_reducing = False  # Whether all ranks are known to be in this backward.
         self.history = 0  # A hash of the changes that `Reads.note` was given. Every agreement compares it.
-        self._is_suspended = False  # The histories have differed since the last backward, so nothing is followed.
+        self._suspended_for = 0  # How many backwards must end before the trace is followed again.
         self._resync: tuple[int, CollectiveError | None] | None = None
 
     @property
@@ -77,10 +76,10 @@ class Trace:
 
     def follow(self, accepts: Callable[[TracedCollective], bool]) -> TracedCollective | None:
         """Commit this rank to the expected collective, if it accepts that."""
-        if self._resync or self._has_failed or self._is_suspended or (collective := self.expected()) is None:
+        if self._resync or self._has_failed or self._suspended_for or (collective := self.expected()) is None:
             return None
         # A rank that is reading alone can't take part in a reduction, so the first of a backward needs an agreement.
-        if not collective.is_shared or (collective.is_reduction and not self._is_reducing):
+        if collective.is_reduction and not self._is_reducing:
             return None
         if collective.others != self.others_since_last() or not accepts(collective):
             return None
@@ -114,9 +113,13 @@ class Trace:
         """Add a change to the `history`."""
         self.history = hash((self.history, change))
 
-    def suspend(self) -> None:
-        """Have every collective wait for an agreement, up to the end of the next backward."""
-        self._is_suspended = True
+    def suspend(self, backwards: int) -> None:
+        """Have every collective wait for an agreement, until that many backwards have ended."""
+        self._suspended_for = max(self._suspended_for, backwards)
+
+    def resume(self) -> None:
+        """Undo `suspend`, for a new model."""
+        self._suspended_for = 0
 
     def fail_backward(self, error: str) -> None:
         """Count a backward that has raised, and follow the trace no further until the ranks have compared counts."""
@@ -133,7 +136,7 @@ class Trace:
         """End the pass. If it needed other reductions than the expected ones, forget those."""
         for context in self._learnt if was_mispredicted else ():
             self._next.pop(context, None)
-        self._learnt, self._is_suspended = [], False
+        self._learnt, self._suspended_for = [], max(self._suspended_for - 1, 0)
         self._end_pass()
 
     def request_resync(self, traced: int, error: CollectiveError | None) -> None:

@@ -105,15 +105,14 @@ def test_a_node_that_goes_silent_ends_the_others(ranks, capsys, victim, cause):
     assert re.search(f"rank {1 - victim} is stopping. No sign of life for .*{cause}", capsys.readouterr().out)
 
 
-def test_slow_and_finished_ranks_are_not_taken_for_dead(ranks):
+@pytest.mark.parametrize("stage", [0, 2])
+def test_slow_and_finished_ranks_are_not_taken_for_dead(ranks, stage):
     def run():
         watcher._GRACE_SECONDS, liveness.BEAT_SECONDS = 0.5, 0.1
-        model, zero = sharded(collective_timeout=1)
+        model, zero = sharded(stage=stage, collective_timeout=1)
         job.train(model, zero, 3, lambda iteration: time.sleep(2.5 * (iteration == dist.get_rank() == 1)))
-        if dist.get_rank() == 1:
-            dist.destroy_process_group()
-        else:
-            time.sleep(2.5)
+        time.sleep(2.5 * (dist.get_rank() == 0))
+        dist.destroy_process_group()
         return model.state_dict()
 
     assert job.distance_from_plain(ranks(2).run(run, disposable=True)[0], 3) < 1e-4

@@ -51,7 +51,8 @@ def test_messages_do_not_grow_with_depth(ranks, stage, device):
 
     # The masks of the deepest don't fit in an agreement's first message.
     depths = (6, 120) if device == "cpu" else (6, 12)
-    assert ranks.on(device, 2).run(lambda: [count(layers) for layers in depths], timeout=120) == [[6, 6]] * 2
+    counts = ranks.on(device, 2).run(lambda: [count(layers) for layers in depths], timeout=120)
+    assert counts == [[{2: 6, 3: 8}[stage]] * 2] * 2
 
 
 def test_a_loop_without_a_step_is_foreseen(ranks):
@@ -115,14 +116,25 @@ def stop_early(zero, model, real, z):
 def fail_and_go_on(zero, model, real, z):
     model.discriminator.chosen = [0, 1, 2, "no such branch"]
     with pytest.raises(TypeError):
-        alternate(zero, model, 0, real, z)
+        model.discriminator(model.generator(z))
     model.discriminator.chosen = range(5)
     alternate(zero, model, 0, real, z)
 
 
 @every_device
-@pytest.mark.parametrize("departure", [skip_a_layer, stop_early, fail_and_go_on])
-def test_ranks_that_diverge_in_a_pass_all_raise_and_nothing_is_lost(ranks, departure, device):
+@pytest.mark.parametrize("departure", [skip_a_layer, fail_and_go_on])
+def test_a_rank_that_departs_from_the_trace_alone_is_served(ranks, departure, device):
+    def loop(run, model, index, real, z):
+        with impatient():
+            departure(run, model, real, z) if index == 4 and dist.get_rank() == 1 else alternate(run, model, 0, real, z)
+        model.discriminator.chosen = range(5)
+
+    make = lambda: Pair(discriminator=Branches())  # noqa: E731
+    ranks.on(device, 3).run(check, 3, loop, make, count=7, device=device, deepspeed_config=CONFIG)
+
+
+@every_device
+def test_a_rank_that_leaves_out_a_backward_makes_all_raise_and_nothing_is_lost(ranks, device):
     def work():
         make = lambda: Pair(discriminator=Branches())  # noqa: E731
         plain_model, optimizers = build(make, device=device)
@@ -131,8 +143,7 @@ def test_ranks_that_diverge_in_a_pass_all_raise_and_nothing_is_lost(ranks, depar
         train(zero, model, device=device)
         batch = batches(1, device=device)[0]
         with impatient(), pytest.raises(CollectiveError) as caught:
-            departure(zero, model, *batch) if dist.get_rank() == 1 else alternate(zero, model, 0, *batch)
-        model.discriminator.chosen = range(5)
+            stop_early(zero, model, *batch) if dist.get_rank() == 1 else alternate(zero, model, 0, *batch)
         assert_same_weights(model, plain_model)
         train(plain, plain_model, device=device), train(zero, model, device=device)
         assert_same_weights(model, plain_model)
@@ -140,8 +151,7 @@ def test_ranks_that_diverge_in_a_pass_all_raise_and_nothing_is_lost(ranks, depar
         return str(caught.value)
 
     for message in ranks.on(device, 3).run(work):
-        assert "The ranks are out of step (ranks 0, 2: gathering discriminator." in message
-        assert ("rank 1: stepping" if departure is stop_early else "rank 1: gathering") in message
+        assert "The ranks are out of step (ranks 0, 2: reducing gradients in backward; rank 1: stepping" in message
 
 
 def test_a_rank_that_calls_alone_in_a_pass_can_come_back(ranks):
@@ -149,8 +159,8 @@ def test_a_rank_that_calls_alone_in_a_pass_can_come_back(ranks):
         def loss():
             fake = model.generator(z)
             if index == 4 and dist.get_rank() == 1 and not isinstance(run, Plain):
-                with pytest.raises(CollectiveError, match=r"Rank 0 did not reach gan_zero\.full_state_dict"):
-                    gan_zero.full_state_dict(model)
+                with pytest.raises(CollectiveError, match=r"Rank 0 did not reach gan_zero\.memory_report"):
+                    gan_zero.memory_report(model)
             return g_loss(model, fake)
 
         with impatient():
@@ -189,7 +199,7 @@ def test_collectives_that_all_ranks_make_in_a_pass_cost_no_message(ranks, device
         zero.close()
         return exchanges.call_count
 
-    assert ranks.on(device, 2).run(work) == [6, 6]
+    assert ranks.on(device, 2).run(work) == [8, 8]
 
 
 def test_a_rank_that_is_slow_in_a_pass_is_named_and_waited_for(ranks):
@@ -221,14 +231,26 @@ def test_a_rank_that_dies_in_a_pass_is_named(ranks):
 def test_a_rank_that_leaves_the_process_group_in_a_pass_and_stays_is_named(ranks):
     def work():
         zero, model = shard(3, deep(4), deepspeed_config=CONFIG)
-        with torch.no_grad():
-            for _ in range(5 - dist.get_rank()):
-                model.generator(torch.ones(LATENT))
-        zero.close()
-        dist.destroy_process_group()
+        with impatient():
+            train(zero, model, count=5 - dist.get_rank())
+            zero.close()
+            dist.destroy_process_group()
 
     assert "Rank 1 on " in (message := str(ranks(2).outcomes(work, timeout=30)[0].error))
     assert "has exited or left the process group" in message
+
+
+@pytest.mark.parametrize("others", ["barrier", "close"])
+def test_a_rank_that_follows_the_trace_alone_is_served(ranks, others):
+    def work():
+        plain_model, _ = build(deep(4))
+        zero, model = shard(3, deep(4), deepspeed_config=CONFIG)
+        with torch.no_grad(), impatient():
+            for _, z in batches(5 - 2 * dist.get_rank()):
+                torch.testing.assert_close(model.generator(z), plain_model.generator(z))
+            gan_zero.barrier(model) if others == "barrier" else zero.close()
+
+    ranks(2).run(work, disposable=True)
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -97,6 +97,28 @@ def test_a_rank_reads_in_the_middle_of_a_phase(ranks, device, place):
     ranks.on(device, 2).run(job)
 
 
+@every_device
+@pytest.mark.parametrize("others", ["train on", "wait"])
+def test_sampling_when_the_step_has_gathered_weights_that_stay_whole(ranks, device, others):
+    """That gather opens a pass, so a rank may start the next one without asking."""
+
+    def loop(run, model, index, real, z):
+        alternate(run, model, index, real, z)
+        if index < 3:
+            return None
+        found = sample(run, model, z) if dist.get_rank() == 0 else None
+        if others == "wait" and not isinstance(run, Plain):
+            gan_zero.barrier(model)
+        return found
+
+    def job():
+        config = {"zero_optimization": SIZES | {"stage3_param_persistence_threshold": 20}}
+        with mock.patch.object(watcher, "_STALL_SECONDS", 0.4):
+            check(3, loop, count=6, device=device, deepspeed_config=config)
+
+    ranks.on(device, 2).run(job, disposable=True)
+
+
 def test_a_state_dict_that_one_rank_keeps_follows_the_updates(ranks):
     kept = {}
 
