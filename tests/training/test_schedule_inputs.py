@@ -21,7 +21,7 @@ from test_compiled_phases import counted_backend
 from test_own_loop import losses_of
 from torch.optim.lr_scheduler import LambdaLR
 
-from gan_zero import ScheduleError
+from gan_zero import EMA, ScheduleError
 
 D, G = {"name": "discriminator"}, {"name": "generator"}
 Pair = collections.namedtuple("Pair", "real fake")
@@ -278,11 +278,17 @@ def test_the_manuals_recipe_skips_a_strong_critic_on_all_ranks_alike(ranks):
 
 @pytest.mark.parametrize(("stage", "algorithm"), [(1, "norm"), (PLAIN, "value")])
 def test_the_trainers_accumulation_and_clipping_apply_to_every_player(ranks, stage, algorithm):
+    def follow(average, network):
+        for mean, live in zip(average, network.parameters(), strict=True):
+            mean.lerp_(live.detach(), 0.5)
+
     def job():
         (expected, optimizers), data = build(), batches(6)
         plain, losses = Plain(expected, optimizers), losses_of(expected)
         clip = getattr(torch.nn.utils, f"clip_grad_{algorithm}_")
+        average = list(copy.deepcopy(expected.generator).requires_grad_(False).parameters())
         for first, second in zip(data[::2], data[1::2], strict=True):
+            follow(average, expected.generator)  # An EMA counts batches, with or without an update.
             early = torch.autograd.grad(losses["generator"](first) / 2, list(expected.generator.parameters()))
             for name in ("discriminator", "generator"):
                 with plain.phase(name) as optimizer:
@@ -291,10 +297,14 @@ def test_the_trainers_accumulation_and_clipping_apply_to_every_player(ranks, sta
                     plain.backward(sum(map(losses[name], [second] if name == "generator" else [first, second])) / 2)
                     clip(getattr(expected, name).parameters(), 0.02)
                     optimizer.step()
-        run = trainer(stage, accumulate_grad_batches=2, gradient_clip_val=0.02, gradient_clip_algorithm=algorithm)
+            follow(average, expected.generator)
+        options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.02, "gradient_clip_algorithm": algorithm}
+        run = trainer(stage, callbacks=[ema := EMA("generator", decay=0.5)], **options)
         run.fit(module := Scheduled(), loader(data))
         assert_same_weights(module, expected)
         assert (run.accumulate_grad_batches, run.gradient_clip_val, run.global_step) == (2, 0.02, 6)
+        with ema.applied():
+            assert_same(list(module.generator.parameters()), average)
 
     ranks(2).run(job)
 
