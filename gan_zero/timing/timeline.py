@@ -49,6 +49,8 @@ class History:
 class Timeline(Observer, activity.Stopwatch):
     """Times the phases of one `GANZero`, and names them for profilers."""
 
+    _run: Run
+
     def __init__(self, device: torch.device, peaks: Peaks) -> None:
         self._peaks = peaks
         self._clock = EventClock(device) if device.type == "cuda" else HostClock()
@@ -210,4 +212,4 @@ class Timeline(Observer, activity.Stopwatch):
         """Begin a run. With `after_mark`, it begins at the clock's last mark."""
         is_timed = self._ended < self._all_timed_until or self._ended * _GOLDEN_RATIO % 1 < 1 / self._clock.period
         is_timed = is_timed and not self._is_closed and (after_mark or self._clock.start())
-        self._run: Run = Run(is_timed, has_known_start=self._in_batch)
+        self._run = Run(is_timed, has_known_start=self._in_batch)

@@ -202,6 +202,12 @@ class ShardedUpdates(Updates):
         self._state.group.require_same("schedule", [json.dumps(each) for each in (*described.pop("phases"), described)])
         super().use(schedule)
 
+    def finish_run(self) -> None:
+        # Below stage 2, nothing else in such a run would stop the other ranks from counting it if one has failed.
+        if not (run := self._run).is_last and self._state.settings.stage < 2:
+            self._state.group.agree(f'adding to the sum of phase "{run.label}"', key=run.number)
+        super().finish_run()
+
     def skip(self, phase: Phase) -> None:
         reason = f"{self._loop.name_loss(phase)} gave None, which it must on all ranks alike"
         self._state.group.agree(f"skipping an update as {reason}")

@@ -47,6 +47,7 @@ def skip_on_error(
         yield Attempt(failures)
     if failures:
         state.gradients.discard()
+        state.sums.clear()
         state.weights.end_pass()
         if state.group.rank == 0:
             _log.warning("gan_zero: skipping a batch, after an error on %s", failures[0])

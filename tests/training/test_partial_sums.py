@@ -208,6 +208,22 @@ def test_hooks_see_the_whole_sum_and_it_survives_a_new_optimizer(ranks, stage):
 
 
 @every_stage
+def test_a_batch_that_one_rank_skips_restarts_the_sum_on_all(ranks, stage):
+    def job():
+        zero, line, run = sum_of_a_line(stage)
+        for _ in range(2):  # In a sum's first run, and then in its last.
+            with gan_zero.skip_on_error(line, RuntimeError) as attempt:
+                run(*[9.0] * (3 - dist.get_rank()))
+            assert attempt.skipped
+            run(9.0, 9.0, 9.0)
+        run(1.0, 3.0, 5.0)
+        assert zero.iteration == 3
+        assert weights(line)[0].tolist() == [[-5, -6, -7]]
+
+    ranks(2).run(job)
+
+
+@every_stage
 def test_an_error_in_a_forward_leaves_the_sum_alone(ranks, stage):
     def job():
         _, line, run = sum_of_a_line(stage)
