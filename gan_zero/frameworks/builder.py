@@ -231,6 +231,12 @@ class GANZeroBuilder:
         if self._zero is not None:
             self._zero.close()
 
+    def forget(self) -> None:
+        """Drop the networks and optimizers, which have been made plain again."""
+        self._zero, self._networks, self._calls, self._is_training = None, [], [], False
+        self._names.clear()
+        self.wrappers.clear()
+
 
 def check_options(options: dict[str, Any]) -> Settings:
     """Parse the options, and check that they name networks by number."""

@@ -109,7 +109,7 @@ class Player:
     def clip_norm(self, max_norm: float, norm_type: float, parameters: Iterable[Tensor] | Tensor | None) -> Tensor:
         parameters = parameters_of(self.optimizer) if parameters is None else parameters
         pieces = self._collect_to_clip(listed := [parameters] if isinstance(parameters, Tensor) else list(parameters))
-        places = {slot.param: place for place, slot in enumerate(pieces)}
+        places: dict[Tensor, int] = {slot.param: place for place, slot in enumerate(pieces)}
         again = [places[param] for param in repeats(listed) if param in places]
         total = self._users_clipper(pieces).clip_norm(max_norm, norm_type, again)
         self._gradients.edited(pieces)

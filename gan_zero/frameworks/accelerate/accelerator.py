@@ -17,8 +17,9 @@ from torch.optim import Optimizer
 
 from gan_zero.comm import launch
 from gan_zero.core import GANZero
-from gan_zero.frameworks.accelerate import launch_config
+from gan_zero.frameworks.accelerate import ending, launch_config
 from gan_zero.frameworks.accelerate.checkpoints import Checkpointing
+from gan_zero.frameworks.accelerate.waiting import Waiting
 from gan_zero.frameworks.builder import GANZeroBuilder, check_options
 from gan_zero.frameworks.scaler import Scaler, read_loss_scale
 from gan_zero.zero.options import DEFAULTS, Options, refuse_unknown, takes_options
@@ -27,7 +28,7 @@ _MIXED_PRECISION = {"bf16-true": "bf16", "bf16-mixed": "bf16", "16-true": "fp16"
 
 
 @takes_options
-class Accelerator(Checkpointing):
+class Accelerator(Checkpointing, Waiting):
     """accelerate's `Accelerator`, which trains all the prepared models and optimizers under ZeRO, in one engine.
 
     `keep_whole` and `offload_parameters` call the models "model_0", "model_1" and so on, in the order in which they are
@@ -106,6 +107,7 @@ class Accelerator(Checkpointing):
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
         plain = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
         self._builder.add(optimizers=[plain])
+        ending.remember(plain)
         if (prepared := next((each for each in self._optimizers if each.optimizer is plain), None)) is None:
             self._optimizers.append(prepared := _PreparedOptimizer(plain, self._builder))
         return prepared
@@ -119,6 +121,7 @@ class Accelerator(Checkpointing):
         except Exception:
             self._models, self._optimizers, self._schedulers = before
             raise
+        ending.remember(self._builder, *self._models[len(before[0]) :])
         if (state := self._builder.state) is not None and state.group.size != self.num_processes:
             raise RuntimeError(
                 f"The job has {state.group.size} ranks, but accelerate counts {self.num_processes}, so all would read "
@@ -174,8 +177,13 @@ class Accelerator(Checkpointing):
         yield
 
     def end_training(self) -> None:
+        """Stop the trackers and the training. The process group is destroyed only if nothing needs it any more."""
         self._builder.close()
-        super().end_training()
+        if ending.make_whole():
+            super().end_training()
+        else:
+            for tracker in self.trackers:
+                tracker.finish()
 
     def free_memory(self, *objects: Any) -> Any:
         self._builder.close()
@@ -214,14 +222,19 @@ class _PreparedOptimizer(AcceleratedOptimizer):
     def __init__(self, optimizer: Optimizer, builder: GANZeroBuilder) -> None:
         super().__init__(optimizer, device_placement=False)
         self._builder, self._was_skipped = builder, False
+        self.scaler = None if builder.loss_scale is None else Scaler(builder.loss_scale)
 
     def step(self, closure: Any = None) -> None:
         if self.gradient_state.sync_gradients:
             self._builder.require_player(self.optimizer)
             before = self.optimizer.skipped_steps
-            super().step(closure)
+            self.optimizer.step(closure)
             self._was_skipped = self.optimizer.skipped_steps > before
 
     @property
     def step_was_skipped(self) -> bool:
         return self._was_skipped
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle or copy as accelerate's own wrapper, around a plain optimizer with whole state."""
+        return AcceleratedOptimizer, (self.optimizer, False)

@@ -1,39 +1,38 @@
-"""What the `Accelerator` saves and loads: whole weights for other programs, and sharded checkpoints to resume from."""
+"""`save_state` and `load_state`: with sharded checkpoints, and with accelerate's own files."""
 
-import collections
 import contextlib
-import copy
 import functools
 import os
+import tempfile
 import warnings
-from collections.abc import Callable
+import zlib
 from pathlib import Path
 from typing import Any, TypeVar
 
-import accelerate
+from accelerate.checkpointing import save_accelerator_state, save_custom_state
+from accelerate.utils import RNG_STATE_NAME
 from torch import nn
 from torch.optim import Optimizer
 
-from gan_zero.checkpoint import CheckpointError, Reader
+from gan_zero.checkpoint import CheckpointError, Reader, is_checkpoint, remove
 from gan_zero.checkpoint.url import is_url
-from gan_zero.core import state_of
 from gan_zero.frameworks import named_entries
 from gan_zero.frameworks.accelerate.hook_note import HookNote
 from gan_zero.frameworks.accelerate.numbered_checkpoints import NumberedCheckpoints
+from gan_zero.frameworks.accelerate.whole_weights import WholeWeights, separate, separately
 from gan_zero.frameworks.builder import GANZeroBuilder
 from gan_zero.patching import patched
-from gan_zero.zero.full_weights import full_state_dict
-from gan_zero.zero.stage3.weights import shards_of
-from gan_zero.zero.state_dict.detached import detaching_lazily
+from gan_zero.zero.layout import HALF, parameters_of
+from gan_zero.zero.state import ShardedState
 from gan_zero.zero.state_dict.load import open_checkpoint
-from gan_zero.zero.state_dict.modules import map_tensors, state_dict_of
+from gan_zero.zero.state_dict.modules import state_dict_of
 from gan_zero.zero.state_dict.save import Contents, save_checkpoint
 
 _SAVE, _LOAD = "accelerator.save_state()", "accelerator.load_state()"
 _T = TypeVar("_T")
 
 
-class Checkpointing(accelerate.Accelerator):
+class Checkpointing(WholeWeights):
     """Saves all that accelerate spreads over several files in one checkpoint, which is committed at once."""
 
     _builder: GANZeroBuilder
@@ -41,48 +40,95 @@ class Checkpointing(accelerate.Accelerator):
     _optimizers: list[Any]
     _schedulers: list[Any]
     gradient_accumulation_steps: int
-    _is_in_hook = False  # There, one rank may read sharded weights alone.
-
-    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
-        """Return the whole weights. If that takes a gather, only the ranks that save get them."""
-        if not self._is_in_hook and any(not shard.is_pinned for shard in shards_of(model.parameters())):
-            self._builder.group.meet("accelerator.get_state_dict(model) or save_model")
-            if not self.project_configuration.save_on_each_node:
-                return full_state_dict(model)
-        return _separately(model.state_dict) if self._is_stage_3 else model.state_dict()
-
-    def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
-        is_state_dict = self._is_stage_3 and safe_serialization and isinstance(obj, collections.OrderedDict)
-        super().save(_separate(obj) if is_state_dict else obj, f, safe_serialization)
 
     def save_state(
-        self, output_dir: Any = None, safe_serialization: bool = True, *, exclude_frozen_parameters: bool = False
+        self,
+        output_dir: Any = None,
+        safe_serialization: bool = True,
+        *,
+        exclude_frozen_parameters: bool = False,
+        **save_model_func_kwargs: Any,
     ) -> Any:
-        project, group = self.project_configuration, self._builder.group
-        numbered = NumberedCheckpoints(self.project_dir) if project.automatic_checkpoint_naming else None
+        """Save a sharded checkpoint if all ranks call this, and otherwise accelerate's own files."""
+        project = self.project_configuration
+        if output_dir is None and not project.automatic_checkpoint_naming:
+            raise ValueError("Pass `output_dir`, or turn on `automatic_checkpoint_naming`.")
+        # While the main process saves alone, the others may wait in a later save of all ranks. So names must match.
+        key = 0 if project.automatic_checkpoint_naming else zlib.crc32(os.fsencode(Path(str(output_dir)).name))
+        state = self._builder.state
+        if state is None or state.group.try_agree(_SAVE, key=key, priority=int(not self.is_main_process)) is None:
+            output_dir = self._choose_folder(output_dir, refuse_existing=self.is_main_process)
+            self._save_alone(output_dir, safe_serialization)
+            self._prune()
+        else:
+            output_dir = self._save_together(state, output_dir, exclude_frozen_parameters)
+        project.iteration += 1
+        return output_dir if is_url(output_dir) else Path(output_dir)
+
+    def _save_together(self, state: ShardedState, output_dir: Any, exclude_frozen: bool) -> Any:
+        """Have each rank write its own shard, and return the folder. Collective."""
+        project, group = self.project_configuration, state.group
+        project.iteration = max(group.collect(_SAVE, project.iteration))  # The main process may have saved alone.
         with group.together(_SAVE):
-            if numbered is not None:
-                output_dir = numbered.path(project.iteration)
-                if numbered.is_complete(project.iteration):
-                    raise ValueError(
-                        f"{output_dir} exists already. Resume with `load_state()`, or set "
-                        "`accelerator.project_configuration.iteration` to the number to go on with."
-                    )
-            elif output_dir is None:
-                raise ValueError("Pass `output_dir`, or turn on `automatic_checkpoint_naming`.")
-            note = HookNote(output_dir)
+            note = HookNote(output_dir := self._choose_folder(output_dir))
         if group.agree(_SAVE, bool(self._save_model_state_pre_hook)):
             self._builder.finish_saving(_SAVE)  # If that save has failed, this one must change nothing.
             with group.together(_SAVE):
                 if self.is_main_process:
                     note.begin()
-        state, collect = state_of(self._builder.current()), functools.partial(self._contents, output_dir, note)
-        save_checkpoint(state, output_dir, _SAVE, collect, exclude_frozen=exclude_frozen_parameters)
+        collect = functools.partial(self._contents, output_dir, note)
+        save_checkpoint(state, output_dir, _SAVE, collect, exclude_frozen=exclude_frozen)
         with group.together(_SAVE):
-            if numbered is not None and project.total_limit is not None and self.is_main_process:
-                numbered.prune(project.total_limit, project.iteration)
-        project.iteration += 1
-        return output_dir if is_url(output_dir) else Path(output_dir)
+            self._prune()
+        return output_dir
+
+    def _save_alone(self, output_dir: Any, safe_serialization: bool) -> None:
+        """Write what accelerate does on this rank: on the main process everything, and elsewhere its random state."""
+        state = self._builder.state
+        if is_url(output_dir) or (state is not None and state.averages):
+            lost = "be on an object store" if is_url(output_dir) else "hold the averages of `zero.ema`"
+            raise CheckpointError(
+                f"One rank alone saves accelerate's own files, which can't {lost}. Call {_SAVE} on every rank."
+            )
+        if state is not None:
+            state.writer.wait()
+            state.finish_checks()
+        os.makedirs(output_dir, exist_ok=True)
+        note, on_each_node = HookNote(output_dir), self.project_configuration.save_on_each_node
+        if self.is_main_process and self._save_model_state_pre_hook:
+            note.begin()
+        weights = [state_dict_of(model) for model in self._models]
+        for hook in self._save_model_state_pre_hook.values():
+            hook(self._models, weights, output_dir)
+        # In a folder of their own first, so that an earlier save stays whole for as long as it can.
+        with tempfile.TemporaryDirectory(prefix=".saving-", dir=output_dir) as scratch:
+            weights, optimizers = (list(map(separate, weights)), self._optimizers) if self._writes_files else ([], [])
+            others = self._schedulers, self._dataloaders, self.process_index, self.step, self.scaler
+            save_accelerator_state(scratch, weights, optimizers, *others, on_each_node, safe_serialization)
+            for index, each in enumerate(self._custom_objects):
+                save_custom_state(each, scratch, index, save_on_each_node=on_each_node)
+            with note.replacing() if self.is_main_process else contextlib.nullcontext():
+                for name in sorted(os.listdir(scratch), key=lambda name: name.startswith(RNG_STATE_NAME)):
+                    os.replace(os.path.join(scratch, name), os.path.join(output_dir, name))
+                if self.is_main_process and is_checkpoint(output_dir):  # `load_state` would prefer that.
+                    remove(os.path.realpath(output_dir))
+
+    def _choose_folder(self, output_dir: Any, *, refuse_existing: bool = True) -> Any:
+        """Return `output_dir`, or under `automatic_checkpoint_naming` the next folder."""
+        if not (project := self.project_configuration).automatic_checkpoint_naming:
+            return output_dir
+        numbered = NumberedCheckpoints(self.project_dir)
+        if refuse_existing and numbered.is_complete(project.iteration):
+            raise ValueError(
+                f"{numbered.path(project.iteration)} exists already. Resume with `load_state()`, or set "
+                "`accelerator.project_configuration.iteration` to the number to go on with."
+            )
+        return numbered.path(project.iteration)
+
+    def _prune(self) -> None:
+        project = self.project_configuration
+        if project.automatic_checkpoint_naming and project.total_limit is not None and self.is_main_process:
+            NumberedCheckpoints(self.project_dir).prune(project.total_limit, project.iteration)
 
     def _contents(self, output_dir: Any, note: HookNote) -> Contents:
         """Run the save hooks, and return what to save. Collective."""
@@ -90,12 +136,9 @@ class Checkpointing(accelerate.Accelerator):
         if hooks := list(self._save_model_state_pre_hook.values()):
             if not is_url(output_dir):
                 os.makedirs(output_dir, exist_ok=True)
-            self._is_in_hook = True
-            try:
-                for hook in hooks:
-                    hook(self._models, self._list_for_hooks(weights), output_dir)
-            finally:
-                self._is_in_hook = False
+            left = list(weights) if self._has_masters else weights  # A hook's own files would lack the masters.
+            for hook in hooks:
+                hook(self._models, left, output_dir)
         extra: dict[str, Any] = {"step": self.step, "iteration": self.project_configuration.iteration}
         extra[HookNote.KEY] = note.confirm() if self.is_main_process else None
         extra |= {name: [each.state_dict() for each in objects] for name, objects in self._small_objects().items()}
@@ -107,14 +150,10 @@ class Checkpointing(accelerate.Accelerator):
         builder, project, group = self._builder, self.project_configuration, self._builder.group
         if input_dir is None and not project.automatic_checkpoint_naming:
             raise ValueError("Pass `input_dir`, or turn on `automatic_checkpoint_naming`.")
-        choose = NumberedCheckpoints(self.project_dir).newest if input_dir is None else lambda: input_dir
+        choose = NumberedCheckpoints(self.project_dir).newest if input_dir is None else lambda: _expanded(input_dir)
         input_dir, is_sharded = named_entries.find(builder, _LOAD, choose)
         if not is_sharded:
-            self._require_one_save(input_dir, {})
-            with contextlib.ExitStack() as stack:
-                for model in self._models if self._is_stage_3 else ():  # safetensors looks at their storages.
-                    stack.enter_context(patched(model, state_dict=functools.partial(_separately, model.state_dict)))
-                super().load_state(input_dir, load_kwargs, **options)
+            self._load_own_files(input_dir, load_kwargs, options)
             return
         weights_only = (options | (load_kwargs or {})).get("weights_only", True)
         with open_checkpoint(group, builder.state, input_dir, _LOAD, weights_only=weights_only) as checkpoint:
@@ -126,9 +165,11 @@ class Checkpointing(accelerate.Accelerator):
             if hooks := list(self._load_model_state_pre_hook.values()):
                 with group.together(_LOAD):
                     for hook in hooks:
-                        hook(self._list_for_hooks(models), input_dir)
+                        hook(models, input_dir)
             self._require_one_save(input_dir, saved)  # Another job may have begun to save while the hooks read.
             networks = _numbered("model", models)
+            if self._has_masters and all(name in saved for name in _numbered("model", self._models)):
+                networks = _numbered("model", self._models)
             if missing := [name for name in networks if name not in saved]:
                 raise CheckpointError(f"{input_dir} has no {missing[0]}. Prepare the models that were saved.")
             entries.load_networks(networks, strict=options.get("strict", True))
@@ -143,13 +184,24 @@ class Checkpointing(accelerate.Accelerator):
             checkpoint.load_random_state(self.device)
             saved.clear()  # Or closing would read the models and optimizers that this script does not have.
 
-    @property
-    def _is_stage_3(self) -> bool:
-        return self._builder.settings.stage == 3
+    def _load_own_files(self, input_dir: Any, load_kwargs: dict[str, Any] | None, options: dict[str, Any]) -> None:
+        """Load a folder of accelerate's own files. Each rank reads them whole, into host memory. Collective."""
+        self._require_one_save(input_dir, {})
+        with contextlib.ExitStack() as stack:
+            for model in self._models if self._builder.settings.stage == 3 else ():  # safetensors reads the storages.
+                stack.enter_context(patched(model, state_dict=functools.partial(separately, model.state_dict)))
+            super().load_state(input_dir, load_kwargs, **{"map_location": "cpu"} | options)
+        # It is in the file of each rank's random state, which only the ranks that saved have.
+        self.step = self._builder.group.from_rank_0(_LOAD, self.step)
+        if (
+            self.project_configuration.automatic_checkpoint_naming
+            and (number := NumberedCheckpoints.number_of(input_dir)) is not None
+        ):
+            self.project_configuration.iteration = max(self.project_configuration.iteration, number + 1)
 
-    def _list_for_hooks(self, entries: list[_T]) -> list[_T]:
-        """Return the list for a hook to remove what it saves itself. With masters, which it would miss, a copy."""
-        return entries if self._builder.settings.weight_dtype is None else list(entries)
+    @property
+    def _has_masters(self) -> bool:
+        return any(param.dtype in HALF for each in self._optimizers for param in parameters_of(each))
 
     def _plain_optimizers(self) -> dict[str, Optimizer]:
         return _numbered("optimizer", [each.optimizer for each in self._optimizers])
@@ -194,19 +246,9 @@ class Checkpointing(accelerate.Accelerator):
             )
 
 
+def _expanded(path: Any) -> Any:
+    return path if is_url(path) else os.path.expanduser(path)
+
+
 def _numbered(kind: str, objects: list[_T]) -> dict[str, _T]:
     return {f"{kind}_{index}": each for index, each in enumerate(objects)}
-
-
-def _separately(state_dict: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
-    """Call a module's `state_dict`, and copy the result to the host one weight at a time."""
-    with detaching_lazily():
-        entries = state_dict(*args, **kwargs)
-    return entries if args or kwargs else _separate(entries)  # With arguments, it is part of a parent's.
-
-
-def _separate(state_dict: dict[str, Any]) -> dict[str, Any]:
-    """Copy a state dict to the host, with ties kept. safetensors refuses the padded storage of a gathered weight."""
-    separate = copy.copy(state_dict)
-    separate.update(map_tensors(state_dict, lambda tensor: tensor.detach().to("cpu", copy=True)))
-    return separate

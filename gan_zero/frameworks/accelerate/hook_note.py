@@ -1,6 +1,8 @@
 """Ties the files that save hooks write into a folder to the checkpoint that is committed there after them."""
 
+import contextlib
 import secrets
+from collections.abc import Iterator
 
 from gan_zero.checkpoint.errors import CheckpointError, as_checkpoint_error, cancelled_save
 from gan_zero.checkpoint.manifest import read_start
@@ -39,11 +41,19 @@ class HookNote:
             raise cancelled_save(self._path.parent)
         return found
 
+    @contextlib.contextmanager
+    def replacing(self) -> Iterator[None]:
+        """Mark the folder while a block puts accelerate's own files in it. They hold no name, so then it has none."""
+        self.confirm()
+        self.begin()
+        yield
+        self._path.unlink()
+
     def require(self, name: str | None) -> None:
         """Raise if hooks have run in the folder since the save that has this name."""
         if self._read() not in (None, name):
             raise CheckpointError(
-                f"A save to {self._path.parent} ran its hooks and did not finish, so their files may be cut, or from "
+                f"A save to {self._path.parent} ran its hooks and did not finish, so its files may be cut, or from "
                 f"another save than the rest. Load another checkpoint. To load this one as it is, delete {self._path}."
             )
 

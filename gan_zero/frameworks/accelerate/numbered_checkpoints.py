@@ -26,6 +26,12 @@ class NumberedCheckpoints:
     def path(self, number: int) -> str:
         return os.path.join(self._root, f"checkpoint_{number}")
 
+    @staticmethod
+    def number_of(path: PathLike) -> int | None:
+        """Return the number in a folder's name, or `None` if it has another kind of name."""
+        found = re.fullmatch(r"checkpoint_(0|[1-9]\d*)", os.path.basename(path))
+        return None if found is None else int(found[1])
+
     def is_complete(self, number: int) -> bool:
         """Whether that save finished. Those of accelerate itself have no manifest, and end with the random states."""
         folder = locate(self.path(number))
@@ -47,8 +53,8 @@ class NumberedCheckpoints:
 
     def _numbers(self) -> list[int]:
         revalidate((root := locate(self._root)) / "checkpoint_0")
-        names = (folder.name for folder in root.glob("checkpoint_*"))
-        return sorted(int(found[1]) for name in names if (found := re.fullmatch(r"checkpoint_(0|[1-9]\d*)", name)))
+        numbers = (self.number_of(folder.name) for folder in root.glob("checkpoint_*"))
+        return sorted(number for number in numbers if number is not None)
 
 
 def _delete(path: Location, *, spare_shards: bool = False) -> None:

@@ -18,6 +18,7 @@ from gan_zero.frameworks.lightning.namespace import fabric, usage_note
 from gan_zero.frameworks.lightning.precision import FabricPrecision, plugin_for
 from gan_zero.frameworks.lightning.strategy.launcher import environment_under_deepspeed
 from gan_zero.frameworks.scaler import Scaler, read_loss_scale
+from gan_zero.frameworks.serving import serve_readers
 from gan_zero.zero.optimizer import PlayerOptimizer
 from gan_zero.zero.options import Options, refuse_unknown, takes_options
 from gan_zero.zero.state_dict.load import open_checkpoint
@@ -191,6 +192,24 @@ class Strategy(DDPStrategy):
         if not isinstance(optimizer, PlayerOptimizer):
             raise ValueError("This optimizer has not been set up. Pass it to `fabric.setup_optimizers` first.")
         return optimizer
+
+    # Fabric's collectives.
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        serve_readers()
+        super().barrier(*args, **kwargs)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        serve_readers()
+        return super().broadcast(obj, src)
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        serve_readers(group)
+        return super().all_gather(tensor, group, sync_grads)
+
+    def all_reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        serve_readers(group)
+        return super().all_reduce(tensor, group, reduce_op)
 
     # Checkpoints.
 

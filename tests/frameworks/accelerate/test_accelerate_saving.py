@@ -321,9 +321,8 @@ def test_whole_weights_are_saved_complete_and_stay_tied(ranks, tmp_path):
             model[1].weight = model[0].weight
             expected = {key: value.clone() for key, value in model.state_dict().items()}
             accelerator = make(stage, project_config=ProjectConfiguration(save_on_each_node=on_each_node))
-            is_left_out = stage == 3 and dist.get_rank() and not on_each_node
             accelerator.prepare(model, torch.optim.SGD(model.parameters()))
-            assert_identical(dict(accelerator.get_state_dict(model)), {} if is_left_out else expected)
+            assert_identical({key: each.clone() for key, each in accelerator.get_state_dict(model).items()}, expected)
             accelerator.save(model.state_dict(), tmp_path / "direct", safe_serialization=True)
             if stage == 3 or accelerator.is_main_process:
                 accelerator.save_model(model, tmp_path)
@@ -331,16 +330,5 @@ def test_whole_weights_are_saved_complete_and_stay_tied(ranks, tmp_path):
                 del expected["1.weight"]
                 for name in ("direct", "model.safetensors"):
                     assert_identical(safetensors.torch.load_file(tmp_path / name), expected)
-
-    ranks(2).run(script)
-
-
-def test_a_save_on_the_main_process_alone_is_an_error_that_names_the_fix(ranks, tmp_path):
-    def script():
-        gan = prepared(accelerator := make(2))
-        if accelerator.is_main_process:
-            with pytest.raises(gan_zero.CollectiveError, match=r"call accelerator.save_state\(\) on every rank"):
-                accelerator.save_state(tmp_path)
-        train(accelerator, gan, last=1)
 
     ranks(2).run(script)

@@ -168,12 +168,8 @@ def test_the_main_process_samples_alone_below_stage_3_and_inside_gathered(ranks)
                 if accelerator.is_main_process:
                     assert_same(accelerator.unwrap_model(gan.g)(torch.ones(5)), GAN(seed=0).g(torch.ones(5)))
             train(accelerator, gan, last=1)
-        if accelerator.is_main_process:
-            gan.g(torch.ones(5))
-        accelerator.backward(gan.d(torch.ones(9)).sum())
 
-    for outcome in ranks(2).outcomes(script):
-        assert "gan_zero.gathered(module)" in str(outcome.error), outcome.traceback
+    ranks(2).run(script)
 
 
 def test_what_cannot_be_exact_is_refused(ranks):

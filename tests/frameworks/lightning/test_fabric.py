@@ -271,6 +271,22 @@ def test_a_save_on_rank_0_alone_is_an_error_that_names_the_fix(ranks, tmp_path):
     ranks(2).run(script)
 
 
+def test_the_others_serve_rank_0_from_fabrics_collectives(ranks):
+    def script(stage):
+        gan, seen = in_pairs(fabric := make(stage), GAN(seed=0)), []
+        train(fabric, gan, last=1, penalty=False)
+        rank = torch.tensor(float(fabric.global_rank))
+        for wait in (fabric.broadcast, fabric.all_gather, fabric.all_reduce, lambda _: fabric.barrier()):
+            if fabric.is_global_zero:
+                with torch.no_grad():
+                    seen.append((gan.g.module(torch.ones(5)), copy.deepcopy(gan.opt_g.state_dict()["state"])))
+            seen.append(wait(rank.clone()))
+        train(fabric, gan, 1, 2, penalty=False)
+        return seen, values_of(gan)
+
+    ranks(2).run(lambda: assert_same(script(3), script("ddp")))
+
+
 def test_each_namespace_has_its_class_and_what_cannot_work_is_refused(ranks):
     def script():
         import lightning.fabric

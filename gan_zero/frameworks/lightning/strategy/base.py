@@ -3,8 +3,11 @@
 import contextlib
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from gan_zero.comm.group import Group
 from gan_zero.core import GANZero, state_of
+from gan_zero.frameworks.serving import serve_readers
 from gan_zero.training.players import name_optimizers
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.state import ShardedState
@@ -46,6 +49,23 @@ class StrategyBase(DDPStrategy):
             state.replace_optimizers(name_optimizers(self._module, self.optimizers))
             self._update_wrappers()
         state.shard_changes()
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        serve_readers()
+        super().barrier(*args, **kwargs)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        serve_readers()
+        return super().broadcast(obj, src)
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        serve_readers(group)
+        return super().all_gather(tensor, group, sync_grads)
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if isinstance(tensor, Tensor):
+            serve_readers(group)
+        return super().reduce(tensor, group, reduce_op)
 
     def _update_wrappers(self) -> None:
         """Give Lightning's wrappers the methods of the sharded optimizers, in place, as the user may hold one."""
