@@ -155,9 +155,9 @@ def sample(rank, *, count=1, mode=torch.no_grad, training=True, wait=lambda: Non
     return between
 
 
-def train_and_meet(stage, make=Quantiser, **loop):
+def train_and_meet(stage, make=Quantiser, device="cpu", **loop):
     """Without a meeting, the others would go from the last samples into a collective of the test's."""
-    _, (g, d, *rest) = sharded(stage, make=make)
+    _, (g, d, *rest) = sharded(stage, device, make)
     steps = itertools.count(1)
 
     def between(g, z):
@@ -293,6 +293,17 @@ def test_reentrant_checkpointing_around_a_network(ranks, stage):
     ranks(2).run(lambda: assert_same(fit(*sharded(stage)[1][::2]), fit(*under_ddp()[::2])))
 
 
+def test_a_forward_in_a_func_transform_has_its_broadcast(ranks):
+    def job():
+        _zero, (g, *_) = sharded(2)
+        z, g.training = torch.ones(3, LATENT), False
+        expected = g(z)
+        g.codes.add_(dist.get_rank())
+        assert_same(torch.func.jvp(g, (z,), (z,))[0], expected)
+
+    ranks(2).run(job)
+
+
 @pytest.mark.parametrize("stage", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_networks_that_are_compiled_later_keep_their_broadcasts(ranks, stage):
     def job():
@@ -367,12 +378,11 @@ def test_a_schedule_of_cuda_graphs(ranks):
 def test_broadcasts_on_gpus_never_wait_for_the_device(ranks, stage):
     def job():
         loop = {"fakes": contextlib.nullcontext, "between": sample(0, count=2)}
-        _, arguments = sharded(stage, "cuda")
-        assert_same(train(*arguments, **loop), train(*under_ddp("cuda"), **loop))
+        assert_same(train_and_meet(stage, device="cuda", **loop), train(*under_ddp("cuda"), **loop))
         if EMULATED:
             from cuda_emulator import counters
 
-            g, z = arguments[0], torch.ones(3, LATENT, device="cuda")
+            (_zero, (g, *_)), z = sharded(stage, "cuda"), torch.ones(3, LATENT, device="cuda")
             before = counters().host_syncs
             g(z), g(z)
             assert counters().host_syncs == before

@@ -135,7 +135,8 @@ class Buffers:
         if torch_private.in_backward():  # Activation checkpointing repeats a forward, amid the reductions.
             counts = syncs
         elif self._may_communicate():
-            counts = not network.is_due or self._try_broadcast(network, torch.is_grad_enabled())
+            with torch_private.outside_func_transforms():
+                counts = not network.is_due or self._try_broadcast(network, torch.is_grad_enabled())
         else:
             return None
         network.is_running = True
@@ -285,5 +286,5 @@ def _digest(buffers: Mapping[str, Tensor]) -> int:
 def _broadcast(group: Group, buffers: Iterable[Tensor]) -> None:
     """Give every rank the values of rank 0, unseen by autograd, which may have saved these tensors."""
     buffers = list(buffers)
-    with torch_private.outside_func_transforms(), torch.inference_mode(any(each.is_inference() for each in buffers)):
+    with torch.inference_mode(any(each.is_inference() for each in buffers)):
         collectives.broadcast(group, buffers)
