@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 class Quantiser(nn.Module):
-    """It writes one buffer through `.data`, replaces another, and has a constant one that backward needs."""
+    """It writes one buffer through `.data`, replaces another, and has a constant one that is not saved."""
 
     def __init__(self, inputs=LATENT, outputs=WIDTH):
         super().__init__()
@@ -27,7 +27,7 @@ class Quantiser(nn.Module):
         if self.training:
             self.codes.data.lerp_(features.detach().mean(0), 0.5)
             self.positives = self.positives + (x > 0).sum()
-        return ((features - self.codes + 0.01 * (self.positives % 7)) * self.scale).float()
+        return ((features - self.codes + 0.01 * (self.positives % 7)) * self.scale.clone()).float()
 
 
 def networks(device="cpu", make=Quantiser):

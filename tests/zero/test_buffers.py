@@ -293,6 +293,16 @@ def test_reentrant_checkpointing_around_a_network(ranks, stage):
     ranks(2).run(lambda: assert_same(fit(*sharded(stage)[1][::2]), fit(*under_ddp()[::2])))
 
 
+def test_a_broadcast_does_not_spoil_the_graph_of_an_earlier_forward(ranks):
+    def job():
+        zero, (g, *_) = sharded(2, make=lambda: with_batch_norm().eval())
+        z = batches(1)[0][1]
+        zero.backward((g(z) + g(z)).sum())  # Batch norm has saved its statistics, which DDP spoils in torch 2.11.
+        assert_same(g[1].bias.grad + 0, torch.full((WIDTH,), 2.0 * len(z)))
+
+    ranks(2).run(job)
+
+
 def test_a_forward_in_a_func_transform_has_its_broadcast(ranks):
     def job():
         _zero, (g, *_) = sharded(2)
