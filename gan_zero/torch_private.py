@@ -50,6 +50,7 @@ foreach_clamp_max_, foreach_clamp_min_ = find("_foreach_clamp_max_"), find("_for
 foreach_add_, foreach_sub_ = find("_foreach_add_"), find("_foreach_sub_")
 foreach_copy_, foreach_lerp_, foreach_norm = find("_foreach_copy_"), find("_foreach_lerp_"), find("_foreach_norm")
 foreach_mul, foreach_mul_, chunk_cat = find("_foreach_mul"), find("_foreach_mul_"), find("_chunk_cat")
+foreach_norm_operator = find("ops.aten._foreach_norm.Scalar")
 tree_leaves = find("utils._pytree.tree_leaves", "tree, is_leaf, ...")
 tree_map = find("utils._pytree.tree_map", "func, tree, ...")
 tree_map_only = find("utils._pytree.tree_map_only", "type_or_types_or_pred, func, tree, ...")
@@ -161,6 +162,24 @@ def mark_as_internal(pack: Any, outer: tuple[Any, Any] | None) -> None:
 def in_backward() -> bool:
     """Whether this thread is running a backward."""
     return current_backward() != -1
+
+
+_CLIPPING = importlib.import_module("torch.nn.utils.clip_grad")
+_group_for_clipping = find("_group_tensors_by_device_and_dtype", "tensorlistlist, ...", root=_CLIPPING)
+
+
+def before_clipping(hook: Callable[[list[Tensor]], None]) -> None:
+    """From now on, have torch's functions that clip or measure gradients first call `hook` with those.
+
+    Torch has no hook there, nor for an assignment to `p.grad`. All these functions begin by grouping their tensors.
+    """
+
+    def group(lists: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            hook(lists[0])
+        return _group_for_clipping(lists, *args, **kwargs)
+
+    vars(_CLIPPING)["_group_tensors_by_device_and_dtype"] = group
 
 
 # Modules. These give a module's own containers, to read quickly or to edit.

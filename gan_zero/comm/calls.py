@@ -90,6 +90,8 @@ def giving_way(calls: list[Call]) -> int | None:
     priorities = [call.priority for call in calls if call.priority is not None]
     if not priorities or len({(call.what, call.key) for call in calls}) == 1 or any(call.failure for call in calls):
         return None
+    if len({len(call.failed_backwards) for call in calls}) > 1 and not any(call.is_last for call in calls):
+        return None  # That is why the ranks differ, and they must be told.
     has_reader = must_catch_up(calls) or first_to_serve(calls) is not None
     return None if min(priorities) >= 0 and has_reader else min(priorities)
 

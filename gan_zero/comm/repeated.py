@@ -86,11 +86,12 @@ class Reductions(Repeated):
     """Reductions during backward, of whatever any rank has ready."""
 
     @contextlib.contextmanager
-    def negotiating(self, what: str, mask: int) -> Iterator[tuple[int, bool]]:
+    def negotiating(self, what: str, mask: int, agree: Callable[[], int]) -> Iterator[tuple[int, bool]]:
         """A context for starting the collectives that any rank asks for. Yields a mask, and whether it was agreed.
 
         The mask is the union of all ranks' masks, or else the one that the trace expects. The last of a backward, in
         which no rank has set `RUNNING`, is never taken from the trace. Call `end_backward` after that one.
+        `agree` makes an agreement on the mask within the pass.
         """
         if self._group.size == 1:
             yield mask, True
@@ -98,7 +99,7 @@ class Reductions(Repeated):
         agreement = self._group.connect().main
         collective = followed = agreement.follow(lambda each: each.replay is self._replay)
         if collective is None:
-            if not (union := self._group.agree(what, mask, in_pass=True)) & RUNNING:
+            if not (union := agree()) & RUNNING:
                 yield union, True
                 return
             others = agreement.trace.others_since_last()

@@ -56,8 +56,6 @@ class GANZeroBuilder:
         self._zero: GANZero | None = None
         self._is_training = False
         self._batch: tuple[list[nn.Module], list[Optimizer]] | None = None
-        self._unsynced: frozenset[nn.Module] = frozenset()
-        self._is_averaged = True
 
     @property
     def state(self) -> ShardedState | None:
@@ -185,26 +183,17 @@ class GANZeroBuilder:
 
     @contextlib.contextmanager
     def no_sync(self, network: nn.Module) -> Iterator[None]:
-        """Mark a network for a block. While all that train are marked, stages 0 and 1 send nothing in backward."""
-        outer, self._unsynced = self._unsynced, self._unsynced.union(network.modules())
-        try:
-            with contextlib.nullcontext() if self.state is None else self.state.buffers.no_sync(network):
-                yield
-        finally:
-            self._unsynced = outer
+        """A context that means what DDP's `no_sync` does for this network."""
+        if (state := self.state) is None:
+            yield
+            return
+        with state.no_sync(network), state.buffers.no_sync(network):
+            yield
 
     @uncompiled
     def backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
         """Have `run` backpropagate the scaled loss, and reduce the gradients. Collective."""
-        synced = (network for network in self._networks if network not in self._unsynced)
-        self._is_averaged = not self._unsynced or any(p.requires_grad for each in synced for p in each.parameters())
-        state_of(self.begin_training()).backward(loss, run, average_now=self._is_averaged)
-
-    def average_unsynced(self) -> None:
-        """After a backward under `no_sync`, make `p.grad` the mean over the ranks. Collective."""
-        if not self._is_averaged and (state := self.state) is not None:
-            state.gradients.backward(lambda: None)
-            self._is_averaged = True
+        state_of(self.begin_training()).backward(loss, run)
 
     def require_player(self, optimizer: Optimizer) -> None:
         """Raise unless an optimizer that was added can step or clip now. Collective, if it has other parameters."""

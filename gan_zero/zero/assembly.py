@@ -212,7 +212,7 @@ def _assign_players(state: ShardedState) -> None:
 def _new_player(state: ShardedState, name: str, optimizer: Optimizer, slots: list[Slot]) -> Player:
     make_plain(optimizer)
     traits = examine(optimizer, state.settings.master_device(state.device))
-    player = Player(OptimizerRunner(name, optimizer, traits, state.settings), state.weak_shard_changes())
+    player = Player(OptimizerRunner(name, optimizer, traits, state.settings), state.shard_changes, state.watch_added)
     _attach(state, player, slots)
     adopt(player)
     return player

@@ -100,6 +100,11 @@ class _BaseOverrides(Optimizer):
                 elif param.grad is not None:
                     param.grad.detach().zero_()
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if (player := player_of(self)) is not None:
+            player.watch_added(self.param_groups[-1]["params"])
+
 
 @functools.cache
 def _subclass_of(cls: type[Optimizer]) -> type[PlayerOptimizer]:

@@ -16,7 +16,7 @@ from gan_zero.patching import patched_items
 from gan_zero.schedule import PlayerRules
 from gan_zero.zero.gradients.all_reduce import Gradients, Pieces
 from gan_zero.zero.gradients.clipping import Clipper
-from gan_zero.zero.layout import Slot, parameters_of, repeats
+from gan_zero.zero.layout import Slot, mask_of, parameters_of, repeats
 from gan_zero.zero.loss_scale import LossScale, StaticLossScale
 from gan_zero.zero.metrics import GradientNorm, player_metrics
 from gan_zero.zero.observer import Observer
@@ -33,9 +33,11 @@ Closure = Callable[[], Any]
 class Player:
     """An optimizer and its parameters, as gan_zero trains them."""
 
-    def __init__(self, runner: OptimizerRunner, shard_changes: Callable[[], None]) -> None:
-        """`shard_changes` takes in any change that the user has made to the optimizers."""
-        self.runner, self.shard_changes = runner, shard_changes
+    def __init__(
+        self, runner: OptimizerRunner, shard_changes: Callable[[], None], watch_added: Callable[[list[Tensor]], None]
+    ) -> None:
+        """The two callables are methods of the `ShardedState`, which the optimizer keeps alive through them."""
+        self.runner, self.shard_changes, self.watch_added = runner, shard_changes, watch_added
         self.optimizer: Optimizer = runner.optimizer
         self.optimizer_class, self.traits, self.observer = type(self.optimizer), runner.traits, Observer()
         self.rules: PlayerRules | None = None  # A schedule's. A manual loop treats NaN as torch does.
@@ -107,8 +109,8 @@ class Player:
 
     @torch.no_grad()
     def clip_norm(self, max_norm: float, norm_type: float, parameters: Iterable[Tensor] | Tensor | None) -> Tensor:
-        parameters = parameters_of(self.optimizer) if parameters is None else parameters
-        pieces = self._collect_to_clip(listed := [parameters] if isinstance(parameters, Tensor) else list(parameters))
+        if (pieces := self._collect_to_clip(listed := self._listed(parameters))) is None:
+            return torch.nn.utils.clip_grad_norm_(listed, max_norm, norm_type)
         places: dict[Tensor, int] = {slot.param: place for place, slot in enumerate(pieces)}
         again = [places[param] for param in repeats(listed) if param in places]
         total = self._users_clipper(pieces).clip_norm(max_norm, norm_type, again)
@@ -117,9 +119,11 @@ class Player:
 
     @torch.no_grad()
     def clip_value(self, limit: float, parameters: Iterable[Tensor] | Tensor | None) -> None:
-        pieces = self._collect_to_clip(parameters)
-        self._users_clipper(pieces).clip_value(limit)
-        self._gradients.edited(pieces)
+        if (pieces := self._collect_to_clip(listed := self._listed(parameters))) is None:
+            torch.nn.utils.clip_grad_value_(listed, limit)
+        else:
+            self._users_clipper(pieces).clip_value(limit)
+            self._gradients.edited(pieces)
 
     def require_same_state(self) -> None:
         """Raise if the ranks gave `load_state_dict` different states. Collective after such a call.
@@ -145,12 +149,18 @@ class Player:
         self._takes_closure = closure is not None and not self.traits.is_known
         self._needs_closure = closure is not None and closure.default is closure.empty
 
-    def _collect_to_clip(self, parameters: Iterable[Tensor] | Tensor | None) -> Pieces:
+    def _listed(self, parameters: Iterable[Tensor] | Tensor | None) -> list[Tensor]:
+        if parameters is None:
+            return parameters_of(self.optimizer)
+        return [parameters] if isinstance(parameters, Tensor) else list(parameters)
+
+    def _collect_to_clip(self, parameters: list[Tensor]) -> Pieces | None:
+        """Return the averaged gradients, or `None` if `no_sync` leaves it to torch to clip what `p.grad` shows."""
         self.shard_changes()
-        slots = self.runner.slots
-        if parameters is not None:
-            chosen = {self.slot_of(param) for param in ([parameters] if isinstance(parameters, Tensor) else parameters)}
-            slots = [slot for slot in slots if slot in chosen]
+        chosen = {self.slot_of(param) for param in parameters}
+        slots = [slot for slot in self.runner.slots if slot in chosen]
+        if (unsynced := self._gradients.no_sync.unsynced) and unsynced & mask_of(slots):
+            return None
         return self._gradients.precise(self._gradients.collect(slots, f'clipping "{self.name}"'))
 
     def _parameter_ids(self) -> list[int]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from gan_zero import torch_private
 from gan_zero.comm.errors import CollectiveError
 from gan_zero.comm.group import Group
 from gan_zero.zero.layout import Slot, parameters_of
@@ -18,6 +19,7 @@ from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3.coordinator import holder_of
 from gan_zero.zero.stage3.weights import shards_of
 from gan_zero.zero.state import ShardedState
+from gan_zero.zero.tensor import ShardedTensor
 
 _states: list[weakref.ref[ShardedState]] = []
 _checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -26,6 +28,7 @@ _checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 def register(state: ShardedState) -> None:
     if not _states:
         register_optimizer_step_pre_hook(_check_unknown_optimizer)
+        torch_private.before_clipping(_average_assigned)
     _states[:] = [*(reference for reference in _states if reference() is not None), weakref.ref(state)]
 
 
@@ -84,6 +87,14 @@ def _check_unknown_optimizer(optimizer: Optimizer, args: Any, kwargs: Any) -> No
                 raise RuntimeError(f"{problem}, and would not skip {overflows}. {fix}")
             warnings.warn(f"{problem}. Its state is neither sharded nor saved. {fix}", stacklevel=3)
     _checked.add(optimizer)
+
+
+def _average_assigned(gradients: list[Tensor]) -> None:
+    """Average any of these gradients that no backward of ours has seen, before torch clips or measures them."""
+    if listed := {id(gradient) for gradient in gradients if not isinstance(gradient, ShardedTensor)}:
+        for state in _latest_first():
+            if not state.closed and state.group.size > 1 and state.players:
+                state.average_assigned(listed)
 
 
 def finish_checks(module: nn.Module) -> None:

@@ -4,22 +4,24 @@ import contextlib
 import dataclasses
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gan_zero import torch_private
 from gan_zero.checkpoint import Piece, Writer
 from gan_zero.comm.group import Group
 from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.buffers.broadcast import Buffers
 from gan_zero.zero.freezing import frozen
 from gan_zero.zero.gradients.all_reduce import Gradients
-from gan_zero.zero.gradients.bare_backward import BareBackwards
+from gan_zero.zero.gradients.bare_backward import Backward, BareBackwards
 from gan_zero.zero.gradients.partial_sums import PartialSum
-from gan_zero.zero.layout import Bucket, Slot
+from gan_zero.zero.layout import Bucket, Slot, mask_of, parameters_of
+from gan_zero.zero.lifetime import KeepingAlive
 from gan_zero.zero.loss_scale import LossScale, use_lowest
 from gan_zero.zero.observer import Observer
 from gan_zero.zero.player import Player
@@ -68,6 +70,7 @@ class ShardedState:
 
     def __post_init__(self) -> None:
         self.buffers = Buffers(self.group, enabled=self.settings.broadcasts_before_forwards)
+        self._keeping_alive = KeepingAlive(self)
         self._bare = BareBackwards(weakref.WeakMethod(self._finish_bare), self.group)
         if self.optimizers and self.group.rank == 0 and (notice := self.settings.notice(self.group.size)):
             warnings.warn(notice, stacklevel=1)
@@ -95,16 +98,21 @@ class ShardedState:
         self.optimizers.update(replacements)
         self.shard_changes()
 
-    def weak_shard_changes(self) -> Callable[[], None]:
-        """Return `shard_changes` for a player, whose optimizer must not keep the engine alive."""
-        method = weakref.WeakMethod(self.shard_changes)
-        return lambda: None if (bound := method()) is None else bound()
+    def watch_added(self, params: Iterable[Tensor]) -> None:
+        """Notice a bare backward into parameters that have just joined an optimizer, and are not sharded yet."""
+        if not self.closed and self._watches_backwards:
+            self._bare.watch_early(param for param in params if param not in self.slots)
+
+    @property
+    def _watches_backwards(self) -> bool:
+        return bool(self.optimizers) and (self.group.size > 1 or self.settings.scales_loss)
 
     def use_gradients(self, gradients: Gradients, added: Iterable[Slot]) -> None:
         gradients.take_over(self.gradients)
         self.gradients = gradients
-        if self.optimizers and (self.group.size > 1 or self.settings.scales_loss):
+        if self._watches_backwards:
             self._bare.watch(slot for slot in added if slot.can_train)
+        self._keeping_alive.hold_in(self.model, {param for param, slot in self.slots.items() if slot.player})
 
     def observe(self, observer: Observer) -> None:
         self.observer = self.gradients.observer = observer
@@ -145,14 +153,17 @@ class ShardedState:
             for player in self.all_players:
                 if not self.active or player.name in self.active:
                     player.scale_in_use = player.own_scale if self.active else scale
-        with self.observer.watching_backward(loss), BareBackwards.unwatched():
-            self.gradients.backward(lambda: run(loss), factor, average_now=average_now)
-        self.weights.end_pass()
+        with self._bare.running(factor, average_now=average_now) as backward:
+            backward.players = self.active
+            with self.observer.watching_backward(loss):
+                self.gradients.backward(lambda: run(loss), backward)
+            self.weights.end_pass()
 
     @uncompiled
-    def _finish_bare(self, reached: int) -> None:
-        """Reduce the gradients of a `loss.backward()` that has just ended, and has reached this mask of parameters."""
-        if self.shared_scale is not None:
+    def _finish_bare(self, backward: Backward) -> None:
+        """Reduce the gradients of a backward that has just ended: a `loss.backward()`, or that of another state."""
+        backward.players = self.active
+        if self.shared_scale is not None and not backward.is_foreign and not self.gradients.is_lone(backward):
             raise RuntimeError(
                 f'A bare `loss.backward()` can\'t scale the loss, as "{self.settings.precision}" must. Call '
                 "`zero.backward(loss)`, or under Lightning `self.manual_backward(loss)`, and remove any `GradScaler` "
@@ -160,9 +171,32 @@ class ShardedState:
             )
         with BareBackwards.unwatched():
             known = len(self.slots)
-            self.shard_changes()  # Nothing has watched the parameters that this adds, so all count as reached.
-            self.gradients.finish_bare(reached | (1 << len(self.slots)) - (1 << known))
+            self.shard_changes()
+            backward.reached |= (1 << len(self.slots)) - (1 << known)  # The parameters that this adds had no bits.
+            self.gradients.finish_bare(backward)
         self.weights.end_pass()
+
+    def average_assigned(self, listed: Container[int]) -> None:
+        """Do `Gradients.average_assigned`, after sharding any new parameters among those with these gradients."""
+        if any(player.runner.is_running for player in self.all_players) or torch_private.in_backward():
+            return
+        added = (p for optimizer in self.optimizers.values() for p in parameters_of(optimizer) if p not in self.slots)
+        if any(id(param.grad) in listed for param in added):
+            self.shard_changes()
+        self.gradients.average_assigned(listed)
+
+    def no_sync(self, network: nn.Module, *, needs_forward: bool = True) -> contextlib.AbstractContextManager[None]:
+        """Return a context that means what DDP's `no_sync` does for this network. See `NoSync`."""
+        if self.group.size == 1:
+            return contextlib.nullcontext()
+        return self.gradients.no_sync.block(network, self._mask_of(network), needs_forward=needs_forward)
+
+    def syncing(self, network: nn.Module) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which a backward averages this network's gradients, even inside `no_sync`."""
+        return self.gradients.no_sync.suspended(self._mask_of(network))
+
+    def _mask_of(self, network: nn.Module) -> int:
+        return mask_of(slot for param in network.parameters() if (slot := self.slots.get(param)))
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         dtype = self.settings.autocast_dtype
@@ -197,6 +231,7 @@ class ShardedState:
             self.observer.close()
             self._bare.close()
             self.buffers.close()
+            self._keeping_alive.release()
             self.gradients.close()
             self.weights.release()
             for slot in self.slots.values():

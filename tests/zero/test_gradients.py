@@ -164,16 +164,7 @@ def test_reading_a_gradient_on_one_rank(ranks, stage):
     def action(run, optimizer, params):
         return params[0].grad.sum() if dist.get_rank() == 0 else None
 
-    def job():
-        if stage == 0:
-            return check(stage, touching(action))
-        with pytest.raises(
-            RuntimeError, match=r"reading the gradient of discriminator.0.weight.*on every rank or on none"
-        ):
-            check(stage, touching(action))
-        return None
-
-    ranks(2).run(job)
+    ranks(2).run(check, stage, touching(action))
 
 
 @every_device

@@ -22,6 +22,7 @@ from gan_zero.frameworks.accelerate.checkpoints import Checkpointing
 from gan_zero.frameworks.accelerate.waiting import Waiting
 from gan_zero.frameworks.builder import GANZeroBuilder, check_options
 from gan_zero.frameworks.scaler import Scaler, read_loss_scale
+from gan_zero.zero import registry
 from gan_zero.zero.options import DEFAULTS, Options, refuse_unknown, takes_options
 
 _MIXED_PRECISION = {"bf16-true": "bf16", "bf16-mixed": "bf16", "16-true": "fp16", "16-mixed": "fp16"}
@@ -137,17 +138,21 @@ class Accelerator(Checkpointing, Waiting):
         """Skip the reduction in this block. Like accelerate, do nothing if `accumulate` was given a list."""
         return self._builder.no_sync(model) if isinstance(model, nn.Module) else contextlib.nullcontext()
 
+    @staticmethod
+    def trigger_sync_in_backward(model: Any) -> contextlib.AbstractContextManager[None]:
+        """Have the backwards in this block average the model's gradients, even inside `no_sync`."""
+        state = registry.find(model) if isinstance(model, nn.Module) else None
+        return contextlib.nullcontext() if state is None else state.syncing(model)
+
     def clip_grad_norm_(self, parameters: Iterable[Tensor] | Tensor, max_norm: float, norm_type: float = 2) -> Tensor:
         owners = self._by_optimizer(parameters)
         if len(owners) == 1 and (optimizer := next(iter(owners))) is not None:
             return optimizer.clip_grad_norm_(max_norm, norm_type, parameters=owners[optimizer])
-        self._builder.average_unsynced()
         return super().clip_grad_norm_([param for params in owners.values() for param in params], max_norm, norm_type)
 
     def clip_grad_value_(self, parameters: Iterable[Tensor] | Tensor, clip_value: float) -> None:
         for optimizer, params in self._by_optimizer(parameters).items():
             if optimizer is None:
-                self._builder.average_unsynced()
                 super().clip_grad_value_(params, clip_value)
             else:
                 optimizer.clip_grad_value_(clip_value, parameters=params)

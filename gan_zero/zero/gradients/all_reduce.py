@@ -5,17 +5,22 @@ That is stage 0, any stage on one rank, and at every stage the parameters that a
 
 import math
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+import zlib
+from collections.abc import Callable, Container, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from gan_zero import torch_private
 from gan_zero.comm import collectives
+from gan_zero.comm.errors import CollectiveError
 from gan_zero.comm.group import Group
 from gan_zero.torch_private import version_of
 from gan_zero.zero.gradients import fp32_sums
+from gan_zero.zero.gradients.bare_backward import Backward
 from gan_zero.zero.gradients.clipping import Clipper
+from gan_zero.zero.gradients.lone import ALONE, SCALED, LoneGradients
+from gan_zero.zero.gradients.no_sync import NoSync
 from gan_zero.zero.gradients.storage import ConsumedGradient, GradientStorage, is_consumed
 from gan_zero.zero.layout import HALF, Bucket, Slot, mask_of
 from gan_zero.zero.observer import Observer
@@ -24,6 +29,10 @@ from gan_zero.zero.tensor import ShardedTensor, storage_of
 
 # The gradients that a step or a clip works on: for each parameter that has one, this rank's elements, if it has any.
 Pieces = dict[Slot, Tensor | None]
+
+# Priorities for `Group.try_agree`: if the ranks make different calls, those with the lowest were made alone. For
+# `Buffers`, these outrank a forward that is new at its place, and give way to a forward of the training loop.
+_BACKWARD, _TORCH_CLIPPING = 8, 12
 
 
 class Gradients:
@@ -35,35 +44,49 @@ class Gradients:
         self._slots, self.group, self.device, self.observer = slots, group, device, Observer()
         self._whole_buckets = whole_buckets
         self.backwards = 0  # How many have begun.
+        self.no_sync, self.lone = NoSync(), LoneGradients()
         whole = (slot for bucket in whole_buckets for slot in bucket.slots)
         self._summed = {slot: None for slot in whole if slot.player is not None and slot.param.dtype in HALF}
         self._has_fp16 = any(slot.player is not None and slot.param.dtype == torch.float16 for slot in slots)
         self._consumed: dict[Slot, ShardedTensor] = {}
         self._averaged: dict[Slot, tuple[weakref.ref[Tensor], int]] = {}
 
-    def backward(self, run: Callable[[], None], scale: float = 1.0, *, average_now: bool = True) -> None:
-        """Run a backward whose loss was multiplied by `scale`. Afterwards gradients are in true units again.
+    def backward(self, run: Callable[[], None], backward: Backward) -> None:
+        """Run a backward, and average. Afterwards gradients are in true units again. Collective.
 
-        Without `average_now`, `p.grad` may hold only this rank's gradient until the step, which saves messages.
+        If the other ranks turn out not to make it, its gradients stay on this rank, which must clear them.
         """
         self.backwards += 1
+        self.lone.forget_cleared(except_for=backward.reached)
+        self._prepare()
         try:
             with fp32_sums.accumulating(self._summed):
-                if scale != 1:
-                    self._scale_locals(scale)
-                self._run(run, scale)
-                if scale != 1 or self._has_fp16:
-                    self._unscale_locals(scale)
-            if average_now and self.group.size > 1:
-                self._average_after_backward()
+                if backward.scale != 1:
+                    self._scale_locals(backward.scale)
+                self._run(run, backward)
+                if backward.scale != 1 or self._has_fp16:
+                    self._unscale_locals(backward.scale)
+            self.no_sync.note_backward(backward.reached)
+            if self._averages(backward):
+                self._average_after_backward(backward)
         except Exception as error:
-            if average_now or self._reduces_in_backward:
+            if self._averages(backward) or self._reduces_in_backward:
                 self.group.count_failed_backward(error)
             raise
+        self._note_end(backward)
 
-    def finish_bare(self, reached: int) -> None:
-        """Finish a backward that we did not run, which has reached the parameters in this mask. Collective."""
-        self.backward(lambda: None)
+    def finish_bare(self, backward: Backward) -> None:
+        """Finish a backward that we did not run. Collective."""
+        if backward.scale == 1:
+            self.backward(lambda: None, backward)
+        else:
+            self.lone.forget_cleared(except_for=backward.reached)
+            self.lone.add(self._slots_in(backward.reached), SCALED)
+
+    def is_lone(self, backward: Backward) -> bool:
+        """Return whether this rank has made a bare backward alone. Collective, and nothing is averaged."""
+        self._agree(backward, "", 0)
+        return bool(backward.is_lone)
 
     def collect(self, slots: Sequence[Slot], what: str, options: Sequence[str] = ()) -> Pieces:
         """Finish averaging these gradients, and return this rank's pieces. Collective.
@@ -71,11 +94,38 @@ class Gradients:
         If the gradients are sharded, the ranks also check that they have the same `options`.
         """
         gradients = self._fresh(slots, what)
+        self.lone.forget_cleared()
+        union = int(self.lone.note_use())
         if self.group.size > 1:
-            self._average(slots, what)
+            union = self.group.agree(what, union | mask_of(filter(self._is_unaveraged, slots)) << 1)
+        if union & 1:
+            self.lone.raise_on_all_ranks(self.group)
+        if union:
+            self._all_reduce(union >> 1)
             gradients = {slot: slot.param.grad for slot in slots}
         record_use(gradients.values(), self.device)  # The step frees them.
         return {slot: gradient for slot, gradient in gradients.items() if gradient is not None}
+
+    def average_assigned(self, listed: Container[int]) -> None:
+        """Average the gradients with these ids that the user has assigned or edited, before torch clips them.
+
+        Collective, if there are any. A rank that calls it alone keeps its own.
+        """
+        found = (slot for slot in self._slots if id(slot.param.grad) in listed)
+        present = {slot for slot in found if not slot.bit & self.no_sync.unsynced}
+        if not (changed := mask_of(filter(self._is_unaveraged, present))):
+            return
+        width = len(self._slots)
+        absent = (1 << width) - 1 - mask_of(present)
+        union = self.group.try_agree("clipping assigned gradients", absent << width | changed, priority=_TORCH_CLIPPING)
+        if union is None:
+            return
+        if slot := next((slot for slot in self._slots if slot.bit & union & union >> width), None):
+            raise CollectiveError(
+                f"Only some ranks have assigned a gradient to {slot.name}, so torch's clipping can't see its mean. "
+                "Assign zeros on the others, or call `optimizer.clip_grad_norm_`."
+            )
+        self._all_reduce(union % (1 << width), self._all_buckets())
 
     def precise(self, pieces: Pieces) -> Pieces:
         """Return them with fp32 sums in place of half gradients. If you change those and don't step, call `edited`."""
@@ -94,8 +144,9 @@ class Gradients:
             if slot in self._averaged:
                 self._averaged[slot] = weakref.ref(gradient), version_of(gradient)
 
-    def consume(self, slots: Iterable[Slot], measured: Sequence[Slot], norms: Tensor | None) -> None:
+    def consume(self, slots: Sequence[Slot], measured: Sequence[Slot], norms: Tensor | None) -> None:
         """Free these gradients after their step, and keep the `norms` of the `measured` ones for `p.grad.norm()`."""
+        self.no_sync.note_step(slots)
         places = {slot: place for place, slot in enumerate(measured)}
         for slot in slots:
             slot.param.grad = gradient = self.consumed(slot)
@@ -116,6 +167,7 @@ class Gradients:
 
     def discard(self) -> None:
         """Clear all gradients, after backwards that may have been cut short."""
+        self.lone.forget_all()
         for slot in self._slots:
             slot.param.grad = None
 
@@ -128,19 +180,53 @@ class Gradients:
     def take_over(self, earlier: "Gradients") -> None:
         """Become the owner of the sharded gradients that are in `p.grad`."""
         earlier.unhook()
+        self.no_sync, self.lone = earlier.no_sync, earlier.lone
         for slot in self._slots:
             if isinstance(storage := storage_of(slot.param.grad), GradientStorage):
                 storage.owner = weakref.ref(self)
 
     def close(self) -> None:
         self.unhook()
+        self.lone.forget_all()
         for slot in self._slots:
             if isinstance(slot.param.grad, ShardedTensor):
                 slot.param.grad = None
         self._consumed.clear()
 
-    def _run(self, run: Callable[[], None], scale: float) -> None:
+    def _prepare(self) -> None:
+        """Get the gradients so far ready for a backward that adds to them."""
+
+    def _run(self, run: Callable[[], None], backward: Backward) -> None:
         run()
+
+    def _averages(self, backward: Backward) -> bool:
+        """Return whether the ranks end this backward with an agreement."""
+        return backward.average_now and self.group.size > 1 and not self.no_sync.covers(self._slots, backward.reached)
+
+    def _agree(self, backward: Backward, what: str, mask: int, *, in_pass: bool = False) -> int:
+        """Make one of a backward's agreements. The first finds out whether it is lone, and all then return 0."""
+        if backward.is_lone is not None:
+            return 0 if backward.is_lone else self.group.agree(what, mask, in_pass=in_pass)
+        # A backward looks more like training if it is in a phase, and then if it is ours.
+        priority = _BACKWARD + 2 * bool(backward.players) + (not backward.is_bare)
+        what = "ending a bare backward" if backward.is_bare else what
+        key = zlib.crc32(repr((backward.key, backward.players)).encode())
+        union = self.group.try_agree(what, mask, key=key, priority=priority, in_pass=in_pass)
+        backward.is_lone = union is None
+        return union or 0
+
+    def _note_end(self, backward: Backward) -> None:
+        """Keep track of the gradients that must be cleared, after a backward."""
+        if backward.is_lone:
+            self.lone.add(self._slots_in(backward.reached), ALONE)
+        else:
+            self.lone.note_use()
+
+    def _slots_in(self, mask: int) -> list[Slot]:
+        return [slot for slot in self._slots if slot.bit & mask]
+
+    def _all_buckets(self) -> list[Bucket]:
+        return self._whole_buckets
 
     def _local(self, slot: Slot) -> Tensor | None:
         """Return this rank's own gradient, if it has one that has not been reduced."""
@@ -172,9 +258,14 @@ class Gradients:
             require_dense(slot, total)
             fp32_sums.assign(found[slot], total)
 
-    def _average_after_backward(self) -> None:
+    def _average_after_backward(self, backward: Backward) -> None:
         """Make `p.grad` show the mean over the ranks, after a backward. Collective."""
-        self._average([slot for bucket in self._whole_buckets for slot in bucket.slots], "ending a backward")
+        self._all_reduce(self._agree(backward, "ending a backward", self._unaveraged_wholes()))
+
+    def _unaveraged_wholes(self) -> int:
+        """Return the mask of the whole gradients that a backward must average."""
+        whole = (slot for bucket in self._whole_buckets for slot in bucket.slots)
+        return mask_of(filter(self._is_unaveraged, whole)) & ~self.no_sync.unsynced
 
     def _fresh(self, slots: Sequence[Slot], what: str) -> Pieces:
         """Return `p.grad` of each, or raise if a step has consumed one."""
@@ -187,11 +278,6 @@ class Gradients:
                 )
         return gradients
 
-    def _average(self, slots: Sequence[Slot], what: str) -> None:
-        """All-reduce those that any rank has changed. A parameter that one rank reached gets a gradient on all."""
-        changed = mask_of(slot for slot in slots if self._is_unaveraged(slot))
-        self._all_reduce(self.group.agree(what, changed))
-
     def _is_unaveraged(self, slot: Slot) -> bool:
         gradient = slot.param.grad
         if gradient is None or is_consumed(gradient):
@@ -199,9 +285,10 @@ class Gradients:
         reference, version = self._averaged.get(slot, (None, None))
         return reference is None or reference() is not gradient or version != version_of(gradient)
 
-    def _all_reduce(self, mask: int) -> None:
+    def _all_reduce(self, mask: int, buckets: list[Bucket] | None = None) -> None:
+        """Average these gradients in `p.grad`. A parameter that one rank has reached gets a gradient on all."""
         started = []
-        for bucket in self._whole_buckets:
+        for bucket in self._whole_buckets if buckets is None else buckets:
             if bucket.mask & mask:
                 gradients = {slot: _dense_gradient(slot) for slot in bucket.slots if slot.bit & mask}
                 flat = self._pack(gradients, bucket.sent_as)

@@ -1,9 +1,12 @@
 """A plain `loss.backward()`, which ends as `zero.backward` does: with gradients that are the mean over the ranks."""
 
 import contextlib
+import dataclasses
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from typing import ClassVar
 
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
@@ -13,21 +16,45 @@ from gan_zero.comm.group import Group
 from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.layout import Slot
 
+_numbers = itertools.count()
+
+
+@dataclasses.dataclass(eq=False)
+class Backward:
+    """One backward, as one `ShardedState` sees it."""
+
+    scale: float = 1.0  # What the loss was multiplied by.
+    average_now: bool = True  # If not, `p.grad` may hold only this rank's gradient until the step.
+    is_bare: bool = False  # Whether autograd has already ended, in a call that was not this state's.
+    is_foreign: bool = False  # Whether that call was another state's.
+    key: int = 0  # Tells the states apart in an agreement.
+    players: tuple[str, ...] = ()  # Those whose phase is open.
+    reached: int = 0  # The mask of the parameters to which it has given a gradient so far.
+    is_lone: bool | None = None  # Whether any other rank has left it out. `None` until its first agreement.
+
 
 class BareBackwards:
-    """Notices such backwards, and at the end of each calls `finish` with the mask of the parameters that it reached."""
+    """Notices the backwards that reach one state's parameters, and finishes those that the state did not run.
+
+    To a state, the backward of another state is a bare one too. If a backward reaches several, they finish in the
+    order in which they were made, which is the same on every rank.
+    """
 
     _unwatched = 0
+    _own: ClassVar[list[tuple["BareBackwards", Backward]]] = []  # The backwards that states are running.
+    _bare: ClassVar[dict[int | Backward, dict["BareBackwards", Backward]]] = {}  # By autograd's id, or by one of those.
 
-    def __init__(self, finish: "weakref.WeakMethod[Callable[[int], None]]", group: Group) -> None:
+    def __init__(self, finish: "weakref.WeakMethod[Callable[[Backward], None]]", group: Group) -> None:
+        """Start with no parameters. Collective."""
         self._finish, self._group = finish, group
-        self._reached: dict[int, int] = {}  # For each running backward. Checkpointing may nest them.
-        self._hooks: list[RemovableHandle] = []
+        self._number = group.from_rank_0("the start of training", next(_numbers))
+        self._hooks: dict[Slot, RemovableHandle] = {}
+        self._early_hooks: list[RemovableHandle] = []
 
     @classmethod
     @contextlib.contextmanager
     def unwatched(cls) -> Iterator[None]:
-        """Ignore the backwards in a block: our own, and those of code that one rank may run alone."""
+        """Ignore the bare backwards in a block, such as those of code that one rank may run alone."""
         cls._unwatched += 1
         try:
             yield
@@ -37,32 +64,71 @@ class BareBackwards:
     @classmethod
     def refuse_reading(cls, slot: Slot) -> None:
         """Raise if a hook reads a sharded gradient in a bare backward. Only ours can set this rank's part aside."""
-        if not cls._unwatched and torch_private.in_backward() and has_users_hook(slot):
+        is_ours = any(slot in each._hooks for each, _ in cls._own)  # noqa: SLF001
+        if not is_ours and not cls._unwatched and torch_private.in_backward() and has_users_hook(slot):
             raise RuntimeError(
                 f"A hook reads the gradient of {slot.name} while a bare `loss.backward()` adds to it, and would not "
                 "find this rank's own. Call `zero.backward(loss)`, or under Lightning `self.manual_backward(loss)`."
             )
 
+    @contextlib.contextmanager
+    def running(self, scale: float, *, average_now: bool) -> Iterator[Backward]:
+        """A context around one of the state's own backwards. At its end, any other states that it reached finish."""
+        backward = Backward(scale, average_now, key=self._number)
+        self._own.append((self, backward))
+        try:
+            yield backward
+        finally:
+            self._own.pop()
+            others = self._bare.pop(backward, {})
+        self._finish_all(others)
+
     def watch(self, slots: Iterable[Slot]) -> None:
-        self._hooks += hook_gradients(slots, self._arrive)
+        slots = list(slots)
+        self._hooks.update(zip(slots, hook_gradients(slots, self._arrive), strict=True))
+        while self._early_hooks:
+            self._early_hooks.pop().remove()
+
+    def watch_early(self, params: Iterable[Tensor]) -> None:
+        """Watch parameters that have no slots yet, until the next call of `watch`."""
+        arrive = functools.partial(_call, weakref.WeakMethod(self._arrive), 0)
+        self._early_hooks += (p.register_post_accumulate_grad_hook(arrive) for p in params if p.requires_grad)
 
     def close(self) -> None:
+        self.watch(())
         while self._hooks:
-            self._hooks.pop().remove()
+            self._hooks.popitem()[1].remove()
 
     def _arrive(self, bit: int) -> None:
-        if self._unwatched or (finish := self._finish()) is None:
-            return
-        if (backward := torch_private.current_backward()) not in self._reached:
-            self._reached[backward] = 0
-            torch_private.at_end_of_backward(callback := lambda: finish(self._reached.pop(backward)))
-            weakref.finalize(callback, self._count_if_failed, backward)
-        self._reached[backward] |= bit
+        if own := next((backward for each, backward in self._own if each is self), None):
+            own.reached |= bit
+        elif not self._unwatched:
+            outer = self._own[-1][1] if self._own else None
+            reached = self._bare.setdefault(outer, {}) if outer else self._reached_by_autograd()
+            if self not in reached:
+                scale = outer.scale if outer else 1.0
+                reached[self] = Backward(scale, is_bare=True, is_foreign=outer is not None, key=self._number)
+            reached[self].reached |= bit
 
-    def _count_if_failed(self, backward: int) -> None:
+    def _reached_by_autograd(self) -> dict["BareBackwards", Backward]:
+        """Return the states that the running backward has reached. Checkpointing may nest several backwards."""
+        if (running := torch_private.current_backward()) not in self._bare:
+            self._bare[running] = {}
+            torch_private.at_end_of_backward(callback := lambda: self._finish_all(self._bare.pop(running)))
+            weakref.finalize(callback, self._count_if_failed, running)
+        return self._bare[running]
+
+    @staticmethod
+    def _finish_all(reached: dict["BareBackwards", Backward]) -> None:
+        for each, backward in sorted(reached.items(), key=lambda item: item[1].key):
+            if (finish := each._finish()) is not None:  # noqa: SLF001
+                finish(backward)
+
+    @classmethod
+    def _count_if_failed(cls, running: int) -> None:
         """Count a backward whose callback autograd has dropped without calling it, which it does after an error."""
-        if self._reached.pop(backward, None) is not None:
-            self._group.count_failed_backward()
+        for each in cls._bare.pop(running, ()):
+            each._group.count_failed_backward()  # noqa: SLF001
 
 
 def hook_gradients(slots: Iterable[Slot], arrive: Callable[[int], None]) -> list[RemovableHandle]:

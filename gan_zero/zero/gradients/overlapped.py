@@ -8,6 +8,7 @@ A backward that repeats an earlier one makes that one's reductions instead, with
 has. The closing exchange then says which parameters any rank has reached, and which buckets are still to be reduced.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from gan_zero import torch_private
 from gan_zero.comm.group import Group
 from gan_zero.comm.repeated import RUNNING, Reductions
 from gan_zero.zero.gradients.all_reduce import Pieces
-from gan_zero.zero.gradients.bare_backward import hook_gradients
+from gan_zero.zero.gradients.bare_backward import Backward, hook_gradients
 from gan_zero.zero.gradients.reduce_scatter import ShardedGradients
 from gan_zero.zero.gradients.storage import Parts, is_consumed, pending_storage
 from gan_zero.zero.layout import Bucket, Slot, mask_of
@@ -45,7 +46,7 @@ class OverlappedGradients(ShardedGradients):
     ) -> None:
         super().__init__(slots, whole_buckets, group, device, buckets, settings)
         self._places = {slot.bit: (slot, index) for index, bucket in enumerate(buckets) for slot in bucket.slots}
-        self._scale: float | None = None  # None outside our backward.
+        self._backward: Backward | None = None  # The one that is being reduced.
         self._unreduced = 0  # The mask of the gradients that have arrived, and have not been sent.
         self._awaited: dict[int, int] = {}  # By a bucket's index: the mask of the gradients that it still lacks.
         self._sent: set[int] = set()  # The buckets that this backward has filled.
@@ -63,12 +64,6 @@ class OverlappedGradients(ShardedGradients):
         self._accumulators: dict[Slot, Any] = {}
         self._hooks = dict(zip(self._sharded, hook_gradients(self._sharded, self.arrive), strict=True))
 
-    def finish_bare(self, reached: int) -> None:
-        def arrive_at_once() -> None:
-            self._unreduced = reached & mask_of(slot for slot in self._sharded if self._local(slot) is not None)
-
-        self.backward(arrive_at_once)
-
     def unhook(self) -> None:
         super().unhook()
         for hook in self._hooks.values():
@@ -77,12 +72,14 @@ class OverlappedGradients(ShardedGradients):
     def drop_accumulators(self) -> None:
         self._accumulators.clear()
 
-    def _run(self, run: Callable[[], None], scale: float) -> None:
+    def _run(self, run: Callable[[], None], backward: Backward) -> None:
         self._keep_hooks_last()
-        self._scale, self._unreduced, self._awaited, self._sent = scale, 0, {}, set()
+        self._backward, self._unreduced, self._awaited, self._sent = backward, 0, {}, set()
+        if backward.is_bare:
+            self._unreduced = backward.reached & mask_of(s for s in self._sharded if self._local(s) is not None)
         self._contributed, self._was_mispredicted = 0, False
         try:
-            super()._run(run, scale)
+            super()._run(run, backward)
             if self._latest is not None:
                 self._last_buckets = self._last_buckets - self._sent | {self._latest}
                 self._latest = None
@@ -91,7 +88,7 @@ class OverlappedGradients(ShardedGradients):
                 left = (index for index, bucket in enumerate(self._buckets) if bucket.mask & self._unreduced)
                 running = self._negotiate(sum(1 << index for index in left), running=False)
         finally:
-            self._scale = None
+            self._backward = None
             self._provisional_sums.clear()
         self._finish(0)
 
@@ -102,14 +99,14 @@ class OverlappedGradients(ShardedGradients):
                 hook.remove()
                 [self._hooks[slot]] = hook_gradients([slot], self.arrive)
 
-    def _average_after_backward(self) -> None:
+    def _average_after_backward(self, backward: Backward) -> None:
         if self._whole_buckets:
-            super()._average_after_backward()
+            super()._average_after_backward(backward)
 
     def arrive(self, bit: int) -> None:
         """Note that autograd has filled a parameter's gradient, and reduce its bucket if that is now complete."""
         slot, index = self._places[bit]
-        if self._scale is None or is_consumed(slot.param.grad):
+        if self._backward is None or is_consumed(slot.param.grad):
             return
         self._unreduced |= bit
         self.stream.note_writer()
@@ -139,23 +136,27 @@ class OverlappedGradients(ShardedGradients):
 
     def _negotiate(self, buckets: int, *, running: bool) -> bool:
         """Reduce the buckets that any rank asks for. Returns whether any rank's backward may still be running."""
-        assert self._scale is not None
+        backward = self._backward
+        assert backward is not None
+        if backward.is_lone:
+            return False
         count, width = len(self._buckets), len(self._slots)
         # From the lowest bit: the flags, a bit for each bucket that this rank wants reduced, a bit for each gradient
         # that it has yet to send, and a bit for each that it has contributed to a traced reduction.
         message = (buckets | self._unreduced << count | self._contributed << (count + width)) << _FLAGS
         message |= running * RUNNING | self._was_mispredicted * _MISPREDICTED
-        with self._reductions.negotiating(_WHAT, message) as (union, is_agreed):
+        agree = functools.partial(self._agree, backward, _WHAT, message, in_pass=True)
+        with self._reductions.negotiating(_WHAT, message, agree) as (union, is_agreed):
             chosen, mask = self._read(union)
             if is_agreed:
                 self._accept_provisional_sums(union >> (_FLAGS + count + width))
             for bucket in chosen:
                 parts = self._parts_in(bucket, mask) if is_agreed else self._destinations_when_traced(bucket, mask)
-                self._reduce(bucket, parts, self._scale)
+                self._reduce(bucket, parts, backward.scale)
                 self._unreduced &= ~(bucket.mask & mask)
         if not is_agreed:
             self._was_mispredicted |= chosen != self._chosen(buckets) or any(b.mask & self._unreduced for b in chosen)
-        if not union & RUNNING:
+        if not union & RUNNING and not backward.is_lone:
             self._reductions.end_backward(was_mispredicted=bool(union & _MISPREDICTED))
         return bool(union & RUNNING)
 
@@ -188,14 +189,15 @@ class OverlappedGradients(ShardedGradients):
         for slot in accepted:
             parts, found = self._parts(slot), self._provisional_sums.pop(slot)
             parts.replicas_differ |= found.replicas_differ
+            self._share(parts)
             if found.reduced is not None:
                 parts.reduced = found.reduced if parts.reduced is None else parts.reduced.add_(found.reduced)
         self._contributed = 0
 
-    def _collect(self, slots: Sequence[Slot], what: str, options: Sequence[str]) -> Pieces:
-        if self._scale is not None:  # A hook reads gradients during backward.
+    def _collect(self, slots: Sequence[Slot], what: str, agree: Callable[[int], int | None]) -> Pieces | None:
+        if self._backward is not None:  # A hook reads gradients during backward.
             self._accept_provisional_sums(self.group.agree(what, self._contributed))
-        return super()._collect(slots, what, options)
+        return super()._collect(slots, what, agree)
 
     def _replay(self, union: int) -> None:
         """Send zeros to reductions that the other ranks have started."""

@@ -12,12 +12,14 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from gan_zero import torch_private
 from gan_zero.zero import operators
+from gan_zero.zero.gradients.norms import KnownByNorm, consumed_error, from_norms, norm_order
 from gan_zero.zero.layout import Slot, widened
 from gan_zero.zero.streams import BackwardStream, record_use
-from gan_zero.zero.tensor import ShardedStorage, ShardedTensor, storage_of
+from gan_zero.zero.tensor import ALIASES, ShardedStorage, ShardedTensor, storage_of
 
 aten = torch.ops.aten
 _SCALINGS = (aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar)
@@ -34,7 +36,9 @@ class GradientAccess(Protocol):
 
     def norm_of(self, slot: Slot, order: float) -> Tensor: ...
 
-    def forget_norms(self) -> None: ...
+    def is_unsynced(self, slot: Slot) -> bool: ...
+
+    def note_edit(self, slot: Slot) -> None: ...
 
     def wait_for_copies(self) -> None: ...
 
@@ -62,7 +66,7 @@ class GradientStorage(ShardedStorage):
         raise NotImplementedError
 
 
-class ConsumedGradient(GradientStorage):
+class ConsumedGradient(GradientStorage, KnownByNorm):
     """What a step leaves until `zero_grad`: only the norm. Gradients that arrive meanwhile are dropped."""
 
     norms: Tensor | None = None  # Of all the step's gradients, if they are known.
@@ -75,10 +79,10 @@ class ConsumedGradient(GradientStorage):
         return self.local()
 
     def local(self) -> Tensor:
-        raise RuntimeError(
-            f"The gradient of {self.name} was consumed by its optimizer's last step. Read or clip a player's gradients "
-            "between backward and step, or call `optimizer.zero_grad()` right after each step."
-        )
+        raise consumed_error(self.name)
+
+    def known_norm(self) -> Tensor | None:
+        return None if self.norms is None else self.norms[self.place]
 
     def set_data(self, tensor: ShardedTensor, value: Tensor) -> None:
         if (slot := self.slot()) is not None:  # `module.to` assigns what it has converted.
@@ -86,8 +90,6 @@ class ConsumedGradient(GradientStorage):
 
     def dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensor, owner, slot = args[0], self.owner(), self.slot()
-        if storage_of(tensor) is self and self.norms is not None and _norm_order(func, args, kwargs) == 2:
-            return self.norms[self.place].to(tensor.device, kwargs.get("dtype") or tensor.dtype.to_real(), copy=True)
         if storage_of(tensor) is self and owner is not None and slot is not None:
             if func in (aten.add_.Tensor, aten.add.Tensor) and torch_private.in_backward():
                 self.norms = None
@@ -97,6 +99,8 @@ class ConsumedGradient(GradientStorage):
             if func is aten.zero_.default:
                 owner.set_to_zero(slot)
                 return tensor
+        if func not in ALIASES and (result := from_norms(func, args, kwargs)) is not None:
+            return result
         return super().dispatch(func, args, kwargs)
 
 
@@ -110,6 +114,8 @@ class Parts:
     local: Tensor | None = None
     reduced: Tensor | None = None
     replicas_differ: bool = False
+    # The number of the backward that first made it a mean over the ranks. Until then it is this rank's own.
+    shared_since: int | None = None
 
 
 class PendingGradient(GradientStorage):
@@ -129,7 +135,7 @@ class PendingGradient(GradientStorage):
     def _whole_values(self) -> Tensor:
         if self.whole is None:
             owner, slot = self._current()
-            self.whole = owner.make_whole(slot)
+            return owner.make_whole(slot)
         return self.whole
 
     def local(self) -> Tensor:
@@ -151,16 +157,22 @@ class PendingGradient(GradientStorage):
             self.parts = Parts()  # A backward that raised may have left reductions on their way to the old ones.
         elif func in _SCALINGS and not getattr(args[1], "ndim", 0) and not isinstance(args[1], ShardedTensor):
             self._scale(func, args[1], owner, tensor.device)
+        elif owner.is_unsynced(slot):
+            return super().dispatch(func, args, kwargs)
         elif _is_edit_by_numbers(func, args, kwargs):
             # The numbers are part of the agreement, which so refuses ranks that use different ones.
             call = f"{func.overloadpacket.__name__}{(*args[1:], *kwargs.values())}"
             func(owner.reduce(slot, f"calling `{call}` on the gradient of {self.name}"), *args[1:], **kwargs)
-        elif (order := _norm_order(func, args, kwargs)) is not None:
+        elif (order := norm_order(func, args, kwargs)) is not None:
             return owner.norm_of(slot, order).to(tensor.device, kwargs.get("dtype") or tensor.dtype, copy=True)
         else:
             return super().dispatch(func, args, kwargs)
-        owner.forget_norms()
+        owner.note_edit(slot)
         return tensor
+
+    def after_write(self, *, was_whole: bool) -> None:
+        assert self.whole is not None
+        increment_version(self.whole)  # Operators don't, inside `__torch_dispatch__`.
 
     def _scale(self, func: Any, factor: Any, owner: GradientAccess, device: torch.device) -> None:
         """Multiply or divide both parts, which needs no reduction."""
@@ -189,13 +201,6 @@ def pending_storage(slot: Slot) -> PendingGradient | None:
     """Return the storage of this parameter's `p.grad`, if that is its own gradient and is still sharded."""
     storage = storage_of(slot.param.grad)
     return storage if type(storage) is PendingGradient and storage.slot() is slot and storage.whole is None else None
-
-
-def _norm_order(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float | None:
-    """Return the order of the norm, if the operator takes one over all elements."""
-    if func is not aten.linalg_vector_norm.default or len(args) > 2 or kwargs.keys() - {"dtype"}:
-        return None
-    return order if (order := float((*args, 2)[1])) > 0 else None
 
 
 def _is_edit_by_numbers(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

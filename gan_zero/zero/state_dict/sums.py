@@ -136,7 +136,7 @@ def gradient_of(owner: Gradients, slot: Slot, parts: Parts | None) -> Tensor:
     if isinstance(owner, ShardedGradients) and slot.sliced:
         storage = PendingGradient(slot, owner, local)
         storage.parts.reduced = None if slot.master is None else parts.reduced.to(slot.master)
-        storage.parts.replicas_differ = parts.replicas_differ
+        storage.parts.replicas_differ, storage.parts.shared_since = parts.replicas_differ, 0
         return storage.tensor(slot)
     whole = collectives.gather_uneven(owner.group.shards, parts.reduced, slot.start, slot.shape, owner.device)
     return as_gradient(slot.param, whole if local is None else whole + local)

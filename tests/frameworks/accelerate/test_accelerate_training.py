@@ -104,7 +104,7 @@ def test_schedulers_loaders_and_mixed_precision_mean_what_they_do_in_accelerate(
     ranks(2).run(compare)
 
 
-def test_no_sync_sends_nothing_and_clipping_sees_the_mean(ranks):
+def test_no_sync_sends_nothing_below_stage_2(ranks):
     def script(stage):
         gan = prepared(accelerator := make(stage), gan=GAN(seed=0))
         (_, z), (_, other) = windows()[0]
@@ -112,12 +112,9 @@ def test_no_sync_sends_nothing_and_clipping_sees_the_mean(ranks):
             count = 1 if stage in (2, 3) else 1 + dist.get_rank()  # A collective would not match.
             for _ in range(count):
                 accelerator.backward(gan.g_loss(z) / count)
-            if stage != "stock":
-                both = [*gan.g.parameters(), *gan.d.parameters(), *gan.teacher.parameters()]
-                return accelerator.clip_grad_norm_(both, 0.01), [p.grad.clone() for p in gan.d.parameters()]
-        accelerator.backward(gan.g_loss(other) * 0)
+        accelerator.backward(gan.g_loss(other))
         norm = accelerator.clip_grad_norm_([*gan.g.parameters(), *gan.d.parameters()], 0.01)
-        return norm, [p.grad for p in gan.d.parameters()]
+        return norm, [p.grad.clone() for p in gan.d.parameters()]
 
     def compare():
         expected = script("stock")

@@ -172,6 +172,12 @@ class Strategy(Reporting, Checkpointing):
         )
         return plugin.post_backward(loss, module)
 
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        """A context that means what DDP's `no_sync` does. Lightning enters it while gradients accumulate."""
+        with self.sharded.no_sync(self._module, needs_forward=False):
+            yield
+
     @uncompiled
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
         self.shard_changes()
