@@ -236,13 +236,3 @@ def test_buffers_are_not_broadcast_while_gradients_accumulate(ranks):
             return super().training_step((batch[0] - self.centre.lerp_(batch[0].mean(0), 0.5), batch[1]))
 
     ranks(2).run(against_ddp, 1, Centred, options=lambda: {"accumulate_grad_batches": 2})
-
-
-def test_uneven_validation_is_refused_at_stage_3_only(ranks):
-    def job():
-        data = loader(batches(2 + dist.get_rank()))
-        assert trainer(2).validate(Manual(), data, verbose=False)
-        with pytest.raises(gan_zero.CollectiveError, match=r"\[\[2\], \[3\]\] batches to evaluate"):
-            trainer(3).validate(Manual(), data)
-
-    ranks(2).run(job)

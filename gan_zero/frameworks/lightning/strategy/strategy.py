@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gan_zero.comm import collectives, hybrid
-from gan_zero.comm.errors import CollectiveError, first_differing
 from gan_zero.core import GANZero
 from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.namespace import lightning, mixed_namespaces, package_of, usage_note
@@ -183,16 +182,6 @@ class Strategy(Reporting, Checkpointing):
         self.shard_changes()
         return super().optimizer_step(*args, **kwargs)
 
-    def on_validation_start(self) -> None:
-        trainer = self._module.trainer
-        self._require_even(trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches)
-
-    def on_test_start(self) -> None:
-        self._require_even(self._module.trainer.num_test_batches)
-
-    def on_predict_start(self) -> None:
-        self._require_even(self._module.trainer.num_predict_batches)
-
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         with self.sharded.buffers.model_forward(syncs=False, on_all_ranks=False):
             return self._ending_pass(super().validation_step(*args, **kwargs))
@@ -218,18 +207,10 @@ class Strategy(Reporting, Checkpointing):
                 super().connect(module)
 
     def _ending_pass(self, result: Any) -> Any:
-        self.sharded.weights.end_pass()
+        """Release stage 3's weights after a batch of evaluation, unless this rank has more batches than others."""
+        if self.settings.stage == 3 and self.group.try_agree("ending a batch of evaluation") is not None:
+            self.sharded.weights.end_pass()
         return result
-
-    def _require_even(self, batches: list[float]) -> None:
-        """At stage 3, raise unless all ranks have equally many batches to evaluate. Collective."""
-        if self.settings.stage == 3:
-            counts = self.group.collect("starting to evaluate", batches)
-            if first_differing(counts) is not None:
-                raise CollectiveError(
-                    f"At stage 3 every forward is collective, but the ranks have {counts} batches to evaluate. Give "
-                    "them equally many, as `DistributedSampler` does, or use stage 2."
-                )
 
     def _refuse_incompatible(self, trainer: Any) -> None:
         callbacks = lightning(self, "callbacks")
