@@ -183,7 +183,9 @@ class GANZeroBuilder:
 
     @contextlib.contextmanager
     def no_sync(self, network: nn.Module) -> Iterator[None]:
-        """A context that means what DDP's `no_sync` does for this network."""
+        """A context that means what DDP's `no_sync` does for this network. Collective after a cast."""
+        if not self._is_training and (earlier := self.state) is not None:
+            self._follow_casts(earlier)  # Now, because a new layout in the first backward would not know of the block.
         if (state := self.state) is None:
             yield
             return

@@ -115,6 +115,21 @@ def test_a_cast_to_bf16_trains_as_one_before_prepare_does(ranks):
     ranks(2).run(compare)
 
 
+def test_a_cast_may_be_followed_by_a_first_backward_under_no_sync(ranks):
+    def script(stage):
+        run, network = WithAccelerate(stage), network_of()
+        network = run.network(network.double() if stage == "stock" else network)
+        optimizer, data = run.optimizer(sgd(network.parameters())), [z.double() for _, z in batches(2)]
+        with network.double().no_sync():
+            run.backward(network(data[0]).square().mean())
+            run.accelerator.clip_grad_norm_(network.parameters(), 0.01)
+        run.backward(network(data[1]).square().mean())
+        optimizer.step()
+        return weights_of(network)
+
+    ranks(2).run(lambda: assert_same(script(1), script("stock")))
+
+
 def test_a_cast_that_cannot_be_followed_is_refused(ranks):
     def script():
         z = batches(1)[0][1]
