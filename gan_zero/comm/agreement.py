@@ -85,6 +85,8 @@ class Agreement:
             self._alone_at = None
         while callable(result := self._wait_for_all(call, payload)):
             result()
+            if call.collectives is not None:  # Serving has queued some.
+                call = dataclasses.replace(call, collectives=self.trace.count_others())
         if result is None:
             return None
         self.trace.confirm(ends_pass=not in_pass)

@@ -88,7 +88,9 @@ def giving_way(calls: list[Call]) -> int | None:
     A read ranks below priority 0, so a rank that reads alone is served before it is given up on.
     """
     priorities = [call.priority for call in calls if call.priority is not None]
-    if not priorities or len({(call.what, call.key) for call in calls}) == 1 or any(call.failure for call in calls):
+    # Under NCCL, the others may have queued a collective of their own, and gone on to a call like this one.
+    is_one_call = len({(call.what, call.key, call.collectives or 0) for call in calls}) == 1
+    if not priorities or is_one_call or any(call.failure for call in calls):
         return None
     if len({len(call.failed_backwards) for call in calls}) > 1 and not any(call.is_last for call in calls):
         return None  # That is why the ranks differ, and they must be told.

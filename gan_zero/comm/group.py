@@ -270,10 +270,7 @@ class Group:
         if self.size == 1:
             return mask
         agreement = self.connect().main
-        queued = agreement.trace.count_others()
-        if priority is not None:  # Under NCCL, the others may have queued a collective and gone on to a call like this.
-            key = hash((key, queued or 0))
-        call = Call(what, 2 * agreement.open_blocks, key, queued, priority=priority)
+        call = Call(what, 2 * agreement.open_blocks, key, agreement.trace.count_others(), priority=priority)
         return agreement.reach(call, int(mask), in_pass=in_pass)
 
     def _gather(self, what: str, value: Any, timeout: float | None) -> list[Any]:
