@@ -209,14 +209,7 @@ def test_ranks_reach_different_parameters(ranks, size, stage):
         model.generator.chosen = [[0], [1, 0], [], [2, 1], [1]][(index + dist.get_rank()) % 5]
         alternate(run, model, index, real, z)
 
-    def job():
-        if stage < 3:
-            return check(stage, loop, lambda: Pair(Branches()))
-        with pytest.raises(RuntimeError, match=r"out of step .*gathering generator\.branches.*same modules"):
-            check(stage, loop, lambda: Pair(Branches()))
-        return None
-
-    ranks(size).run(job)
+    ranks(size).run(check, stage, loop, lambda: Pair(Branches()))
 
 
 @every_stage
