@@ -43,6 +43,9 @@ class Loop:
     def step(self, optimizer: Optimizer) -> None:
         optimizer.step()
 
+    def before_zero_grad(self, optimizer: Optimizer) -> None:
+        """Run the framework's hooks between a step and the clearing of its gradients."""
+
     def scheduler_steps(self, optimizer: Optimizer) -> list[Callable[[], None]]:
         """Return the step of each scheduler that follows this optimizer's updates."""
         return []

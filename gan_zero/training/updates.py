@@ -143,6 +143,7 @@ class Updates:
         optimizer = self.optimizers[player]
         with _corrected(optimizer, self._corrections[player]):
             self._loop.step(optimizer)
+        self._loop.before_zero_grad(optimizer)
         optimizer.zero_grad()
         had_gradients = self._had_gradients(player)
         if (phase.name, player) not in self._stepped and not had_gradients:

@@ -83,8 +83,12 @@ NAMES: dict[str, dict[str, str | None]] = {
     },
     "{package}.loops.fetchers:_DataFetcher": dict.fromkeys(("_start_profiler", "length"), _ATTRIBUTE),
     "{package}.loops.fetchers:_PrefetchDataFetcher": {"prefetch_batches": _ATTRIBUTE},
+    "{package}.plugins:Precision": {"_clip_gradients": "model, optimizer, clip_val, gradient_clip_algorithm"},
     "{package}.strategies:DDPStrategy": {"_layer_sync": _ATTRIBUTE},
-    "{package}.trainer.call": {"_interrupt": "trainer, exception, ..."},
+    "{package}.trainer.call": {
+        **dict.fromkeys(("_call_callback_hooks", "_call_lightning_module_hook"), "trainer, hook_name, ..."),
+        "_interrupt": "trainer, exception, ...",
+    },
     "{package}.trainer.connectors.checkpoint_connector:_CheckpointConnector": {
         "_hpc_resume_path": _ATTRIBUTE,
         "_loaded_checkpoint": _ATTRIBUTE,
@@ -161,6 +165,22 @@ def trainer_of(module: Any) -> Any:
 def inside_hook(module: Any, name: str) -> AbstractContextManager[None]:
     """Make `self.log` use the defaults of this hook, within this context."""
     return patched(module, _current_fx_name=name)
+
+
+def call_hook(trainer: Any, name: str, *args: Any, **kwargs: Any) -> None:
+    """Call a hook of the callbacks, if they have it, and then of the module, as Lightning's loops do."""
+    call = lightning(trainer, "trainer.call")
+    if hasattr(lightning(trainer).Callback, name):
+        call._call_callback_hooks(trainer, name, *args, **kwargs)
+    call._call_lightning_module_hook(trainer, name, *args, **kwargs)
+
+
+def clipping_by(trainer: Any, clip: Callable[[Any], None]) -> AbstractContextManager[None]:
+    """Have each step call `clip(optimizer)` where automatic optimization clips, within this context.
+
+    That is after the module's `on_before_optimizer_step`, where Lightning has no hook for manual optimization.
+    """
+    return patched(trainer.precision_plugin, _clip_gradients=lambda model, optimizer, *_, **__: clip(optimizer))
 
 
 def parse_optimizers(module: Any, configured: Any) -> tuple[list[Any], list[Any]]:

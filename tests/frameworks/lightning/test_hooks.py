@@ -60,6 +60,8 @@ def test_every_hook_is_called_as_under_ddp(ranks, tmp_path, stage, cls):
         calls = []
         names = public_methods(hooks.ModelHooks, hooks.DataHooks, hooks.CheckpointHooks) + OVERRIDABLE
         names = [name for name in names if not name.endswith("_dataloader") and name != "configure_sharded_model"]
+        if cls is Scheduled:  # It refuses these.
+            names = [name for name in names if name not in ("optimizer_step", "optimizer_zero_grad")]
         data, path = loader(batches(2)), tmp_path / f"{strategy}.ckpt"
         for epochs in (1, 2):
             module, watcher = (

@@ -24,7 +24,7 @@ def plain_weights():
 
 @pytest.mark.parametrize("launcher", ["subprocess", "spawn", "torchrun"])
 def test_one_yaml_file_under_each_launcher(ranks, launcher, tmp_path):
-    (config,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.DOTALL)
+    (config,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/module.md").read_text(), re.DOTALL)
     (tmp_path / "config.yaml").write_text(config)
     arguments = ["fit", "--config=config.yaml", "--trainer.max_epochs=1", "--trainer.use_distributed_sampler=false"]
     if launcher == "spawn":

@@ -24,6 +24,13 @@ if TYPE_CHECKING:
 else:
     Base = object
 
+# Hooks of automatic optimization whose job the schedule does, and what to use in their place.
+_REPLACED_HOOKS = {
+    "optimizer_step": 'For a warm-up, use a scheduler with `interval: "update"`. To skip an update, return `None` from '
+    "the loss. Put other code in `on_before_optimizer_step`, or for after the step in `on_before_zero_grad`.",
+    "optimizer_zero_grad": "Gradients are set to `None` after each update. Put other code in `on_before_zero_grad`.",
+}
+
 
 class Driver(Base):
     """Checks a `GANZeroModule`'s schedule, builds its runner, and steps its schedulers."""
@@ -45,6 +52,8 @@ class Driver(Base):
             self._whole_sums = None
         if stage == "fit" and hasattr(pl_module, "_driver_class"):
             self._module = pl_module
+            _check_hooks(pl_module)
+            self._module_clips = _overrides(pl_module, "configure_gradient_clipping")
             self._checked_schedule()  # So that a faulty one is refused before anything is built.
             self._schedulers = Schedulers(pl_module)
 
@@ -69,18 +78,15 @@ class Driver(Base):
         updates, optimizers = self._updates, self._module.trainer.optimizers
         if isinstance(updates, PlainUpdates) and list(updates.optimizers.values()) != optimizers:
             updates.optimizers = name_optimizers(self._module, optimizers)  # Our strategy follows them by itself.
-        if isinstance(updates, PlainUpdates):  # Our strategy tells the profiler and the loggers by itself.
-            with activity.also_shown_by(ranges_of(self._module.trainer)):
+        with private.clipping_by(self._module.trainer, self._clip):
+            if isinstance(updates, PlainUpdates):  # Our strategy tells the profiler and the loggers by itself.
+                with activity.also_shown_by(ranges_of(self._module.trainer)):
+                    self._runner.run_iteration(batch, self._shared_forward)
+                log_metrics(self._module.trainer, updates.new_metrics())
+            else:
                 self._runner.run_iteration(batch, self._shared_forward)
-            log_metrics(self._module.trainer, updates.new_metrics())
-        else:
-            self._runner.run_iteration(batch, self._shared_forward)
         progress.increment_completed()
         self._schedulers.after_iteration()
-
-    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        if isinstance(self._updates, PlainUpdates):
-            self._updates.before_step(optimizer)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         """Add the partial sums under Lightning's own strategies. Ours saves them in shards."""
@@ -118,6 +124,14 @@ class Driver(Base):
         else:  # In a new list, as Lightning is going through this one.
             trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
 
+    def _clip(self, optimizer: Any) -> None:
+        """Run the module's clipping, and then the schedule's, which a sharded optimizer does by itself."""
+        if self._module_clips and (options := self._options):
+            values = {"gradient_clip_val": options.clip, "gradient_clip_algorithm": options.clip_algorithm}
+            private.call_hook(self._module.trainer, "configure_gradient_clipping", optimizer, **values)
+        if isinstance(self._updates, PlainUpdates):
+            self._updates.before_step(optimizer)
+
     def _plain_sums(self) -> dict[str, Any] | None:
         if isinstance(self._updates, PlainUpdates):
             return save_whole_sums(self._updates.sums, self._module)
@@ -135,7 +149,19 @@ class Driver(Base):
         (schedule := module.schedule).check(module.players, [name.removesuffix("_loss") for name in methods])
         _check_strategy(module, schedule)
         self._assigned = schedule
-        return self._options.added_to(schedule, module.players) if self._options else schedule
+        clipped = () if self._module_clips else module.players  # The module's hook gets the trainer's value instead.
+        return self._options.added_to(schedule, clipped) if self._options else schedule
+
+
+def _overrides(module: Any, hook: str) -> bool:
+    return lightning(module, "utilities.model_helpers").is_overridden(hook, module)
+
+
+def _check_hooks(module: Any) -> None:
+    """Raise if the module overrides a hook that would never be called."""
+    for hook, fix in _REPLACED_HOOKS.items():
+        if _overrides(module, hook):
+            raise TypeError(f"A `GANZeroModule` never calls `{hook}`, so remove it from {type(module).__name__}. {fix}")
 
 
 def _check_strategy(module: Any, schedule: Schedule) -> None:

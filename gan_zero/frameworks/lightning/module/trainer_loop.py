@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gan_zero.frameworks.lightning import private
 from gan_zero.frameworks.lightning.module import deferring
 from gan_zero.frameworks.lightning.module.schedulers import Schedulers
 from gan_zero.frameworks.lightning.namespace import lightning
@@ -14,7 +15,7 @@ from gan_zero.frameworks.lightning.strategy.base import StrategyBase
 from gan_zero.schedule import Phase
 from gan_zero.training.loop import LogEntry, Loop, Results
 
-_HOOKS_ON_GRADIENTS = ("on_after_backward", "on_before_optimizer_step", "backward")
+_HOOKS_ON_GRADIENTS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping", "backward")
 
 
 class TrainerLoop(Loop):
@@ -43,6 +44,9 @@ class TrainerLoop(Loop):
 
     def step(self, optimizer: Optimizer) -> None:
         self._strategy.optimizer_step(optimizer, lambda: None)
+
+    def before_zero_grad(self, optimizer: Optimizer) -> None:
+        private.call_hook(self._module.trainer, "on_before_zero_grad", optimizer)
 
     def scheduler_steps(self, optimizer: Optimizer) -> list[Callable[[], None]]:
         return self._schedulers.after_updates_of(optimizer)

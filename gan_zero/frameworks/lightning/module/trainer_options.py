@@ -14,22 +14,25 @@ class TrainerOptions:
 
     accumulate: int
     clip: float | None
-    clip_key: str
+    clip_algorithm: Any
 
     @classmethod
     def take_from(cls, trainer: Any) -> "TrainerOptions":
         """Move the options out of the trainer."""
-        key = "clip_value" if trainer.gradient_clip_algorithm == "value" else "clip_norm"
-        options = cls(trainer.accumulate_grad_batches, trainer.gradient_clip_val, key)
+        options = cls(trainer.accumulate_grad_batches, trainer.gradient_clip_val, trainer.gradient_clip_algorithm)
         trainer.accumulate_grad_batches, trainer.gradient_clip_val = 1, None
         return options
+
+    @property
+    def clip_key(self) -> str:
+        return "clip_value" if self.clip_algorithm == "value" else "clip_norm"
 
     def give_back(self, trainer: Any) -> None:
         """Undo `take_from`."""
         trainer.accumulate_grad_batches, trainer.gradient_clip_val = self.accumulate, self.clip
 
     def added_to(self, schedule: Schedule, players: Sequence[str]) -> Schedule:
-        """Return the schedule with these options on every phase and player. Raises if it has other values for them."""
+        """Return the schedule with these options on every phase and these players. Raises if it has other values."""
         phases, rules = list(schedule.phases), dict(schedule.players)
         for index, phase in enumerate(phases if self.accumulate != 1 else ()):
             if phase.accumulate not in (1, self.accumulate):
