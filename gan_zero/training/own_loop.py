@@ -18,7 +18,7 @@ from gan_zero.training.ema import MovingAverage
 from gan_zero.training.graphs.conditions import check_cuda_graph
 from gan_zero.training.loop import Loop, Results
 from gan_zero.training.runner import Runner
-from gan_zero.training.updates import ShardedUpdates
+from gan_zero.training.sharded_updates import ShardedUpdates
 from gan_zero.zero.state import ShardedState
 from gan_zero.zero.state_dict.load import OpenCheckpoint
 from gan_zero.zero.state_dict.sums import load_sums

@@ -14,9 +14,11 @@ from gan_zero.frameworks.lightning.namespace import lightning
 from gan_zero.frameworks.lightning.strategy.base import StrategyBase, sharded_state
 from gan_zero.schedule import Schedule
 from gan_zero.training.graphs.conditions import SYNCHRONISED, Obstacle, check_cuda_graph
+from gan_zero.training.plain_updates import PlainUpdates
 from gan_zero.training.players import name_optimizers
 from gan_zero.training.runner import Runner
-from gan_zero.training.updates import PlainUpdates, ShardedUpdates, Updates
+from gan_zero.training.sharded_updates import ShardedUpdates
+from gan_zero.training.updates import Updates
 from gan_zero.zero.state_dict.sums import load_whole_sums, save_whole_sums
 
 if TYPE_CHECKING:
