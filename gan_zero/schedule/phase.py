@@ -164,6 +164,10 @@ def _player(value: object) -> str | tuple[str, ...]:
     names = [values.text("player", item) for item in (value if isinstance(value, list | tuple) else [value])]
     if not names:
         raise BadValue("`player` is an empty list.\nName the player to update, or remove the key.", "player")
+    if any("," in name for name in names):
+        raise BadValue(
+            "`player` has a comma.\nPut several players in brackets: `player: [encoder, decoder]`.", "player"
+        )
     [(name, count)] = Counter(names).most_common(1)
     if count > 1:
         raise BadValue(f"`player` lists {show(name)} more than once.\nList it once.", "player")

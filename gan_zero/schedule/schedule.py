@@ -134,8 +134,6 @@ def _no_player(phase: Phase, player: str, players: Sequence[str]) -> tuple[str, 
     suggestion = did_you_mean(player, players)
     if phase.player != phase.name:
         problem = f'phase "{phase.name}" has the player {show(player)}, which is not one ({listed}).'
-        if "," in player:
-            return problem, "Put several players in brackets: `player: [encoder, decoder]`."
         return problem, f"{suggestion}Set `player` to one of them."
     # An extra phase is most often a penalty on the discriminator, which comes last.
     example = closest(phase.name, players) or (players[-1] if players else "NAME")

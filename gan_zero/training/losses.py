@@ -13,7 +13,7 @@ from gan_zero.schedule import Phase
 from gan_zero.schedule.errors import closest, fault
 from gan_zero.training.compiling import CompiledLoss
 from gan_zero.training.loop import Loop, Results
-from gan_zero.training.micro_batches import micro_batches
+from gan_zero.training.micro_batches import Splitter
 from gan_zero.training.shared_forward import Graph
 
 
@@ -22,6 +22,7 @@ class Losses:
 
     def __init__(self, loop: Loop, phase: Phase, compiled: CompiledLoss | None) -> None:
         self._loop, self._phase, self._compiled = loop, phase, compiled
+        self._splitter = Splitter(phase)
         self._weights: dict[str, float] = {}
         # A CUDA graph would keep a number for good, so it reads each ramp's weight from the device.
         self._ramps = {
@@ -41,7 +42,7 @@ class Losses:
         phase, names = self._phase, set[str]()
         results: Results = {}
         with self._compiled.running() if self._compiled else contextlib.nullcontext():
-            for part, share in micro_batches(phase, batch):
+            for part, share in self._splitter.split(batch):
                 given = (self._compiled or self._loop.loss_function(phase))(part)
                 several = inspect.isgenerator(given)
                 at_once = self._compiled is not None and self._compiled.yields
@@ -64,6 +65,7 @@ class Losses:
         for loss in given:
             terms: dict[str, Tensor] = {}
             if isinstance(loss, Mapping):
+                self._require_no_total(loss)
                 names.update(map(str, loss))
                 terms = {str(name): self._term(name, term) for name, term in loss.items() if term is not None}
                 weighted = [self._weighted(name, term) for name, term in terms.items()]
@@ -89,6 +91,15 @@ class Losses:
                 "tensor, such as `term.mean()`, or `None` to leave the term out."
             )
         return term.reshape(())
+
+    def _require_no_total(self, terms: Mapping[Any, Any]) -> None:
+        """Raise for the dict that a `training_step` returns, whose other entries are only for the logs."""
+        if "loss" in terms and len(terms) > 1 and "loss" not in self._weights:
+            raise ValueError(
+                f'{self._loop.name_loss(self._phase)} gave "loss" beside other terms, and all of them would be added '
+                "up. Return either the total or its terms, and log anything else yourself. "
+                'If "loss" is one of the terms, list it in the phase\'s `terms`.'
+            )
 
     def _require_trainable_scalar(self, loss: Any) -> None:
         name = self._loop.name_loss(self._phase)

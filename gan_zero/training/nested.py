@@ -75,7 +75,10 @@ def _copy_with(value: Any, items: Mapping[Any, Any], attributes: Mapping[str, An
     if isinstance(value, tuple):
         make = getattr(type(value), "_make", type(value))
         return make([items.get(index, item) for index, item in enumerate(value)]) if items else value
-    twin = copy.copy(value)
+    if type(value).__new__ is object.__new__:  # `copy` would go through its own `__getstate__` and `__getattr__`.
+        twin, attributes = object.__new__(type(value)), _attributes(value) | dict(attributes)
+    else:
+        twin = copy.copy(value)
     for key, item in items.items():
         twin[key] = item
     for name, attribute in attributes.items():

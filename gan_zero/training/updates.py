@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 
 from gan_zero import activity
@@ -16,6 +17,7 @@ from gan_zero.zero.freezing import frozen
 from gan_zero.zero.gradients.partial_sums import PartialSum, take_gradients
 from gan_zero.zero.layout import parameters_of
 from gan_zero.zero.skips import Skips
+from gan_zero.zero.stage3.parameter import shard_of
 
 
 @dataclasses.dataclass
@@ -136,6 +138,9 @@ class Updates:
         optimizer = self.optimizers[player]
         with _corrected(optimizer, self._corrections[player]):
             self._loop.step(optimizer)
+        # Fused optimizers, and those that write to `p.data`, don't tell autograd that they have changed a weight. A
+        # graph from `shared_forward` would then pair old activations with new weights. Stage 3 tells it by itself.
+        increment_version([p for p in parameters_of(optimizer) if p.grad is not None and shard_of(p) is None])
         self._loop.before_zero_grad(optimizer)
         optimizer.zero_grad()
         had_gradients = self._had_gradients(player)

@@ -127,6 +127,7 @@ def test_anchors_and_merges_are_written_out(write_schedule):
         ("Every: 2", 'unknown key "Every"', 'Did you mean "every"?'),
         ("micro-batches: 2", "unknown key", 'Did you mean "micro_batches"?'),
         ("interval: 2", "unknown key", 'Did you mean "every"?'),
+        ("player: encoder, decoder", "has a comma", "`player: [encoder, decoder]`"),
         ("where: here", 'unknown key "where"', "The keys are name, player, every,"),
         ("clip_norm: 1", "unknown key", "under `players`"),
         ("players: {}", "unknown key", "top level"),

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import functools
 import math
 import random
 import types
@@ -88,7 +89,52 @@ def test_micro_batches_split_whatever_has_an_item_for_each_sample(ranks):
     ranks(1).run(job)
 
 
+def test_a_pair_of_numbers_in_a_batch_of_two_is_read_as_in_earlier_batches_or_refused(ranks):
+    def last_parts(*batches):
+        (zero, model), parts = shard(0), []
+
+        def loss(part):
+            parts.append(part[1:])
+            return model.generator[0].weight.sum()
+
+        for size, *others in batches:
+            zero.run({"phases": [G | {"micro_batches": 2}]}, {"generator": loss}, [torch.zeros(size), *others])
+        return parts[-2:]
+
+    def job():
+        assert last_parts([4, (8, 9)], [2, (8, 9)]) == [[(8, 9)], [(8, 9)]]
+        assert last_parts([4, [0.1, 0.2, 0.3]], [3, [0.1, 0.2, 0.3]]) == [[[0.1, 0.2, 0.3]]] * 2
+        assert last_parts([4, [0, 1, 2, 3]], [2, [8, 9]]) == [[[8]], [[9]]]
+        for unclear in ([[2, (8, 9)]], [[2, [8, 9]]], [[4, (8, 9), [0, 1, 2, 3]], [2, (8, 9), [0, 1]]]):
+            with pytest.raises(ScheduleError, match=r"8, 9. may have a number for each of the 2 samples"):
+                last_parts(*unclear)
+
+    ranks(1).run(job)
+
+
+class Forwarding:
+    """It can't be copied or pickled in the ordinary way."""
+
+    def __init__(self, **entries):
+        self.entries = entries
+
+    def __getattr__(self, name):
+        return self.entries[name]
+
+
+class Cached:
+    """It leaves an attribute out of its pickles."""
+
+    def __init__(self, fake):
+        self.fake, self.factor = fake, 1
+
+    def __getstate__(self):
+        return {"fake": self.fake}
+
+
 WRAPPERS = {
+    "forwarding": (lambda fake, model: Forwarding(fake=fake), lambda held: held.fake),
+    "cached": (lambda fake, model: Cached(fake), lambda held: held.fake * held.factor),
     "slots": (lambda fake, model: Frozen([fake]), lambda held: held.value[0]),
     "namespace": (lambda fake, model: types.SimpleNamespace(pair=Pair(None, fake)), lambda held: held.pair.fake),
     "mapping": (lambda fake, model: collections.UserDict(fake=fake), lambda held: held.pop("fake")),
@@ -163,6 +209,48 @@ def test_a_shared_graph_that_cant_be_used_names_the_fix(ranks):
     ranks(1).run(job)
 
 
+class ThroughData(torch.optim.Optimizer):
+    """It writes to `p.data`, which autograd doesn't notice."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.1})
+
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for param in group["params"]:
+                param.data.add_(param.grad, alpha=-group["lr"])
+
+
+class Outdating(Scheduled):
+    """Its generator's loss leads through the weights that the discriminator's update has just changed."""
+
+    def __init__(self, optimizer):
+        super().__init__()
+        self.make_optimizer = optimizer
+
+    def configure_optimizers(self):
+        return [self.make_optimizer(network.parameters()) for network in (self.generator, self.discriminator)]
+
+    def shared_forward(self, batch):
+        return self.discriminator(self.generator(batch[1])).mean()
+
+    def discriminator_loss(self, score):
+        return score
+
+    def generator_loss(self, score):
+        return -score
+
+
+@pytest.mark.parametrize("stage", [0, 3, PLAIN])
+def test_no_optimizer_outdates_a_shared_graph_unnoticed(ranks, stage):
+    def job():
+        for optimizer in (functools.partial(torch.optim.Adam, fused=True), ThroughData):
+            with pytest.raises(RuntimeError, match="set `simultaneous: true`"):
+                trainer(stage).fit(Outdating(optimizer), loader(batches(1)))
+
+    ranks(1).run(job)
+
+
 def test_terms_that_the_schedule_and_the_loss_disagree_on_are_refused_before_any_update(ranks):
     def job():
         (zero, model), ((_, z),) = shard(2), batches(1)
@@ -181,7 +269,10 @@ def test_terms_that_the_schedule_and_the_loss_disagree_on_are_refused_before_any
         ]:
             with pytest.raises((ScheduleError, TypeError), match=message):
                 run(terms, result)
+        with pytest.raises(ValueError, match="either the total or its terms"):
+            run(None, lambda loss: {"loss": 2 * loss, "content": loss})
         assert_same_weights(model, build()[0])
+        assert "generator/loss" in run({"loss": 1}, lambda loss: {"loss": loss, "content": loss})
         expected = ["generator", "generator/content"]
         assert list(run({"content": 1, "kl": {9: 0, 99: 1}}, lambda loss: {"content": loss})) == expected
         assert list(run({"kl": 1}, lambda loss: {"content": loss, "kl": None})) == expected
