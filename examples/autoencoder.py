@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytorch_lightning as pl
 from PIL import Image
-from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.callbacks import ModelCheckpoint, TQDMProgressBar
 from pytorch_lightning.loggers import TensorBoardLogger
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -61,7 +61,11 @@ def make_trainer(args: argparse.Namespace, config: Config, held_out: Tensor) -> 
         logger = TensorBoardLogger(args.out.parent, name="autoencoder", default_hp_metric=False)
     ema = EMA("tokenizer", half_life=config.ema_half_life, ramp_up=0.05)
     saver = ModelCheckpoint(
-        args.outdir, every_n_train_steps=config.save_every, save_top_k=0, save_last=True, enable_version_counter=False
+        logger.log_dir,
+        every_n_train_steps=config.save_every,
+        save_top_k=0,
+        save_last=True,
+        enable_version_counter=False,
     )
     return pl.Trainer(
         devices=args.devices,
@@ -69,7 +73,7 @@ def make_trainer(args: argparse.Namespace, config: Config, held_out: Tensor) -> 
         precision=args.precision,
         strategy=GANZeroStrategy(stage=args.stage, exclude_frozen_parameters=True),
         max_steps=config.steps if args.steps is None else args.steps,
-        callbacks=[ema, Evaluation(ema, held_out), saver],
+        callbacks=[ema, Evaluation(ema, held_out), saver, TQDMProgressBar()],
         logger=logger,
     )
 
@@ -117,10 +121,10 @@ def train(args: argparse.Namespace) -> None:
     loader = DataLoader(training, config.batch_size, shuffle=True, drop_last=True, num_workers=args.workers)
     trainer.fit(module, loader, ckpt_path=find_checkpoint(args.outdir, module))
 
-    last = Path(trainer.checkpoint_callback.dirpath, "last.ckpt")
-    trainer.save_checkpoint(last)
+    last = Path(trainer.checkpoint_callback.dirpath, "last.ckpt")  # Rank 0 has chosen the folder.
+    trainer.save_checkpoint(last, weights_only=False)
     if trainer.is_global_zero:
-        tokenizer, exported = Tokenizer(config.tokenizer), Path(trainer.logger.log_dir, "tokenizer.safetensors")
+        tokenizer, exported = Tokenizer(config.tokenizer), last.with_name("tokenizer.safetensors")
         tokenizer.load_state_dict(load_weights(last, submodule="tokenizer", ema=True))
         tokenizer.save(exported)
         device = trainer.strategy.root_device
@@ -133,7 +137,9 @@ def train(args: argparse.Namespace) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     parser = make_parser()
-    warnings.filterwarnings("ignore", ".*(in eval mode|LeafSpec|exists and is not empty|before the epoch)")
+    warnings.filterwarnings(
+        "ignore", ".*(in eval mode|LeafSpec|exists and is not empty|before the epoch|logging interval)"
+    )
     try:
         train(parser.parse_args(argv))
     except (ValueError, OSError, CheckpointError, ScheduleError) as error:

@@ -12,6 +12,9 @@ def test_the_autoencoder_learns_to_copy_digits(tmp_path):
     output = run_python(ROOT / "examples/autoencoder.py", "--devices=2", "--stage=3", "--steps=150", cwd=tmp_path)
     assert float(re.search(r"L1 error: (\d\.\d+)", output)[1]) < 0.3  # The best constant picture has 0.35.
     assert Image.open(tmp_path / "runs/autoencoder.png").size == (1280, 160)
+    assert all(
+        (tmp_path / "runs/autoencoder/version_0" / name).exists() for name in ("last.ckpt", "tokenizer.safetensors")
+    )
 
 
 def test_the_plain_loop_trains_on_two_ranks_and_resumes_on_one(tmp_path):
