@@ -66,6 +66,7 @@ class Buffers:
 
     def treat_as_one(self, model: nn.Module) -> None:
         """Take the whole model for one network, whose forwards are the blocks of `model_forward`, as Lightning does."""
+        self.close()
         self._is_one = True
         self.follow(model, {})
 
