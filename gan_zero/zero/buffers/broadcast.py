@@ -22,10 +22,10 @@ from gan_zero import torch_private
 from gan_zero.comm import collectives
 from gan_zero.comm.errors import CollectiveError
 from gan_zero.comm.group import Group
-from gan_zero.patching import patched
 from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.buffers.networks import Network, find_networks
 from gan_zero.zero.stage3 import compiled
+from gan_zero.zero.weights.checksum import host_checksum
 from gan_zero.zero.weights.drift import differing
 
 _DIGEST_BITS = 32
@@ -36,7 +36,7 @@ _Forward = tuple[Network, bool, bool]  # With whether it is in training mode, an
 class Buffers:
     """Broadcasts the buffers of a model's networks. It does nothing on one rank, or if it is not `enabled`."""
 
-    _is_suspended = False
+    _suspensions = 0
 
     def __init__(self, group: Group, *, enabled: bool) -> None:
         self._group, self._is_enabled, self._is_one = group, enabled and group.size > 1, False
@@ -46,10 +46,12 @@ class Buffers:
         # The player that stepped last, and the forward that was agreed on last since then.
         self._place: tuple[str | None, _Forward | None] = None, None
         self._history: set[tuple[Hashable, _Forward]] = set()  # Each forward that was agreed on, after its place.
+        self._since_step: set[_Forward] = set()
         # For each block of `before_replay`: the networks that it calls, and whether it leaves them due.
         self._recorded: dict[Hashable, dict[Network, bool]] = {}
         self._recording: dict[Network, bool] | None = None
         self._in_replay = False
+        self._in_no_sync: set[Network] = set()
 
     # Setting up.
 
@@ -100,18 +102,25 @@ class Buffers:
     # Forwards.
 
     @classmethod
-    def suspended(cls) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def suspended(cls) -> Iterator[None]:
         """A context in which a forward is like one of DDP's inner module: it counts for nothing."""
-        return patched(cls, _is_suspended=True)
+        cls._suspensions += 1
+        try:
+            yield
+        finally:
+            cls._suspensions -= 1
 
     @contextlib.contextmanager
     def no_sync(self, module: nn.Module) -> Iterator[None]:
         """A context like DDP's `no_sync`, for the networks in a module."""
         inside = set(module.modules()) if self._networks else ()
-        with contextlib.ExitStack() as stack:
-            for network in (each for each in self._networks.values() if each.module() in inside):
-                stack.enter_context(patched(network, in_no_sync=True))
+        entering = {network for network in self._networks.values() if network.module() in inside} - self._in_no_sync
+        self._in_no_sync |= entering
+        try:
             yield
+        finally:
+            self._in_no_sync -= entering
 
     @contextlib.contextmanager
     def model_forward(self, *, syncs: bool, on_all_ranks: bool) -> Iterator[None]:
@@ -130,14 +139,15 @@ class Buffers:
         """Do what DDP does before a forward. Returns what to call afterwards, with whether the forward succeeded."""
         if network.is_running or any(outer.is_running for outer in network.outer):
             return None
-        if self._is_suspended or self._in_replay or torch_private.is_exporting():
+        if self._suspensions or self._in_replay or torch_private.is_exporting():
             return None
-        syncs = torch.is_grad_enabled() and not network.in_no_sync
+        syncs, before = torch.is_grad_enabled() and network not in self._in_no_sync, None
         if torch_private.in_backward():  # Activation checkpointing repeats a forward, amid the reductions.
             counts = syncs
         elif self._may_communicate():
             with torch_private.outside_func_transforms():
                 counts = not network.is_due or self._try_broadcast(network, torch.is_grad_enabled())
+                before = self._checksums_if_mistaken(network, gave_way=not counts)
         else:
             return None
         network.is_running = True
@@ -145,12 +155,26 @@ class Buffers:
         @uncompiled
         def end(succeeded: bool) -> None:
             network.is_running = False
+            if succeeded and before is not None:
+                _refuse_changes(network, before)
             if succeeded and counts:
                 network.is_due = syncs
                 if self._recording is not None:
                     self._recording[network] = syncs
 
         return end
+
+    def _checksums_if_mistaken(self, network: Network, *, gave_way: bool) -> dict[str, int] | None:
+        """Return `_checksums` if this rank alone repeats a training forward that has had a broadcast since the step.
+
+        The earlier one may then have been this rank's sample, which the others took for the forward of their batch.
+        """
+        has_gradients = torch.is_grad_enabled()
+        if (network, True, has_gradients) not in self._since_step or not network.is_training():
+            return None
+        if not (gave_way or network.is_due or has_gradients) and network.buffers(with_statistics=False):
+            gave_way = self._group.try_agree(f"repeating {network.name}'s forward", in_pass=True) is None
+        return _checksums(network) if gave_way else None
 
     def _may_communicate(self) -> bool:
         if self._thread != (os.getpid(), threading.get_ident()):
@@ -164,22 +188,22 @@ class Buffers:
 
     def _try_broadcast(self, network: Network, has_gradients: bool) -> bool:
         """Broadcast a network's buffers if all ranks are about to run it, and return whether they are."""
-        module = network.module()
-        assert module is not None
-        forward, (player, last) = (network, module.training, has_gradients), self._place
+        is_training = network.is_training()
+        forward, (player, last) = (network, is_training, has_gradients), self._place
         # Of ranks at different forwards, those wait on that look most like the training loop, and the rest run alone.
         is_usual = (self._place, forward) in self._history or (not last and ((None, None), forward) in self._history)
-        priority = is_usual << 3 | module.training << 2 | has_gradients << 1 | (self._group.rank > 0)
-        what, buffers = f"broadcasting the buffers of {network.path or 'the model'}", network.buffers()
-        key = module.training << 1 | has_gradients
+        priority = is_usual << 3 | is_training << 2 | has_gradients << 1 | (self._group.rank > 0)
+        what, buffers = f"broadcasting the buffers of {network.name}", network.buffers()
+        key = is_training << 1 | has_gradients
         union = self._group.try_agree(what, _digest(buffers), key=key, priority=priority, in_pass=True)
         if union is None:
             return False
         self._history.add((self._place, forward))
         self._place = player, forward
+        self._since_step.add(forward)
         buffers = self._alike(what, buffers, union)
         if self._recording is not None and network in self._recording:
-            self._refuse_second_broadcast(network, module, buffers)
+            self._refuse_second_broadcast(network, buffers)
         _broadcast(self._group, buffers.values())
         network.note_forward()
         return True
@@ -222,16 +246,13 @@ class Buffers:
                 network.is_due = is_due
                 network.note_forward()
 
-    def _refuse_second_broadcast(self, network: Network, module: nn.Module, buffers: dict[str, Tensor]) -> None:
+    def _refuse_second_broadcast(self, network: Network, buffers: dict[str, Tensor]) -> None:
         """Raise if a broadcast between two calls in a block of `before_replay` matters. Collective."""
-        # Batch norm writes its statistics only in the mode in which it does not read them.
-        norms = (part for part in module.modules() if getattr(part, "track_running_stats", False))
-        statistics = {buffer for norm in norms for buffer in norm.buffers(recurse=False)}
-        names = [name for name, buffer in buffers.items() if buffer not in statistics]
+        names = [name for name in network.buffers(with_statistics=False) if name in buffers]
         differs = differing(self._group, [buffers[name] for name in names], "comparing buffers")
         if any(differs):
             raise RuntimeError(
-                f"A phase calls {network.path or 'the model'} twice, and the first call leaves "
+                f"A phase calls {network.name} twice, and the first call leaves "
                 f"{names[differs.index(True)]} different on each rank. DDP would broadcast it in between, which "
                 "`compile` and `cuda_graph` can't. Call the network once, or remove that key from the phase, or pass "
                 "`forward_sync_buffers=False` to let each rank keep its own buffers."
@@ -241,6 +262,7 @@ class Buffers:
     def _after_step(self, player: str, *_: Any) -> None:
         """Broadcast for the networks that are trained through a method or inside compiled code. Collective."""
         self._place = player, None
+        self._since_step.clear()
         for network in self._networks.values():
             if player in network.seen_by:
                 if not network.seen_by[player]:
@@ -264,6 +286,22 @@ class Buffers:
 @uncompiled
 def _begin(method: "weakref.WeakMethod[Callable[[Network], _End | None]]", network: Network) -> _End | None:
     return None if (begin := method()) is None else begin(network)
+
+
+def _checksums(network: Network) -> dict[str, int]:
+    """Return a checksum of each buffer that a training forward may read. It waits for the device."""
+    with torch_private.outside_func_transforms():
+        return {name: host_checksum(buffer) for name, buffer in network.buffers(with_statistics=False).items()}
+
+
+def _refuse_changes(network: Network, before: Mapping[str, int]) -> None:
+    """Raise if a forward has changed a buffer, after `Buffers._checksums_if_mistaken`."""
+    if changed := next((name for name, now in _checksums(network).items() if before.get(name, now) != now), None):
+        raise RuntimeError(
+            f"This rank has run {network.name} in training mode more often than the others, and each run changes "
+            f"{changed}. gan_zero can't tell which run was the batch's, before which DDP would broadcast the buffers. "
+            "Call `eval()` to sample on one rank, or call `gan_zero.barrier(module)` on every rank after it."
+        )
 
 
 def _set_wrapper(module: nn.Module, begin: Callable[[], _End | None] | None) -> None:

@@ -25,19 +25,33 @@ class Network:
     # Whether the next forward begins with a broadcast. Only all ranks together clear it, but one may set it alone.
     is_due: bool = True
     is_running: bool = False
-    in_no_sync: bool = False
     # Whether it may be trained through calls that can't be seen, such as `vae.encode(x)`.
     is_unseen: bool = True
     # For each optimizer of its parameters, by name: whether a forward has been seen since its last step.
     seen_by: dict[str, bool] = dataclasses.field(default_factory=dict)
 
-    def buffers(self) -> dict[str, Tensor]:
-        """Return the buffers to broadcast. They are looked up each time, since a forward may have replaced some."""
-        found = () if (module := self.module()) is None else module.named_buffers()
+    @property
+    def name(self) -> str:
+        return self.path or "the model"
+
+    def is_training(self) -> bool:
+        return (module := self.module()) is not None and module.training
+
+    def buffers(self, *, with_statistics: bool = True) -> dict[str, Tensor]:
+        """Return the buffers to broadcast. They are looked up each time, since a forward may have replaced some.
+
+        The statistics are those of batch norm, which writes them only in the mode in which it does not read them.
+        """
+        if (module := self.module()) is None:
+            return {}
+        parts = () if with_statistics else module.modules()
+        norms = (part for part in parts if getattr(part, "track_running_stats", False))
+        left_out = {buffer for norm in norms for buffer in norm.buffers(recurse=False)}
         return {
             f"{self.path}.{name}".lstrip("."): buffer
-            for name, buffer in found
-            if name not in self.ignored and torch_private.has_storage(buffer) and not buffer.is_meta
+            for name, buffer in module.named_buffers()
+            if name not in self.ignored and buffer not in left_out
+            if torch_private.has_storage(buffer) and not buffer.is_meta
         }
 
     def note_forward(self) -> None:
