@@ -79,7 +79,7 @@ class Agreement:
         read that not all ranks have made.
         """
         # A rank that is stuck in a collective stays there until this one enters it, so its watcher is asked only once.
-        if self._alone_at is not None and call.priority is not None and call.request is None and not call.is_last:
+        if self._alone_at is not None and call.priority is not None and call.request is None and not call.only_serves:
             if self._alone_at == backends.count_collectives():
                 return None
             self._alone_at = None
@@ -149,7 +149,7 @@ class Agreement:
         self.tree.disconnect()
         if self.name == MAIN:
             self._watcher.disconnect_subgroups()
-        if self._mismatch is not None or call.is_last:
+        if self._mismatch is not None or call.only_serves:
             return CollectiveError(self._mismatch or str(error))
         if (found := self._watcher.diagnose()).has_exited:
             alone = f"If no rank failed, call {call.what} on every rank: it is collective."

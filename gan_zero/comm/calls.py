@@ -63,7 +63,8 @@ class Call:
     failure: str | None = None  # The error that has ended this rank's `together` block.
     request: Request | None = None
     priority: int | None = None  # Of a call that the other ranks need not make. See `Group.try_agree`.
-    is_last: bool = False  # The rank is about to leave, so it has no use for an error or for `Reads`' reconciling.
+    only_serves: bool = False  # The rank waits only to serve reads, so it has no use for an error.
+    is_last: bool = False  # The rank is about to leave, so it has no use for `Reads`' reconciling.
     # Filled in only once the ranks are known to differ:
     recent_error: str | None = None  # One that the rank is handling, or that has ended its `fit`.
     traced: int = 0  # See `Trace`, for this and the next.
@@ -92,7 +93,7 @@ def giving_way(calls: list[Call]) -> int | None:
     is_one_call = len({(call.what, call.key, call.collectives or 0) for call in calls}) == 1
     if not priorities or is_one_call or any(call.failure for call in calls):
         return None
-    if len({len(call.failed_backwards) for call in calls}) > 1 and not any(call.is_last for call in calls):
+    if len({len(call.failed_backwards) for call in calls}) > 1 and not any(call.only_serves for call in calls):
         return None  # That is why the ranks differ, and they must be told.
     has_reader = must_catch_up(calls) or first_to_serve(calls) is not None
     return None if min(priorities) >= 0 and has_reader else min(priorities)

@@ -1,7 +1,6 @@
 """What a process sets up, once for each process group, to talk to the other hosts."""
 
 import atexit
-import contextlib
 import functools
 import math
 import multiprocessing.util
@@ -16,7 +15,7 @@ from gan_zero import torch_private
 from gan_zero.comm import backends, network
 from gan_zero.comm.agreement import Agreement
 from gan_zero.comm.calls import Call
-from gan_zero.comm.errors import CollectiveError
+from gan_zero.comm.errors import CollectiveError, StoppedByFailureError
 from gan_zero.comm.liveness import PeerSockets
 from gan_zero.comm.rendezvous import Rendezvous
 from gan_zero.comm.tree import Tree
@@ -84,19 +83,29 @@ class Connection:
         """A gloo group of all the ranks, for tensors on the CPU. Collective on first use."""
         return self._connect("tensors", range(self._size))
 
-    def serve_readers(self, what: str, *, priority: int, timeout: float = math.inf) -> None:
-        """Serve the ranks that read alone, until they come here too, or to another call. A failed rank doesn't wait."""
+    def serve_readers(self, what: str, *, timeout: float = math.inf, is_last: bool = False) -> None:
+        """Serve the ranks that read alone, until they come here too, or to another call. A failed rank doesn't wait.
+
+        It raises only inside a block that another rank has failed in, since that rank will not come.
+        """
         servers = self.main.servers.alive()  # Held, as a script's variables may be gone by now.
-        if servers and os.getpid() == self._process and self.watcher.is_healthy():
+        level = 0 if is_last else 2 * self.main.open_blocks
+        if (servers or level) and os.getpid() == self._process and self.watcher.is_healthy():
             seconds = min(timeout, 0.9 * self._timeout.total_seconds())  # Before gloo's own, which would be an error.
-            with contextlib.suppress(CollectiveError):
-                self.main.reach(Call(what, timeout=seconds, priority=priority, is_last=True))
+            priority = 1000 if is_last else 100
+            try:
+                self.main.reach(
+                    Call(what, level, timeout=seconds, priority=priority, only_serves=True, is_last=is_last)
+                )
+            except CollectiveError as error:
+                if level and isinstance(error, StoppedByFailureError):
+                    raise
 
     def leave(self) -> None:
         """Serve the other ranks for the last time, before the process group or the script ends."""
         if not self._has_left:
             self._has_left = True
-            self.serve_readers("the end of the script", priority=1000)
+            self.serve_readers("the end of the script", is_last=True)
 
     def close(self) -> None:
         """Stop the watcher, and drop the connections. It does nothing in a forked child."""

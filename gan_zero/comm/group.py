@@ -236,9 +236,9 @@ class Group:
         return self._existing() is not None
 
     def serve_readers(self, what: str) -> None:
-        """Serve the ranks that read alone, until they come here too, or to another call. It never raises."""
+        """Serve the ranks that read alone, until they come here too, or to another call."""
         if (connection := self._existing()) is not None:
-            connection.serve_readers(what, priority=100, timeout=self.timeout)
+            connection.serve_readers(what, timeout=self.timeout)
 
     def exit_on_silence(self, is_training: Callable[[], bool]) -> None:
         """While `is_training()`, end this process if another rank is silent for somewhat longer than the timeout."""

@@ -48,6 +48,7 @@ def skip_on_error(
     if failures:
         state.gradients.discard()
         state.sums.clear()
+        state.buffers.restore(not_due=())  # Only some ranks may have finished a forward.
         state.weights.end_pass()
         if state.group.rank == 0:
             _log.warning("gan_zero: skipping a batch, after an error on %s", failures[0])

@@ -219,6 +219,25 @@ def test_rank_0_samples_in_the_same_modes_as_the_next_batch_begins_in(ranks, sta
     ranks(2).run(job)
 
 
+def with_spectral_norm():
+    return nn.utils.spectral_norm(nn.Linear(LATENT, WIDTH))
+
+
+@pytest.mark.parametrize(
+    ("stage", "rank", "make", "mode"),
+    [(2, 0, with_spectral_norm, torch.no_grad), (3, 1, Quantiser, torch.no_grad), (1, 0, Quantiser, torch.enable_grad)],
+)
+def test_such_a_sample_is_refused_if_it_changes_buffers_that_the_batch_reads(ranks, stage, rank, make, mode):
+    def job():
+        _, (g, *rest) = sharded(stage, make=make)
+        found = train(g, *rest, fakes=mode, between=sample(rank, mode=mode, wait=lambda: gan_zero.barrier(g)))
+        assert_same(found, train(*under_ddp(make=make), fakes=mode, between=sample(rank, mode=mode)))
+        with pytest.raises(RuntimeError, match=r"has run g in training mode more often than the others"):
+            train(g, *rest, fakes=mode, between=sample(rank, mode=mode))
+
+    ranks(2).run(job)
+
+
 @pytest.mark.slow
 def test_one_rank_samples_while_the_others_wait_in_torchs_barrier(ranks):
     def job():

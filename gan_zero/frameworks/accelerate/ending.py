@@ -49,7 +49,9 @@ def make_whole() -> bool:
     builders = [each for each in objects if isinstance(each, GANZeroBuilder)]
     for builder in builders:
         builder.close()
-    staying = {each: state for each in builders if (state := each.state) is not None and _has_no_plain_form(state)}
+    states = [(each, state) for each in builders if (state := each.state) is not None]
+    # The main process may have cast its model, to save it.
+    staying = dict(group.select(_WHAT, states, lambda pair: _has_no_plain_form(pair[1]), on="any"))
     fixed = {param for state in staying.values() for param in state.slots}
     networks = [each for each in objects if isinstance(each, nn.Module) and fixed.isdisjoint(each.parameters())]
     optimizers = [

@@ -156,7 +156,7 @@ class Buffers:
         def end(succeeded: bool) -> None:
             network.is_running = False
             if succeeded and before is not None:
-                _refuse_changes(network, before)
+                _refuse_changes(self._group, network, before)
             if succeeded and counts:
                 network.is_due = syncs
                 if self._recording is not None:
@@ -294,14 +294,21 @@ def _checksums(network: Network) -> dict[str, int]:
         return {name: host_checksum(buffer) for name, buffer in network.buffers(with_statistics=False).items()}
 
 
-def _refuse_changes(network: Network, before: Mapping[str, int]) -> None:
-    """Raise if a forward has changed a buffer, after `Buffers._checksums_if_mistaken`."""
-    if changed := next((name for name, now in _checksums(network).items() if before.get(name, now) != now), None):
+def _refuse_changes(group: Group, network: Network, before: Mapping[str, int]) -> None:
+    """Raise on all ranks if this one's forward has changed a buffer, after `Buffers._checksums_if_mistaken`."""
+    changed = [name for name, now in _checksums(network).items() if before.get(name, now) != now]
+    if not changed:
+        return
+    try:
         raise RuntimeError(
             f"This rank has run {network.name} in training mode more often than the others, and each run changes "
-            f"{changed}. gan_zero can't tell which run was the batch's, before which DDP would broadcast the buffers. "
+            f"{changed[0]}. gan_zero can't tell which was the batch's, before which DDP would broadcast the buffers. "
             "Call `eval()` to sample on one rank, or call `gan_zero.barrier(module)` on every rank after it."
         )
+    except RuntimeError:
+        with contextlib.suppress(CollectiveError):  # The others are at another call, so they raise and quote this.
+            group.agree("stopping")
+        raise
 
 
 def _set_wrapper(module: nn.Module, begin: Callable[[], _End | None] | None) -> None:

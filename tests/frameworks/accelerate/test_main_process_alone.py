@@ -268,3 +268,16 @@ def test_what_cannot_be_made_whole_stays_readable_after_end_training(ranks, tmp_
             resumes(tmp_path / reason, expected)
 
     ranks(2).run(script, disposable=True)
+
+
+def test_the_ranks_end_alike_after_the_main_process_has_cast_its_model(ranks):
+    def script():
+        accelerator, gan = start(2)
+        go_on(accelerator, gan, 0, 1)
+        if accelerator.is_main_process:
+            gan.g.half()
+        accelerator.end_training()
+        return dist.is_initialized()
+
+    ranks(2).close()  # What earlier tests have prepared may keep the process group alive.
+    assert ranks(2).run(script, disposable=True) == [True, True]
