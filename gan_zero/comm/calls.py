@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import enum
 import re
 import zlib
 from collections.abc import Hashable, Sequence
@@ -35,6 +36,16 @@ _ADVICE = {
 
 
 ServerId = tuple[int, int]
+
+
+class Priority(enum.IntEnum):
+    """Of calls that the other ranks need not make. The lowest gives way. Callers add to these to rank their own."""
+
+    READING = -1  # It gives way to any other call, a rank's read included.
+    OCCASIONAL = 0  # Such as a save, or a forward that is new at its place in the loop.
+    TRAINING = 8  # A backward, or a forward of the training loop.
+    SERVING = 100  # The rank only waits for the others to finish their reads.
+    LEAVING = 1000
 
 
 class Request(NamedTuple):
@@ -84,10 +95,7 @@ class Call:
 
 
 def giving_way(calls: list[Call]) -> int | None:
-    """Return the priority of the optional calls that must now give way to the others, if any must.
-
-    A read ranks below priority 0, so a rank that reads alone is served before it is given up on.
-    """
+    """Return the priority of the optional calls that must now give way to the others, if any must."""
     priorities = [call.priority for call in calls if call.priority is not None]
     # Under NCCL, the others may have queued a collective of their own, and gone on to a call like this one.
     is_one_call = len({(call.what, call.key, call.collectives or 0) for call in calls}) == 1
@@ -95,8 +103,11 @@ def giving_way(calls: list[Call]) -> int | None:
         return None
     if len({len(call.failed_backwards) for call in calls}) > 1 and not any(call.only_serves for call in calls):
         return None  # That is why the ranks differ, and they must be told.
-    has_reader = must_catch_up(calls) or first_to_serve(calls) is not None
-    return None if min(priorities) >= 0 and has_reader else min(priorities)
+    if (lowest := min(priorities)) > Priority.READING and (must_catch_up(calls) or first_to_serve(calls) is not None):
+        return None
+    # Rank 0 has made a call such as `save` alone. It must raise, and the others' training must wait for it.
+    is_misplaced = calls[0].priority is None and calls[0].timeout is not None and len(priorities) == len(calls) - 1
+    return None if is_misplaced and Priority.TRAINING <= lowest < Priority.SERVING else lowest
 
 
 def must_catch_up(calls: list[Call]) -> bool:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from gan_zero import torch_private
 from gan_zero.comm import backends, network
 from gan_zero.comm.agreement import Agreement
-from gan_zero.comm.calls import Call
+from gan_zero.comm.calls import Call, Priority
 from gan_zero.comm.errors import CollectiveError, StoppedByFailureError
 from gan_zero.comm.liveness import PeerSockets
 from gan_zero.comm.rendezvous import Rendezvous
@@ -92,7 +92,7 @@ class Connection:
         level = 0 if is_last else 2 * self.main.open_blocks
         if (servers or level) and os.getpid() == self._process and self.watcher.is_healthy():
             seconds = min(timeout, 0.9 * self._timeout.total_seconds())  # Before gloo's own, which would be an error.
-            priority = 1000 if is_last else 100
+            priority = Priority.LEAVING if is_last else Priority.SERVING
             try:
                 self.main.reach(
                     Call(what, level, timeout=seconds, priority=priority, only_serves=True, is_last=is_last)

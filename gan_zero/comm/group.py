@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from gan_zero import torch_private
 from gan_zero.comm.agreement import Agreement
-from gan_zero.comm.calls import Call, describe_failures
+from gan_zero.comm.calls import Call, Priority, describe_failures
 from gan_zero.comm.connection import Connection
 from gan_zero.comm.errors import CollectiveError, StoppedByFailureError, by_text, first_differing, quote
 from gan_zero.comm.subgroups import Alone, Ranks
@@ -23,8 +23,6 @@ from gan_zero.comm.subgroups import Alone, Ranks
 _T = TypeVar("_T")
 _FAILURE_CHARACTERS = 4000  # Every rank receives each distinct one.
 _START_ALIKE = "Start every rank with the same code and configuration."
-# The priority of `try_agree` for a call that only reads. It gives way to any other call, a rank's read included.
-READING = -1
 
 
 class Group:
@@ -90,7 +88,7 @@ class Group:
         return self._union(what, mask, key, in_pass, None)
 
     def try_agree(
-        self, what: str, mask: int = 0, *, key: int = 0, priority: int = 0, in_pass: bool = False
+        self, what: str, mask: int = 0, *, key: int = 0, priority: int = Priority.OCCASIONAL, in_pass: bool = False
     ) -> int | None:
         """Do `agree` if all ranks make this call, and otherwise return `None` as soon as that is known.
 

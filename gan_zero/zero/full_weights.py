@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from gan_zero import torch_private
 from gan_zero.comm import collectives
-from gan_zero.comm.group import READING, Group
+from gan_zero.comm.calls import Priority
+from gan_zero.comm.group import Group
 from gan_zero.uncompiled import uncompiled, uncompiled_context
 from gan_zero.zero.buffers.broadcast import Buffers
 from gan_zero.zero.gradients.bare_backward import BareBackwards
@@ -36,7 +37,7 @@ def full_state_dict(module: nn.Module) -> dict[str, Any]:
     group, what = group_of(module), "gan_zero.full_state_dict(module)"
     if not group.is_connected:  # Then nothing is sharded, and connecting would need the other ranks.
         return _copy_of(state_dict_of(module)) if group.rank == 0 else collections.OrderedDict()
-    if group.try_agree(what, priority=READING) is None:
+    if group.try_agree(what, priority=Priority.READING) is None:
         return _copy_of(state_dict_of(module))
     with group.together(what), serving_reads(module, group):
         entries = state_dict_of(module)

@@ -10,7 +10,7 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from gan_zero.comm.group import READING
+from gan_zero.comm.calls import Priority
 from gan_zero.zero.full_weights import copy_to_host, full_state_dict
 from gan_zero.zero.registry import finish_checks, group_of
 from gan_zero.zero.stage3.parameter import shard_of
@@ -36,7 +36,7 @@ class WholeWeights(accelerate.Accelerator):
         if not self.project_configuration.save_on_each_node and not all(shard.is_pinned for shard in shards):
             group, size = group_of(model), sum(shard.stub.nbytes for shard in shards)
             is_crowded = not has_room(torch.device("cpu"), size, group.size)
-            if group.try_agree("accelerator.get_state_dict(model)", is_crowded, priority=READING):
+            if group.try_agree("accelerator.get_state_dict(model)", is_crowded, priority=Priority.READING):
                 return full_state_dict(model) or _with_tensors(state_dict_of(model), _copy_when_read)
         return separately(model.state_dict)
 

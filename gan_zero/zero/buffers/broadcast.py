@@ -20,6 +20,7 @@ from torch.utils.hooks import RemovableHandle
 
 from gan_zero import torch_private
 from gan_zero.comm import collectives
+from gan_zero.comm.calls import Priority
 from gan_zero.comm.errors import CollectiveError
 from gan_zero.comm.group import Group
 from gan_zero.uncompiled import uncompiled
@@ -192,7 +193,7 @@ class Buffers:
         forward, (player, last) = (network, is_training, has_gradients), self._place
         # Of ranks at different forwards, those wait on that look most like the training loop, and the rest run alone.
         is_usual = (self._place, forward) in self._history or (not last and ((None, None), forward) in self._history)
-        priority = is_usual << 3 | is_training << 2 | has_gradients << 1 | (self._group.rank > 0)
+        priority = Priority.TRAINING * is_usual + (is_training << 2 | has_gradients << 1 | (self._group.rank > 0))
         what, buffers = f"broadcasting the buffers of {network.name}", network.buffers()
         key = is_training << 1 | has_gradients
         union = self._group.try_agree(what, _digest(buffers), key=key, priority=priority, in_pass=True)

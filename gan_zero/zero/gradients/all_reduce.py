@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gan_zero import torch_private
 from gan_zero.comm import collectives
+from gan_zero.comm.calls import Priority
 from gan_zero.comm.errors import CollectiveError
 from gan_zero.comm.group import Group
 from gan_zero.torch_private import version_of
@@ -29,10 +30,7 @@ from gan_zero.zero.tensor import ShardedTensor, storage_of
 
 # The gradients that a step or a clip works on: for each parameter that has one, this rank's elements, if it has any.
 Pieces = dict[Slot, Tensor | None]
-
-# Priorities for `Group.try_agree`: if the ranks make different calls, those with the lowest were made alone. For
-# `Buffers`, these outrank a forward that is new at its place, and give way to a forward of the training loop.
-_BACKWARD, _TORCH_CLIPPING = 8, 12
+_TORCH_CLIPPING = Priority.TRAINING + 4  # Above that of any backward.
 
 
 class Gradients:
@@ -208,7 +206,7 @@ class Gradients:
         if backward.is_lone is not None:
             return 0 if backward.is_lone else self.group.agree(what, mask, in_pass=in_pass)
         # A backward looks more like training if it is in a phase, and then if it is ours.
-        priority = _BACKWARD + 2 * bool(backward.players) + (not backward.is_bare)
+        priority = Priority.TRAINING + 2 * bool(backward.players) + (not backward.is_bare)
         what = "ending a bare backward" if backward.is_bare else what
         key = zlib.crc32(repr((backward.key, backward.players)).encode())
         union = self.group.try_agree(what, mask, key=key, priority=priority, in_pass=in_pass)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from gan_zero.comm import collectives
-from gan_zero.comm.group import READING, Group
+from gan_zero.comm.calls import Priority
+from gan_zero.comm.group import Group
 from gan_zero.comm.reads import Reads
 from gan_zero.torch_private import version_of
 from gan_zero.zero.gradients import fp32_sums
@@ -121,7 +122,7 @@ class ReadableGradients(Gradients):
         def agree(message: int) -> int | None:
             if self._is_adding:
                 return self.group.agree(what, message)
-            return self.group.try_agree(what, message, key=edits, priority=READING)
+            return self.group.try_agree(what, message, key=edits, priority=Priority.READING)
 
         with self.stream.entered():
             if (pieces := self._collect(self._pending_of_same_player(slot), what, agree)) is not None:

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from gan_zero.comm import collectives
-from gan_zero.comm.group import READING, Group
+from gan_zero.comm.calls import Priority
+from gan_zero.comm.group import Group
 from gan_zero.patching import registered
 from gan_zero.zero.deepspeed.stage3 import Partitioner
 from gan_zero.zero.settings import Settings
@@ -148,7 +149,7 @@ class Coordinator:
             return
         require_not_exporting()
         if self._is_check_due and torch.is_grad_enabled():
-            self._check_references("releasing weights that were kept whole", priority=READING)
+            self._check_references("releasing weights that were kept whole", priority=Priority.READING)
         shards = [shard for shard in shards if not shard.is_pinned]
         self.gathered.order.join()
         for shard in shards:
@@ -269,9 +270,9 @@ class Coordinator:
         if State.REFERENCED not in shard.states:
             what = f"reading {shard.name} outside its module's forward"
             if self._references.has_grown:
-                is_alone = not self._check_references(what, priority=READING)
+                is_alone = not self._check_references(what, priority=Priority.READING)
             else:
-                is_alone = self.group.try_agree(what, priority=READING) is None
+                is_alone = self.group.try_agree(what, priority=Priority.READING) is None
             shard.uses += 1
         self.gathered.obtain_unpadded([shard])
         if is_alone and shard.state is State.SHARDED:
@@ -284,7 +285,7 @@ class Coordinator:
             return self.read(shard)
         require_not_exporting()
         if self._references.unannounced_elements > max(self.budget.window, _WORTH_A_CHECK):
-            self._check_references(f"reading {shard.name} outside its module's forward", priority=READING)
+            self._check_references(f"reading {shard.name} outside its module's forward", priority=Priority.READING)
         self.use([shard])
         return self._new_reference(shard, announced=False)
 

@@ -8,7 +8,8 @@ import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gan_zero.comm.group import READING, Group
+from gan_zero.comm.calls import Priority
+from gan_zero.comm.group import Group
 
 
 class Usage(NamedTuple):
@@ -45,6 +46,8 @@ class UnsavedWeights:
             self._new = {}
             digest = zlib.crc32(repr([usage for usage, _ in new]).encode())
             mask = sum(is_saved << bit for bit, (_, is_saved) in enumerate(new))
-            union = self._group.try_agree("comparing which weights were saved", mask, key=digest, priority=READING)
+            union = self._group.try_agree(
+                "comparing which weights were saved", mask, key=digest, priority=Priority.READING
+            )
             if union is not None:
                 self.agreed.update((usage, bool(union >> bit & 1)) for bit, (usage, _) in enumerate(new))

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gan_zero import torch_private
-from gan_zero.comm.group import READING
+from gan_zero.comm.calls import Priority
 from gan_zero.zero.layout import HALF, Slot
 from gan_zero.zero.optim.base import is_per_element
 from gan_zero.zero.optim.traits import own_methods
@@ -45,7 +45,7 @@ def reading(player: Player) -> Iterator[None]:
         if not runner.is_running:
             player.drift.finish()
             what = f'`optimizer.state_dict()` of "{player.name}"'
-            is_alone = runner.shards_state and player.group.try_agree(what, priority=READING) is None
+            is_alone = runner.shards_state and player.group.try_agree(what, priority=Priority.READING) is None
             if not is_alone:
                 player.shard_changes()
                 player.require_same_state()
