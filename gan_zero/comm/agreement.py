@@ -49,8 +49,9 @@ from gan_zero.comm.watcher import MAIN, Series, Watcher
 
 # The bits of a header. A tag or digest is followed by its complement, so that their union shows any difference.
 _MAY_LEAVE, _HAS_LEFT, _IS_LONG = 1, 2, 4
-_WIDTH, _TAG, _DIGEST, _HISTORY, _MASK = 64, 8, 136, 264, 392
-_HEADER_BYTES, _VOTE_BYTES = 144, 1
+_WIDTH, _HISTORY_WIDTH = 64, 32
+_TAG, _DIGEST, _HISTORY, _MASK = 8, 136, 264, 328
+_HEADER_BYTES, _VOTE_BYTES = 128, 1
 _POLL = datetime.timedelta(milliseconds=50)
 # To find that a rank has followed the trace alone can take seconds. If it does so often, agreements cost less.
 _BACKWARDS_AFTER_A_STALL = 200
@@ -198,7 +199,7 @@ class Agreement:
         self._rounds[self.name] += 1
         wait = _wait if call.max_silence is None else functools.partial(self._wait_while_alive, call, call.max_silence)
         header = _pack(call.tag(self.trace.traced, len(self.trace.failed_backwards)), payload)
-        header |= _with_complement(self.trace.history % 2**_WIDTH) << _HISTORY
+        header |= _with_complement(self.trace.history % 2**_HISTORY_WIDTH, _HISTORY_WIDTH) << _HISTORY
         if deadline is None:
             header = self.tree.union(header, _HEADER_BYTES, wait)
         else:
@@ -209,7 +210,7 @@ class Agreement:
             return _AGAIN
         if _differs(header >> _TAG):
             return self._handle_mismatch(call, wait)
-        self._histories_differ = _differs(header >> _HISTORY)
+        self._histories_differ = _differs(header >> _HISTORY, _HISTORY_WIDTH)
         if isinstance(payload, bytes):
             return self._values(payload, wait) if _differs(header >> _DIGEST) else [pickle.loads(payload)] * self._size
         if not header & _IS_LONG:
@@ -310,12 +311,12 @@ def _pack(tag: int, payload: int | bytes) -> int:
     return header | _IS_LONG | _with_complement(digest) << _DIGEST
 
 
-def _with_complement(bits: int) -> int:
-    return bits | (~bits % 2**_WIDTH) << _WIDTH
+def _with_complement(bits: int, width: int = _WIDTH) -> int:
+    return bits | (~bits % 2**width) << width
 
 
-def _differs(union: int) -> bool:
-    return bool((union & union >> _WIDTH) % 2**_WIDTH)
+def _differs(union: int, width: int = _WIDTH) -> bool:
+    return bool((union & union >> width) % 2**width)
 
 
 def _union(masks: Iterable[int]) -> int:

@@ -87,11 +87,11 @@ def test_elementwise_operators_send_nothing_and_reading_leaves_the_state_sharded
         zero, model = shard(2, optimizers=both(adam))
         train(zero, model, count=1)
         held, (mean, square) = state_elements(zero.optimizers["generator"]), moments(zero, model)
-        if dist.get_rank() == 0:
-            with mock.patch("torch.distributed.all_reduce", side_effect=AssertionError):
+        with mock.patch("torch.distributed.all_reduce", side_effect=AssertionError):
+            if dist.get_rank() == 0:
                 results = [mean / (square.sqrt() + 1), torch.zeros_like(mean), mean.double()]
                 assert all(type(each) is gan_zero.ShardedTensor and each.shape == mean.shape for each in results)
-                assert "ShardedTensor" in repr(mean.mul_(1))
+            assert "ShardedTensor" in repr(mean.mul_(1))
         torch.save(mean, file := io.BytesIO())
         assert torch.equal(torch.load(io.BytesIO(file.getvalue())), mean.full_tensor())
         assert gan_zero.memory_report(model).bytes(kind="optimizer")[dist.get_rank()] < 4 * sum(

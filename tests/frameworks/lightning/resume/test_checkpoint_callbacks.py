@@ -194,7 +194,10 @@ def test_a_collective_call_on_one_rank_names_the_other_and_leaves_the_run_usable
                 mock.patch.dict(vars(run.trainer.strategy.settings), collective_timeout=0.1),
             ):
                 if dist.get_rank() == index % 2:
-                    with pytest.raises(CollectiveError, match=rf"Rank {1 - index % 2} did not reach .*{name}"):
+                    # A read may be made alone, but the other rank can't serve it from torch's barrier.
+                    late = rf"Rank {1 - index % 2} did not reach .*{name}"
+                    stuck = r"rank 1: waiting in a collective of its own.*gan_zero\.barrier"
+                    with pytest.raises(CollectiveError, match=stuck if name == "full_state_dict" else late):
                         call()
             dist.barrier()
         run.trainer.save_checkpoint(tmp_path / "together")
