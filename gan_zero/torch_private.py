@@ -179,6 +179,7 @@ def before_clipping(hook: Callable[[list[Tensor]], None]) -> None:
             hook(lists[0])
         return _group_for_clipping(lists, *args, **kwargs)
 
+    _compiler("_dynamo.eval_frame", "skip_code")(group.__code__)  # Unless its caller is compiled.
     vars(_CLIPPING)["_group_tensors_by_device_and_dtype"] = group
 
 

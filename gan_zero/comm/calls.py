@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from gan_zero.comm.errors import CollectiveError, StoppedByFailureError, by_text, did_not_reach, name_ranks
+from gan_zero.comm.errors import CollectiveError, by_text, did_not_reach, name_ranks
 
 STUCK = "waiting in a collective of its own, such as a barrier"
 IN_A_PASS = "gathering weights or reducing gradients"
@@ -31,7 +31,10 @@ _ADVICE = {
         "the others wait in a collective of their own. Read `optimizer.state_dict()`, and let the others wait in "
         "`gan_zero.barrier(module)`."
     ),
-    r".* the gradient of \S+": "Read `p.grad` on every rank or on none.",
+    r".* the gradient of \S+": (
+        "A rank that reads `p.grad` alone needs the others. Let them wait in `gan_zero.barrier(module)`, or read it on "
+        "every rank."
+    ),
 }
 
 
@@ -153,7 +156,9 @@ def not_served(read: Call, calls: list[Call]) -> CollectiveError:
 def disagreement(mine: Call, calls: list[Call]) -> CollectiveError:
     """The error for ranks that are at these different calls, given in rank order."""
     if failures := describe_failures([call.failure for call in calls]):
-        return StoppedByFailureError(f"Stopped by a failure on {failures}")
+        error = CollectiveError(f"Stopped by a failure on {failures}")
+        error.follows_failure = True
+        return error
     backwards = [call.failed_backwards for call in calls]
     if any(backwards) and len({(len(call.failed_backwards), call.traced) for call in calls}) > 1:
         quoted = describe_failures([each[0] if each else None for each in backwards])

@@ -15,7 +15,7 @@ from gan_zero import torch_private
 from gan_zero.comm import backends, network
 from gan_zero.comm.agreement import Agreement
 from gan_zero.comm.calls import Call, Priority
-from gan_zero.comm.errors import CollectiveError, StoppedByFailureError
+from gan_zero.comm.errors import CollectiveError
 from gan_zero.comm.liveness import PeerSockets
 from gan_zero.comm.rendezvous import Rendezvous
 from gan_zero.comm.tree import Tree
@@ -88,9 +88,9 @@ class Connection:
 
         It raises only inside a block that another rank has failed in, since that rank will not come.
         """
-        servers = self.main.servers.alive()  # Held, as a script's variables may be gone by now.
+        _servers = self.main.servers.alive()  # Held, as a script's variables may be gone by now.
         level = 0 if is_last else 2 * self.main.open_blocks
-        if (servers or level) and os.getpid() == self._process and self.watcher.is_healthy():
+        if (self.main.servers.has_had_any or level) and os.getpid() == self._process and self.watcher.is_healthy():
             seconds = min(timeout, 0.9 * self._timeout.total_seconds())  # Before gloo's own, which would be an error.
             priority = Priority.LEAVING if is_last else Priority.SERVING
             try:
@@ -98,7 +98,7 @@ class Connection:
                     Call(what, level, timeout=seconds, priority=priority, only_serves=True, is_last=is_last)
                 )
             except CollectiveError as error:
-                if level and isinstance(error, StoppedByFailureError):
+                if level and error.follows_failure:
                     raise
 
     def leave(self) -> None:

@@ -17,14 +17,11 @@ class CollectiveError(RuntimeError):
     """Ranks failed to do something together. `missing` lists those that never arrived, or died."""
 
     __module__ = "gan_zero"  # The public path, for pickles.
+    follows_failure = False  # Whether another rank has raised in a block that all ranks run, and waits at its end.
 
     def __init__(self, message: str, missing: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.missing = tuple(missing)
-
-
-class StoppedByFailureError(CollectiveError):
-    """Another rank has raised in a block that all ranks run, and waits at its end."""
 
 
 def is_lost_connection(error: BaseException | None) -> bool:

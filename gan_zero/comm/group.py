@@ -17,7 +17,7 @@ from gan_zero import torch_private
 from gan_zero.comm.agreement import Agreement
 from gan_zero.comm.calls import Call, Priority, describe_failures
 from gan_zero.comm.connection import Connection
-from gan_zero.comm.errors import CollectiveError, StoppedByFailureError, by_text, first_differing, quote
+from gan_zero.comm.errors import CollectiveError, by_text, first_differing, quote
 from gan_zero.comm.subgroups import Alone, Ranks
 
 _T = TypeVar("_T")
@@ -166,17 +166,18 @@ class Group:
         with contextlib.nullcontext() if agreement is None else agreement.in_block():
             try:
                 yield failures
-            except StoppedByFailureError:
-                pass
+            except CollectiveError as error:
+                if not error.follows_failure:
+                    raise
             except Exception as error:
-                if isinstance(error, CollectiveError) or not is_expected(error):
+                if not is_expected(error):
                     raise
                 failure = quote(error)
                 traceback.clear_frames(error.__traceback__)  # They hold the activations, and catching up takes memory.
         found = [failure]
         if agreement is not None:
             agreement.trace.failed_backwards = []
-            with contextlib.suppress(StoppedByFailureError):  # The watcher may have learnt of one for this rank.
+            with contextlib.suppress(CollectiveError):  # The watcher may have learnt of a failure for this rank.
                 agreement.resync()
             found = agreement.reach(Call(f"the end of {what}", level, failure=failure), pickle.dumps(failure))
         failures += (f"{ranks}: {text}" for ranks, text in by_text(found))

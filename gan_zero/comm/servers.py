@@ -15,12 +15,13 @@ class Servers:
     def __init__(self) -> None:
         self._methods: dict[ServerId, tuple[weakref.WeakMethod[Prepare], weakref.WeakMethod[Any] | None]] = {}
         self._last_id: ServerId = (0, 0)
+        self.has_had_any = False  # Unlike those that the garbage collector has left, this is the same on all ranks.
 
     def add(self, prepare: "weakref.WeakMethod[Prepare]", reconcile: "weakref.WeakMethod[Any] | None") -> ServerId:
         """Register the methods of a `Reads`, and return their id."""
         self._methods = {server: self._methods[server] for server in self.alive()}
         self._last_id = self._last_id[0], self._last_id[1] + 1
-        self._methods[self._last_id] = prepare, reconcile
+        self._methods[self._last_id], self.has_had_any = (prepare, reconcile), True
         return self._last_id
 
     def count_from(self, agreement: int) -> None:

@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gan_zero import torch_private
 from gan_zero.comm.errors import CollectiveError
 from gan_zero.comm.group import Group
+from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.layout import Slot, parameters_of
 from gan_zero.zero.optimizer import PlayerOptimizer
 from gan_zero.zero.settings import Settings
@@ -89,6 +90,7 @@ def _check_unknown_optimizer(optimizer: Optimizer, args: Any, kwargs: Any) -> No
     _checked.add(optimizer)
 
 
+@uncompiled
 def _average_assigned(gradients: list[Tensor]) -> None:
     """Average any of these gradients that no backward of ours has seen, before torch clips or measures them."""
     if listed := {id(gradient) for gradient in gradients if not isinstance(gradient, ShardedTensor)}:

@@ -150,7 +150,7 @@ def goes_on_as_plain_torch(path, weights, moments, steps, stage, make=optimizers
         del plain.teacher, model.teacher
     reference = Plain(plain, make(plain))
     fill(plain, reference.optimizers, weights, moments, steps)
-    zero = gan_zero.GANZero(model, make(model), stage=stage)
+    zero = gan_zero.GANZero(model, make(model), stage=stage, forward_sync_buffers=False)  # As in the reference.
     for optimizer in zero.optimizers.values():
         optimizer.param_groups[0]["lr"] = 5.0  # The checkpoint's must win.
     extra = zero.load(path)

@@ -151,15 +151,15 @@ def test_a_rank_that_leaves_out_a_backward_makes_all_raise_and_nothing_is_lost(r
         return str(caught.value)
 
     for message in ranks.on(device, 3).run(work):
-        assert "The ranks are out of step (ranks 0, 2: reducing gradients in backward; rank 1: stepping" in message
+        assert "The ranks are out of step: ranks 0, 2 made a backward that other ranks did not" in message
 
 
 def test_a_rank_that_calls_alone_in_a_pass_can_come_back(ranks):
     def loop(run, model, index, real, z):
         def loss():
             fake = model.generator(z)
-            if index == 4 and dist.get_rank() == 1 and not isinstance(run, Plain):
-                with pytest.raises(CollectiveError, match=r"Rank 0 did not reach gan_zero\.memory_report"):
+            if index == 4 and dist.get_rank() == 0 and not isinstance(run, Plain):
+                with pytest.raises(CollectiveError, match=r"Rank 1 did not reach gan_zero\.memory_report"):
                     gan_zero.memory_report(model)
             return g_loss(model, fake)
 

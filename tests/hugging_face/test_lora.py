@@ -76,7 +76,8 @@ def folder(two_ranks, tmp_path_factory):
             zero.save(folder / "last", exclude_frozen_parameters=True)
             for name, network in model.items():
                 gan_zero.export_adapter(network, folder / f"live-{name}")
-        assert gathers and all("lora_" in name or "modules_to_save" in name for name in gathers)
+        assert bool(gathers) == (torch.distributed.get_rank() == 0)  # The other rank only sends its parts.
+        assert all("lora_" in name or "modules_to_save" in name for name in gathers)
 
         resumed = adapted(folder)
         again = GANZero(resumed, optimizers_of(resumed), stage=1)

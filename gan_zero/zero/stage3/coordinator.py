@@ -385,7 +385,7 @@ class Coordinator:
             self._release_if_unused(shard)
 
     def _drop_references(self, shards: Iterable[Shard]) -> None:
-        self._write_back(shards := list(shards))
+        self._write_back(shards := sorted(shards, key=lambda shard: shard.index))  # The ranks compare the order.
         for shard in shards:
             self._references.discard(shard)
             self._release_if_unused(shard)
