@@ -8,7 +8,6 @@ import contextlib
 import functools
 import importlib
 import pickle
-import sys
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
@@ -276,13 +275,19 @@ def is_scripted(module: object) -> bool:
 
 def is_exporting() -> bool:
     """Whether `jit.trace`, `torch.export`, an ONNX export or `make_fx` is recording the operators that run."""
-    return _is_tracing() or in_torch_export() or _dispatch_mode(_PROXY_MODE) is not None
+    return _is_tracing() or torch.compiler.is_exporting() or _dispatch_mode(_PROXY_MODE) is not None
 
 
-def in_torch_export() -> bool:
-    """Whether `torch.export` is running. `torch.compiler.is_exporting` is false while it inspects the parameters."""
-    export = sys.modules.get("torch.export._trace")
-    return torch.compiler.is_exporting() or (export is not None and find("_EXPORT_FLAGS", root=export) is not None)
+def before_export(hook: Callable[[nn.Module], None]) -> None:
+    """From now on, have `torch.export` first call `hook` with the module. Torch has no hook there."""
+    export, name = importlib.import_module("torch.export._trace"), "_get_original_state_dict"
+    list_tensors = find(name, "mod", root=export)
+
+    def check_and_list(mod: nn.Module) -> Any:
+        hook(mod)
+        return list_tensors(mod)
+
+    vars(export)[name] = check_and_list
 
 
 def metadata_of(state_dict: Any) -> Any:

@@ -17,7 +17,7 @@ from gan_zero.comm.group import Group
 from gan_zero.patching import registered
 from gan_zero.zero.deepspeed.stage3 import Partitioner
 from gan_zero.zero.settings import Settings
-from gan_zero.zero.stage3.exporting import require_not_exporting
+from gan_zero.zero.stage3.exporting import require_not_exporting, watch_torch_export
 from gan_zero.zero.stage3.gather import GatheredWeights, outside_autograd
 from gan_zero.zero.stage3.parameter import ShardedParameter, Stage3Parameter, new_stub, raw_data, set_data, set_values
 from gan_zero.zero.stage3.prefetch import Budget, Prefetcher, default_window
@@ -47,6 +47,7 @@ class Coordinator:
         self._in_use: set[Shard] = set()  # What the latest use and its prefetch asked for.
         self._prefetched: frozenset[int] = frozenset()
         self.reset_prefetcher()
+        watch_torch_export()
 
     def before_gathers(self, hook: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
         """A context in which `hook` is called before each gather, also one that only another rank needs."""

@@ -1,6 +1,7 @@
 """Stage 3: a traced, scripted or exported network reads its weights without Python, so they must be whole."""
 
 import contextlib
+import functools
 import gc
 import warnings
 import weakref
@@ -11,7 +12,7 @@ import torch
 
 from gan_zero import torch_private
 from gan_zero.patching import patched
-from gan_zero.zero.stage3.shard import Shard, State
+from gan_zero.zero.stage3.shard import SHARD, Shard, State
 
 HOW_TO_EXPORT = (
     "A network whose weights are sharded at stage 3 can't be traced, scripted or exported. Enter "
@@ -28,6 +29,17 @@ def require_not_exporting() -> None:
     """Raise that error if torch is tracing or exporting now."""
     if torch_private.is_exporting():
         refuse_export()
+
+
+@functools.cache
+def watch_torch_export() -> None:
+    """Have `torch.export` raise that error before it starts the compiler, which would bury it in its own."""
+
+    def check(module: torch.nn.Module) -> None:
+        if any(SHARD in vars(param) and not vars(param)[SHARD].is_unsharded for param in module.parameters()):
+            refuse_export()
+
+    torch_private.before_export(check)
 
 
 @contextlib.contextmanager

@@ -18,7 +18,6 @@ from gan_zero import torch_private
 from gan_zero.patching import registered
 from gan_zero.torch_private import tree_leaves, tree_map_only
 from gan_zero.uncompiled import uncompiled
-from gan_zero.zero.stage3.exporting import refuse_export
 from gan_zero.zero.stage3.saved_tensors import SavingByReference
 from gan_zero.zero.stage3.shard import SHARD, Shard, State
 from gan_zero.zero.tensor import ShardedTensor
@@ -197,12 +196,6 @@ class ShardedParameter(Stage3Parameter):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return nn.Parameter, (_read(self), self.requires_grad)
-
-    def __hash__(self) -> int:
-        # A strict export lists the parameters before it starts the compiler, which would bury the error in its own.
-        if torch_private.in_torch_export():
-            refuse_export()
-        return id(self)
 
     @uncompiled
     def detach(self) -> Tensor:
