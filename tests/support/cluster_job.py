@@ -1,5 +1,6 @@
 """A GAN whose result does not depend on the number of ranks, its plain twin, and a script that trains it."""
 
+import gc
 import json
 import os
 import sys
@@ -103,6 +104,9 @@ def main(folder, nodes, width):
     """Two nodes save after 3 iterations, and the second then waits to be killed. One node resumes, and goes on to 6."""
 
     class Job(GAN):
+        def on_train_start(self):
+            gc.collect()  # The peaks count the whole heap, and the imports leave more garbage than this model's shard.
+
         def on_train_batch_start(self, batch, index):
             (folder / f"{nodes}-nodes-started-{self.global_step}").touch()
             if self.global_step == (3 if nodes == 2 else 5):
