@@ -235,10 +235,10 @@ class Agreement:
         call = dataclasses.replace(call, recent_error=recent, traced=traced, failed_backwards=failed, expected=expected)
         call = dataclasses.replace(call, last_reduction=self.trace.last_reduction)
         calls: list[Call] = self._values(pickle.dumps(call), wait)
-        if (priority := giving_way(calls)) is not None:
-            if call.priority == priority and any(other.what == STUCK for other in calls):
+        if yielding := giving_way(calls):
+            if call in yielding and any(other.what == STUCK for other in calls):
                 self._alone_at = backends.count_collectives()
-            return None if call.priority == priority else _AGAIN
+            return None if call in yielding else _AGAIN
         self.trace.note(self._rank)  # The ranks may now hold different weights.
         furthest, is_uneven = max(other.traced for other in calls), must_catch_up(calls)
         self.trace.suspend(_BACKWARDS_AFTER_A_STALL if is_uneven else 1)

@@ -97,20 +97,24 @@ class Call:
         return self.level, self.timeout is not None and self.recent_error is None
 
 
-def giving_way(calls: list[Call]) -> int | None:
-    """Return the priority of the optional calls that must now give way to the others, if any must."""
-    priorities = [call.priority for call in calls if call.priority is not None]
-    # Under NCCL, the others may have queued a collective of their own, and gone on to a call like this one.
-    is_one_call = len({(call.what, call.key, call.collectives or 0) for call in calls}) == 1
-    if not priorities or is_one_call or any(call.failure for call in calls):
-        return None
+def giving_way(calls: list[Call]) -> list[Call]:
+    """Return the optional calls that must now give way to the others."""
+    if not (optional := [call for call in calls if call.priority is not None]) or any(call.failure for call in calls):
+        return []
     if len({len(call.failed_backwards) for call in calls}) > 1 and not any(call.only_serves for call in calls):
-        return None  # That is why the ranks differ, and they must be told.
-    if (lowest := min(priorities)) > Priority.READING and (must_catch_up(calls) or first_to_serve(calls) is not None):
-        return None
+        return []  # That is why the ranks differ, and they must be told.
+    if len({(call.what, call.key) for call in calls}) == 1:
+        # Under NCCL, the others may have queued a collective of their own, and gone on to a call like this one.
+        most = max(call.collectives or 0 for call in calls)
+        return [call for call in optional if (call.collectives or 0) < most]
+    lowest = min(call.priority or 0 for call in optional)
+    if lowest > Priority.READING and (must_catch_up(calls) or first_to_serve(calls) is not None):
+        return []
     # Rank 0 has made a call such as `save` alone. It must raise, and the others' training must wait for it.
-    is_misplaced = calls[0].priority is None and calls[0].timeout is not None and len(priorities) == len(calls) - 1
-    return None if is_misplaced and Priority.TRAINING <= lowest < Priority.SERVING else lowest
+    is_misplaced = calls[0].priority is None and calls[0].timeout is not None and len(optional) == len(calls) - 1
+    if is_misplaced and Priority.TRAINING <= lowest < Priority.SERVING:
+        return []
+    return [call for call in optional if call.priority == lowest]
 
 
 def must_catch_up(calls: list[Call]) -> bool:

@@ -139,7 +139,9 @@ def test_a_collective_that_one_rank_only_queued_is_not_paired_with_a_reduction(r
         model, zero = trained(stage)
         if dist.get_rank() == 0:
             dist.all_reduce(torch.ones(1, device="cuda"), async_op=True)
-        zero.backward(model.discriminator(torch.ones(2, job.FEATURES, device="cuda")).sum())
+        with zero.phase("discriminator") as optimizer:
+            zero.backward(model.discriminator(torch.ones(2, job.FEATURES, device="cuda")).sum())
+            optimizer.step()
 
     outcomes = ranks.on("cuda", 2).outcomes(run, timeout=SECONDS)
     assert_stopped(outcomes, [0, 1], r"out of step.*after \d+ collectives.*sync_dist", capsys)

@@ -301,6 +301,7 @@ def test_fp16_skips_and_scales_as_accelerate_does(ranks):
         gan, found = script(3)
         assert found == expected
         assert_same_gan(gan, stock)
-        check(make(2, cpu=False))
+        # On GPUs, accelerate leaves each rank its own frozen teacher, so all must build the same.
+        check(make(2, cpu=False), ("g opt_g d opt_d teacher",), GAN(seed=0))
 
     ranks(2, backend="nccl").run(compare, timeout=200)
