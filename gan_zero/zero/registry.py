@@ -63,7 +63,7 @@ def close_overlapping_states(model: nn.Module, slots: Mapping[Tensor, Slot], set
                 "Give both the same, or close that one first."
             )
     for state in ending:
-        state.close()
+        state.close(serves_readers=False)  # Other ranks' garbage collectors may have freed theirs already.
 
 
 def _check_unknown_optimizer(optimizer: Optimizer, args: Any, kwargs: Any) -> None:

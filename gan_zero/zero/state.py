@@ -217,10 +217,11 @@ class ShardedState:
         for player in self.all_players:
             player.drift.finish()
 
-    def close(self) -> None:
+    def close(self, *, serves_readers: bool = True) -> None:
         """End the training: release the engines, and wait for a background save."""
         if not self.closed:
-            self.group.serve_readers("the end of training")
+            if serves_readers:
+                self.group.serve_readers("the end of training")
             with self.group.draining():
                 torch.get_device_module(self.device).synchronize(self.device)
             self.closed = True
