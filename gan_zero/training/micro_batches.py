@@ -10,20 +10,21 @@ from torch import Tensor, nn
 
 from gan_zero.schedule import Phase, ScheduleError
 from gan_zero.schedule.errors import fault
-from gan_zero.training.nested import LOOK_INSIDE, is_collection, replace
+from gan_zero.training.nested import LOOK_INSIDE, contents, is_collection, replace
+
+Place = tuple[Any, ...]  # The keys that lead from a batch to a value in it.
 
 
 class Splitter:
     """Splits a phase's batches.
 
-    A list of numbers may have one for each sample, or be a constant such as `(height, width)`. If a batch happens to
-    be as long as such a list, the earlier batches tell which it is.
+    A list or an array may have an item for each sample, or be a constant such as `(height, width)`. If a batch happens
+    to be as long as a constant, the earlier batches tell which it is, by its place in them.
     """
 
     def __init__(self, phase: Phase) -> None:
         self._phase = phase
-        self._constant_lengths: set[int] = set()
-        self._has_cut_numbers = False
+        self._is_cut: dict[Place, bool] = {}
 
     def split(self, batch: Any) -> Iterator[tuple[Any, float]]:
         """Yield the parts of the batch, each with its share of the samples."""
@@ -36,46 +37,53 @@ class Splitter:
             raise self._refusal(found, "Give every tensor one row for each sample")
         size = sizes.pop()
         count, start = min(self._phase.micro_batches, size), 0
+        lists = set(self._lists_of_samples(batch, size, (), ())) if count > 1 else set()
         for index in range(count):
             rows = slice(start, start := start + size // count + (index < size % count))
-            part = batch if count == 1 else replace(batch, functools.partial(self._cut, size, rows))
+            part = batch if count == 1 else replace(batch, functools.partial(self._cut, size, lists, rows))
             yield part, (rows.stop - rows.start) / size
 
-    def _cut(self, size: int, rows: slice, value: Any) -> Any:
-        """Return these rows of a value that has one for each of the batch's `size` samples."""
-        if isinstance(value, Tensor | np.ndarray):
-            return value[rows] if value.shape[:1] == (size,) else value
-        if not is_collection(value):
+    def _cut(self, size: int, lists: set[int], rows: slice, value: Any) -> Any:
+        """Return these rows of a tensor, or of a value whose `id` is in `lists`. The batch has `size` samples."""
+        if id(value) in lists or (isinstance(value, Tensor) and value.dim()):
+            return value[rows]
+        if is_collection(value):
+            return LOOK_INSIDE
+        if not isinstance(value, Tensor | np.ndarray):
             # It is not split, as it may have recorded the size of what it holds, as a distribution does.
             is_long = isinstance(value, Sized) and not isinstance(value, nn.Module) and len(value) == size
             if is_long or size in _rows(value, in_objects=True):
                 problem = f"it can't split the samples inside its {type(value).__name__}"
                 raise self._refusal(problem, "Put them in a list, a tuple, a dict or a dataclass")
-            return value
-        if not _is_list(value) or _rows(value, in_objects=False):
-            return LOOK_INSIDE
-        if all(isinstance(item, Number) for item in value):
-            return value[rows] if self._are_samples(value, size) else LOOK_INSIDE
-        if len(value) != size:
-            return LOOK_INSIDE
-        if all(_is_list(item) and len(item) == size for item in value):
+        return value
+
+    def _lists_of_samples(self, value: Any, size: int, place: Place, outer: tuple[int, ...]) -> Iterator[int]:
+        """Yield the `id` of each list or array in a value that has an item for each sample. `outer` hold the value."""
+        if _may_be_samples(value) and self._are_samples(value, size, place):
+            yield id(value)
+        elif is_collection(value) and id(value) not in outer:
+            for key, item in contents(value):
+                yield from self._lists_of_samples(item, size, (*place, key), (*outer, id(value)))
+
+    def _are_samples(self, items: Sequence[Any], size: int, place: Place) -> bool:
+        """Return whether there is an item for each sample. Raises if that is unclear, or earlier cuts were wrong."""
+        was_cut, name = self._is_cut.get(place), "batch" + "".join(f"[{key!r}]" for key in place)
+        if was_cut and len(items) != size:
+            problem = f"{name} has {len(items)} items for {size} samples, so it was wrong to cut it in earlier batches"
+            raise self._refusal(problem, "Put a constant's items in a dict")
+        if (
+            was_cut is None
+            and len(items) == size == 2
+            and _is_list(items)
+            and all(isinstance(n, Number) for n in items)
+        ):
+            problem = f"its {items} may have a number for each of the {size} samples, or be the same for all"
+            raise self._refusal(problem, "Put the samples' numbers in a tensor, or a constant in a dict")
+        is_cut = self._is_cut.setdefault(place, len(items) == size)
+        if is_cut and all(_is_list(item) and len(item) == size for item in items):
             problem = f"it has {size} lists of {size} items, and either the lists or their items may be the samples"
             raise self._refusal(problem, "Put the lists in a dict or a tensor")
-        return value[rows]
-
-    def _are_samples(self, numbers: Sequence[Number], size: int) -> bool:
-        """Return whether a list has one number for each sample. Raises if it may as well be a constant."""
-        if len(numbers) != size:
-            self._constant_lengths.add(len(numbers))
-            return False
-        was_constant = size in self._constant_lengths
-        if was_constant and not self._has_cut_numbers:
-            return False
-        if was_constant or (size == 2 and not self._has_cut_numbers):
-            problem = f"its {numbers} may have a number for each of the {size} samples, or be the same for all"
-            raise self._refusal(problem, "Put the samples' numbers in a tensor, or a constant in a dict")
-        self._has_cut_numbers = True
-        return True
+        return is_cut
 
     def _refusal(self, problem: str, fix: str) -> ScheduleError:
         return fault(
@@ -88,6 +96,13 @@ class Splitter:
 def _is_list(value: Any) -> bool:
     """Return whether it is a list or a plain tuple. A named tuple's items are no samples."""
     return isinstance(value, list) or type(value) is tuple
+
+
+def _may_be_samples(value: Any) -> bool:
+    """Return whether it is an array, or a list without tensors. An empty one says nothing about its place."""
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0 and len(value) > 0
+    return _is_list(value) and len(value) > 0 and not _rows(value, in_objects=False)
 
 
 def _rows(batch: Any, *, in_objects: bool) -> set[int]:

@@ -55,6 +55,11 @@ def is_collection(value: Any) -> bool:
     return isinstance(value, kinds) or dataclasses.is_dataclass(value)
 
 
+def contents(value: Any) -> list[tuple[Any, Any]]:
+    """Return the values directly inside a value, each after its key, index or attribute name."""
+    return [*_items(value).items(), *_attributes(value).items()]
+
+
 def _items(value: Any) -> Mapping[Any, Any]:
     """Return the items of a built-in collection. One that is written in Python has its items in an attribute."""
     if isinstance(value, dict | types.MappingProxyType):

@@ -89,7 +89,7 @@ def test_micro_batches_split_whatever_has_an_item_for_each_sample(ranks):
     ranks(1).run(job)
 
 
-def test_a_pair_of_numbers_in_a_batch_of_two_is_read_as_in_earlier_batches_or_refused(ranks):
+def test_a_list_as_long_as_the_batch_is_read_as_in_earlier_batches_or_refused(ranks):
     def last_parts(*batches):
         (zero, model), parts = shard(0), []
 
@@ -105,9 +105,16 @@ def test_a_pair_of_numbers_in_a_batch_of_two_is_read_as_in_earlier_batches_or_re
         assert last_parts([4, (8, 9)], [2, (8, 9)]) == [[(8, 9)], [(8, 9)]]
         assert last_parts([4, [0.1, 0.2, 0.3]], [3, [0.1, 0.2, 0.3]]) == [[[0.1, 0.2, 0.3]]] * 2
         assert last_parts([4, [0, 1, 2, 3]], [2, [8, 9]]) == [[[8]], [[9]]]
-        for unclear in ([[2, (8, 9)]], [[2, [8, 9]]], [[4, (8, 9), [0, 1, 2, 3]], [2, (8, 9), [0, 1]]]):
+        assert last_parts([4, (8, 9), [0, 1, 2, 3]], [2, (8, 9), [0, 1]]) == [[(8, 9), [0]], [(8, 9), [1]]]
+        names = {"classes": ["cat", "dog", "owl"]}
+        assert last_parts([4, names, list("abcd")], [3, names, list("efg")]) == [[names, ["e", "f"]], [names, ["g"]]]
+        assert [len(mean) for (mean,) in last_parts([4, np.ones(3)], [3, np.ones(3)])] == [3, 3]
+        assert last_parts([4, []], [4, list("abcd")], [4, []], [2, list("ef")]) == [[["e"]], [["f"]]]
+        for unclear in ((8, 9), [8, 9]):
             with pytest.raises(ScheduleError, match=r"8, 9. may have a number for each of the 2 samples"):
-                last_parts(*unclear)
+                last_parts([2, unclear])
+        with pytest.raises(ScheduleError, match=r"batch\[1\]\['classes'\] has 3 items for 2 samples"):
+            last_parts([3, names], [2, names])
 
     ranks(1).run(job)
 
