@@ -10,6 +10,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 import yaml
 from stylegan2 import arguments
 from stylegan2.config import AUGMENTATIONS, AUGPIPES, Config, preset_names
@@ -20,7 +21,7 @@ from stylegan2.interrupt import SaveOnInterrupt
 from stylegan2.plan import Plan, plan_new, plan_resumed
 from stylegan2.restarts import checkpoint_of_earlier_attempt, remember_run, require_first_attempt
 from stylegan2.runs import claimed, create_run, find_checkpoint, link_last, own_folder, require_apart
-from stylegan2.summary import describe
+from stylegan2.summary import describe, memory_advice
 from stylegan2.weights import StateDict
 
 if TYPE_CHECKING:
@@ -168,6 +169,9 @@ def train(
     except SIGTERMException:
         if trainer.is_global_zero:
             print(f"Stopped at {module.images_seen / 1000:g} kimg. To go on, use --resume {shlex.quote(str(run))}")
+        raise
+    except torch.OutOfMemoryError as error:
+        error.add_note(memory_advice(plan.config, hardware))
         raise
     if trainer.is_global_zero:
         print(f"Samples: {snapshots.last_grid}\nCheckpoint: {run / 'last.ckpt'}")

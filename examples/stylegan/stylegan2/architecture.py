@@ -36,6 +36,11 @@ class Architecture:
         return [2**level for level in range(2, self.resolution.bit_length())]
 
     @property
+    def large_resolutions(self) -> list[int]:
+        """The highest resolutions, whose blocks hold nearly all the activations and few of the weights."""
+        return self.resolutions[1:][-4:]
+
+    @property
     def num_ws(self) -> int:
         return 2 * len(self.resolutions)
 
@@ -49,4 +54,4 @@ class Architecture:
     def dtype(self, resolution: int) -> torch.dtype:
         """The format of a block's activations. fp16 has too little range for any but the top four blocks."""
         lowest = max(self.resolution // 8, 8) if self.precision == "fp16" else 8
-        return DTYPES[self.precision] if resolution >= lowest else torch.float32
+        return DTYPES[self.precision if resolution >= lowest else "fp32"]

@@ -4,6 +4,7 @@ Everything is differentiable with respect to the images. No shape depends on a r
 back from the device, so the pipeline can be compiled and captured in a CUDA graph.
 """
 
+import functools
 import math
 
 import torch
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .config import AUGPIPES
+from .layers import in_parts
 from .ops import fir, warp
 
 # The low-pass filter of the sym6 wavelet. It is orthogonal, so doubling and halving an image returns it unchanged.
@@ -160,14 +162,14 @@ def cut_out(images: Tensor, p: Tensor) -> Tensor:
 
 
 class Augment(nn.Module):
-    """Applies each transform of the `pipe` to each image with probability `p`."""
+    """Applies each transform of the `pipe` to each image with probability `p`. It resamples the batch in `parts`."""
 
     p: Tensor
     taps: Tensor
 
-    def __init__(self, p: float = 0.0, pipe: str = "bgc") -> None:
+    def __init__(self, p: float = 0.0, pipe: str = "bgc", parts: int = 1) -> None:
         super().__init__()
-        self.groups = AUGPIPES[pipe]
+        self.groups, self.parts = AUGPIPES[pipe], parts
         self.register_buffer("p", torch.tensor(float(p)))
         self.register_buffer("taps", torch.tensor(SYM6) / sum(SYM6), persistent=False)
 
@@ -175,7 +177,8 @@ class Augment(nn.Module):
         blit, geom = "blit" in self.groups, "geom" in self.groups
         if blit or geom:
             matrices = random_geometry(len(images), images.shape[2], self.p, blit=blit, geom=geom)
-            images = transform_geometry(images, matrices, self.taps) if geom else blit_pixels(images, matrices)
+            move = functools.partial(transform_geometry, taps=self.taps) if geom else blit_pixels
+            images = in_parts(self.parts, move, images, matrices)
         if "color" in self.groups:
             images = transform_colour(images, self.p)
         if "filter" in self.groups:

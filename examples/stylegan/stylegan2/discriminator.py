@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .architecture import Architecture, largest_divisor
 from .errors import InputError
-from .layers import Conv, Dense, as_block_input, resample_filter
+from .layers import Conv, Dense, as_block_input, in_parts, resample_filter
 from .mapping import Mapping
 
 
@@ -53,19 +53,22 @@ class Epilogue(nn.Module):
         self.conv = Conv(channels + 1, channels, 3, clamp=architecture.clamp)
         self.fc = Dense(channels * 16, channels, activated=True)
         self.out = Dense(channels, channels if architecture.label_dim else 1)
-        self.group = architecture.mbstd_group
+        self.group, self.dtype = architecture.mbstd_group, architecture.dtype(4)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.conv(append_minibatch_stddev(x.float(), self.group))
+        x = self.conv(append_minibatch_stddev(x.to(self.dtype), self.group))
         return self.out(self.fc(x.flatten(1)))
 
 
 class Discriminator(nn.Module):
-    """Scores images, given their labels."""
+    """Scores images, given their labels.
 
-    def __init__(self, architecture: Architecture) -> None:
+    Its large blocks take the batch in `parts`. Only the epilogue compares samples, and that gets all of them.
+    """
+
+    def __init__(self, architecture: Architecture, parts: int = 1) -> None:
         super().__init__()
-        self.architecture = architecture
+        self.architecture, self.parts = architecture, parts
         self.block_names = [f"b{resolution}" for resolution in reversed(architecture.resolutions[1:])]
         for resolution in reversed(architecture.resolutions[1:]):
             self.add_module(f"b{resolution}", DiscriminatorBlock(resolution, architecture))
@@ -76,13 +79,17 @@ class Discriminator(nn.Module):
 
     def forward(self, images: Tensor, labels: Tensor | None = None) -> Tensor:
         """One logit for each image, [N]."""
-        x = images
-        for name in self.block_names:
-            x = getattr(self, name)(x)
-        x = self.b4(x)
+        large = len(self.architecture.large_resolutions)
+        x = in_parts(self.parts, lambda part: self._run(self.block_names[:large], part), images)
+        x = self.b4(self._run(self.block_names[large:], x))
         if self.mapping is None:
             return x[:, 0]
         return (x * self.mapping(None, labels)).sum(1) / math.sqrt(x.shape[1])
+
+    def _run(self, block_names: list[str], x: Tensor) -> Tensor:
+        for name in block_names:
+            x = getattr(self, name)(x)
+        return x
 
     def freeze(self, count: int) -> None:
         """Freeze-D (Mo et al., 2020): stops training the `count` layers nearest to the image."""

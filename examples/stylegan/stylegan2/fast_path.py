@@ -25,4 +25,4 @@ class KernelCheck(Callback):
             )
         if not trainer.strategy.reduce_boolean_decision(fault is None):
             set_backend("plain")
-            module.schedule = build_schedule(module.config, ranks=trainer.world_size)
+            module.schedule = build_schedule(module.config, ranks=trainer.world_size, recomputed=module.recompute > 0)

@@ -1,13 +1,14 @@
 """The generator: modulated convolutions with noise, summed into an image through skip connections."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from .architecture import Architecture
-from .layers import ACTIVATION_GAIN, Dense, as_block_input, resample_filter
+from .layers import ACTIVATION_GAIN, Dense, as_block_input, in_parts, resample_filter
 from .mapping import Mapping
 from .ops import bias_act, conv2d, fir
 
@@ -34,7 +35,13 @@ class StyledConv(nn.Module):
         self.register_buffer("noise_const", torch.randn(resolution, resolution))
         self.size, self.up, self.clamp = (resolution, resolution), up, architecture.clamp
 
-    def forward(self, x: Tensor, w: Tensor, noise: Noise) -> Tensor:
+    def make_noise(self, count: int, mode: Noise) -> Tensor:  # [count, 1, H, W]
+        if mode == "const":
+            return self.noise_const.expand(count, 1, *self.size)
+        noise = self.noise_const.new_empty(count, 1, *self.size)
+        return noise.normal_() if mode == "random" else noise.zero_()
+
+    def forward(self, x: Tensor, w: Tensor, noise: Tensor) -> Tensor:
         style: Tensor = self.affine(w)  # [N, I]
         weight: Tensor = self.weight  # [O, I, 3, 3]
         if x.dtype == torch.float16:
@@ -50,12 +57,9 @@ class StyledConv(nn.Module):
         else:
             x = conv2d(x, as_block_input(weight, x.dtype), padding=1)
 
-        pattern = None
-        if noise != "none":
-            pattern = self.noise_const[None, None] if noise == "const" else w.new_empty(len(x), 1, *self.size).normal_()
-            pattern = pattern * (self.noise_strength * ACTIVATION_GAIN)
+        noise = noise * (self.noise_strength * ACTIVATION_GAIN)
         return bias_act(
-            x, self.bias * ACTIVATION_GAIN, scale=demodulation * ACTIVATION_GAIN, noise=pattern, clamp=self.clamp
+            x, self.bias * ACTIVATION_GAIN, scale=demodulation * ACTIVATION_GAIN, noise=noise, clamp=self.clamp
         )
 
 
@@ -95,13 +99,13 @@ class SynthesisBlock(nn.Module):
         self.size, self.dtype = (resolution, resolution), architecture.dtype(resolution)
 
     def forward(
-        self, x: Tensor | None, image: Tensor | None, ws: tuple[Tensor, ...], noise: Noise
+        self, x: Tensor | None, image: Tensor | None, ws: Sequence[Tensor], noises: Sequence[Tensor]
     ) -> tuple[Tensor, Tensor]:
         if x is None:
             x = as_block_input(self.const.repeat(len(ws[0]), 1, 1, 1), self.dtype)
         else:
-            x = self.conv0(as_block_input(x, self.dtype), ws[0], noise)
-        x = self.conv1(x, ws[-2], noise)
+            x = self.conv0(as_block_input(x, self.dtype), ws[0], noises[0])
+        x = self.conv1(x, ws[-2], noises[-1])
         detail = self.torgb(x, ws[-1])
         if image is None:
             return x, detail
@@ -109,30 +113,42 @@ class SynthesisBlock(nn.Module):
 
 
 class Synthesis(nn.Module):
-    """The network from styles to an image."""
+    """The network from styles to an image. Its large blocks take the batch in `parts`."""
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Architecture, parts: int = 1) -> None:
         super().__init__()
+        self.architecture, self.parts = architecture, parts
         for resolution in architecture.resolutions:
             self.add_module(f"b{resolution}", SynthesisBlock(resolution, architecture))
 
     def forward(self, ws: Tensor, noise: Noise = "random") -> Tensor:  # [N, num_ws, latent_dim] to [N, C, H, W]
+        # Drawn for the whole batch, so that the parts don't change it.
+        noises = [layer.make_noise(len(ws), noise) for layer in self.modules() if isinstance(layer, StyledConv)]
+        large = self.architecture.large_resolutions
+        x, image = self._run(self.architecture.resolutions[: -len(large)], None, None, ws, *noises)
+        return in_parts(self.parts, lambda *part: self._run(large, *part)[1], x, image, ws, *noises)
+
+    def _run(
+        self, resolutions: list[int], x: Tensor | None, image: Tensor | None, ws: Tensor, *noises: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Run the blocks of these resolutions. `ws` and `noises` are those of all layers."""
         styles = ws.unbind(1)
-        x = image = None
-        for level, block in enumerate(self.children()):
-            # A block's last style, for its image, is also the next block's first.
-            x, image = block(x, image, styles[max(2 * level - 1, 0) : 2 * level + 2], noise)
-        assert image is not None
-        return image
+        for resolution in resolutions:
+            last = 2 * self.architecture.resolutions.index(resolution)  # the number of the block's last convolution
+            first = max(last - 1, 0)
+            # A block has one more style, for its image, which is also the next block's first.
+            x, image = getattr(self, f"b{resolution}")(x, image, styles[first : last + 2], noises[first : last + 1])
+        assert x is not None and image is not None
+        return x, image
 
 
 class Generator(nn.Module):
     """The mapping network and the synthesis network."""
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Architecture, parts: int = 1) -> None:
         super().__init__()
         self.architecture = architecture
-        self.synthesis = Synthesis(architecture)
+        self.synthesis = Synthesis(architecture, parts)
         width = architecture.latent_dim
         self.mapping = Mapping(width, architecture.label_dim, width, architecture.mapping_layers)
 

@@ -15,13 +15,14 @@ from .ops.backend import HAS_TRITON
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
-    """The devices of a run, its ZeRO stage and its fast paths."""
+    """The devices of a run, its ZeRO stage and its fast paths. None of these is saved in a checkpoint."""
 
     gpu: bool = False
     devices: int = 1
     nodes: int = 1
     stage: int = 1
     fast: bool = True
+    recompute: int = 0  # the parts in which the large blocks are recomputed; 0 keeps their activations
     workers: int = 0
 
     @property
@@ -67,6 +68,15 @@ def add_hardware_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--nodes", type=at_least(1), default=1, metavar="N", help="machines (1)")
     group.add_argument("--stage", type=int, choices=range(4), default=1, help="ZeRO stage (1)")
+    group.add_argument(
+        "--recompute",
+        type=at_least(0),
+        nargs="?",
+        default=0,
+        const=4,
+        metavar="PARTS",
+        help="the same result in less memory: recompute the largest blocks, for a part of the images at a time (4)",
+    )
     group.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
     group.add_argument("--plain", action="store_true", help="no Triton kernels, compilation or CUDA graphs")
     group.add_argument(
@@ -82,5 +92,11 @@ def hardware_from(args: argparse.Namespace) -> Hardware:
     spare_cores = max((os.cpu_count() or 1) // args.devices - 1, 1)
     workers = (min(spare_cores, 6) if gpus else 0) if args.workers is None else args.workers
     return Hardware(
-        gpu=gpus > 0, devices=args.devices, nodes=args.nodes, stage=args.stage, fast=not args.plain, workers=workers
+        gpu=gpus > 0,
+        devices=args.devices,
+        nodes=args.nodes,
+        stage=args.stage,
+        fast=not args.plain,
+        recompute=args.recompute,
+        workers=workers,
     )

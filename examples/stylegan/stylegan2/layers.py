@@ -1,6 +1,7 @@
 """Layers with an equalised learning rate: weights are stored as N(0, 1) and scaled when used."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,17 @@ def resample_filter() -> Tensor:
 def as_block_input(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Convert a block's input to its dtype and layout. Channels-last is what tensor cores read without a transpose."""
     return x.to(dtype=dtype, memory_format=torch.channels_last)
+
+
+def in_parts(parts: int, function: Callable[..., Tensor], *batches: Tensor) -> Tensor:
+    """Return `function(*batches)`, from one part of the samples at a time.
+
+    The function must treat each sample alone, and draw no random numbers. If its layers are recomputed, backward too
+    holds the activations of only one part.
+    """
+    if parts == 1:
+        return function(*batches)
+    return torch.cat([function(*part) for part in zip(*(batch.chunk(parts) for batch in batches), strict=True)])
 
 
 class Dense(nn.Module):

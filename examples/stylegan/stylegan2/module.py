@@ -23,8 +23,10 @@ SCHEDULE = Path(__file__).with_name("schedule.yaml")
 AGREE_EVERY = 4  # iterations
 
 
-def build_schedule(config: Config, *, ranks: int = 1, compiled: bool = False, graphed: bool = False) -> dict[str, Any]:
-    """`schedule.yaml` with the weights of the penalties, the micro-batches and the fast paths filled in."""
+def build_schedule(
+    config: Config, *, ranks: int = 1, compiled: bool = False, graphed: bool = False, recomputed: bool = False
+) -> dict[str, Any]:
+    """`schedule.yaml` with the penalties' weights, the micro-batches, the fast paths and recomputation filled in."""
     schedule = yaml.safe_load(SCHEDULE.read_text())
     penalties = {"path_length": config.path_length_weight, "r1": config.gamma}
     schedule["phases"] = [phase for phase in schedule["phases"] if penalties.get(phase["name"]) != 0]
@@ -36,7 +38,14 @@ def build_schedule(config: Config, *, ranks: int = 1, compiled: bool = False, gr
             phase["compile"] = True
         if graphed:
             phase["cuda_graph"] = True
+        if recomputed:
+            phase["recompute"] = large_blocks(config)
     return schedule
+
+
+def large_blocks(config: Config) -> list[str]:
+    networks = "generator.synthesis", "discriminator"
+    return [f"{network}.b{resolution}" for network in networks for resolution in config.large_resolutions]
 
 
 def generator_ema(config: Config) -> EMA:
@@ -46,23 +55,32 @@ def generator_ema(config: Config) -> EMA:
 class StyleGAN(GANZeroModule):
     """The two networks and their losses.
 
-    `settings` are the fields of `Config`, as plain data so that a checkpoint can hold them.
+    `settings` are the fields of `Config`, as plain data so that a checkpoint can hold them. The other arguments are
+    those of `Hardware`.
     """
 
     path_length_mean: Tensor
     real_signs: Tensor
 
     def __init__(
-        self, settings: Mapping[str, Any], *, ranks: int = 1, compiled: bool = False, graphed: bool = False
+        self,
+        settings: Mapping[str, Any],
+        *,
+        ranks: int = 1,
+        compiled: bool = False,
+        graphed: bool = False,
+        recompute: int = 0,
     ) -> None:
-        config = Config(**settings)
-        super().__init__(schedule=build_schedule(config, ranks=ranks, compiled=compiled, graphed=graphed))
+        config, parts = Config(**settings), max(recompute, 1)
+        super().__init__(
+            schedule=build_schedule(config, ranks=ranks, compiled=compiled, graphed=graphed, recomputed=recompute > 0)
+        )
         self.save_hyperparameters("settings", logger=False)
-        self.config = config
+        self.config, self.recompute = config, recompute
         self.micro_batch = config.images_at_once(ranks)
-        self.generator, self.discriminator = Generator(config), Discriminator(config)
+        self.generator, self.discriminator = Generator(config, parts), Discriminator(config, parts)
         self.discriminator.freeze(config.freezed)
-        self.augment = nn.Identity() if config.aug == "noaug" else Augment(config.p, config.augpipe)
+        self.augment = nn.Identity() if config.aug == "noaug" else Augment(config.p, config.augpipe, parts)
         self.register_buffer("path_length_mean", torch.zeros(()))
         self.register_buffer("real_signs", torch.zeros(2))  # the sum of the signs of D(real), and their count
         self.images_seen = 0

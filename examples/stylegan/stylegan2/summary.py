@@ -1,10 +1,11 @@
-"""What a run is about to do, and what about it the user may not have meant."""
+"""What a run is about to do, what about it the user may not have meant, and what to try if it does not fit."""
 
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 
+from .config import Config
 from .discriminator import Discriminator
 from .generator import Generator
 from .hardware import Hardware
@@ -28,7 +29,20 @@ def describe(plan: Plan, hardware: Hardware) -> str:
         f"Networks: {sizes[0]:,} parameters in G, {sizes[1]:,} in D, {config.precision}\n"
         f"Training: {plan.done.images / 1000:g} to {config.kimg:g} kimg, batch {config.batch}, "
         f"{hardware.ranks} x {'GPU' if hardware.gpu else 'CPU'}, ZeRO stage {hardware.stage}"
+        f"{', with recomputation' if hardware.recompute else ''}"
     ) + "".join(f"\nWarning: {doubt}" for doubt in _doubts(plan, hardware))
+
+
+def memory_advice(config: Config, hardware: Hardware) -> str:
+    """Return the option to try after running out of memory. Those that keep the result come first."""
+    images = config.images_at_once(hardware.ranks)
+    if not hardware.recompute:
+        return "In this trainer, first add --recompute. It gives the same result in about half the memory."
+    if hardware.recompute < images:
+        return f"In this trainer, try --recompute {images}, which recomputes one image at a time."
+    if images > 1:
+        return f"In this trainer, try a higher --stage on several GPUs, or else --micro-batch {images // 2}."
+    return "In this trainer, try --stage 3 on several GPUs, or else a lower --resolution."
 
 
 def _doubts(plan: Plan, hardware: Hardware) -> Iterator[str]:

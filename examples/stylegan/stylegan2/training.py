@@ -26,7 +26,13 @@ STAGE_3 = {"zero_optimization": {"stage3_param_persistence_threshold": 4096}}
 
 def build_module(config: Config, hardware: Hardware) -> StyleGAN:
     torch.manual_seed(config.seed)
-    return StyleGAN(asdict(config), ranks=hardware.ranks, compiled=hardware.compiled, graphed=hardware.graphed)
+    return StyleGAN(
+        asdict(config),
+        ranks=hardware.ranks,
+        compiled=hardware.compiled,
+        graphed=hardware.graphed,
+        recompute=hardware.recompute,
+    )
 
 
 def build_trainer(
