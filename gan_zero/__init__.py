@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from gan_zero.frameworks.lightning.pytorch_lightning import GANZeroModule as GANZeroModule
     from gan_zero.frameworks.lightning.pytorch_lightning import GANZeroStrategy as GANZeroStrategy
     from gan_zero.memory.report import memory_report as memory_report
+    from gan_zero.recomputation.modules import recompute as recompute
     from gan_zero.schedule import Schedule as Schedule
     from gan_zero.schedule import ScheduleError as ScheduleError
     from gan_zero.timing.report import time_report as time_report

@@ -21,6 +21,7 @@ _MODULES = {
     "load_metadata": "gan_zero.checkpoint",
     "load_weights": "gan_zero.checkpoint",
     "memory_report": "gan_zero.memory.report",
+    "recompute": "gan_zero.recomputation.modules",
     "skip_on_error": "gan_zero.zero.skip_on_error",
     "time_report": "gan_zero.timing.report",
 }

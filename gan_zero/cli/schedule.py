@@ -132,6 +132,8 @@ def _options(phase: Phase) -> Iterator[str]:
         yield f"accumulates {phase.accumulate}"
     if phase.micro_batches > 1:
         yield f"{phase.micro_batches} micro-batches"
+    if phase.recompute:
+        yield f"recomputes {' and '.join(phase.recompute)}"
     if phase.compile:
         yield "compiled"
     if phase.cuda_graph:

@@ -43,6 +43,8 @@ class Phase:
     """The weights of the loss's named terms: numbers, or mappings from iterations to numbers."""
     lazy: bool = False
     micro_batches: int = 1
+    recompute: tuple[str, ...] = ()
+    """The paths of the submodules that backward recomputes. `*` matches within one part of a path."""
     compile: bool = False
     cuda_graph: bool = False
     where: str = field(default="", compare=False, repr=False)
@@ -65,6 +67,7 @@ class Phase:
             terms=read_terms(self.terms),
             lazy=values.flag("lazy", self.lazy),
             micro_batches=values.whole_number("micro_batches", self.micro_batches, minimum=1),
+            recompute=_patterns(self.recompute),
             compile=values.flag("compile", self.compile),
             cuda_graph=values.flag("cuda_graph", self.cuda_graph),
         )
@@ -172,6 +175,18 @@ def _player(value: object) -> str | tuple[str, ...]:
     if count > 1:
         raise BadValue(f"`player` lists {show(name)} more than once.\nList it once.", "player")
     return name if len(names) == 1 else tuple(names)
+
+
+def _patterns(value: object) -> tuple[str, ...]:
+    items = [] if value is None else value if isinstance(value, list | tuple) else [value]
+    for item in items:
+        if not isinstance(item, str) or not item.isprintable() or "," in item or not all(item.strip().split(".")):
+            raise BadValue(
+                f"`recompute` lists the paths of modules, and {show(item)} is not one.\n"
+                'Write them like `recompute: ["discriminator.blocks.*", "discriminator.head"]`.',
+                "recompute",
+            )
+    return tuple(item.strip() for item in items)
 
 
 def _probability(value: object) -> float:

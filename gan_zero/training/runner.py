@@ -5,6 +5,9 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch import nn
+
+from gan_zero.recomputation.modules import Recomputation, recomputed_in
 from gan_zero.schedule import Phase, Schedule
 from gan_zero.training.compiling import CompiledLoss
 from gan_zero.training.graphs.capture import Recorder
@@ -24,6 +27,7 @@ class _Prepared:
     compiled: CompiledLoss | None
     losses: Losses
     graphed: GraphedPhase | None
+    recomputed: list[nn.Module]
 
 
 class Runner:
@@ -75,7 +79,7 @@ class Runner:
         backward = functools.partial(updates.backward, prune=self.schedule.simultaneous and graph != "none")
         prepared.losses.set_iteration(self._loop.iteration)
         for _ in range(phase.repeat):
-            with updates.in_phase(label, phase):
+            with updates.in_phase(label, phase), Recomputation(prepared.recomputed):
                 if prepared.graphed is not None:
                     results, logs = prepared.graphed.backpropagate(batch)
                 else:
@@ -97,7 +101,7 @@ class Runner:
         losses = Losses(self._loop, phase, compiled)
         if phase.cuda_graph and self._loop.device.type == "cuda":
             graphed = GraphedPhase(self._loop, phase, self._updates, self._recorder, losses.backpropagate)
-        return _Prepared(phase, compiled, losses, graphed)
+        return _Prepared(phase, compiled, losses, graphed, recomputed_in(phase, self._loop.model))
 
     @functools.cached_property
     def _recorder(self) -> Recorder:

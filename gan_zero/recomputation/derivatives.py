@@ -1,0 +1,147 @@
+"""The autograd node that stands for a recomputed tensor, or for a derivative of one. It saves only its inputs.
+
+Checkpointing saves nothing under a gradient penalty, because the graph of the first backward holds every block that it
+has recomputed. Here the result of that backward is one more such node, so only one block at a time has a graph.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gan_zero import torch_private
+from gan_zero.recomputation.program import Program
+from gan_zero.torch_private import version_of
+from gan_zero.torch_private.recording import keeping_view_rules
+from gan_zero.uncompiled import uncompiled
+
+# Takes the inputs and how often its results will be differentiated. A result that is zero may be `None`.
+Evaluate = Callable[[Sequence[Tensor], int], Sequence[Tensor | None]]
+_MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
+
+
+@dataclasses.dataclass(frozen=True)
+class Replay:
+    """Evaluates a program. By position, `originals` has the tensors of which an input is a copy."""
+
+    program: Program
+    originals: Mapping[int, Tensor]
+
+    def __call__(self, inputs: Sequence[Tensor], derivatives: int) -> list[Tensor]:
+        inputs = [tensor.clone() if index in self.originals else tensor for index, tensor in enumerate(inputs)]
+        result = self.program.run(inputs, differentiable_twice=derivatives > 1)
+        # Torch's backward reads a saved buffer as it is now. Hand-written spectral norm has changed its vectors since.
+        for index, original in self.originals.items():
+            if not torch.overrides.has_torch_function_unary(original) and original.shape == inputs[index].shape:
+                inputs[index].data = original.detach()
+        return [result]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Gradients:
+    """Evaluates the gradients of a function's `wanted` inputs, from its inputs and those of its `reached` results."""
+
+    function: Evaluate
+    reached: Sequence[int]
+    wanted: Sequence[int]
+
+    def __call__(self, arguments: Sequence[Tensor], derivatives: int) -> Sequence[Tensor | None]:
+        inputs, gradients = arguments[: -len(self.reached)], arguments[-len(self.reached) :]
+        results = self.function(inputs, derivatives + 1)
+        roots = [
+            (result, gradient)
+            for index, gradient in zip(self.reached, gradients, strict=True)
+            if (result := results[index]) is not None and result.requires_grad
+        ]
+        if not roots:
+            return [None] * len(self.wanted)
+        outputs, gradients = zip(*roots, strict=True)
+        wanted = [inputs[index] for index in self.wanted]
+        return torch.autograd.grad(outputs, wanted, gradients, create_graph=derivatives > 0, allow_unused=True)
+
+
+def set_history(tensors: Sequence[Tensor | None], function: Evaluate, inputs: Sequence[Tensor]) -> None:
+    """Make these tensors, in place, the results of a node that differentiates `function` at `inputs`."""
+    _Recomputed.apply(function, tensors, *inputs)
+
+
+def take_history(tensor: Tensor, source: Tensor) -> Tensor:
+    """Have the gradient of `tensor` go to `source`, in place of where it went. Returns `tensor`."""
+    with keeping_view_rules(tensor):
+        return _Identity.apply([tensor], source)
+
+
+class _Identity(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, results: list[Tensor], source: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return results[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, gradient
+
+
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, function: Evaluate, results: Sequence[Tensor | None], *inputs: Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.function = function
+        # Saved-tensor hooks would read a parameter's values, which may be sharded by now.
+        ctx.parameters = {i: (x, version_of(x)) for i, x in enumerate(inputs) if isinstance(x, nn.Parameter)}
+        ctx.save_for_backward(*(None if isinstance(x, nn.Parameter) else x for x in inputs))
+        return tuple(results)
+
+    @staticmethod
+    @uncompiled
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        reached = [index for index, gradient in enumerate(gradients) if gradient is not None]
+        wanted = [index for index, (node, _) in enumerate(ctx.next_functions) if _is_wanted(node)]
+        found: dict[int, Tensor | None] = {}
+        if reached and wanted:
+            function = _Gradients(ctx.function, reached, wanted)
+            arguments = [*_saved_inputs(ctx), *(gradient for gradient in gradients if gradient is not None)]
+            flags = [node is not None for node, _ in ctx.next_functions] + [False] * len(reached)
+            leaves = [_new_leaf(tensor, flag) for tensor, flag in zip(arguments, flags, strict=True)]
+            with torch.enable_grad():
+                results = function(leaves, 0)
+            if torch.is_grad_enabled():
+                results = [None if result is None else result.detach() for result in results]
+                set_history(results, function, arguments)
+            found = dict(zip(wanted, results, strict=True))
+        return None, None, *(found.get(index) for index in range(len(ctx.next_functions)))
+
+
+def _is_wanted(node: Any) -> bool:
+    """Whether the running backward needs the gradient that goes to this node."""
+    try:
+        return node is not None and torch_private.will_engine_execute_node(node)
+    except RuntimeError:  # Torch won't answer for a leaf that `autograd.grad` was asked about.
+        return True
+
+
+def _saved_inputs(ctx: Any) -> list[Tensor]:
+    try:
+        inputs = list(ctx.saved_tensors)
+        for index, (param, version) in ctx.parameters.items():
+            if version_of(param) != version:
+                raise RuntimeError(f"{_MODIFIED}: a parameter of shape {tuple(param.shape)}.")
+            inputs[index] = param
+    except RuntimeError as error:
+        if _MODIFIED in str(error):
+            error.add_note(
+                "A recomputed module has read that tensor, and needs it again. Edit a copy, as in `x = x + block(x)`, "
+                "or run backward first, or leave the module out of `recompute`."
+            )
+        raise
+    return inputs
+
+
+def _new_leaf(tensor: Tensor, requires_grad: bool) -> Tensor:
+    """Return a leaf with a tensor's values and none of its hooks."""
+    # A sharded parameter stays whole for as long as it has an alias, and then some. A copy is gone when the node ends.
+    is_sharded = isinstance(tensor, nn.Parameter) and torch.overrides.has_torch_function_unary(tensor)
+    with torch.no_grad():
+        return (tensor.clone() if is_sharded else tensor.detach()).requires_grad_(requires_grad)

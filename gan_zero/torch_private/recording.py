@@ -1,0 +1,103 @@
+"""The private names of torch by which a forward's operators are recorded, and its tensors are given another graph."""
+
+import contextlib
+import importlib
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import FunctionMeta
+
+from gan_zero.torch_private import find
+
+find("_backward_pre_hooks", root=nn.Module())
+_CHECKPOINT = importlib.import_module("torch.utils.checkpoint")
+REENTRANT_CHECKPOINT = find("CheckpointFunction", root=_CHECKPOINT)
+CUSTOM_OPERATOR_PREFIX = "GeneratedBackwardFor_"  # Of the `autograd.Function` that `torch.library` makes for one.
+
+math_attention = find("ops.aten._scaled_dot_product_attention_math.default")
+next_node_number = find("_C._autograd._get_sequence_nr")  # Each thread numbers the autograd nodes that it makes.
+_is_forward_ad_enabled = find("_C._is_fwd_grad_enabled")
+_get_creation_meta = find("_C._autograd._get_creation_meta")
+_set_creation_meta = find("_C._autograd._set_creation_meta")
+without_autocast = find("_C._DisableAutocast")
+is_view: Callable[[Tensor], bool] = find("Tensor._is_view")
+node_number: Callable[[Any], int] = lambda node: node._sequence_nr()  # noqa: E731
+_SelectiveMode: Any = find("_CachedTorchDispatchMode", root=_CHECKPOINT)
+
+
+class RecordingMode(_SelectiveMode):
+    """A dispatch mode that, like selective checkpointing's, sees nothing in `outside_selective_checkpoint`."""
+
+    def __init__(self) -> None:
+        super().__init__(None, None, False)
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Have compiled code run eagerly, so that the mode sees its operators."""
+        return False
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    """Whether a module has hooks on its gradients."""
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+@contextlib.contextmanager
+def keeping_view_rules(tensor: Tensor) -> Iterator[None]:
+    """A context after which a view may be edited in place as before, though an `autograd.Function` has returned it."""
+    before = _get_creation_meta(tensor) if is_view(tensor) else None
+    yield
+    if before is not None:
+        _set_creation_meta(tensor, before)
+
+
+def is_inside_function() -> bool:
+    """Whether the `apply` of an `autograd.Function` is running its forward."""
+    return not _is_forward_ad_enabled()
+
+
+class Interceptor:
+    """Shows its owner the calls that no dispatch mode sees, on all threads, while any is inside `installed`.
+
+    Args:
+        wrap_forward: Given an `autograd.Function` and its forward, returns what is run in the forward's place.
+        before_hook: Is called with each tensor that is about to be given a hook.
+    """
+
+    def __init__(self, wrap_forward: Callable[[Any, Any], Any], before_hook: Callable[[Tensor], None]) -> None:
+        self._lock, self._users = threading.Lock(), 0
+        self._register_hook = register_hook = Tensor.register_hook
+
+        def get_forward(function: Any) -> Any:
+            found = next(vars(base)["forward"] for base in function.__mro__ if "forward" in vars(base))
+            return wrap_forward(function, found.__get__(None, function) if inspect.ismethoddescriptor(found) else found)
+
+        def note_and_register(tensor: Tensor, hook: Any) -> Any:
+            before_hook(tensor)
+            return register_hook(tensor, hook)
+
+        # Patching `apply` would miss the usual alias, `f = Function.apply`. That still looks `forward` up each time.
+        self._forward, self._note_and_register = property(get_forward), note_and_register
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """A context in which the calls are shown."""
+        self._count(+1)
+        try:
+            yield
+        finally:
+            self._count(-1)
+
+    def _count(self, change: int) -> None:
+        with self._lock:
+            self._users += change
+            if self._users == change == 1:
+                FunctionMeta.forward = self._forward  # type: ignore[attr-defined]
+                torch.Tensor.register_hook = self._note_and_register  # type: ignore[method-assign, assignment]
+            elif self._users == 0:
+                del FunctionMeta.forward  # type: ignore[attr-defined]
+                torch.Tensor.register_hook = self._register_hook  # type: ignore[method-assign]
