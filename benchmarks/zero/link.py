@@ -22,6 +22,7 @@ _PATH = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin
 def isolate() -> None:
     """Start this script again, where it may make namespaces and can reach no network."""
     if os.environ.pop(_ISOLATED, None):
+        _run(["ip", "link", "set", "lo", "up"], "Allow unprivileged user namespaces, or run this as root.")
         return
     os.environ["PATH"] = _PATH
     if missing := [tool for tool in ("unshare", "nsenter", "ip", "tc") if shutil.which(tool) is None]:
