@@ -16,6 +16,7 @@ from gan_zero.patching import patched_items
 from gan_zero.schedule import PlayerRules
 from gan_zero.zero.gradients.all_reduce import Gradients, Pieces
 from gan_zero.zero.gradients.clipping import Clipper
+from gan_zero.zero.gradients.reading import ReadableGradients
 from gan_zero.zero.layout import Slot, mask_of, parameters_of, repeats
 from gan_zero.zero.loss_scale import LossScale, StaticLossScale
 from gan_zero.zero.metrics import GradientNorm, player_metrics
@@ -225,7 +226,9 @@ class Player:
         weights and measures the gradients.
         """
         runner = self.runner
-        options = [*describe_options(self.optimizer), *runner.describe_edits()] if runner.compares_ranks else ()
+        options = [*describe_options(self.optimizer), *runner.describe_edits()] if runner.compares_ranks else []
+        if isinstance(self._gradients, ReadableGradients):
+            options += self._gradients.describe_edits(self.name)
         pieces = self._gradients.precise(self._gradients.collect(slots, f'stepping "{self.name}"', options))
         runner.edits.clear()
         self.observer.note_gradients()

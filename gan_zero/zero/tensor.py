@@ -19,6 +19,7 @@ from torch import Tensor
 
 from gan_zero import torch_private
 from gan_zero.torch_private import tree_leaves, tree_map_only
+from gan_zero.torch_private.gradients import allow_foreach_clipping
 from gan_zero.uncompiled import uncompiled
 from gan_zero.zero import operators
 
@@ -120,7 +121,11 @@ class ShardedTensor(Tensor):
     @classmethod
     @uncompiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch_private.foreach_norm_operator:
+            return _each_norm(**operators.by_name(func, args, kwargs or {}))
         first = args[0] if args else None
+        if isinstance(first, list) and first:
+            first = first[0]
         if not isinstance(first, cls):
             first = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))
         return first.sharded_storage.dispatch(func, args, kwargs or {})
@@ -180,6 +185,16 @@ class ShardedTensor(Tensor):
 
 
 torch_private.allow_foreach(ShardedTensor)
+allow_foreach_clipping(ShardedTensor)
+
+
+def _each_norm(self: list[Tensor], ord: float = 2, **options: Any) -> list[Tensor]:
+    """Do `_foreach_norm` a tensor at a time, so that those which must be gathered are never all whole at once."""
+    norm = torch.ops.aten.linalg_vector_norm.default
+    return [
+        storage.dispatch(norm, (each, ord), options) if (storage := storage_of(each)) else norm(each, ord, **options)
+        for each in self
+    ]
 
 
 def _holding(tensor: ShardedTensor, storage: ShardedStorage) -> ShardedTensor:

@@ -72,8 +72,6 @@ def from_norms(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Return the result of an operator on tensors that are known by their norms, or `None` if those don't tell it."""
     if not args:
         return None
-    if func is torch_private.foreach_norm_operator:
-        return [torch.linalg.vector_norm(each, *args[1:], **kwargs) for each in args[0]]
     # In inference mode, operators such as `reshape` arrive as they are.
     if torch.is_inference_mode_enabled() and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
         return result

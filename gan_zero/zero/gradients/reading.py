@@ -1,8 +1,13 @@
-"""Reading a sharded `p.grad` before its step: its norm, or its whole values. One rank may do either alone."""
+"""Reading and editing a sharded `p.grad` before its step. One rank may read its norm or its whole values alone.
+
+Scripts loop over their gradients. So the first read or edit after a backward reduces all of the player's, and the rest
+of the loop does no work for the others.
+"""
 
 import collections
 import functools
 import weakref
+import zlib
 from collections.abc import Callable, Sequence
 
 import torch
@@ -12,7 +17,7 @@ from gan_zero.comm import collectives
 from gan_zero.comm.calls import Priority
 from gan_zero.comm.group import Group
 from gan_zero.comm.reads import Reads
-from gan_zero.torch_private import version_of
+from gan_zero.torch_private import in_backward, version_of
 from gan_zero.zero.gradients import fp32_sums
 from gan_zero.zero.gradients.all_reduce import Gradients, Pieces
 from gan_zero.zero.gradients.bare_backward import Backward, BareBackwards
@@ -36,10 +41,15 @@ class ReadableGradients(Gradients):
         super().__init__(slots, whole_buckets, group, device)
         self._buckets, self.stream = buckets, BackwardStream(device)
         self._sharded = [slot for bucket in buckets for slot in bucket.slots]
-        self._norms: dict[tuple[Slot, float], Tensor] = {}
+        self._norms: dict[Slot, dict[float, Tensor]] = {}  # By their order.
         self._reads = Reads(group, self._prepare_to_serve)
         # By player: the edits since the last backward that each rank has made to its own parts, with no agreement.
         self._edits: collections.Counter[str | None] = collections.Counter()
+        # By player: a checksum of the edits since its last step that the ranks must have made alike.
+        self._histories: dict[str | None, int] = {}
+        # The players whose gradients have been read since the last backward, and those whose edits were agreed on.
+        self._read_players: set[str | None] = set()
+        self._edited_players: set[str | None] = set()
         self._is_adding = False  # Whether a backward is adding to the gradients.
 
     def backward(self, run: Callable[[], None], backward: Backward) -> None:
@@ -48,6 +58,13 @@ class ReadableGradients(Gradients):
             super().backward(run, backward)
         finally:
             self._is_adding = outer
+            if not backward.is_lone:
+                self.forget_norms()
+
+    def describe_edits(self, player: str) -> list[str]:
+        """Return what the user has done to a player's gradients since the last call, as lines that ranks must share."""
+        history = self._histories.pop(player, None)
+        return [] if history is None else [f"edits of `p.grad` with the checksum {history}"]
 
     # The methods of `GradientAccess`, which a `PendingGradient` calls.
 
@@ -69,9 +86,9 @@ class ReadableGradients(Gradients):
     def norm_of(self, slot: Slot, order: float) -> Tensor:
         """Return a gradient's norm. The first call measures all of the player's, as the rest follow."""
         self._require_readable(slot)
-        if (slot, order) not in self._norms:
+        if order not in self._norms.get(slot, ()):
             self._read_player(slot, f"taking the norm of the gradient of {slot.name}", order)
-        if (norm := self._norms.get((slot, order))) is None:  # Another rank has had it made whole meanwhile.
+        if (norm := self._norms.get(slot, {}).get(order)) is None:  # Another rank has had it made whole meanwhile.
             return torch.linalg.vector_norm(slot.param.grad, order)
         record_use([norm], self.device)
         return norm
@@ -79,11 +96,49 @@ class ReadableGradients(Gradients):
     def is_unsynced(self, slot: Slot) -> bool:
         return bool(slot.bit & self.no_sync.unsynced)
 
+    def prepare_edit(self, slot: Slot, call: str, *, is_collective: bool) -> bool:
+        """Reduce the gradients of a slot's player for an edit, and return whether all ranks are making it.
+
+        The ranks agree on the first edit after a backward, and on each that `is_collective`. The step compares the
+        others. It returns `False` only if the gradient has become whole meanwhile, for a rank that reads alone.
+        """
+        self._require_readable(slot)
+        what = f'calling `{call}` on the gradients of "{slot.player}"'
+        if not in_backward():
+            if slot.player in self._edited_players and not is_collective and not _is_unreduced(self._parts(slot)):
+                return True
+            has_work = any(_is_unreduced(self._parts(other)) for other in self._pending_of_same_player(slot))
+            if (union := self.group.try_agree(what, has_work)) is None:
+                if not pending_storage(slot):
+                    return False
+                union = self.group.agree(what, has_work)
+            if not is_collective:
+                self._edited_players.add(slot.player)
+            if not union:
+                return True
+        self.collect(self._pending_of_same_player(slot), what)
+        return True
+
+    def pieces_to_edit(self, slots: list[Slot], call: str) -> list[Tensor]:
+        """Return this rank's elements of one player's gradients, after `prepare_edit`, and note the call."""
+        for slot in slots:
+            self._histories[slot.player] = zlib.crc32(
+                f"{call}{slot.name}".encode(), self._histories.get(slot.player, 0)
+            )
+        return [piece for slot in slots if (piece := self._piece(slot)) is not None]
+
+    def share_flag(self, flag: Tensor) -> None:
+        """Set a flag on every rank if it is set on any. Collective, after `prepare_edit`."""
+        collectives.all_reduce(self.group, flag, collectives.MAX)
+
     def forget_norms(self) -> None:
+        """Forget all that is known of the gradients, as others have taken their place."""
         self._norms.clear()
+        self._read_players.clear()
+        self._edited_players.clear()
 
     def note_edit(self, slot: Slot) -> None:
-        self.forget_norms()
+        self._norms.pop(slot, None)
         self._edits[slot.player] += 1
 
     # What the subclass provides.
@@ -93,6 +148,9 @@ class ReadableGradients(Gradients):
         raise NotImplementedError
 
     def _parts(self, slot: Slot) -> Parts:
+        raise NotImplementedError
+
+    def _piece(self, slot: Slot) -> Tensor | None:
         raise NotImplementedError
 
     # Reading.
@@ -125,7 +183,7 @@ class ReadableGradients(Gradients):
             return self.group.try_agree(what, message, key=edits, priority=Priority.READING)
 
         with self.stream.entered():
-            if (pieces := self._collect(self._pending_of_same_player(slot), what, agree)) is not None:
+            if (pieces := self._collect_to_read(self._needed_for(slot, order), what, agree)) is not None:
                 self._finish_read(slot, order, pieces)
         if pieces is not None:
             record_use([slot.param.grad], self.device)
@@ -145,16 +203,32 @@ class ReadableGradients(Gradients):
         return functools.partial(self._serve, slot, order)
 
     def _serve(self, slot: Slot, order: float | None) -> None:
-        slots, what = self._pending_of_same_player(slot), f"reading the gradient of {slot.name}"
-        pieces = self._collect(slots, what, functools.partial(self.group.agree, what, key=hash(mask_of(slots))))
+        slots, what = self._needed_for(slot, order), f"reading the gradient of {slot.name}"
+        pieces = self._collect_to_read(slots, what, functools.partial(self.group.agree, what, key=hash(mask_of(slots))))
         assert pieces is not None
         self._finish_read(slot, order, pieces)
 
+    def _needed_for(self, slot: Slot, order: float | None) -> list[Slot]:
+        """Return the gradients that a read collects."""
+        is_enough = order is None and slot.player in self._read_players and not self._is_adding
+        return [slot] if is_enough else self._pending_of_same_player(slot)
+
+    def _collect_to_read(self, slots: list[Slot], what: str, agree: Callable[[int], int | None]) -> Pieces | None:
+        """Do `_collect`, but keep the norms. It drops them, as its other callers go on to change the gradients."""
+        norms, self._norms = self._norms, {}
+        try:
+            return self._collect(slots, what, agree)
+        finally:
+            self._norms = {} if self._is_adding else norms
+
     def _finish_read(self, slot: Slot, order: float | None, pieces: Pieces) -> None:
+        self._read_players.add(slot.player)
         if order is not None:
             norms = self.clipper(pieces).each_norm(order).unbind() if pieces else ()
-            self._norms = {(other, order): norm for other, norm in zip(pieces, norms, strict=True)}
+            for other, norm in zip(pieces, norms, strict=True):
+                self._norms.setdefault(other, {})[order] = norm
             return
+        self._norms.pop(slot, None)
         is_fp16 = slot.param.dtype == torch.float16  # It keeps its sum, or reading it would lose its small elements.
         piece = torch.empty(0, device=self.device) if (found := pieces[slot]) is None else found
         with torch.inference_mode(False):
@@ -170,3 +244,7 @@ class ReadableGradients(Gradients):
                 fp32_sums.attach(whole, total)
         storage_of(slot.param.grad).whole = slot.param.grad = whole
         return whole
+
+
+def _is_unreduced(parts: Parts) -> bool:
+    return parts.local is not None or parts.replicas_differ

@@ -15,14 +15,13 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from gan_zero import torch_private
-from gan_zero.zero import operators
+from gan_zero.zero.gradients.edits import Edit
 from gan_zero.zero.gradients.norms import KnownByNorm, consumed_error, from_norms, norm_order
 from gan_zero.zero.layout import Slot, widened
 from gan_zero.zero.streams import BackwardStream, record_use
 from gan_zero.zero.tensor import ALIASES, ShardedStorage, ShardedTensor, storage_of
 
 aten = torch.ops.aten
-_SCALINGS = (aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar)
 
 
 class GradientAccess(Protocol):
@@ -37,6 +36,12 @@ class GradientAccess(Protocol):
     def norm_of(self, slot: Slot, order: float) -> Tensor: ...
 
     def is_unsynced(self, slot: Slot) -> bool: ...
+
+    def prepare_edit(self, slot: Slot, call: str, *, is_collective: bool) -> bool: ...
+
+    def pieces_to_edit(self, slots: list[Slot], call: str) -> list[Tensor]: ...
+
+    def share_flag(self, flag: Tensor) -> None: ...
 
     def note_edit(self, slot: Slot) -> None: ...
 
@@ -122,7 +127,8 @@ class PendingGradient(GradientStorage):
     """A gradient that waits for its step, spread over the ranks.
 
     A plain tensor in `p.grad` counts as this rank's contribution to the mean. So an operator that involves one, or that
-    makes one, first puts the whole gradient in `p.grad`. Norms, and edits by numbers, work on the parts.
+    makes one, first puts the whole gradient in `p.grad`. Norms, edits by numbers and a `GradScaler`'s unscaling work on
+    the parts.
     """
 
     def __init__(self, slot: Slot, owner: GradientAccess, local: Tensor | None) -> None:
@@ -134,19 +140,21 @@ class PendingGradient(GradientStorage):
 
     def _whole_values(self) -> Tensor:
         if self.whole is None:
-            owner, slot = self._current()
+            owner, slot = self.current()
             return owner.make_whole(slot)
         return self.whole
 
     def local(self) -> Tensor:
-        owner, slot = self._current()
+        owner, slot = self.current()
         return owner.reduce(slot, f"reading the gradient of {self.name}")
 
     def dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (edit := Edit.of(func, args, kwargs)) is not None:
+            return self._edit(edit)
         tensor = args[0]
         if storage_of(tensor) is not self or self.whole is not None:
             return super().dispatch(func, args, kwargs)
-        (owner, slot), parts = self._current(), self.parts
+        (owner, slot), parts = self.current(), self.parts
         if func is aten.add_.Tensor and torch_private.in_backward() and not kwargs:
             owner.stream.note_writer()
             record_use([parts.local], tensor.device)
@@ -155,15 +163,7 @@ class PendingGradient(GradientStorage):
             parts.local = new.clone() if parts.local is None else parts.local.to(widened(tensor.dtype)).add_(new)
         elif func is aten.zero_.default:
             self.parts = Parts()  # A backward that raised may have left reductions on their way to the old ones.
-        elif func in _SCALINGS and not getattr(args[1], "ndim", 0) and not isinstance(args[1], ShardedTensor):
-            self._scale(func, args[1], owner, tensor.device)
-        elif owner.is_unsynced(slot):
-            return super().dispatch(func, args, kwargs)
-        elif _is_edit_by_numbers(func, args, kwargs):
-            # The numbers are part of the agreement, which so refuses ranks that use different ones.
-            call = f"{func.overloadpacket.__name__}{(*args[1:], *kwargs.values())}"
-            func(owner.reduce(slot, f"calling `{call}` on the gradient of {self.name}"), *args[1:], **kwargs)
-        elif (order := norm_order(func, args, kwargs)) is not None:
+        elif not owner.is_unsynced(slot) and (order := norm_order(func, args, kwargs)) is not None:
             return owner.norm_of(slot, order).to(tensor.device, kwargs.get("dtype") or tensor.dtype, copy=True)
         else:
             return super().dispatch(func, args, kwargs)
@@ -174,16 +174,24 @@ class PendingGradient(GradientStorage):
         assert self.whole is not None
         increment_version(self.whole)  # Operators don't, inside `__torch_dispatch__`.
 
-    def _scale(self, func: Any, factor: Any, owner: GradientAccess, device: torch.device) -> None:
-        """Multiply or divide both parts, which needs no reduction."""
-        owner.wait_for_copies()
-        with owner.stream.entered():
-            record_use([self.parts.local, factor if isinstance(factor, Tensor) else None], device)
-            for part in (self.parts.local, self.parts.reduced):
-                if part is not None:
-                    func(part, factor.to(part.device) if isinstance(factor, Tensor) else factor)
+    def _edit(self, edit: Edit) -> Any:
+        """Edit the parts of the listed gradients that are this player's, and pass the other tensors on."""
+        rest = edit.tensors
+        if self.whole is None:
+            owner, slot = self.current()
+            if owner.is_unsynced(slot) and not edit.is_scaling:
+                return edit.run(rest, on_wholes=True)
+            # While it waits, it may serve reads, which make gradients whole. So they are sorted afterwards.
+            if edit.is_scaling or owner.prepare_edit(slot, edit.call, is_collective=edit.is_unscaling):
+                rest = _edit_parts(edit, owner, slot.player)
+        if whole := [each for each in rest if _is_kept_whole(each)]:
+            edit.run(whole, on_wholes=True)
+        if others := [each for each in rest if not _is_kept_whole(each)]:
+            edit.run(others)
+        return None if edit.is_foreach else edit.tensors[0]
 
-    def _current(self) -> tuple[GradientAccess, Slot]:
+    def current(self) -> tuple[GradientAccess, Slot]:
+        """Return its owner and its slot, or raise if it is no longer in `p.grad`."""
         owner, slot = self.owner(), self.slot()
         if owner is None or slot is None or storage_of(slot.param.grad) is not self:
             raise RuntimeError(
@@ -193,20 +201,46 @@ class PendingGradient(GradientStorage):
         return owner, slot
 
 
+def _edit_parts(edit: Edit, owner: GradientAccess, player: str | None) -> list[Tensor]:
+    """Edit this rank's parts of those gradients that are a player's and are sharded. Returns the other tensors."""
+    slots, parts, rest = [], [], []
+    for tensor in edit.tensors:
+        if type(storage := storage_of(tensor)) is PendingGradient and storage.whole is None:
+            its_owner, slot = storage.current()
+            if its_owner is owner and slot.player == player and (edit.is_scaling or not owner.is_unsynced(slot)):
+                slots.append(slot)
+                parts.append(storage.parts)
+                continue
+        rest.append(tensor)
+    owner.wait_for_copies()
+    with owner.stream.entered():
+        if edit.is_scaling:
+            held = [each for part in parts for each in (part.local, part.reduced) if each is not None]
+        else:
+            held = owner.pieces_to_edit(slots, edit.call)
+        record_use([*held, *(each for each in edit.args if isinstance(each, Tensor))], edit.tensors[0].device)
+        edit.run_on_parts(held)
+        if edit.is_unscaling:
+            owner.share_flag(edit.args[0])
+    for slot in slots:
+        owner.note_edit(slot)
+    return rest
+
+
+def _is_kept_whole(tensor: Tensor) -> bool:
+    return type(storage := storage_of(tensor)) is PendingGradient and storage.whole is not None
+
+
 def is_consumed(gradient: Tensor | None) -> bool:
-    return type(storage_of(gradient)) is ConsumedGradient
+    return type(gradient) is ShardedTensor and type(gradient.sharded_storage) is ConsumedGradient
 
 
 def pending_storage(slot: Slot) -> PendingGradient | None:
     """Return the storage of this parameter's `p.grad`, if that is its own gradient and is still sharded."""
-    storage = storage_of(slot.param.grad)
+    if type(gradient := slot.param.grad) is not ShardedTensor:
+        return None
+    storage = gradient.sharded_storage
     return storage if type(storage) is PendingGradient and storage.slot() is slot and storage.whole is None else None
-
-
-def _is_edit_by_numbers(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Return whether it is elementwise, in place, and has no other tensor, as `clamp_(-1, 1)`."""
-    has_tensor = any(isinstance(each, Tensor | list) for each in (*args[1:], *kwargs.values()))
-    return not has_tensor and operators.written_arguments(func) == ("self",) and operators.is_elementwise(func)
 
 
 def _is_converted(param: Tensor, gradient: Tensor, options: dict[str, Any]) -> bool:

@@ -29,8 +29,8 @@ from gan_zero.zero.weights.replicated import Weights
 
 SAME_OPTIONS = (
     "Each rank updates its own part of one model, so all need the same learning rate and other options, and the same "
-    "edits of the optimizer's state. If a scheduler such as `ReduceLROnPlateau` reads a loss, give it the mean over "
-    "the ranks."
+    "edits of the optimizer's state and of `p.grad`. If a scheduler such as `ReduceLROnPlateau` reads a loss, give it "
+    "the mean over the ranks."
 )
 _Errors = list[tuple[Callable[[str], Exception], str]]  # For each term: what makes its error, and from which name.
 _SAME_SEED = "Give any optimizer that draws random numbers the same seed on every rank."
