@@ -3,7 +3,8 @@
 Each contender runs in fresh processes, and the rounds are interleaved so that a drift of the machine hits all alike.
 `ganzero-N` is `GANZero` at stage N in a plain loop, `strategy-N` is `GANZeroStrategy` on the module that
 `lightning-ddp` runs, and `module-N` is a `GANZeroModule`. `fsdp2-by-N` gathers N layers at a time, and a `-hybrid`
-contender shards within --shard-size ranks and replicates across them. On a CPU the models are scaled down.
+contender shards within --shard-size ranks and replicates across them. A `-scaler` contender has a `GradScaler` of its
+own, and calls torch's clipping. On a CPU the models are scaled down.
 """
 
 import argparse

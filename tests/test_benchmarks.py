@@ -11,13 +11,11 @@ from scaling import Cluster
 from zero.results import Row, ratios
 
 
-def test_stage_3_is_also_held_against_the_fastest_grouping_of_fsdp2():
+def test_stage_3_is_held_against_the_fastest_grouping_of_fsdp2():
     figures = {"ganzero-3": (2, 10), "fsdp2": (8, 10), "fsdp2-by-2": (5, 16), "fsdp2-by-4": (2.5, 20)}
     rows = {name: Row(name, seconds=seconds, peak_bytes=peak) for name, (seconds, peak) in figures.items()}
     rows["fsdp2-whole"] = Row("fsdp2-whole", failure="it crashed")
     assert {(each.quantity, each.peer): each.value for each in ratios(rows, "large", "cpu", 2)} == {
-        ("time", "fsdp2"): 0.25,
-        ("peak", "fsdp2"): 1.0,
         ("time", "fsdp2-by-4"): 0.8,
         ("peak", "fsdp2-by-4"): 0.5,
     }

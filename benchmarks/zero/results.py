@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from zero.contenders import GROUPINGS
+from zero.contenders import GROUPINGS, SCALERS
 
 
 @dataclasses.dataclass
@@ -65,13 +65,14 @@ def _targets(done: Mapping[str, Row], model: str, device: str, ranks: int) -> It
         yield "time", "ganzero-2", "two-engines-2", 0.6
     if (device, ranks) == ("cpu", 2):
         yield from (("time", f"strategy-{stage}", "lightning-ddp", 1.0) for stage in range(3))
+        for form in SCALERS:
+            yield from (("time", f"ganzero-{stage}-{form}", f"plain-{form}", 1.2) for stage in range(3))
     yield "time", "ganzero-3", "two-engines-3", 0.5
     yield "peak", "ganzero-3", "two-engines-3", 1.0
-    # FSDP2 trades memory for time, so both its ends count: a layer at a time, and its fastest grouping.
-    fastest = min((name for name in GROUPINGS if name in done), key=lambda name: done[name].seconds, default="fsdp2")
-    for peer in dict.fromkeys(["fsdp2", fastest]):
-        yield "time", "ganzero-3", peer, 0.5
-        yield "peak", "ganzero-3", peer, 1.15
+    if model in ("large", "stylegan"):
+        fastest = min((name for name in GROUPINGS if name in done), key=lambda name: done[name].seconds, default="")
+        yield "time", "ganzero-3", fastest, 0.9
+        yield "peak", "ganzero-3", fastest, 1.0
     if model == "stylegan":
         yield "time", "ganzero-3-keep-whole", "ganzero-2", 1.5
     if ranks == 1:

@@ -7,6 +7,8 @@ from typing import Any
 
 # FSDP2's groupings: how many layers it gathers at a time. With None, a whole network stays gathered until its backward.
 GROUPINGS = {"fsdp2": 1, **{f"fsdp2-by-{layers}": layers for layers in (2, 4, 8)}, "fsdp2-whole": None}
+# A loop with a `GradScaler` of its own and torch's clipping: whether its Adam is fused.
+SCALERS = {"scaler": True, "scaler-unfused": False}
 
 # The module, the function in it, and its options.
 _HOMES: dict[str, tuple[str, str, dict[str, Any]]] = {
@@ -21,11 +23,17 @@ _HOMES: dict[str, tuple[str, str, dict[str, Any]]] = {
     "ganzero-3-keep-whole": ("ours", "direct", {"stage": 3, "keep_whole": ["discriminator"]}),
     "ganzero-3-roomy": ("ours", "roomy", {}),
     **{f"ganzero-{stage}-hybrid": ("ours", "hybrid", {"stage": stage}) for stage in (1, 2, 3)},
+    **{f"plain-{form}": ("scaled", "plain", {"fused": fused}) for form, fused in SCALERS.items()},
+    **{
+        f"ganzero-{stage}-{form}": ("scaled", "ours", {"stage": stage, "fused": fused})
+        for stage in range(3)
+        for form, fused in SCALERS.items()
+    },
     **{f"strategy-{stage}": ("trainers", "strategy", {"stage": stage}) for stage in range(4)},
     **{f"module-{stage}": ("trainers", "scheduled", {"stage": stage}) for stage in range(4)},
 }
 NAMES = list(_HOMES)
-_ON_REQUEST = ("-hybrid", "-roomy", "strategy-3", "module-0", "module-1", "module-3")
+_ON_REQUEST = (*SCALERS, "-hybrid", "-roomy", "strategy-3", "module-0", "module-1", "module-3")
 DEFAULT = [name for name in NAMES if not name.endswith(_ON_REQUEST)]
 
 

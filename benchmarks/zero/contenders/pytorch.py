@@ -9,7 +9,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from zero.contenders.loop import Run, Weights
-from zero.workloads import PLAYERS, Step
+from zero.workloads import PLAYERS, Step, Workload
 
 
 class _Turn(nn.Module):
@@ -40,12 +40,17 @@ def zero_redundancy(run: Run) -> Weights:
     return _data_parallel(run, optimizers)
 
 
-def _data_parallel(run: Run, optimizers: Mapping[str, torch.optim.Optimizer]) -> Weights:
-    workload = run.workload
+def wrapped_turns(workload: Workload) -> dict[str, nn.Module]:
+    """For each player, a module that computes a step's loss under DDP."""
     turns: dict[str, nn.Module] = {player: _Turn(getattr(workload, player), workload.loss) for player in PLAYERS}
     if dist.get_world_size() > 1:
         for player, turn in turns.items():
             turns[player] = DistributedDataParallel(turn, broadcast_buffers=False, gradient_as_bucket_view=True)
+    return turns
+
+
+def _data_parallel(run: Run, optimizers: Mapping[str, torch.optim.Optimizer]) -> Weights:
+    workload, turns = run.workload, wrapped_turns(run.workload)
 
     def update(step: Step, real: Tensor) -> None:
         workload.train_only(step.player)
