@@ -14,9 +14,9 @@ from gan_zero.comm import collectives
 from gan_zero.comm.group import Group
 from gan_zero.zero.full_weights import whole_weights
 from gan_zero.zero.layout import HALF, Slot
-from gan_zero.zero.stage3.parameter import raw_data, set_data
 from gan_zero.zero.state import ShardedState
 from gan_zero.zero.state_dict.model_entries import pieces_of
+from gan_zero.zero.weights.on_use import raw_data, set_data
 
 
 @dataclasses.dataclass(eq=False)

@@ -1,8 +1,7 @@
 """Stage 3: what a parameter is while only its partition is here.
 
-It keeps its identity, shape, dtype and device, so optimizers, summaries and autograd see nothing new. Its class is
-`ShardedParameter`, which gathers the values for any operation that needs them, and keeps edits. Code that bypasses that
-class, such as TorchScript, finds a stub that raises an error when it is read.
+Its class is `ShardedParameter`, which gathers the values for any operation that needs them, and keeps edits. See
+`gan_zero.zero.weights.on_use`.
 """
 
 import contextlib
@@ -21,29 +20,9 @@ from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.stage3.saved_tensors import SavingByReference
 from gan_zero.zero.stage3.shard import SHARD, Shard, State
 from gan_zero.zero.tensor import ShardedTensor
+from gan_zero.zero.weights.on_use import CONVERSIONS, ServedParameter, raw_data, set_data
 
 _DATA: Any = torch_private.data_property
-
-_PROPERTIES = (
-    "shape", "dtype", "device", "layout", "ndim", "itemsize", "nbytes", "requires_grad", "grad", "grad_fn",
-    "grad_dtype", "is_leaf", "retains_grad", "output_nr", *torch_private.PROPERTIES_WITHOUT_VALUES,
-    "is_cpu", "is_cuda", "is_meta", "is_mps", "is_xpu", "is_xla", "is_sparse",
-    "is_sparse_csr", "is_mkldnn", "is_quantized", "is_nested",
-)  # fmt: skip
-_METHODS = (
-    "size", "dim", "ndimension", "numel", "nelement", "element_size", "is_floating_point", "is_complex", "get_device",
-    "is_inference", "requires_grad_", "retain_grad", "register_hook", "register_post_accumulate_grad_hook", "new_empty",
-    "new_zeros", "new_ones", "new_full", "new_tensor", "__len__", "__hash__", "__dir__",
-)  # fmt: skip
-# The operations that need only a tensor's shape, dtype and other attributes.
-WITHOUT_VALUES: set[Any] = {
-    *(getattr(getattr(Tensor, name), verb) for name in _PROPERTIES if hasattr(Tensor, name)
-      for verb in ("__get__", "__set__", "__delete__")),
-    *(getattr(Tensor, name) for name in _METHODS),
-    torch.numel, torch.is_floating_point, torch.is_complex, torch_private.has_compatible_shallow_copy_type,
-    torch.empty_like, torch.zeros_like, torch.ones_like, torch.full_like, torch.rand_like, torch.randn_like,
-}  # fmt: skip
-CONVERSIONS: set[Any] = {Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.float, Tensor.bfloat16, Tensor.half, Tensor.double}
 
 
 class _Forwards(threading.local):
@@ -85,18 +64,6 @@ def name_stub(stub: Tensor, name: str) -> None:
         "transform, a TorchScript function or a C++ extension. Pass `p.detach()` in its place, or `p.view_as(p)` to "
         "backpropagate to it; or name its module in `keep_whole`.",
     )
-
-
-def raw_data(param: Tensor) -> Tensor:
-    """Return `param.data` without gathering, and without counting it as an edit."""
-    with torch_private.without_subclasses():
-        return _DATA.__get__(param)
-
-
-def set_data(param: Tensor, data: Tensor) -> None:
-    """Assign `param.data` without telling the coordinator."""
-    with torch_private.without_subclasses(), torch_private.outside_func_transforms():
-        _DATA.__set__(param, data)
 
 
 def set_values(param: Tensor, cls: type[nn.Parameter], data: Tensor) -> None:
@@ -170,23 +137,17 @@ class Stage3Parameter(nn.Parameter):
         return nn.Parameter, (self.detach(), self.requires_grad)
 
 
-class ShardedParameter(Stage3Parameter):
+class ShardedParameter(Stage3Parameter, ServedParameter):
     """The class of a parameter while it is resharded. It gathers the values for each operation that needs them."""
 
-    @classmethod
-    @uncompiled
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
-        kwargs = kwargs or {}
+    @staticmethod
+    def call_with_values(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func is torch.autograd.grad or func is torch.autograd.backward:
             return _differentiate(func, args, kwargs)
-        with torch_private.without_subclasses():
-            if func in WITHOUT_VALUES:
-                return func(*args, **kwargs)
-            if func in CONVERSIONS and isinstance(args[0], cls):
-                with torch_private.outside_selective_checkpoint():
-                    sample = args[0].new_empty(0)
-                    if "memory_format" not in kwargs and func(sample, *args[1:], **kwargs) is sample:
-                        return args[0]
+        if func in CONVERSIONS and isinstance(args[0], ShardedParameter) and "memory_format" not in kwargs:
+            with torch_private.without_subclasses(), torch_private.outside_selective_checkpoint():
+                if func(sample := args[0].new_empty(0), *args[1:], **kwargs) is sample:
+                    return args[0]
         return _call_on_gathered(func, args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:

@@ -23,7 +23,7 @@ from gan_zero.patching import patched
 from gan_zero.text import listed
 from gan_zero.zero.layout import Slot
 from gan_zero.zero.stage3.coordinator import holder_of
-from gan_zero.zero.stage3.parameter import WITHOUT_VALUES, shard_of
+from gan_zero.zero.stage3.parameter import shard_of
 from gan_zero.zero.stage3.weights import shards_of
 from gan_zero.zero.state import ShardedState
 from gan_zero.zero.state_dict import frozen
@@ -32,6 +32,7 @@ from gan_zero.zero.state_dict.detached import detaching_lazily, is_lazy, plain_v
 from gan_zero.zero.state_dict.modules import identity
 from gan_zero.zero.state_dict.on_demand import serving_reads
 from gan_zero.zero.state_dict.stored import Stored, origin_of, source_of
+from gan_zero.zero.weights.on_use import WITHOUT_VALUES
 from gan_zero.zero.weights.replicated import fill
 
 _SET_DATA = torch_private.data_property.__set__

@@ -16,8 +16,8 @@ from torch import Tensor
 from gan_zero import torch_private
 from gan_zero.checkpoint import CheckpointError, Reader, TensorInfo, buffer_key, weight_key
 from gan_zero.comm.group import Group
-from gan_zero.zero.stage3.parameter import CONVERSIONS, WITHOUT_VALUES
 from gan_zero.zero.state_dict.contents import digest, fingerprint, is_dense
+from gan_zero.zero.weights.on_use import CONVERSIONS, WITHOUT_VALUES
 from gan_zero.zero.weights.replicated import Source
 
 _CPU = torch.device("cpu")
