@@ -31,7 +31,8 @@ class Hardware:
 
     @property
     def compiled(self) -> bool:
-        return self.fast and self.gpu and HAS_TRITON and self.stage <= 2
+        # Recomputed blocks run eagerly, and the rest of the networks is too small to gain.
+        return self.fast and self.gpu and HAS_TRITON and self.stage <= 2 and not self.recompute
 
     @property
     def graphed(self) -> bool:
@@ -54,6 +55,15 @@ def tf32(allowed: bool) -> Iterator[None]:
         yield
     finally:
         matmul.allow_tf32, cudnn.allow_tf32 = before
+
+
+@contextmanager
+def eager_draws() -> Iterator[None]:
+    """Have compiled code draw the random numbers that eager code does, so that no fast path changes a run."""
+    from torch._inductor import config
+
+    with config.patch(fallback_random=True):
+        yield
 
 
 def one_device(*, cpu: bool = False) -> torch.device:

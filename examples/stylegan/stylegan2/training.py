@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from gan_zero import GANZeroStrategy
 from .config import Config
 from .data import ImageDataset, training_loader
 from .fast_path import KernelCheck
-from .hardware import Hardware, tf32
+from .hardware import Hardware, eager_draws, tf32
 from .module import StyleGAN
 from .ops import use_backend
 
@@ -85,7 +86,12 @@ def fit(
         pin_memory=hardware.gpu,
     )
     rounded = hardware.gpu and config.precision != "fp32"
-    with warnings.catch_warnings(), use_backend("auto" if hardware.fast else "plain"), tf32(rounded):
+    with (
+        warnings.catch_warnings(),
+        use_backend("auto" if hardware.fast else "plain"),
+        tf32(rounded),
+        eager_draws() if hardware.compiled else nullcontext(),
+    ):
         warnings.filterwarnings("ignore", ".*does not have many workers")
         warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's use of torch, and nothing that a user can change
         # The loader has no state to restore: it starts from the count of images.

@@ -60,7 +60,7 @@ def inputs(tmp_path_factory):
 
 @contextlib.contextmanager
 def watched():
-    """Gives what ran, once the block has ended. Compiled code draws the random numbers that eager code does."""
+    """Gives what ran, once the block has ended."""
     from stylegan2.ops import kernels
 
     seen = {"compiled": 0, "kernels": set()}
@@ -87,7 +87,6 @@ def watched():
         mock.patch.object(compiling, "BACKEND", backend),
         mock.patch.multiple(kernels, **tiles, **launchers),
         mock.patch.object(module, "SCHEDULE", schedule),
-        torch._inductor.config.patch(fallback_random=True),
         counted_graphs() as seen["replays"],
     ):
         yield seen
@@ -158,9 +157,11 @@ def test_the_default_path_trains_like_the_plain_one_saves_resumes_and_generates(
 
 
 @pytest.mark.timeout(900)
-def test_in_fp32_the_fast_path_makes_the_plain_updates(ranks, inputs, plain, tmp_path):
-    seen = ranks.on("cuda", 2).run(run_train, tmp_path / "runs", 5, *inputs, "--fp32", timeout=600)[0]
-    assert (seen["compiled"], seen["replays"]) == (2, [3, 3, 1, 1])
+@pytest.mark.parametrize(("parts", "compiled"), [(0, 2), (2, 0)])
+def test_in_fp32_the_fast_path_makes_the_plain_updates(ranks, inputs, plain, tmp_path, parts, compiled):
+    options = *inputs, "--fp32", "--recompute", parts
+    seen = ranks.on("cuda", 2).run(run_train, tmp_path / "runs", 5, *options, timeout=600)[0]
+    assert (seen["compiled"], seen["replays"]) == (compiled, [3, 3, 1, 1])
     assert distance(tmp_path / "runs", plain("fp32", 5)) < 1e-2
 
 
