@@ -4,14 +4,19 @@ Checkpointing saves nothing under a gradient penalty, because the graph of the f
 has recomputed. Here the result of that backward is one more such node, so only one block at a time has a graph.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from gan_zero import torch_private
+from gan_zero.patching import patched
 from gan_zero.recomputation.program import Program
 from gan_zero.torch_private import version_of
 from gan_zero.torch_private.recording import keeping_view_rules
@@ -20,6 +25,24 @@ from gan_zero.uncompiled import uncompiled
 # Takes the inputs and how often its results will be differentiated. A result that is zero may be `None`.
 Evaluate = Callable[[Sequence[Tensor], int], Sequence[Tensor | None]]
 _MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
+
+
+class _Block(threading.local):
+    elements = 0
+
+
+_block = _Block()
+
+
+def block_elements() -> int:
+    """Return the size of the weights of the recomputed block that is using them on this thread, or else 0."""
+    return _block.elements
+
+
+def running_block(params: Iterable[Tensor]) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which `block_elements` counts these parameters."""
+    with torch_private.without_subclasses():
+        return patched(_block, elements=sum(param.numel() for param in params))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +57,7 @@ class Replay:
         result = self.program.run(inputs, differentiable_twice=derivatives > 1)
         # Torch's backward reads a saved buffer as it is now. Hand-written spectral norm has changed its vectors since.
         for index, original in self.originals.items():
-            if not torch.overrides.has_torch_function_unary(original) and original.shape == inputs[index].shape:
+            if not is_sharded(original) and original.shape == inputs[index].shape:
                 inputs[index].data = original.detach()
         return [result]
 
@@ -51,10 +74,11 @@ class _Gradients:
         inputs, gradients = arguments[: -len(self.reached)], arguments[-len(self.reached) :]
         results = self.function(inputs, derivatives + 1)
         roots = [
-            (result, gradient)
+            (get_gradient_edge(result), gradient)
             for index, gradient in zip(self.reached, gradients, strict=True)
             if (result := results[index]) is not None and result.requires_grad
         ]
+        results = result = None  # Only their graph is needed.
         if not roots:
             return [None] * len(self.wanted)
         outputs, gradients = zip(*roots, strict=True)
@@ -62,9 +86,14 @@ class _Gradients:
         return torch.autograd.grad(outputs, wanted, gradients, create_graph=derivatives > 0, allow_unused=True)
 
 
-def set_history(tensors: Sequence[Tensor | None], function: Evaluate, inputs: Sequence[Tensor]) -> None:
-    """Make these tensors, in place, the results of a node that differentiates `function` at `inputs`."""
-    _Recomputed.apply(function, tensors, *inputs)
+def set_history(
+    tensors: Sequence[Tensor | None], function: Evaluate, inputs: Sequence[Tensor], differentiable: Sequence[bool]
+) -> None:
+    """Make these tensors, in place, the results of a node that evaluates `function` to differentiate it.
+
+    The node has edges only to the `differentiable` inputs, so a backward reaches no more than it would have.
+    """
+    _Recomputed.apply(function, tensors, inputs, differentiable, *itertools.compress(inputs, differentiable))
 
 
 def take_history(tensor: Tensor, source: Tensor) -> Tensor:
@@ -86,9 +115,9 @@ class _Identity(torch.autograd.Function):
 
 class _Recomputed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, function: Evaluate, results: Sequence[Tensor | None], *inputs: Tensor) -> Any:
+    def forward(ctx: Any, function: Evaluate, results: Any, inputs: Any, differentiable: Any, *edges: Tensor) -> Any:
         ctx.set_materialize_grads(False)
-        ctx.function = function
+        ctx.function, ctx.differentiable = function, differentiable
         # Saved-tensor hooks would read a parameter's values, which may be sharded by now.
         ctx.parameters = {i: (x, version_of(x)) for i, x in enumerate(inputs) if isinstance(x, nn.Parameter)}
         ctx.save_for_backward(*(None if isinstance(x, nn.Parameter) else x for x in inputs))
@@ -97,21 +126,22 @@ class _Recomputed(torch.autograd.Function):
     @staticmethod
     @uncompiled
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        reached = [index for index, gradient in enumerate(gradients) if gradient is not None]
-        wanted = [index for index, (node, _) in enumerate(ctx.next_functions) if _is_wanted(node)]
+        edges = list(itertools.compress(itertools.count(), ctx.differentiable))  # The position of each one's input.
+        wanted = [index for index, (node, _) in zip(edges, ctx.next_functions, strict=True) if _is_wanted(node)]
+        reached = {index: gradient for index, gradient in enumerate(gradients) if gradient is not None}
         found: dict[int, Tensor | None] = {}
         if reached and wanted:
-            function = _Gradients(ctx.function, reached, wanted)
-            arguments = [*_saved_inputs(ctx), *(gradient for gradient in gradients if gradient is not None)]
-            flags = [node is not None for node, _ in ctx.next_functions] + [False] * len(reached)
-            leaves = [_new_leaf(tensor, flag) for tensor, flag in zip(arguments, flags, strict=True)]
+            function, inputs = _Gradients(ctx.function, list(reached), wanted), _saved_inputs(ctx)
+            with running_block(param for param, _ in ctx.parameters.values()):
+                leaves = [*map(_new_leaf, inputs, ctx.differentiable), *(each.detach() for each in reached.values())]
             with torch.enable_grad():
                 results = function(leaves, 0)
             if torch.is_grad_enabled():
                 results = [None if result is None else result.detach() for result in results]
-                set_history(results, function, arguments)
+                differentiable = [*ctx.differentiable, *(each.requires_grad for each in reached.values())]
+                set_history(results, function, [*inputs, *reached.values()], differentiable)
             found = dict(zip(wanted, results, strict=True))
-        return None, None, *(found.get(index) for index in range(len(ctx.next_functions)))
+        return None, None, None, None, *map(found.get, edges)
 
 
 def _is_wanted(node: Any) -> bool:
@@ -141,7 +171,11 @@ def _saved_inputs(ctx: Any) -> list[Tensor]:
 
 def _new_leaf(tensor: Tensor, requires_grad: bool) -> Tensor:
     """Return a leaf with a tensor's values and none of its hooks."""
-    # A sharded parameter stays whole for as long as it has an alias, and then some. A copy is gone when the node ends.
-    is_sharded = isinstance(tensor, nn.Parameter) and torch.overrides.has_torch_function_unary(tensor)
+    # An alias would keep a sharded parameter whole until the ranks next compare what they hold. A copy goes at once.
     with torch.no_grad():
-        return (tensor.clone() if is_sharded else tensor.detach()).requires_grad_(requires_grad)
+        return (tensor.clone() if is_sharded(tensor) else tensor.detach()).requires_grad_(requires_grad)
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether this is a parameter that fetches its values for each operation."""
+    return isinstance(tensor, nn.Parameter) and type(tensor).__torch_function__ != nn.Parameter.__torch_function__

@@ -2,22 +2,20 @@
 
 import functools
 import re
-import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import torch
 from torch import nn
 
 from gan_zero import torch_private
-from gan_zero.recomputation.tape import record
+from gan_zero.recomputation.tape import record, warn_of_kept
 from gan_zero.schedule import Phase
 from gan_zero.schedule.errors import did_you_mean, fault
 from gan_zero.text import listed
 from gan_zero.torch_private import recording
 from gan_zero.uncompiled import uncompiled
 
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 _WRAPPERS = re.compile(r"(^|\.)(_orig_mod|_checkpoint_wrapped_module)(?=\.|$)")
 
 
@@ -39,10 +37,8 @@ class _Forward:
         forward = functools.partial(self.forward, *args, **kwargs)
         if torch_private.in_func_transform() or torch_private.is_exporting():
             return forward()
-        if any(recording.has_backward_hooks(each) for each in self.module.modules() if each is not self.module):
-            name = type(self.module).__name__
-            message = f"`recompute` keeps the activations of {name}, because a module inside it has a backward hook."
-            warnings.warn(f"{message} Put the hook on {name} itself, or recompute its parts instead.", stacklevel=1)
+        if recording.has_backward_hooks_inside(self.module):
+            warn_of_kept(self.module, "a module inside it has a backward hook")
             return forward()
         return record(self.module, forward)
 
@@ -56,7 +52,7 @@ class Recomputation:
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._forwards = []
-        for module in modules:
+        for module in _with_forwards(modules):
             if not isinstance(forward := vars(module).get("forward"), _Forward):
                 forward = vars(module)["forward"] = _Forward(module)
             forward.handles += 1
@@ -92,48 +88,32 @@ def recompute(modules: Iterable[nn.Module]) -> Recomputation:
             "such as `recompute(network.blocks)` or `recompute([network.encoder, network.decoder])`."
         )
     modules = list(modules.values() if isinstance(modules, nn.ModuleDict) else modules)
-    if not modules:
-        raise ValueError(
-            "`recompute` was given no modules. Pass the network's blocks, as in `recompute(network.blocks)`."
-        )
     for module in modules:
         if not isinstance(module, nn.Module):
-            raise TypeError(
-                f"`recompute` takes modules, but was given a {type(module).__name__}. Pass the blocks themselves."
-            )
-        if problem := _why_not(module):
-            raise TypeError(
-                f"`recompute` was given a {type(module).__name__}, which {problem}. Pass its blocks instead."
-            )
+            raise TypeError(f"`recompute` takes modules, but was given a {type(module).__name__}. Pass the blocks.")
     return Recomputation(modules)
 
 
 def recomputed_in(phase: Phase, model: nn.Module) -> list[nn.Module]:
     """Return the submodules that a phase's `recompute` names, or raise `ScheduleError` for a faulty pattern."""
     named = model.named_modules(remove_duplicate=False) if phase.recompute else ()
-    # The path of a compiled module is as it was before, and means what is inside the wrapper.
+    # A path may leave out the wrappers of `torch.compile` and of checkpointing, and then means what is inside them.
     by_path = {_WRAPPERS.sub("", path).lstrip("."): module for path, module in named}
     by_path.pop("", None)
     found = []
     for pattern in phase.recompute:
-        if not (paths := _matching(pattern, by_path)):
-            raise fault(
-                phase.where,
-                f'phase "{phase.name}" would recompute "{pattern}", which matches no module.',
-                _suggest(pattern, by_path),
-            )
-        for path in paths:
-            if problem := _why_not(by_path[path]):
-                fix = f'Name the modules inside it, as in "{pattern}.*".'
-                raise fault(phase.where, f'phase "{phase.name}" would recompute "{path}", which {problem}.', fix)
-            found.append(by_path[path])
+        if not (paths := _matching(_WRAPPERS.sub("", pattern).lstrip("."), by_path)):
+            problem = f'phase "{phase.name}" would recompute "{pattern}", which matches no module.'
+            raise fault(phase.where, problem, _suggest(pattern, by_path))
+        found += [by_path[path] for path in paths]
     return found
 
 
-def _why_not(module: nn.Module) -> str | None:
-    if isinstance(module, _CONTAINERS) and type(module).forward is nn.Module.forward:
-        return "has no forward"
-    return None
+def _with_forwards(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
+    """Yield the modules, with its members in the place of each that has no forward, such as a `ModuleList`."""
+    for module in modules:
+        is_container = getattr(module.forward, "__func__", None) is nn.Module.forward
+        yield from _with_forwards(module.children()) if is_container else [module]
 
 
 def _matching(pattern: str, paths: Iterable[str]) -> list[str]:

@@ -11,7 +11,8 @@ from torch import Tensor
 from gan_zero.torch_private import schema_of
 from gan_zero.torch_private.recording import math_attention
 
-_STATISTICS = ("running_mean", "running_var")  # Batch norm writes them, though its schema doesn't say so.
+# Batch norm and cuDNN's RNNs write these arguments, though their schemas don't say so.
+_WRITTEN_IN_SECRET = ("running_mean", "running_var", "dropout_state")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Traits:
 
     names: tuple[str, ...]  # Of its arguments.
     written: tuple[str, ...]
+    is_foreign: bool  # It is another library's, and may draw without saying so.
     is_random: bool
     is_view: bool
     is_collective: bool  # It works in place, and perhaps later.
@@ -29,6 +31,16 @@ class Traits:
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Return a call's arguments by name. Those at their defaults may be missing."""
         return dict(zip(self.names, args, strict=False)) | kwargs
+
+    def written_in(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        """Return the tensors that a call edits."""
+        return tensors_in(list(map(self.by_name(args, kwargs).get, self.written))) if self.written else []
+
+    def may_draw(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether a call may use a random generator."""
+        if self.is_fused_attention:
+            return bool(self.by_name(args, kwargs).get("dropout_p"))
+        return self.is_random or self.is_foreign
 
 
 @functools.cache
@@ -41,13 +53,13 @@ def traits_of(operator: Any) -> Traits:
     is_collective = namespace == "c10d"
     return Traits(
         names=names,
-        written=names if is_collective else (*declared, *(each for each in _STATISTICS if each in names)),
-        # Another library's operator may draw without saying so.
-        is_random=torch.Tag.nondeterministic_seeded in operator.tags or namespace not in ("aten", "prim", "c10d"),
+        written=names if is_collective else (*declared, *(each for each in _WRITTEN_IN_SECRET if each in names)),
+        is_foreign=namespace not in ("aten", "prim", "c10d"),
+        is_random=torch.Tag.nondeterministic_seeded in operator.tags,
         is_view=operator.is_view,
         is_collective=is_collective,
         is_uninitialised=namespace == "aten" and name.removeprefix("new_").startswith("empty"),
-        is_fused_attention=name.startswith("_scaled_dot_product_") and "math" not in name and "backward" not in name,
+        is_fused_attention=name.startswith("_scaled_dot_product_") and "math" not in name,
     )
 
 

@@ -39,7 +39,7 @@ class Read:
     """A tensor among the arguments of a step."""
 
     value: Value
-    requires_grad: bool
+    requires_grad: bool  # False under `no_grad`.
 
 
 @dataclasses.dataclass(eq=False)
@@ -56,6 +56,10 @@ class Step:
     layout: tuple[torch.Size, tuple[int, ...]] | None = None  # The shape and strides of its first result.
     draws: dict[torch.Generator, Tensor] = dataclasses.field(default_factory=dict)  # The states before it ran.
     autocast: dict[str, torch.dtype] = dataclasses.field(default_factory=dict)  # Operators are recorded after casting.
+
+    @property
+    def is_differentiable(self) -> bool:
+        return any(read.requires_grad for read in self.reads)
 
     def run(self, args: Any, kwargs: Any, *, differentiable_twice: bool) -> Any:
         """Make the call again, and leave the generators as they are."""
@@ -87,7 +91,7 @@ class Program:
                 continue
             needed[step] = has_gradient
             for read in step.reads:
-                value, is_reached = read.value, has_gradient and step.is_grad_enabled and read.requires_grad
+                value, is_reached = read.value, has_gradient and read.requires_grad
                 if value.step is None or (value in kept and value.last_change < step.index):
                     self.inputs[value] = self.inputs.get(value, False) or is_reached
                 else:

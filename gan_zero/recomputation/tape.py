@@ -19,12 +19,14 @@ from torch.autograd.function import FunctionCtx
 
 from gan_zero import torch_private
 from gan_zero.patching import patched
-from gan_zero.recomputation.derivatives import Replay, set_history, take_history
+from gan_zero.recomputation.derivatives import Replay, is_sharded, running_block, set_history, take_history
 from gan_zero.recomputation.operators import Traits, default_generator, map_leaves, tensors_in, traits_of
 from gan_zero.recomputation.program import Program, Read, Step, Value
-from gan_zero.torch_private import recording, version_of
+from gan_zero.torch_private import recording, storage_id, version_of
 from gan_zero.uncompiled import uncompiled
 
+_DETACH = torch.ops.aten.detach.default
+_UNREPEATABLE = "a replay can't repeat one of its operations"
 _LARGEST_COPIED_BUFFER = 2**20  # Elements. A larger one is copied only if the forward writes to it.
 
 
@@ -33,9 +35,18 @@ class _Memory:
     """One storage, which all views of it share."""
 
     writes: list[Step] = dataclasses.field(default_factory=list)
-    outside: list["_Seen"] = dataclasses.field(default_factory=list)  # Its tensors that no recorded step made.
+    outside: list["_Outside"] = dataclasses.field(default_factory=list)  # Its tensors that no recorded step made.
     is_changing: bool = False  # The forward has made it or written to it, and the next one may write again.
     has_differentiable_write: bool = False
+
+
+@dataclasses.dataclass(eq=False)
+class _Outside:
+    """A tensor that the forward has read and no step has made: an argument, a parameter, a buffer or any other."""
+
+    tensor: Tensor
+    values: Tensor  # An alias, which `tensor.data = ...` leaves alone, or else a copy from before a write.
+    is_copy: bool = False
 
 
 @dataclasses.dataclass(eq=False)
@@ -46,11 +57,7 @@ class _Seen:
     tensor: "weakref.ref[Tensor]"
     memory: _Memory
     is_differentiable: bool
-    held: Tensor | None = None  # The tensor, if no replay can compute it.
-    alias: Tensor | None = (
-        None  # Its values, which `data = ...` doesn't replace. A weight has none, as it may be sharded.
-    )
-    copy: Tensor | None = None  # Its values when it was read, if they may change.
+    outside: _Outside | None = None
 
 
 class _Saved:
@@ -80,52 +87,66 @@ class Tape(recording.RecordingMode):
     def __init__(self) -> None:
         super().__init__()
         self.modules: list[nn.Module] = []  # Those whose forwards are open, the innermost last.
-        self.is_paused = False
+        self._backward = torch_private.current_backward()  # Torch's checkpointing runs forwards in one.
+        self._is_paused = False
         self._function: Step | None = None  # The `autograd.Function` whose forward is running.
         self._is_custom_operator = False  # The next operator runs without a graph, which its own function then adds.
-        self._forget()
-
-    def _forget(self) -> None:
-        self._count = 0  # Of the steps.
-        self._first_node = recording.next_node_number()
-        self._seen: dict[int, _Seen] = {}  # By the tensor's `id`.
         self._entries: dict[Value, _Seen] = {}
+        self.forget()
+
+    def forget(self) -> None:
+        """Start afresh."""
+        for seen in self._entries.values():
+            seen.memory.outside.clear()  # The circle would keep these tensors until the next garbage collection.
+        self._entries = {}
+        self._seen: dict[int, _Seen] = {}  # The latest entry for each tensor's `id`.
         self._memories = weakref.WeakKeyDictionary[torch.UntypedStorage, _Memory]()
         self._saved = weakref.WeakSet[_Saved]()
+        # What `empty` has made and no step has written. A kernel that is no operator may have filled it.
+        self._unfilled: dict[_Memory, tuple[Value, Tensor]] = {}
+        self._count = 0  # Of the steps.
+        self._open: Step | None = None  # The one that has begun and not ended.
+        self._first_node = recording.next_node_number()
 
-    def keep_graph(self, reason: str) -> None:
-        """Leave all that has run so far with its usual graph."""
+    def _keep_graph(self, reason: str) -> None:
+        """Leave all that has run so far with its usual graph, and the open step too."""
         if self._saved:
-            name = type(self.modules[-1]).__name__
-            message = f"`recompute` keeps some activations of {name}, because {reason}. Recompute its parts instead."
-            warnings.warn(message, stacklevel=1)
-        self._forget()
+            warn_of_kept(self.modules[-1], reason)
+        self.forget()
 
     # Recording.
 
+    def is_recording(self) -> bool:
+        """Whether the running code is the forward's own, and neither the tape's nor that of a backward inside it."""
+        if self._is_paused:
+            return False
+        if is_in_backward := torch_private.current_backward() != self._backward:
+            self._keep_graph("it takes a gradient")
+        return not is_in_backward
+
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.is_paused:
+        if not self.is_recording():
             return operator(*args, **kwargs)
         traits = traits_of(operator)
         is_grad_enabled, self._is_custom_operator = torch.is_grad_enabled() or self._is_custom_operator, False
         with torch_private.without_subclasses():
             step = self._function or self._begin(operator, traits, is_grad_enabled, args, kwargs)
-            if traits.written:
-                named = traits.by_name(args, kwargs)
-                written = tensors_in([named.get(name) for name in traits.written])
-                self._before_writes(step, written, is_repeatable=not traits.is_collective)
-            if traits.is_random and (not traits.is_fused_attention or traits.by_name(args, kwargs).get("dropout_p")):
-                self._before_draws(step, [*args, *kwargs.values()], is_certain=operator.namespace == "aten")
+            is_repeatable = not traits.is_collective
+            if traits.may_draw(args, kwargs) and not _note_generators(step, [*args, *kwargs.values()]):
+                is_repeatable = not traits.is_random
+                if traits.is_random and self._function:
+                    self._keep_graph("a CUDA graph can't repeat its random draws")
+            self._before_writes(step, traits.written_in(args, kwargs), is_repeatable=is_repeatable)
         result = operator(*args, **kwargs)
-        if step is not self._function:
+        if not self._function:
             with torch_private.without_subclasses():
-                self._end(step, tensors_in(result))
+                self._end(step, tensors_in(result) if is_repeatable else [])  # To later steps, they come from outside.
         return result
 
     def run_function(self, function: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run the forward of an `autograd.Function`, and record it as one step."""
-        if self.is_paused or self._function or not recording.is_inside_function():
+        if self._function or not recording.is_inside_function():
             return forward(*args, **kwargs)
         if function.__name__.startswith(recording.CUSTOM_OPERATOR_PREFIX):
             self._is_custom_operator = True
@@ -135,11 +156,11 @@ class Tape(recording.RecordingMode):
         tensors = tensors_in((inputs, kwargs))
         with self._paused():
             step = self._begin(function.apply, None, True, inputs, kwargs)
-            self._before_draws(step, tensors, is_certain=False)
-            device_types = {tensor.device.type for tensor in tensors if not tensor.is_meta}
-            step.autocast = {
-                each: torch.get_autocast_dtype(each) for each in device_types if torch.is_autocast_enabled(each)
-            }
+            _note_generators(step, tensors)  # A kernel of its own may draw.
+            device_types = filter(torch.is_autocast_enabled, {each.device.type for each in tensors} - {"meta"})
+            step.autocast = {each: torch.get_autocast_dtype(each) for each in device_types}
+            if function is recording.REENTRANT_CHECKPOINT:
+                self._keep_graph("it uses reentrant checkpointing")
         with patched(self, _function=step):
             result = forward(*args, **kwargs)
         with self._paused():
@@ -149,25 +170,28 @@ class Tape(recording.RecordingMode):
                 # Autograd would make these views too, but where they can't be told from any other.
                 same = {id(tensor) for tensor in tensors} - {id(tensor) for tensor in dirty}
                 result = map_leaves(Tensor, lambda x: x.view_as(x) if id(x) in same else x, result)
-            if function is recording.REENTRANT_CHECKPOINT:
-                self.keep_graph("it uses reentrant checkpointing")
             self._end(step, tensors_in(result))
         return result
 
     def before_hook(self, tensor: Tensor) -> None:
         """Keep the graph of a tensor that is given a hook, which only that graph would call."""
-        if not self.is_paused and self._is_ours(tensor.grad_fn):
-            self.keep_graph("it puts a hook on a gradient")
+        if self._is_ours(tensor.grad_fn):
+            self._keep_graph("it puts a hook on a gradient")
+
+    def note_gathered(self, whole: Tensor, param: Tensor) -> None:
+        """Have a replay read a sharded parameter, where the forward reads these values of it."""
+        with self._paused():
+            self._add_outside(whole, param)
 
     def _begin(self, function: Any, traits: Traits | None, is_grad_enabled: bool, args: Any, kwargs: Any) -> Step:
-        step = Step(self._count, function, traits, is_grad_enabled)
-        if is_grad_enabled and self._count and any(map(self._has_unseen_graph, tensors_in((args, kwargs)))):
-            self.keep_graph("autograd was told of an operation that no operator shows")
-            step.index = -1
+        step = self._open = Step(self._count, function, traits, is_grad_enabled)
 
         def read(tensor: Tensor) -> Read:
-            requires_grad = tensor.requires_grad and is_grad_enabled
-            seen = self._find(tensor, differentiable=requires_grad) or self._add_outside(tensor)
+            requires_grad = is_grad_enabled and tensor.requires_grad
+            if (seen := self._find(tensor, differentiable=requires_grad)) is None:
+                if requires_grad and self._count and self._is_ours(tensor.grad_fn):
+                    self._keep_graph(_UNREPEATABLE)
+                seen = self._add_outside(tensor, tensor)
             step.reads.append(Read(seen.value, requires_grad))
             return step.reads[-1]
 
@@ -175,19 +199,20 @@ class Tape(recording.RecordingMode):
         return step
 
     def _end(self, step: Step, results: Sequence[Tensor]) -> None:
-        if step.index != self._count or not all(read.value in self._entries for read in step.reads):
-            self._forget()  # The graph was kept meanwhile, and with it this step's.
+        if step is not self._open:
+            self.forget()
             return
         self._count += 1
         arguments = {id(self._entries[read.value].tensor()) for read in step.reads}
-        is_differentiable = step.function is not torch.ops.aten.detach.default and _is_differentiable(step)
+        is_differentiable = step.function is not _DETACH and step.is_differentiable
         for tensor in results:
-            if id(tensor) in arguments and step.function is not torch.ops.aten.lift_fresh.default:
+            if id(tensor) in arguments:
                 step.results.append(None)
                 continue
             seen = self._add(tensor, step, is_differentiable)
             seen.memory.is_changing |= not seen.memory.outside
-            seen.held = tensor if step.traits and step.traits.is_uninitialised else None
+            if step.traits and step.traits.is_uninitialised:
+                self._unfilled[seen.memory] = seen.value, tensor
             step.results.append(seen.value)
         if results and torch_private.has_storage(results[0]):
             step.layout = results[0].shape, results[0].stride()
@@ -197,35 +222,17 @@ class Tape(recording.RecordingMode):
         for tensor in tensors:
             if not torch_private.has_storage(tensor) or not (memory := self._memories.get(tensor.untyped_storage())):
                 continue
-            is_differentiable = _is_differentiable(step) and not self._is_side_effect(step, tensor)
             if is_repeatable and not memory.outside:
                 memory.writes.append(step)
-                memory.has_differentiable_write |= is_differentiable
-            elif is_differentiable or (tensor.requires_grad and not is_repeatable):
-                self.keep_graph("it edits a tensor from outside in place")
-                step.index = -1
+                memory.has_differentiable_write |= step.is_differentiable
+                self._unfilled.pop(memory, None)
+            elif tensor.requires_grad and step.is_grad_enabled:
+                self._keep_graph("it edits one of its inputs in place")
             else:
-                for seen in memory.outside:
-                    seen.copy = _values_of(seen).clone()
+                while memory.outside:
+                    outside = memory.outside.pop()
+                    outside.values, outside.is_copy = outside.values.clone(), True
                 self._memories[tensor.untyped_storage()] = _Memory(is_changing=True)
-
-    @staticmethod
-    def _is_side_effect(step: Step, tensor: Tensor) -> bool:
-        """Whether a step that has results of its own edits a tensor without giving it a graph, as batch norm does."""
-        is_statistic = step.traits is None or "running_mean" in step.traits.written
-        return is_statistic and not tensor.requires_grad
-
-    def _before_draws(self, step: Step, arguments: Sequence[Any], *, is_certain: bool) -> None:
-        """Note the state of each generator from which a step may draw."""
-        devices = {each.device if isinstance(each, Tensor) else each for each in arguments if _has_device(each)}
-        if any(device.type == "cuda" for device in devices) and _is_capturing():
-            if is_certain:
-                self.keep_graph("a CUDA graph can't repeat its random draws")
-                step.index = -1
-            return
-        generators = [each for each in arguments if isinstance(each, torch.Generator)]
-        for generator in generators or filter(None, map(default_generator, devices or [torch.device("cpu")])):
-            step.draws.setdefault(generator, generator.get_state())
 
     def _find(self, tensor: Tensor, *, differentiable: bool) -> _Seen | None:
         """Return the entry of a tensor, unless it has since got other values or a graph in a way that no step shows."""
@@ -235,9 +242,6 @@ class Tape(recording.RecordingMode):
         if torch_private.has_storage(tensor) and seen.memory is not self._memories.get(tensor.untyped_storage()):
             return None
         return None if differentiable and not (seen.is_differentiable or seen.memory.has_differentiable_write) else seen
-
-    def _has_unseen_graph(self, tensor: Tensor) -> bool:
-        return tensor.requires_grad and not self._find(tensor, differentiable=True) and self._is_ours(tensor.grad_fn)
 
     def _is_ours(self, node: Any) -> bool:
         return node is not None and self._first_node <= recording.node_number(node) < recording.next_node_number()
@@ -250,18 +254,15 @@ class Tape(recording.RecordingMode):
         self._seen[id(tensor)] = self._entries[seen.value] = seen
         return seen
 
-    def _add_outside(self, tensor: Tensor) -> _Seen:
+    def _add_outside(self, tensor: Tensor, source: Tensor) -> _Seen:
         seen = self._add(tensor, None, tensor.requires_grad)
-        seen.held = tensor
-        is_weight = isinstance(tensor, nn.Parameter) and (tensor.requires_grad or tensor.ndim > 1)
-        if seen.memory.is_changing or not is_weight:
-            seen.alias = tensor.detach()
-        seen.memory.outside.append(seen)
+        seen.outside = _Outside(source, tensor.detach())
+        seen.memory.outside.append(seen.outside)
         return seen
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:
-        with patched(self, is_paused=True), torch_private.without_subclasses():
+        with patched(self, _is_paused=True), torch_private.without_subclasses():
             yield
 
     @uncompiled
@@ -278,34 +279,38 @@ class Tape(recording.RecordingMode):
     def commit(self) -> None:
         """Replace the graph of each recorded tensor that is still alive, and start afresh."""
         with self._paused(), torch.enable_grad():
-            if any(tensor.retains_grad or self._has_unseen_graph(tensor) for tensor in self._alive().values()):
-                self.keep_graph("a tensor retains its gradient, or has a graph that no operator shows")
-            alive, entries, saved = self._alive(), self._entries, list(self._saved)
-            self._forget()
-            for each in saved:
-                each.tensor = None
-            buffers = {id(buffer) for module in self.modules for buffer in module.buffers()} if alive else set()
-            # What only an unrecorded kernel has filled can't be computed again.
-            kept = alive | {value: seen.held for value, seen in entries.items() if _is_unfilled(seen)}
+            alive, entries, unfilled = self._find_alive(), self._entries, self._unfilled
+            for saved in self._saved:
+                saved.tensor = None
+            self.forget()
+            kept = alive | dict(unfilled.values())
+            buffers = {id(buffer) for buffer in self.modules[0].buffers()} if alive else set()
             for value in sorted(alive, key=lambda value: value.last_change):
                 program, inputs, originals = Program(value, kept), [], {}
-                for index, (source, is_reached) in enumerate(program.inputs.items()):
-                    seen = entries[source]
-                    tensor = kept.get(source, seen.held)
-                    assert tensor is not None
-                    if source.step is None and (copy := _copy_if_changing(seen, buffers)) is not None:
-                        originals[index] = tensor
-                        tensor = take_history(copy.detach(), tensor) if is_reached else copy
-                    inputs.append(tensor.detach() if tensor.grad_fn and not is_reached else tensor)
+                for source, has_gradient in program.inputs.items():
+                    if (outside := entries[source].outside) is None:
+                        inputs.append(kept[source])
+                    elif outside.is_copy or entries[source].memory.is_changing or _may_change(outside, buffers):
+                        originals[len(inputs)] = outside.tensor
+                        copy = outside.values.detach() if outside.is_copy else outside.values.clone()
+                        inputs.append(take_history(copy, outside.tensor) if has_gradient else copy)
+                    else:
+                        inputs.append(outside.tensor)
                 _replace_graph(alive[value], program, inputs, originals)
+            self._first_node = recording.next_node_number()
 
-    def _alive(self) -> dict[Value, Tensor]:
+    def _find_alive(self) -> dict[Value, Tensor]:
         """Return the recorded tensors that have a graph, and that somebody still holds."""
-        return {
-            seen.value: tensor
-            for seen in self._seen.values()
-            if seen.value.step and (tensor := seen.tensor()) is not None and tensor.grad_fn is not None
-        }
+        alive = {}
+        for seen in list(self._seen.values()):
+            if (tensor := seen.tensor()) is None or not self._is_ours(tensor.grad_fn):
+                continue
+            if tensor.retains_grad or not self._find(tensor, differentiable=True):
+                self._keep_graph("a tensor retains its gradient" if tensor.retains_grad else _UNREPEATABLE)
+                return {}
+            if seen.value.step:
+                alive[seen.value] = tensor
+        return alive
 
 
 def _replace_graph(tensor: Tensor, program: Program, inputs: list[Tensor], originals: dict[int, Tensor]) -> None:
@@ -313,37 +318,42 @@ def _replace_graph(tensor: Tensor, program: Program, inputs: list[Tensor], origi
         take_history(tensor, program.run(inputs))
     else:
         with recording.keeping_view_rules(tensor):
-            set_history([tensor], Replay(program, originals), inputs)
+            set_history([tensor], Replay(program, originals), inputs, list(program.inputs.values()))
 
 
-def _copy_if_changing(seen: _Seen, buffers: set[int]) -> Tensor | None:
-    """Return a copy of a tensor from outside, if it is of a kind that may change before the backward."""
-    if seen.copy is None and seen.alias is not None:
-        is_state = isinstance(seen.held, nn.Parameter) or id(seen.held) in buffers
-        if seen.memory.is_changing or (is_state and seen.alias.numel() <= _LARGEST_COPIED_BUFFER):
-            seen.copy = seen.alias.detach().clone()
-    return seen.copy
+def _may_change(outside: _Outside, buffers: set[int]) -> bool:
+    """Whether a tensor that the forward has not written may yet have other values in the backward.
+
+    DDP's broadcast or a forward in another mode may write a buffer. Older code keeps its buffers as frozen parameters.
+    """
+    tensor = outside.tensor
+    if is_sharded(tensor) or not torch_private.has_storage(tensor):
+        return False
+    is_buffer = id(tensor) in buffers or (
+        isinstance(tensor, nn.Parameter) and not tensor.requires_grad and tensor.ndim < 2
+    )
+    return (is_buffer and tensor.numel() <= _LARGEST_COPIED_BUFFER) or storage_id(tensor) != storage_id(outside.values)
 
 
-def _values_of(seen: _Seen) -> Tensor:
-    assert seen.held is not None
-    return (seen.held if seen.alias is None else seen.alias).detach()
+def _note_generators(step: Step, arguments: Sequence[Any]) -> bool:
+    """Note the state of each generator from which a step may draw. Returns false while a CUDA graph is captured."""
+    devices = {getattr(each, "device", each) for each in arguments if isinstance(each, Tensor | torch.device)}
+    on_gpu = torch.cuda.is_initialized() and any(device.type == "cuda" for device in devices)
+    if on_gpu and torch.cuda.is_current_stream_capturing():
+        return False
+    generators = [each for each in arguments if isinstance(each, torch.Generator)]
+    for generator in generators or filter(None, map(default_generator, devices or [torch.device("cpu")])):
+        step.draws.setdefault(generator, generator.get_state())
+    return True
 
 
-def _is_unfilled(seen: _Seen) -> bool:
-    return seen.value.step is not None and seen.held is not None and not seen.value.writes
-
-
-def _is_differentiable(step: Step) -> bool:
-    return any(read.requires_grad for read in step.reads)
-
-
-def _has_device(argument: Any) -> bool:
-    return isinstance(argument, Tensor | torch.device)
-
-
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+def warn_of_kept(module: nn.Module, reason: str) -> None:
+    """Warn that a recomputed module saves less memory than it was asked to."""
+    warnings.warn(
+        f"`recompute` keeps activations of {type(module).__name__}, because {reason}. The result is the same. To save "
+        "their memory, recompute the modules inside it.",
+        stacklevel=1,
+    )
 
 
 class _Current(threading.local):
@@ -354,26 +364,43 @@ _current = _Current()
 
 
 def _wrap_forward(function: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
-    if _current.tape is None or _current.tape.is_paused:
+    if _current.tape is None or not _current.tape.is_recording():
         return forward
     return functools.wraps(forward)(functools.partial(_current.tape.run_function, function, forward))
 
 
-_interceptor = recording.Interceptor(_wrap_forward, lambda tensor: _current.tape and _current.tape.before_hook(tensor))  # type: ignore[arg-type]
+def _before_hook(tensor: Tensor) -> None:
+    if _current.tape is not None:
+        _current.tape.before_hook(tensor)
+
+
+_interceptor = recording.Interceptor(_wrap_forward, _before_hook)
+
+
+def note_gathered(whole: Tensor, param: Tensor) -> None:
+    """Tell a recomputed forward that these values stand for a sharded parameter, so that it need not keep them."""
+    if _current.tape is not None and _current.tape.is_recording():
+        _current.tape.note_gathered(whole, param)
 
 
 def record(module: nn.Module, forward: Callable[[], Any]) -> Any:
     """Run a module's forward, and have backward recompute it. One that it calls is recomputed apart from the rest."""
-    tape = _current.tape or Tape()
     with contextlib.ExitStack() as stack:
-        if _current.tape is None:
-            stack.enter_context(patched(_current, tape=tape))
+        if (tape := _current.tape) is None:
+            stack.enter_context(patched(_current, tape=(tape := Tape())))
+            stack.enter_context(torch.compiler.set_stance("force_eager"))  # Compiled kernels are no operators.
             stack.enter_context(_interceptor.installed())
             stack.enter_context(tape)
+            stack.callback(tape.forget)
+        elif recording.is_inside_function() or not tape.is_recording():
+            return forward()
+        stack.enter_context(running_block(module.parameters()))
         tape.modules.append(module)
         stack.callback(tape.modules.pop)
         with torch.autograd.graph.saved_tensors_hooks(functools.partial(Tape.pack, tape), _Saved.unpack):
             tape.commit()
             result = forward()
+            if len(tape.modules) > 1:  # A checkpoint between the two modules has lost its inputs with the usual graph.
+                tape.commit()
         tape.commit()
     return result

@@ -13,7 +13,9 @@ from torch.autograd.function import FunctionMeta
 
 from gan_zero.torch_private import find
 
-find("_backward_pre_hooks", root=nn.Module())
+for _name in ("_backward_hooks", "_backward_pre_hooks"):
+    find(_name, root=nn.Module())
+_GLOBAL_BACKWARD_HOOKS = [find(f"nn.modules.module._global_backward_{kind}") for kind in ("hooks", "pre_hooks")]
 _CHECKPOINT = importlib.import_module("torch.utils.checkpoint")
 REENTRANT_CHECKPOINT = find("CheckpointFunction", root=_CHECKPOINT)
 CUSTOM_OPERATOR_PREFIX = "GeneratedBackwardFor_"  # Of the `autograd.Function` that `torch.library` makes for one.
@@ -25,7 +27,6 @@ _get_creation_meta = find("_C._autograd._get_creation_meta")
 _set_creation_meta = find("_C._autograd._set_creation_meta")
 without_autocast = find("_C._DisableAutocast")
 is_view: Callable[[Tensor], bool] = find("Tensor._is_view")
-node_number: Callable[[Any], int] = lambda node: node._sequence_nr()  # noqa: E731
 _SelectiveMode: Any = find("_CachedTorchDispatchMode", root=_CHECKPOINT)
 
 
@@ -35,15 +36,16 @@ class RecordingMode(_SelectiveMode):
     def __init__(self) -> None:
         super().__init__(None, None, False)
 
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Have compiled code run eagerly, so that the mode sees its operators."""
-        return False
+
+def node_number(node: torch.autograd.graph.Node) -> int:
+    """Return what `next_node_number` was when this node was made."""
+    return node._sequence_nr()
 
 
-def has_backward_hooks(module: nn.Module) -> bool:
-    """Whether a module has hooks on its gradients."""
-    return bool(module._backward_hooks or module._backward_pre_hooks)
+def has_backward_hooks_inside(module: nn.Module) -> bool:
+    """Whether any submodule has a hook on its gradients."""
+    inside = (each for each in module.modules() if each is not module)
+    return any(each._backward_hooks or each._backward_pre_hooks or any(_GLOBAL_BACKWARD_HOOKS) for each in inside)
 
 
 @contextlib.contextmanager
