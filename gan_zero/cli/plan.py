@@ -5,7 +5,7 @@ import ast
 import re
 from typing import Any
 
-from gan_zero.text import align, printable
+from gan_zero.text import printable
 
 _UNITS = {"k": 1, "m": 2, "g": 3, "t": 4}
 _PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true", "64-true")
@@ -16,21 +16,30 @@ def add_parsers(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]
     """Add the subcommand `plan`."""
     parser = subparsers.add_parser(
         "plan",
-        help="work out the memory per GPU at each stage",
-        description="Build a module on the meta device, and tabulate its model state per GPU. This imports and runs "
-        "the module's file.",
-        epilog="example: gan-zero plan train.py:MyGAN width=1024 --gpus 8,64 --memory 80GB --ema-of generator",
+        help="work out the memory per GPU, and the fastest settings that fit",
+        description="Run a module's phases on fake tensors, and tabulate their peaks per GPU under each setting. It "
+        "needs no GPU and none of the model's memory. This imports and runs the module's file.",
+        epilog="example: gan-zero plan train.py:MyGAN width=1024 --batch 8x3x256x256 --gpus 8 --memory 80GB",
     )
     parser.add_argument("module", help="file.py:Class or package.module:Class; or a function that returns the module")
     parser.add_argument("arguments", nargs="*", metavar="NAME=VALUE", help="constructor arguments: literals, or text")
+    parser.add_argument(
+        "--batch",
+        action="append",
+        default=[],
+        help="one GPU's batch: 8x3x256x256; 8x3x256x256,8:int64; image=8x3x256x256,label=8:int64; a size for the "
+        "module's own loader; or file.py:function that returns a batch or a loader",
+    )
     parser.add_argument("--gpus", default="1,8", metavar="N[,N...]", help="numbers of GPUs, over all nodes (1,8)")
     parser.add_argument("--memory", metavar="SIZE", help="one card's memory, such as 24GB or 80GiB")
-    parser.add_argument("--precision", choices=_PRECISIONS, help="only this one")
+    parser.add_argument("--precision", choices=_PRECISIONS, help="the trainer's (with a batch, 32-true)")
     parser.add_argument("--shard-size", metavar="N", help="shard within each run of N GPUs, such as a node's (all)")
     submodules: dict[str, Any] = {"action": "append", "default": [], "metavar": "SUBMODULE"}
     parser.add_argument("--keep-whole", **submodules, help="at stage 3, keep its weights whole")
     parser.add_argument("--offload-parameters", **submodules, help="at stage 3, keep its weights in host memory")
     parser.add_argument("--ema-of", **submodules, help="count an EMA of it")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="whose kernels to plan for (cuda)")
+    parser.add_argument("--picture", metavar="FILE", help="also draw the peaks, as .png, .svg or .pdf")
     parser.set_defaults(run=_plan)
 
 
@@ -43,40 +52,39 @@ def _plan(arguments: argparse.Namespace) -> None:
         "offload_parameters": arguments.offload_parameters or False,
     }
 
+    from gan_zero.memory import plan
+    from gan_zero.memory.activations.batch import has_loader, read_batch
+    from gan_zero.memory.activations.dry_run import DryRun
     from gan_zero.memory.estimate import Estimator
     from gan_zero.memory.meta_model import build
-    from gan_zero.memory.plan import format_table
+    from gan_zero.memory.search import Planner
     from gan_zero.zero.settings import Settings
     from gan_zero.zero.stage3.placement import check_names
 
     module, optimizers = build(arguments.module, keywords)
-    check_names(module, Settings(stage=3, **options))
-    estimator = Estimator(module, optimizers, arguments.ema_of)
-    assumed = "" if hasattr(module, "configure_optimizers") else " (assumed)"
-    players = [[name, type(o).__name__ + assumed, estimator.elements(name)] for name, o in optimizers.items()]
-    players += [["no player", "", estimator.elements(None)]] * bool(estimator.elements(None))
-    print(type(module).__name__)
-    print(*align([[f"  {name}", str(kind), f"{count:,} parameters"] for name, kind, count in players], 2), sep="\n")
-    headings = {"32-true": "32-true, bf16-mixed or 16-mixed", "bf16-true": "bf16-true"}
-    for precision, heading in ({arguments.precision: arguments.precision} if arguments.precision else headings).items():
-        table = format_table(estimator, Settings(stage=3, precision=precision, **options), gpus, card_bytes)
-        given = (f"{name}={value}" for name, value in options.items() if value)
-        print(f"\nModel state per GPU: {printable('; '.join([heading, *given]))}\n", *table, sep="\n")
-    print(
-        "\nModel state is weights, optimizer state, buffers, any EMA, and one player's gradients.\n"
-        "Activations come on top, as do CUDA's context and the layers and buckets in flight."
-    )
-    if any(len(players) > 1 for players in estimator.held_at_once):
-        print("This module's schedule holds several gradients at once. The table has them all.")
-    for name, count in estimator.frozen.items():
-        print(
-            f'{count:,} parameters of "{printable(name)}" are frozen. '
-            "If you thaw them, add their gradients and optimizer state."
-        )
-    for name in estimator.on_owners:
-        print(f'The optimizer of "{printable(name)}" keeps each tensor\'s state on one GPU. The table has the fullest.')
-    for name, reason in estimator.unsharded.items():
-        print(f'The optimizer of "{printable(name)}" keeps its whole state on every rank, as {printable(reason)}.')
+    fixed = Settings(stage=3, precision=arguments.precision or "32-true", **options)
+    check_names(module, fixed)
+    estimator, planner, notes = Estimator(module, optimizers, arguments.ema_of), None, []
+    if arguments.batch or has_loader(module):
+        try:
+            batch = read_batch(arguments.batch, module)
+            run = DryRun(module, optimizers, batch, fixed.precision, on_gpu=arguments.device == "cuda")
+            planner = Planner(estimator, run)
+        except ValueError as error:
+            if arguments.batch or arguments.picture:
+                raise
+            notes = str(error).splitlines()  # Nobody has asked for the loader, and the model state needs none.
+    elif arguments.picture:
+        raise ValueError("--picture draws the peak of each phase, which needs a batch. Add one: --batch 8x3x256x256.")
+    lines = plan.players(estimator, optimizers)
+    if planner is None:
+        lines += plan.model_state(estimator, fixed, gpus, card_bytes, also_half=not arguments.precision)
+    else:
+        answers = [plan.answer(planner, fixed, count, card_bytes) for count in gpus]
+        lines += plan.peaks(planner, fixed, answers)
+    print(*map(printable, [*lines, *plan.optimizer_notes(estimator), *notes]), sep="\n")
+    if planner is not None and arguments.picture:
+        plan.save_picture(planner, answers, arguments.picture)
 
 
 def _counts(text: str) -> list[int]:

@@ -1,7 +1,9 @@
 """Memory: measuring it, estimating it, and showing both.
 
-`accounting` counts the model state and `peaks` watches the phases; start at `report`, which joins them. `estimate`
-and `plan` work from shapes alone, for `gan-zero plan`. `out_of_memory` adds advice to that error.
+`accounting` counts the model state and `peaks` watches the phases; start at `report`, which joins them.
+
+For `gan-zero plan`, `estimate` sizes the model state, `activations` finds each phase's peak, `search` chooses among the
+`remedies`, and `plan` has the text. `out_of_memory` adds the same remedies to that error.
 """
 
 from gan_zero.memory.report import MemoryReport

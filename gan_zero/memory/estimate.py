@@ -13,13 +13,14 @@ from gan_zero.schedule import Schedule
 from gan_zero.torch_private import persistent_buffers
 from gan_zero.training.average import find_submodule
 from gan_zero.zero.deepspeed.stage3 import partition_elements
-from gan_zero.zero.layout import HALF, Slot, assign_owners, fill_buckets, widened
+from gan_zero.zero.layout import HALF, Bucket, Slot, assign_owners, fill_buckets, widened
 from gan_zero.zero.optim.exchange import round_elements
 from gan_zero.zero.optim.traits import FUSED_ADAM, examine, is_a, step_copy
 from gan_zero.zero.settings import Settings
-from gan_zero.zero.stage3 import placement
+from gan_zero.zero.stage3 import placement, prefetch
 
 _PROBE_SHAPE = (2, 64, 96)  # One step on a matrix.
+_ByPlace = dict[str, dict[str, float]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,8 +41,11 @@ class Estimator:
     def __init__(self, module: nn.Module, optimizers: Mapping[str, Optimizer], averaged: Sequence[str] = ()) -> None:
         self.unsharded: dict[str, str] = {}  # The players whose optimizers keep whole state, each with the reason.
         self.on_owners: list[str] = []  # Those whose optimizers need whole tensors, one at a time.
+        self._fused: set[str] = set()
         owners: dict[Tensor, tuple[str, float]] = {}
         for player, optimizer in optimizers.items():
+            if is_a(optimizer, FUSED_ADAM) or optimizer.defaults.get("fused"):
+                self._fused.add(player)
             for group in optimizer.param_groups:
                 group.update({key: False for key in ("capturable", "fused") if group.get(key)})  # These need a GPU.
                 owners |= dict.fromkeys(group["params"], (player, _moments(player, optimizer, group)))
@@ -60,7 +64,7 @@ class Estimator:
                 self.frozen[player] += param.numel()
         parts = [find_submodule(module, name, "--ema-of") for name in averaged]
         averages = collections.Counter(p for part in parts for p in part.parameters() if p.is_floating_point())
-        self._module = module
+        self.module, self.players = module, list(optimizers)
         self.held_at_once = [[player] for player in optimizers]  # Lists of players whose gradients coexist.
         self._accumulating: set[str] = set()
         if isinstance(schedule := getattr(module, "schedule", None), Schedule):
@@ -79,15 +83,13 @@ class Estimator:
         return sum(param.elements for param in self._parameters.values() if param.player == player)
 
     def in_flight(self, settings: Settings, ranks: int) -> int:
-        """What comes and goes on top of the model state: buckets being reduced, and at stage 3 a whole weight."""
-        shards, whole = shard_ranks(settings, ranks), self._place(settings, ranks).whole
-        gathered = [each for param, each in self._parameters.items() if settings.stage == 3 and param not in whole]
-        weight = max((each.elements * _converted(each.dtype, settings).itemsize for each in gathered), default=0)
+        """What comes and goes on top of the model state: buckets being reduced, and at stage 3 gathered weights."""
+        shards = shard_ranks(settings, ranks)
         reducing, is_half = 0, settings.weight_dtype in HALF
-        for player, groups in self._groups.items() if ranks > 1 or settings.offload_optimizer else ():
+        for player in self._groups if ranks > 1 or settings.offload_optimizer else ():
             sizes = [
-                sum(slot.shape.numel() * widened(_converted(slot.param.dtype, settings)).itemsize for slot in b.slots)
-                for b in fill_buckets(player, groups, settings, shards)
+                sum(slot.shape.numel() * widened(converted(slot.param.dtype, settings)).itemsize for slot in b.slots)
+                for b in self.buckets(player, settings, ranks)
                 if b.slots[0].param.requires_grad
             ]
             largest, second = [*sorted(sizes, reverse=True), 0, 0][:2]
@@ -95,27 +97,65 @@ class Estimator:
             # model state, and those of the earlier bucket have made room for it. Half ones are packed, then widened.
             packed = largest + largest // shards + is_half * largest // 2
             reducing = max(reducing, packed if settings.stage < 2 else 2 * largest + second)
-        # An optimizer that needs whole tensors gets its gradients, and any masters that are apart from the weights.
-        copies = 1 + (settings.stage == 3 or is_half)
-        stepping = max((4 * copies * self.elements(player) for player in self.unsharded), default=0)
-        for player, by_rank in self._owned(shards).items():
-            owned = [[self._parameters[param].elements for param in params] for params in by_rank]
-            # A round may overflow by one tensor. It is packed, received and unpacked.
-            largest = max((count for counts in owned for count in counts), default=0)
-            passing = min(max(map(sum, owned)), round_elements(self.elements(player), shards) + largest)
-            stepping = max(stepping, 4 * (copies * max(map(sum, owned)) + 2 * passing * (shards > 1)))
-        gathers = settings.stage and not settings.offload_optimizer
-        return max(reducing + weight, stepping if gathers else 0)
+        reducing += self.gathered(settings, ranks)
+        return max(reducing, *(self._gathered_to_step(player, settings, shards) for player in self._groups))
+
+    def gathered(self, settings: Settings, ranks: int) -> int:
+        """Return the bytes of the weights that stage 3 has gathered for now and ahead, beside those that stay whole."""
+        shardable = set(filter(placement.is_shardable, self._parameters)) if settings.stage == 3 else set()
+        if not (sharded := shardable - self.place(settings, ranks).whole):
+            return 0
+        window = prefetch.default_window(_elements(shardable), shard_ranks(settings, ranks))
+        largest = max(sharded, key=Tensor.numel)
+        elements = max(2 * window, largest.numel())
+        return min(elements, _elements(sharded)) * converted(largest.dtype, settings).itemsize
+
+    def buckets(self, player: str, settings: Settings, ranks: int) -> list[Bucket]:
+        return fill_buckets(player, self._groups[player], settings, shard_ranks(settings, ranks))
+
+    def stepping(self, player: str, settings: Settings, ranks: int, *, on_gpu: bool) -> float:
+        """Return the bytes that a player's step needs for a while, beside its gradients."""
+        shards = shard_ranks(settings, ranks) if settings.stage else 1
+        sizes = [
+            param.elements * widened(converted(param.dtype, settings)).itemsize
+            for param in self._parameters.values()
+            if param.player == player and param.trainable and param.moments > 1
+        ]
+        # Adam and its like make a denominator. On a GPU torch makes all at once, and on the CPU one in two steps.
+        own = sum(sizes) / shards if on_gpu else 2 * max(sizes, default=0) / (shards if settings.stage == 3 else 1)
+        own *= player not in self._fused and not settings.offload_optimizer
+        return own + self._gathered_to_step(player, settings, shards)
+
+    def _gathered_to_step(self, player: str, settings: Settings, shards: int) -> int:
+        """An optimizer that needs whole tensors gets its gradients, and any masters that are apart from the weights."""
+        copies = 1 + (settings.stage == 3 or settings.weight_dtype in HALF)
+        if not settings.stage or settings.offload_optimizer:
+            return 0
+        if player not in self.on_owners:
+            return 4 * copies * self.elements(player) * (player in self.unsharded)
+        owned = [[self._parameters[param].elements for param in params] for params in self._owned(shards)[player]]
+        # A round may overflow by one tensor. It is packed, received and unpacked.
+        largest = max((count for counts in owned for count in counts), default=0)
+        passing = min(max(map(sum, owned)), round_elements(self.elements(player), shards) + largest)
+        return 4 * (copies * max(map(sum, owned)) + 2 * passing * (shards > 1))
 
     def estimate(self, settings: Settings, ranks: int) -> dict[str, dict[str, int]]:
         """Bytes by place, "device" or "host", and by kind. Of gradients, the most that the schedule holds at once."""
-        stage, shards, places = settings.stage, shard_ranks(settings, ranks), self._place(settings, ranks)
+        counts, gradients = self.count(settings, ranks)
+        for place in counts:
+            totals = (sum(gradients[place][player] for player in players) for players in self.held_at_once)
+            counts[place]["gradients"] = max(totals, default=0)
+        return {place: {kind: math.ceil(count) for kind, count in kinds.items()} for place, kinds in counts.items()}
+
+    def count(self, settings: Settings, ranks: int) -> tuple[_ByPlace, _ByPlace]:
+        """Return the bytes that last, by place and kind; and those of the gradients, by place and player."""
+        stage, shards, places = settings.stage, shard_ranks(settings, ranks), self.place(settings, ranks)
         optimizer_at = "host" if settings.offload_optimizer else "device"
-        reduces = stage > 0 and (ranks > 1 or settings.offload_optimizer or settings.offload_parameters)
-        counts: dict[str, dict[str, float]] = {place: collections.defaultdict(float) for place in ("device", "host")}
-        gradients: dict[str, dict[str | None, float]] = {place: collections.defaultdict(float) for place in counts}
+        reduces = shards_gradients(settings, ranks)
+        counts: _ByPlace = {place: collections.defaultdict(float) for place in ("device", "host")}
+        gradients: _ByPlace = {place: collections.defaultdict(float) for place in counts}
         for tensor, param in self._parameters.items():
-            dtype, weights_at = _converted(param.dtype, settings), "host" if tensor in places.offloaded else "device"
+            dtype, weights_at = converted(param.dtype, settings), "host" if tensor in places.offloaded else "device"
             size, exact_size = dtype.itemsize, widened(dtype).itemsize
             share = stored = param.elements / shards  # Below stage 3, whole buckets are cut.
             if stage == 3 and placement.is_shardable(tensor):
@@ -148,12 +188,9 @@ class Estimator:
         by_rank = zip(*self._owned(shards if stage else 1).values(), strict=True)
         states = (sum(self._state_bytes(param, settings) for params in each for param in params) for each in by_rank)
         counts[optimizer_at]["optimizer"] += max(states, default=0)
-        for place in counts:
-            totals = (sum(gradients[place][player] for player in players) for players in self.held_at_once)
-            counts[place]["gradients"] = max(totals, default=0)
         for kind, elements, dtype in self._buffers:
-            counts["device"][kind] += elements * _converted(dtype, settings).itemsize
-        return {place: {kind: math.ceil(count) for kind, count in kinds.items()} for place, kinds in counts.items()}
+            counts["device"][kind] += elements * converted(dtype, settings).itemsize
+        return counts, gradients
 
     def _owned(self, shards: int) -> dict[str, list[list[Tensor]]]:
         """For each player in `on_owners`, the parameters that each rank owns. Idle ranks may be left out."""
@@ -172,19 +209,19 @@ class Estimator:
 
     def _state_bytes(self, tensor: Tensor, settings: Settings) -> float:
         param = self._parameters[tensor]
-        return param.elements * param.moments * param.trainable * widened(_converted(param.dtype, settings)).itemsize
+        return param.elements * param.moments * param.trainable * widened(converted(param.dtype, settings)).itemsize
 
-    def _place(self, settings: Settings, ranks: int) -> placement.Placement:
+    def place(self, settings: Settings, ranks: int) -> placement.Placement:
         """Return which weights stay whole or are offloaded.
 
         As in training, a frozen network that has room stays whole.
         """
         if settings.stage < 3:
             return placement.Placement(set(), set())
-        places = placement.place(self._module, settings, shard_ranks(settings, ranks))
+        places = placement.place(self.module, settings, shard_ranks(settings, ranks))
         trained = {tensor for tensor, param in self._parameters.items() if param.player is not None}
         sharded = set(filter(placement.is_shardable, self._parameters)) - places.whole - places.offloaded
-        frozen = [sharded.intersection(each.parameters()) for each in placement.frozen_networks(self._module, trained)]
+        frozen = [sharded.intersection(each.parameters()) for each in placement.frozen_networks(self.module, trained)]
         room = placement.room_for_frozen(settings, _elements(self._parameters), window=0)
         for params in sorted(frozen, key=_elements):
             if (room := room - _elements(params)) >= 0:
@@ -197,11 +234,17 @@ def shard_ranks(settings: Settings, ranks: int) -> int:
     return min(settings.shard_size, ranks) if isinstance(settings.shard_size, int) else ranks
 
 
+def shards_gradients(settings: Settings, ranks: int) -> bool:
+    """Return whether gradients are reduced into slices, in backward or for the step."""
+    return settings.stage > 0 and bool(ranks > 1 or settings.offload_optimizer or settings.offload_parameters)
+
+
 def _elements(params: Iterable[Tensor]) -> int:
     return sum(param.numel() for param in params)
 
 
-def _converted(dtype: torch.dtype, settings: Settings) -> torch.dtype:
+def converted(dtype: torch.dtype, settings: Settings) -> torch.dtype:
+    """Return a weight's dtype under these settings."""
     return settings.weight_dtype if settings.weight_dtype and dtype.is_floating_point else dtype
 
 

@@ -18,7 +18,7 @@ from gan_zero.comm import launch
 from gan_zero.patching import patched
 from gan_zero.training.players import name_optimizers
 
-# What `configure_optimizers` commonly asks the trainer, to size a scheduler. None of it bears on memory.
+# What `configure_optimizers` and the losses commonly ask the trainer. None of it bears on memory.
 _TRAINER = {
     "estimated_stepping_batches": 10**6,
     "max_steps": 10**6,
@@ -33,7 +33,10 @@ _TRAINER = {
     "global_step": 0,
     "current_epoch": 0,
     "is_global_zero": True,
-    "progress_bar_callback": None,
+    "training": True,
+    "log_every_n_steps": 50,
+    "loggers": (),
+    **dict.fromkeys(("progress_bar_callback", "logger", "strategy", "precision_plugin", "datamodule")),
 }
 
 
@@ -42,17 +45,17 @@ def build(target: str, arguments: Mapping[str, Any]) -> tuple[nn.Module, dict[st
 
     A function may stand for the class.
     """
-    factory = _find(target)
+    factory = find(target)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*meta")  # Loading pretrained weights does nothing here.
-        with _explaining_errors(f"Building {target}"), torch.device("meta"):
+        with explaining_errors(f"Building {target}"), torch.device("meta"):
             module = factory(**arguments)
         if not isinstance(module, nn.Module):
             raise ValueError(f"{target} gave a {type(module).__name__}. Name a module class, or a function giving one.")
         if isinstance(getattr(type(module), "trainer", None), property):
             module.trainer = types.SimpleNamespace(**_TRAINER)  # type: ignore[assignment]
         if hasattr(module, "configure_model"):
-            with _explaining_errors("`configure_model`"), torch.device("meta"):
+            with explaining_errors("`configure_model`"), torch.device("meta"):
                 module.configure_model()  # type: ignore[operator]
     if next(module.parameters(), None) is None:
         raise ValueError(f"{target} has no parameters. Build the networks in `__init__` or in `configure_model`.")
@@ -60,12 +63,17 @@ def build(target: str, arguments: Mapping[str, Any]) -> tuple[nn.Module, dict[st
         raise ValueError(f"Parameter {lazy[0]} has no shape until its lazy module has run. Give it its input size.")
     if not hasattr(module, "configure_optimizers"):
         return module, _assumed_optimizers(module)
-    with _explaining_errors("`configure_optimizers`"):
-        optimizers = list(dict.fromkeys(_optimizers_in(module.configure_optimizers())))  # type: ignore[operator]
+    with explaining_errors("`configure_optimizers`"):
+        found = list(dict.fromkeys(_leaves(module.configure_optimizers())))  # type: ignore[operator]
+    optimizers = [each for each in found if isinstance(each, Optimizer)]
+    if isinstance(trainer := getattr(module, "trainer", None), types.SimpleNamespace):
+        trainer.optimizers = optimizers
+        trainer.lr_scheduler_configs = [types.SimpleNamespace(scheduler=s) for s in found if s not in optimizers]
     return module, name_optimizers(module, optimizers)
 
 
-def _find(target: str) -> Any:
+def find(target: str) -> Any:
+    """Import what "file.py:name" or "package.module:name" names."""
     source, _, name = target.rpartition(":")
     if not source or not name:
         raise ValueError(f'"{target}" names no class. Write it as train.py:MyGAN, or as package.module:MyGAN.')
@@ -74,7 +82,7 @@ def _find(target: str) -> Any:
         raise ValueError(f"There is no file {source}. Give its path from the current directory.")
     root = _root_of(Path(source).resolve()) if is_file else Path.cwd()  # As `python -m` has it.
     sys.path.insert(0, str(root))
-    with _explaining_errors(f"Importing {source}"), _no_training():
+    with explaining_errors(f"Importing {source}"), _no_training():
         found: Any = _import_file(Path(source).resolve(), root) if is_file else importlib.import_module(source)
     for part in name.split("."):
         if not hasattr(found, part):
@@ -121,13 +129,15 @@ def _no_training() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _explaining_errors(what: str) -> Iterator[None]:
+def explaining_errors(what: str, fix: str | None = None) -> Iterator[None]:
     """Raise an error of the user's code as a `ValueError` that says where it was, and the likely fix."""
     try:
         yield
     except (Exception, SystemExit) as error:
         text = str(error)
-        if isinstance(error, SystemExit):
+        if fix is not None:
+            pass
+        elif isinstance(error, SystemExit):
             fix = 'Put the code that trains under `if __name__ == "__main__":`.'
         elif isinstance(error, TypeError) and "argument" in text:
             fix = "Give the constructor's arguments after the class, as NAME=VALUE."
@@ -142,14 +152,13 @@ def _explaining_errors(what: str) -> Iterator[None]:
         raise ValueError(f"{what} raised {type(error).__name__}: {text.rstrip('.')}. {fix}") from error
 
 
-def _optimizers_in(value: Any) -> Iterator[Optimizer]:
-    if isinstance(value, Optimizer):
+def _leaves(value: Any) -> Iterator[Any]:
+    """Yield the optimizers and the schedulers in what `configure_optimizers` returns."""
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(item)
+    elif hasattr(value, "step"):
         yield value
-    elif isinstance(value, Mapping):
-        yield from _optimizers_in(value.get("optimizer"))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _optimizers_in(item)
 
 
 def _assumed_optimizers(module: nn.Module) -> dict[str, Optimizer]:

@@ -9,6 +9,7 @@ from torch import nn
 from gan_zero.comm.errors import CollectiveError, is_lost_connection
 from gan_zero.comm.group import Group
 from gan_zero.memory.accounting import count_state
+from gan_zero.memory.remedies import ACTIVATIONS_ADVICE, next_setting
 from gan_zero.text import readable_size
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.state import ShardedState
@@ -89,41 +90,6 @@ def _describe_out_of_memory(
     if state is None and settings.stage == 3:
         lines.append("Build large networks in `configure_model` or `GANZero.init_sharded`, so that none is ever whole.")
     if activations:
-        lines.append(
-            "No stage shards activations. If they take most, use a smaller batch, `micro_batches` for this phase in "
-            "the schedule, or activation checkpointing."
-        )
-    lines.append("`gan-zero plan` shows the model state under each setting.")
+        lines.append(ACTIVATIONS_ADVICE)
+    lines.append("`gan-zero plan`, with `--batch` and `--memory`, finds the fastest settings that fit.")
     return "\n".join(lines)
-
-
-def next_setting(settings: Settings, ranks: int, *, shards: int, on_host: bool, has_gpu: bool) -> str:
-    """The cheapest change that takes model state out of the memory that ran out. `shards` ranks share one copy."""
-    wider = f"a `shard_size` above {shards}" if shards < ranks else None  # More replicas would save nothing.
-    if on_host and has_gpu:
-        if settings.offload_parameters:
-            return f"`offload_parameters=False`, or {wider or 'more nodes'}"
-        if settings.offload_optimizer:
-            return f"`offload_optimizer=False`, or {wider or 'more nodes'}"
-        return "fewer loader workers, or `stage=3` with the networks built in `configure_model`"
-    if shards > 1 and settings.stage < 3:
-        part = ("the optimizer state", "the gradients", "the weights")[settings.stage]
-        return f"`stage={settings.stage + 1}`, which {'also ' if settings.stage else ''}shards {part}"
-    if shards > 1 and settings.keep_whole:
-        return f"leaving out `keep_whole`, which holds {', '.join(settings.keep_whole)} whole on every rank"
-    if wider:
-        return f"{'' if settings.stage else '`stage=1` with '}{wider}, which shards the state among more ranks"
-    if not on_host and not settings.offload_optimizer:
-        stage = "`stage=2` with " if settings.stage < 2 else ""
-        return f"{stage}`offload_optimizer=True`, which moves the optimizer state to host memory"
-    if not on_host and settings.offload_parameters is not True:
-        stage = "`stage=3` with " if settings.stage < 3 else ""
-        return f"{stage}`offload_parameters=True`, which moves all weights to host memory"
-    more = "more nodes" if on_host else "more GPUs"
-    if settings.shard_size is not None:
-        more += " with a larger `shard_size`"
-    return (
-        more
-        if settings.precision in ("bf16-true", "16-true")
-        else f'{more}, or `precision="bf16-true"`, which halves the weights'
-    )

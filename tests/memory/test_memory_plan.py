@@ -18,7 +18,7 @@ from gan_zero.cli import main
 from gan_zero.comm import collectives
 from gan_zero.memory.estimate import Estimator
 from gan_zero.memory.meta_model import build
-from gan_zero.memory.plan import CHOICES
+from gan_zero.memory.remedies import CHOICES
 from gan_zero.zero.settings import PRECISIONS, Settings
 
 MODELS = SUPPORT / "memory_models.py"
@@ -119,16 +119,17 @@ def pair(width, bias=True):
 def test_a_model_larger_than_any_machine_is_tabulated(capsys):
     Path("huge.py").write_text(PLAIN)
     arguments = ["huge.py:pair", "width=100_000", "bias=false", "--gpus", "1,1000", "--precision", "32-true"]
-    text = plan(capsys, *arguments, "--memory", "485GB")
+    text = plan(capsys, *arguments, "--memory", "540GB")
     # 1e11 parameters: 4 bytes of weight, 8 of Adam, and a tenth of them with 4 of gradient.
     assert re.search(r"stage 0 +1.2 TB +1.2 TB\n", text)
     assert re.search(r"stage 1 +1.2 TB +440.8 GB\n", text)
     assert re.search(r"stage 3 +1.2 TB +1.2 GB\n", text)
-    assert "1000 GPUs of 485.0 GB: stage 1, which leaves 4.2 GB" in text  # After a packed layer of 40 GB.
-    assert "1 GPU of 485.0 GB: stage 2, offload optimizer" in text
+    # Of the usable 485 GB, after a packed layer of 40 GB.
+    assert "1000 GPUs of 540.0 GB, stage 1 is the lowest to leave any room for activations: 4.2 GB" in text
+    assert "1 GPU of 540.0 GB, stage 2, offload optimizer is" in text and "fits" not in text
     assert "Activations come on top" in text and "Adam (assumed)" in text
     # The shards would fit, but not one whole layer and its gradient.
-    assert "1000 GPUs of 25.8 GB: none" in plan(capsys, *arguments, "--memory", "24GiB")
+    assert "1000 GPUs of 25.8 GB, no setting" in plan(capsys, *arguments, "--memory", "24GiB")
 
 
 def test_placing_options_reach_the_table(capsys):

@@ -6,7 +6,8 @@ from memory_models import FEATURES, Manual, Scheduled, fit, networks
 from torch import nn
 
 from gan_zero import GANZero
-from gan_zero.memory.out_of_memory import explain, next_setting
+from gan_zero.memory.out_of_memory import explain
+from gan_zero.memory.remedies import next_setting
 from gan_zero.zero.settings import Settings
 
 pytestmark = pytest.mark.heap
@@ -77,7 +78,7 @@ def test_error_names_the_phase_and_the_next_stage(ranks, kind, where, blames_act
         assert "DefaultCPUAllocator" in message
         assert f"Rank {rank} of 2 ran out of host memory {where}, at stage 1." in message
         assert message.count("Next, try `stage=2`") == 1
-        assert ("micro_batches" in message) == blames_activations
+        assert ("`micro_batches`" in message and "`recompute`" in message) == blames_activations
 
 
 def test_start_up_without_lightning(ranks):

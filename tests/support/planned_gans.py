@@ -1,0 +1,144 @@
+"""Modules for `gan-zero plan` to run on fake tensors."""
+
+import pytorch_lightning as pl
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from gan_zero import GANZeroModule
+
+R1 = {"name": "r1", "player": "discriminator", "every": 16, "lazy": True}
+
+
+class Block(nn.Sequential):
+    def __init__(self, width):
+        super().__init__(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+class Stddev(nn.Module):
+    def forward(self, x):
+        spread = x.unflatten(0, (2, -1)).std(0)  # minibatch-stddev
+        return x + spread.repeat(2, 1, 1)
+
+
+class Centred(nn.Module):
+    def forward(self, x):
+        x = x.transpose(0, 1)
+        return (x - x.mean(0)).transpose(0, 1)
+
+
+LAYERS = {
+    "none": nn.Identity,
+    "batch": lambda: nn.BatchNorm1d(12),
+    "instance": lambda: nn.InstanceNorm1d(12),
+    "frozen": lambda: nn.BatchNorm1d(12).eval(),
+    "stddev": Stddev,
+    "centred": Centred,
+}
+
+
+def network(width, depth, layer="none"):
+    return nn.Sequential(nn.Linear(width, width), LAYERS[layer](), *(Block(width) for _ in range(depth)))
+
+
+class Blocks(GANZeroModule):
+    """Its batches are [N, 12, width]. The discriminator has one of the `LAYERS`."""
+
+    def __init__(self, width=32, depth=4, layer="none", teacher=0):
+        super().__init__({"phases": [{"name": "discriminator"}, R1, {"name": "generator"}]})
+        self.generator, self.discriminator = network(width, 1), network(width, depth, layer)
+        self.teacher = network(width, teacher).requires_grad_(False) if teacher else nn.Identity()
+
+    def configure_optimizers(self):
+        return [torch.optim.Adam(getattr(self, name).parameters()) for name in self.players]
+
+    def generator_loss(self, real):
+        return self.generator(self.teacher(torch.randn_like(real))).square().mean()
+
+    def discriminator_loss(self, real):
+        return self.discriminator(real).square().mean()
+
+    def r1_loss(self, real):
+        scores = self.discriminator(real := real.detach().requires_grad_())
+        return self.grad(scores, real)[0].square().mean()
+
+
+class Shares(Blocks):
+    def __init__(self):
+        super().__init__()
+        self.generator = network(32, 6)
+        late = {"name": "discriminator", "start": 1000, "accumulate": 2}
+        self.schedule = {"phases": [{"name": "generator", "terms": {"late": {10: 0, 20: 1, 30: 0}}}, late]}
+
+    def shared_forward(self, real):
+        return self.generator(real)
+
+    def generator_loss(self, copies):
+        is_due = self.schedule.phases[0].term_weights(self.global_step)["late"]
+        return {"pixel": copies.mean(), "late": self.discriminator(copies).mean() if is_due else None}
+
+
+class Loads(Blocks):
+    def setup(self, stage):
+        self.data = TensorDataset(torch.zeros(20, 12, 32), torch.zeros(20, dtype=torch.int64))
+
+    def train_dataloader(self):
+        return DataLoader(self.data, batch_size=6)
+
+    def shared_forward(self, batch):
+        return batch[0]
+
+
+class LacksData(Blocks):
+    def train_dataloader(self):
+        raise FileNotFoundError("no such folder")
+
+
+class Branches(Blocks):
+    def generator_loss(self, real):
+        if real.sum() > 0:
+            return super().generator_loss(real)
+        return None
+
+
+class Logs(Blocks):
+    def generator_loss(self, real):
+        self.log("mean", real.mean().item())
+        return super().generator_loss(real)
+
+
+class Loops(Blocks):
+    def discriminator_loss(self, real):
+        return sum(self.discriminator(sample[None]).square().mean() for sample in real)
+
+
+class Ordinary(pl.LightningModule):
+    """The discriminator and the generator of `Blocks`, in a `training_step`."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+        self.generator, self.discriminator = network(32, 1), network(32, 4)
+
+    def configure_optimizers(self):
+        optimizers = [torch.optim.Adam(each.parameters()) for each in (self.discriminator, self.generator)]
+        return optimizers, [torch.optim.lr_scheduler.StepLR(optimizers[0], 10)]
+
+    def training_step(self, real, batch_idx):
+        losses = self.discriminator, lambda real: self.generator(torch.randn_like(real))
+        for optimizer, loss in zip(self.optimizers(), losses, strict=True):
+            self.toggle_optimizer(optimizer)
+            optimizer.zero_grad()
+            self.manual_backward(loss(real).square().mean())
+            self.clip_gradients(optimizer, 1.0)
+            optimizer.step()
+            self.untoggle_optimizer(optimizer)
+        self.lr_schedulers().step()
+        self.log_dict({"rate": 1.0})
+
+
+def examples():
+    return DataLoader(torch.zeros(20, 12, 32), batch_size=5)
