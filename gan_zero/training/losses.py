@@ -42,7 +42,8 @@ class Losses:
         phase, names = self._phase, set[str]()
         results: Results = {}
         with self._compiled.running() if self._compiled else contextlib.nullcontext():
-            for part, share in self._splitter.split(batch):
+            parts = list(self._splitter.split(batch))
+            for number, (part, share) in enumerate(parts, 1):
                 given = (self._compiled or self._loop.loss_function(phase))(part)
                 several = inspect.isgenerator(given)
                 at_once = self._compiled is not None and self._compiled.yields
@@ -53,9 +54,13 @@ class Losses:
                     losses = [functools.reduce(torch.add, losses)]
                 factor = phase.loss_factor * share / phase.accumulate
                 retain = graph == "needed later" or (graph == "last use" and several)
+                # A generator goes on after each backward, so nothing tells which of its losses is the last.
+                options = {"is_last": number == len(parts) and (None if several and not at_once else True)}
+                if phase.cuda_graph and self._loop.device.type == "cuda":  # It passes all gradients on together.
+                    options = {}
                 for loss in losses:
                     with torch.autocast(loss.device.type, enabled=False):
-                        backward(loss if factor == 1 else loss * factor, retain_graph=retain)
+                        backward(loss if factor == 1 else loss * factor, retain_graph=retain, **options)
         if results:
             self._require_listed_terms(names)
         return results

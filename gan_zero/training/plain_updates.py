@@ -76,7 +76,7 @@ class PlainUpdates(Updates):
         with activity.Span(f"step.{player}"):
             super()._step(phase, player)
 
-    def _backward(self, loss: Tensor, options: dict[str, Any], prune: bool) -> None:
+    def _backward(self, loss: Tensor, options: dict[str, Any], prune: bool, is_last: bool | None) -> None:
         # It can't prune, as DDP waits for every parameter that the graph leads to. The frozen ones get no gradient.
         self._loop.backward(loss, average_now=True, **options)
 

@@ -67,10 +67,14 @@ class ShardedUpdates(Updates):
     def _stepping_later(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
         return self._state.observer.watching_late_update(phase.name)
 
-    def _backward(self, loss: Tensor, options: dict[str, Any], prune: bool) -> None:
+    def _backward(self, loss: Tensor, options: dict[str, Any], prune: bool, is_last: bool | None) -> None:
         if prune and (own := [param for param in self._parameters(self._run.phase.players) if param.requires_grad]):
             options["inputs"] = own
-        self._loop.backward(loss, average_now=self._average_now, **options)
+        self._state.is_last_backward = is_last
+        try:
+            self._loop.backward(loss, average_now=self._average_now, **options)
+        finally:
+            self._state.is_last_backward = None
 
     def _step(self, phase: Phase, player: str) -> None:
         (stepping := self._state.players[player]).rules = self.schedule.rules(player)

@@ -85,11 +85,15 @@ class Updates:
         self._run = _Run(label, phase, self.sums[label].count + 1 if label in self.sums else 1)
         return self._training_only(phase)
 
-    def backward(self, loss: Tensor, *, retain_graph: bool, prune: bool = False) -> None:
-        """Add a loss's gradients to the phase's. `prune` says that its graph also leads to players that are idle."""
+    def backward(self, loss: Tensor, *, retain_graph: bool, prune: bool = False, is_last: bool | None = True) -> None:
+        """Add a loss's gradients to the phase's.
+
+        `prune` says that its graph also leads to players that are idle. `is_last` says whether it is the last loss of
+        this run, if that is known.
+        """
         self._resume_sum(self._run.label, self._run.phase)
         options: dict[str, Any] = {"retain_graph": True} if retain_graph else {}
-        self._backward(loss, options, prune)
+        self._backward(loss, options, prune, self._run.is_last and is_last)
 
     def finish_run(self) -> None:
         """Update the phase's players, or set its gradients aside if their update comes later."""
@@ -171,7 +175,7 @@ class Updates:
         """Return the context for a phase's update that comes after the other phases have run."""
         return contextlib.nullcontext()
 
-    def _backward(self, loss: Tensor, options: dict[str, Any], prune: bool) -> None:
+    def _backward(self, loss: Tensor, options: dict[str, Any], prune: bool, is_last: bool | None) -> None:
         raise NotImplementedError
 
     def _take(self, players: Iterable[str]) -> dict[Tensor, Tensor]:

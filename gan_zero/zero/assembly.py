@@ -19,7 +19,6 @@ from gan_zero.zero import checks, registry
 from gan_zero.zero.buffers.start import check_kept_weights, kept_per_rank
 from gan_zero.zero.deepspeed.engine import start_engine
 from gan_zero.zero.gradients.all_reduce import Gradients
-from gan_zero.zero.gradients.overlapped import OverlappedGradients
 from gan_zero.zero.gradients.reduce_scatter import ShardedGradients
 from gan_zero.zero.layout import Slot, assign_owners, fill_buckets, parameters_of
 from gan_zero.zero.optim.runner import OptimizerRunner
@@ -67,10 +66,9 @@ def assemble(
     group = launch.join(device, settings.collective_timeout, process_group)
     group.require_same("model and optimizers", checks.facts(model, slots, optimizers, settings))
     check_kept_weights(model, slots.values(), optimizers, settings, group)
-    if settings.stage > 1 or (settings.stage and settings.shard_size):
-        group = hybrid.divide(group, settings.shard_size)
-    else:
+    if not settings.stage:
         hybrid.resolve_shard_size(group, settings.shard_size)  # Stage 0 shards nothing, but a fault is still one.
+    group = hybrid.divide(group, settings.shard_size if settings.stage else None)
     if settings.stage == 3:
         checks.require_same_shards(model, group)
     for optimizer in optimizers.values():
@@ -144,7 +142,7 @@ def _extend(state: ShardedState, found: Mapping[Tensor, Slot]) -> list[Slot]:
     state.weights.adopt(buckets)
     if not is_start:
         state.weights.keep_whole_until_updated(added)
-    state.use_gradients(_gradients(state), added)
+    state.use_gradients(_gradients(state))
     _assign_players(state)
     state.buffers.follow(model, state.optimizers)
     return [slot for bucket in buckets for slot in bucket.slots]
@@ -182,8 +180,7 @@ def _gradients(state: ShardedState) -> Gradients:
     offloads = settings.offload_optimizer or settings.offload_parameters
     if settings.stage == 0 or (state.group.size == 1 and not offloads):
         return Gradients(slots, buckets + unowned, state.group, state.device)
-    kind = ShardedGradients if settings.stage == 1 else OverlappedGradients
-    return kind(slots, unowned, state.group, state.device, buckets, settings)
+    return ShardedGradients(slots, unowned, state.group, state.device, buckets, settings)
 
 
 def _assign_players(state: ShardedState) -> None:

@@ -15,6 +15,7 @@ from gan_zero.zero.settings import Settings
 
 HALF = (torch.float16, torch.bfloat16)
 _LARGEST_BUCKET = 2**25
+_SMALL_PLAYER = 2**20  # Up to this many elements, more collectives would cost more than their overlap saves.
 
 
 @dataclasses.dataclass(eq=False)
@@ -162,7 +163,9 @@ def parts_at_stage_3(ranks: int) -> int:
 
 def default_bucket_elements(player_elements: int, stage: int, ranks: int) -> int:
     """Return a size that makes enough buckets to overlap with backward, each large enough to fill the link."""
-    count, least = (parts_at_stage_3(ranks), 2**16) if stage == 3 else (8, 2**20)
+    if stage < 3 and player_elements <= _SMALL_PLAYER:
+        return _SMALL_PLAYER
+    count, least = (parts_at_stage_3(ranks), 2**16) if stage == 3 else (8, 2**18)
     return min(max(player_elements // count, least), _LARGEST_BUCKET)
 
 

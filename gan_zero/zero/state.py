@@ -66,6 +66,7 @@ class ShardedState:
     shared_scale: LossScale | None = None
     sums: dict[str, PartialSum] = dataclasses.field(default_factory=dict)  # By the label of their phase.
     active: tuple[str, ...] = ()  # The players whose phase is open.
+    is_last_backward: bool | None = None  # Of those players before their updates, while a schedule knows.
     closed: bool = False
 
     def __post_init__(self) -> None:
@@ -105,13 +106,14 @@ class ShardedState:
 
     @property
     def _watches_backwards(self) -> bool:
-        return bool(self.optimizers) and (self.group.size > 1 or self.settings.scales_loss)
+        offloads = self.settings.stage > 1 and (self.settings.offload_optimizer or self.settings.offload_parameters)
+        return bool(self.optimizers) and bool(self.group.size > 1 or self.settings.scales_loss or offloads)
 
-    def use_gradients(self, gradients: Gradients, added: Iterable[Slot]) -> None:
+    def use_gradients(self, gradients: Gradients) -> None:
         gradients.take_over(self.gradients)
         self.gradients = gradients
         if self._watches_backwards:
-            self._bare.watch(slot for slot in added if slot.can_train)
+            self._bare.watch(slot for slot in self.slots.values() if slot.can_train)
         self._keeping_alive.hold_in(self.model, {param for param, slot in self.slots.items() if slot.player})
 
     def observe(self, observer: Observer) -> None:
@@ -153,8 +155,10 @@ class ShardedState:
             for player in self.all_players:
                 if not self.active or player.name in self.active:
                     player.scale_in_use = player.own_scale if self.active else scale
-        with self._bare.running(factor, average_now=average_now) as backward:
-            backward.players = self.active
+        if self.settings.stage > 1:
+            self._bare.keep_hooks_last()
+        backward = Backward(factor, average_now, self.is_last_backward, loss, players=self.active)
+        with self._bare.running(backward):
             with self.observer.watching_backward(loss):
                 self.gradients.backward(lambda: run(loss), backward)
             self.weights.end_pass()

@@ -25,12 +25,15 @@ class Backward:
 
     scale: float = 1.0  # What the loss was multiplied by.
     average_now: bool = True  # If not, `p.grad` may hold only this rank's gradient until the step.
+    is_last: bool | None = None  # Whether its players' updates come before their next backward, if that is known.
+    loss: Tensor | None = None  # Unless it is bare.
     is_bare: bool = False  # Whether autograd has already ended, in a call that was not this state's.
     is_foreign: bool = False  # Whether that call was another state's.
     key: int = 0  # Tells the states apart in an agreement.
     players: tuple[str, ...] = ()  # Those whose phase is open.
     reached: int = 0  # The mask of the parameters to which it has given a gradient so far.
     is_lone: bool | None = None  # Whether any other rank has left it out. `None` until its first agreement.
+    on_arrival: Callable[[int], None] | None = None  # Gets a slot's bit whenever autograd has filled its `p.grad`.
 
 
 class BareBackwards:
@@ -72,20 +75,20 @@ class BareBackwards:
             )
 
     @contextlib.contextmanager
-    def running(self, scale: float, *, average_now: bool) -> Iterator[Backward]:
+    def running(self, backward: Backward) -> Iterator[None]:
         """A context around one of the state's own backwards. At its end, any other states that it reached finish."""
-        backward = Backward(scale, average_now, key=self._number)
+        backward.key = self._number
         self._own.append((self, backward))
         try:
-            yield backward
+            yield
         finally:
             self._own.pop()
             others = self._bare.pop(backward, {})
         self._finish_all(others)
 
     def watch(self, slots: Iterable[Slot]) -> None:
-        slots = list(slots)
-        self._hooks.update(zip(slots, hook_gradients(slots, self._arrive), strict=True))
+        """Hook those of these parameters that are not watched yet."""
+        self._hooks.update({slot: self._hook(slot) for slot in slots if slot not in self._hooks})
         while self._early_hooks:
             self._early_hooks.pop().remove()
 
@@ -94,14 +97,31 @@ class BareBackwards:
         arrive = functools.partial(_call, weakref.WeakMethod(self._arrive), 0)
         self._early_hooks += (p.register_post_accumulate_grad_hook(arrive) for p in params if p.requires_grad)
 
+    def keep_hooks_last(self) -> None:
+        """Move our hooks behind any that the user has added since, which must see the gradient before it leaves."""
+        for slot, hook in self._hooks.items():
+            if next(reversed(torch_private.accumulation_hooks(slot.param))) > hook.id:
+                hook.remove()
+                self._hooks[slot] = self._hook(slot)
+
     def close(self) -> None:
         self.watch(())
         while self._hooks:
             self._hooks.popitem()[1].remove()
 
+    def _hook(self, slot: Slot) -> RemovableHandle:
+        """Have `_arrive` called whenever autograd has filled this `p.grad`."""
+        trainable, arrive = slot.param.requires_grad, weakref.WeakMethod(self._arrive)
+        slot.param.requires_grad_(True)  # Hooks stay when it is frozen, but can't be added then.
+        hook = slot.param.register_post_accumulate_grad_hook(functools.partial(_call, arrive, slot.bit))
+        slot.param.requires_grad_(trainable)
+        return hook
+
     def _arrive(self, bit: int) -> None:
         if own := next((backward for each, backward in self._own if each is self), None):
             own.reached |= bit
+            if own.on_arrival is not None:
+                own.on_arrival(bit)
         elif not self._unwatched:
             outer = self._own[-1][1] if self._own else None
             reached = self._bare.setdefault(outer, {}) if outer else self._reached_by_autograd()
@@ -129,17 +149,6 @@ class BareBackwards:
         """Count a backward whose callback autograd has dropped without calling it, which it does after an error."""
         for each in cls._bare.pop(running, ()):
             each._group.count_failed_backward()  # noqa: SLF001
-
-
-def hook_gradients(slots: Iterable[Slot], arrive: Callable[[int], None]) -> list[RemovableHandle]:
-    """Have a method called with a slot's bit whenever autograd has filled its `p.grad`. Its object is held weakly."""
-    hooks, method = [], weakref.WeakMethod(arrive)
-    for slot in slots:
-        trainable = slot.param.requires_grad
-        slot.param.requires_grad_(True)  # Hooks stay when it is frozen, but can't be added then.
-        hooks.append(slot.param.register_post_accumulate_grad_hook(functools.partial(_call, method, slot.bit)))
-        slot.param.requires_grad_(trainable)
-    return hooks
 
 
 def has_users_hook(slot: Slot) -> bool:

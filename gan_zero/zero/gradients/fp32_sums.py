@@ -1,14 +1,13 @@
 """The fp32 sum behind a bf16 or fp16 gradient that is whole in `p.grad`, as a master is behind a weight."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gan_zero.zero.gradients.bare_backward import has_users_hook
-from gan_zero.zero.layout import Slot
+from gan_zero.zero.layout import HALF, Slot
 from gan_zero.zero.streams import record_use
 from gan_zero.zero.weights.masters import with_edits
 
@@ -45,28 +44,25 @@ def fold_in(gradient: Tensor, scale: float) -> None:
     sums.pop(gradient, None)
 
 
-@contextlib.contextmanager
-def accumulating(slots: Iterable[Slot]) -> Iterator[None]:
-    """Add a backward's gradients to the earlier ones in fp32. Autograd would add them in half precision."""
-    earlier = {
-        slot: gradient
-        for slot in slots
-        if _is_plain(gradient := slot.param.grad) and slot.param.requires_grad and not has_users_hook(slot)
-    }
-    for slot in earlier:
-        slot.param.grad = None
-    try:
-        yield
-    finally:
-        for slot, gradient in earlier.items():
-            assert gradient is not None
-            new, slot.param.grad = slot.param.grad, gradient
-            record_use([new], gradient.device)
-            if new is not None and _is_plain(new):
-                with torch.no_grad():
-                    assign(gradient, precise(gradient).float().add_(precise(new)))
-            elif new is not None:
-                slot.param.grad = gradient + new
+def set_aside(slots: Iterable[Slot]) -> dict[Slot, Tensor]:
+    """Take these gradients out of `p.grad` until `add_back`. Autograd would add to them in half precision."""
+    earlier = {}
+    for slot in slots:
+        gradient = slot.param.grad
+        if gradient is not None and _is_plain(gradient) and slot.param.requires_grad and not has_users_hook(slot):
+            earlier[slot], slot.param.grad = gradient, None
+    return earlier
+
+
+def add_back(slot: Slot, gradient: Tensor) -> None:
+    """Put a gradient in `p.grad`, and add to it what was there: in fp32, if they are in half precision."""
+    new, slot.param.grad = slot.param.grad, gradient
+    record_use([new], gradient.device)
+    if new is not None and _is_plain(new) and gradient.dtype in HALF:
+        with torch.no_grad():
+            assign(gradient, precise(gradient).float().add_(precise(new)))
+    elif new is not None:
+        slot.param.grad = gradient + new
 
 
 def _is_plain(gradient: Tensor | None) -> bool:

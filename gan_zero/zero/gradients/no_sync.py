@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -73,11 +75,18 @@ class NoSync:
             return False
         return not any(slot.param.requires_grad and not any(slot.bit & b.mask for b in blocks) for slot in slots)
 
+    @property
+    def blocked(self) -> int:
+        """The mask of the networks that have an open block."""
+        return functools.reduce(operator.or_, (block.mask for block in self._open_blocks()), 0)
+
+    def still_unsynced(self, reached: int) -> int:
+        """Return the mask of the unsynced gradients in whose networks a backward has reached nothing."""
+        return self.unsynced & ~functools.reduce(operator.or_, (mask for mask in self._networks if mask & reached), 0)
+
     def note_backward(self, reached: int) -> None:
         """Bring `unsynced` up to date after a backward that has reached this mask."""
-        for mask in self._networks:
-            if mask & reached:
-                self.unsynced &= ~mask
+        self.unsynced = self.still_unsynced(reached)
         for block in self._open_blocks():
             if block.mask & reached and block.skips_averaging:
                 self.unsynced |= block.mask

@@ -1,4 +1,7 @@
-"""Stages 2 and 3: each bucket is reduced as soon as backward has filled it, so whole gradients never pile up.
+"""Reducing each bucket as soon as backward has filled it.
+
+Stages 2 and 3 do so in every backward, so whole gradients never pile up. All other traffic waits until a gradient is
+*due*, as it is in the last backward before its update: that of stages 0 and 1, and that between replicas.
 
 Before each reduction the ranks exchange which buckets they want reduced, and all reduce the union. A rank that has
 finished goes on answering until all have. So ranks may reach different parameters, in any order, and a parameter may
@@ -8,120 +11,154 @@ A backward that repeats an earlier one makes that one's reductions instead, with
 has. The closing exchange then says which parameters any rank has reached, and which buckets are still to be reduced.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
-import torch
+from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from gan_zero import torch_private
 from gan_zero.comm.group import Group
 from gan_zero.comm.repeated import RUNNING, Reductions
-from gan_zero.zero.gradients.all_reduce import Pieces
-from gan_zero.zero.gradients.bare_backward import Backward, hook_gradients
-from gan_zero.zero.gradients.reduce_scatter import ShardedGradients
-from gan_zero.zero.gradients.storage import Parts, is_consumed, pending_storage
+from gan_zero.zero.gradients.bare_backward import Backward, has_users_hook
+from gan_zero.zero.gradients.no_sync import NoSync
+from gan_zero.zero.gradients.storage import is_consumed
 from gan_zero.zero.layout import Bucket, Slot, mask_of
-from gan_zero.zero.settings import Settings
+from gan_zero.zero.streams import BackwardStream
 
 _WHAT = "reducing gradients in backward"
-# A message begins with two flags. One is `RUNNING`. The other says that the trace foresaw other reductions than needed.
-_MISPREDICTED, _FLAGS = 2, 2
+# The flags beside `RUNNING`. One says that the trace foresaw other reductions than needed. The other says that a user's
+# hook may look at the gradients, which must then stay where they are, if the stage allows.
+_MISPREDICTED, _HOOKED, _FLAGS = 2, 4, 3
 
 
-class OverlappedGradients(ShardedGradients):
-    """Reduce-scatters each bucket during backward."""
+class Reducer(Protocol):
+    """What `Overlap` asks of the `Gradients` that own it."""
 
-    _reduces_in_backward = True
+    group: Group
+    stream: BackwardStream
+    no_sync: NoSync
 
-    def __init__(
-        self,
-        slots: Sequence[Slot],
-        whole_buckets: list[Bucket],
-        group: Group,
-        device: torch.device,
-        buckets: list[Bucket],
-        settings: Settings,
-    ) -> None:
-        super().__init__(slots, whole_buckets, group, device, buckets, settings)
+    def agree(self, backward: Backward, what: str, mask: int, *, in_pass: bool = False) -> int: ...
+
+    def has_unsent(self, slot: Slot) -> bool: ...
+
+    def send(self, bucket: Bucket, own: int, provisional: int, *, is_due: bool, scale: float) -> int: ...
+
+    def accept_provisional_sums(self, contributed: int) -> None: ...
+
+    def finish_reductions(self) -> None: ...
+
+
+class _Message(NamedTuple):
+    """What a rank says before a reduction. The first two masks have a bit for each bucket, the others for each slot."""
+
+    flags: int
+    buckets: int  # Those that it wants reduced.
+    due: int  # Those of them that are due.
+    unreduced: int  # The gradients that it has yet to send.
+    contributed: int = 0  # At the end: those that it has sent to a traced reduction.
+    unaveraged: int = 0  # At the end: those that the backward must average, whether or not they are due.
+
+
+class Overlap:
+    """Decides when each of these buckets is reduced. With `always`, a bucket need not be due."""
+
+    def __init__(self, reducer: Reducer, slots: Sequence[Slot], buckets: list[Bucket], *, always: bool) -> None:
+        self._reducer: Reducer = weakref.proxy(reducer)
+        self._buckets, self.always = buckets, always
         self._places = {slot.bit: (slot, index) for index, bucket in enumerate(buckets) for slot in bucket.slots}
-        self._backward: Backward | None = None  # The one that is being reduced.
-        self._unreduced = 0  # The mask of the gradients that have arrived, and have not been sent.
-        self._awaited: dict[int, int] = {}  # By a bucket's index: the mask of the gradients that it still lacks.
-        self._sent: set[int] = set()  # The buckets that this backward has filled.
-        self._refilled: set[int] = set()  # Those that any backward has filled more than once.
+        self._widths = (_FLAGS, len(buckets), len(buckets), len(slots), len(slots), len(slots))  # Of a message's parts.
+        self._reductions = Reductions(reducer.group, self._replay)
+        self._accumulators: dict[Slot, Any] = {}
+        self._refilled: set[int] = set()  # The buckets that any backward has filled more than once.
         # A bucket that filled last in an earlier backward is not reduced as soon as it fills. It waits for the message
         # that closes the backward, which would come right after its own anyway.
         self._last_buckets: set[int] = set()
-        self._latest: int | None = None
-        self._reductions = Reductions(group, self._replay)
-        # After reductions that followed the trace: the mask of the gradients that this rank has contributed, and the
-        # sums that it received for parameters without a gradient here. Those count only if another rank contributed.
-        self._contributed = 0
-        self._provisional_sums: dict[Slot, Parts] = {}
-        self._was_mispredicted = False
-        self._accumulators: dict[Slot, Any] = {}
-        self._hooks = dict(zip(self._sharded, hook_gradients(self._sharded, self.arrive), strict=True))
+        self.backward: Backward | None = None  # The one that is being reduced.
+        self._begin(0)
 
-    def unhook(self) -> None:
-        super().unhook()
-        for hook in self._hooks.values():
-            hook.remove()
+    def _begin(self, due: int) -> None:
+        self._due = due
+        self._unreduced = 0  # The mask of the gradients that have arrived, and have not been sent.
+        self.contributed = 0  # The mask of those that this rank has sent to a traced reduction.
+        self._awaited: dict[int, int] = {}  # By a bucket's index: the mask of the gradients that it still lacks.
+        self._filled: set[int] = set()
+        self._latest: int | None = None
+        self._flags = 0
+        self._task: int | None = None  # Autograd's id of the outermost backward.
+        self._is_nested = False  # Whether a backward inside that has filled a gradient, and so may again.
+
+    @contextlib.contextmanager
+    def watching(self, backward: Backward, due: int) -> Iterator[None]:
+        """A context around a backward, in which the gradients in this mask are due. Call `close` before it ends."""
+        self._begin(due)
+        self.backward, handle = backward, None
+        if backward.is_bare and self.always:
+            reached = (slot for slot, _ in self._places.values() if slot.bit & backward.reached)
+            self._unreduced = mask_of(filter(self._reducer.has_unsent, reached))
+        elif due or self.always:
+            backward.on_arrival = self._arrive
+        if due and not self.always and any(has_users_hook(s) for s, _ in self._places.values() if s.bit & due):
+            self._flags = _HOOKED
+        if due and backward.loss is not None and backward.loss.requires_grad:
+            handle = backward.loss.register_hook(self._note_task)
+        try:
+            yield
+        finally:
+            self.backward = backward.on_arrival = None
+            if handle is not None:
+                handle.remove()
+
+    def close(self, unaveraged: Callable[[], int]) -> int:
+        """Reduce what is left. Returns the union of the ranks' `unaveraged` masks, less what it sends. Collective."""
+        if self._latest is not None:
+            self._last_buckets = self._last_buckets - self._filled | {self._latest}
+        while True:
+            left = [index for index, bucket in enumerate(self._buckets) if bucket.mask & self._unreduced]
+            if (rest := self._negotiate(left, unaveraged)) is not None:
+                self._reducer.finish_reductions()
+                return rest
+
+    def waiting(self) -> contextlib.AbstractContextManager[None]:
+        """Return the context for a wait for any of these reductions."""
+        return self._reductions.waiting(_WHAT)
 
     def drop_accumulators(self) -> None:
         self._accumulators.clear()
 
-    def _run(self, run: Callable[[], None], backward: Backward) -> None:
-        self._keep_hooks_last()
-        self._backward, self._unreduced, self._awaited, self._sent = backward, 0, {}, set()
-        if backward.is_bare:
-            self._unreduced = backward.reached & mask_of(s for s in self._sharded if self._local(s) is not None)
-        self._contributed, self._was_mispredicted = 0, False
-        try:
-            super()._run(run, backward)
-            if self._latest is not None:
-                self._last_buckets = self._last_buckets - self._sent | {self._latest}
-                self._latest = None
-            running = True
-            while running:
-                left = (index for index, bucket in enumerate(self._buckets) if bucket.mask & self._unreduced)
-                running = self._negotiate(sum(1 << index for index in left), running=False)
-        finally:
-            self._backward = None
-            self._provisional_sums.clear()
-        self._finish(0)
+    def _note_task(self, _: Tensor) -> None:
+        if self._task is None:
+            self._task = torch_private.current_backward()
 
-    def _keep_hooks_last(self) -> None:
-        """Move our hooks behind any that the user has added since, which must see the gradient before it leaves."""
-        for slot, hook in self._hooks.items():
-            if next(reversed(torch_private.accumulation_hooks(slot.param))) > hook.id:
-                hook.remove()
-                [self._hooks[slot]] = hook_gradients([slot], self.arrive)
-
-    def _average_after_backward(self, backward: Backward) -> None:
-        if self._whole_buckets:
-            super()._average_after_backward(backward)
-
-    def arrive(self, bit: int) -> None:
+    def _arrive(self, bit: int) -> None:
         """Note that autograd has filled a parameter's gradient, and reduce its bucket if that is now complete."""
+        if not (self.always or bit & self._due) or bit not in self._places:
+            return
         slot, index = self._places[bit]
-        if self._backward is None or is_consumed(slot.param.grad):
+        if is_consumed(slot.param.grad):
             return
         self._unreduced |= bit
-        self.stream.note_writer()
+        self._reducer.stream.note_writer()
+        if self._due and torch_private.current_backward() != self._task:
+            self._is_nested = True
+        if self._is_nested and not self.always:
+            return
         if index not in self._awaited:
-            if index in self._sent:
+            if index in self._filled:
                 self._refilled.add(index)
             self._awaited[index] = mask_of(s for s in self._buckets[index].slots if self._is_expected(s, index))
         self._awaited[index] &= ~bit
         if not self._awaited[index]:
             del self._awaited[index]
-            self._sent.add(index)
+            self._filled.add(index)
             self._latest = index
             if index not in self._last_buckets:
-                with self.stream.entered(wait=False):
-                    self._negotiate(1 << index, running=True)
+                with self._reducer.stream.entered(wait=False):
+                    self._negotiate([index], None)
 
     def _is_expected(self, slot: Slot, index: int) -> bool:
         """Return whether the running backward may yet give this parameter a gradient."""
@@ -134,77 +171,74 @@ class OverlappedGradients(ShardedGradients):
                 self._accumulators[slot] = get_gradient_edge(slot.param).node
         return torch_private.will_engine_execute_node(self._accumulators[slot])
 
-    def _negotiate(self, buckets: int, *, running: bool) -> bool:
-        """Reduce the buckets that any rank asks for. Returns whether any rank's backward may still be running."""
-        backward = self._backward
+    def _negotiate(self, indices: list[int], unaveraged: Callable[[], int] | None) -> int | None:
+        """Reduce the buckets that any rank asks for. A rank whose backward has ended gives `unaveraged`.
+
+        Returns what `close` does once all have, and until then `None`.
+        """
+        backward, reducer = self.backward, self._reducer
         assert backward is not None
         if backward.is_lone:
-            return False
-        count, width = len(self._buckets), len(self._slots)
-        # From the lowest bit: the flags, a bit for each bucket that this rank wants reduced, a bit for each gradient
-        # that it has yet to send, and a bit for each that it has contributed to a traced reduction.
-        message = (buckets | self._unreduced << count | self._contributed << (count + width)) << _FLAGS
-        message |= running * RUNNING | self._was_mispredicted * _MISPREDICTED
-        agree = functools.partial(self._agree, backward, _WHAT, message, in_pass=True)
-        with self._reductions.negotiating(_WHAT, message, agree) as (union, is_agreed):
-            chosen, mask = self._read(union)
-            if is_agreed:
-                self._accept_provisional_sums(union >> (_FLAGS + count + width))
-            for bucket in chosen:
-                parts = self._parts_in(bucket, mask) if is_agreed else self._destinations_when_traced(bucket, mask)
-                self._reduce(bucket, parts, backward.scale)
-                self._unreduced &= ~(bucket.mask & mask)
-        if not is_agreed:
-            self._was_mispredicted |= chosen != self._chosen(buckets) or any(b.mask & self._unreduced for b in chosen)
-        if not union & RUNNING and not backward.is_lone:
-            self._reductions.end_backward(was_mispredicted=bool(union & _MISPREDICTED))
-        return bool(union & RUNNING)
+            return 0
+        own = self._message(indices, backward.reached, unaveraged)
+        packed = self._pack(own)
+        agree = functools.partial(reducer.agree, backward, _WHAT, packed, in_pass=True)
+        with self._reductions.negotiating(_WHAT, packed, agree) as (found, is_agreed):
+            union = self._unpack(found)
+            if is_last := not union.flags & RUNNING:
+                reducer.accept_provisional_sums(union.contributed)
+            chosen = sent = 0
+            for bucket, is_due in self._chosen(union):
+                mask = bucket.mask & union.unreduced
+                given = mask if is_agreed else mask & self._unreduced
+                given = reducer.send(bucket, given, mask & ~given, is_due=is_due, scale=backward.scale)
+                self.contributed |= 0 if is_agreed else given
+                chosen, sent = chosen | bucket.mask, sent | mask
+        self._unreduced &= ~sent
+        if union.flags & _HOOKED:
+            self._due = self._unreduced = 0
+        if not is_agreed and (union.buckets != own.buckets or union.due != own.due or chosen & self._unreduced):
+            self._flags |= _MISPREDICTED
+        if not is_last:
+            return None
+        if not backward.is_lone:
+            self._reductions.end_backward(was_mispredicted=bool(union.flags & _MISPREDICTED))
+        return union.unaveraged & ~sent
 
-    def _chosen(self, buckets: int) -> list[Bucket]:
-        return [self._buckets[index] for index in reversed(range(buckets.bit_length())) if buckets >> index & 1]
+    def _message(self, indices: list[int], reached: int, unaveraged: Callable[[], int] | None) -> _Message:
+        """Ask for these buckets. One that is due takes along what earlier backwards have left in it."""
+        due = 0
+        for index in indices if unaveraged or not self._is_nested else ():
+            if (bucket := self._buckets[index]).mask & self._due:
+                due |= 1 << index
+                others = bucket.mask & self._due & ~self._unreduced & ~self._reducer.no_sync.still_unsynced(reached)
+                trainable = (slot for slot in bucket.slots if slot.bit & others and slot.param.requires_grad)
+                self._unreduced |= mask_of(filter(self._reducer.has_unsent, trainable))
+        buckets = sum(1 << index for index in indices)
+        if unaveraged is None:
+            return _Message(self._flags | RUNNING, buckets, due, self._unreduced)
+        return _Message(self._flags, buckets, due, self._unreduced, self.contributed, unaveraged())
 
-    def _read(self, union: int) -> tuple[list[Bucket], int]:
-        """Return the buckets that a message asks for, and the mask of the gradients in them."""
-        count = len(self._buckets)
-        return self._chosen((union >> _FLAGS) % (1 << count)), union >> (_FLAGS + count)
+    def _pack(self, message: _Message) -> int:
+        packed = 0
+        for part, width in zip(reversed(message), reversed(self._widths), strict=True):
+            packed = packed << width | part
+        return packed
 
-    def _destinations_when_traced(self, bucket: Bucket, mask: int) -> dict[Slot, Parts]:
-        """Return where the sums go, for a reduction that follows the trace and that this rank may have nothing for."""
-        parts = {}
-        for slot in (slot for slot in bucket.slots if slot.bit & mask):
-            if slot.bit & self._unreduced:
-                parts[slot] = self._parts(slot)
-                self._contributed |= slot.bit
-            elif self._local(slot) is None and pending_storage(slot):
-                parts[slot] = self._parts(slot)  # It has a gradient either way, so it needs no second sum.
-            else:
-                parts[slot] = self._provisional_sums.setdefault(slot, Parts())
-        return parts
+    def _unpack(self, packed: int) -> _Message:
+        parts = []
+        for width in self._widths:
+            parts.append(packed & (1 << width) - 1)
+            packed >>= width
+        return _Message(*parts)
 
-    def _accept_provisional_sums(self, contributed: int) -> None:
-        """Turn provisional sums into gradients, for the parameters in this mask, to which some rank contributed."""
-        if accepted := [slot for slot in self._provisional_sums if slot.bit & contributed]:
-            self._finish(0)
-            self.wait_for_copies()
-        for slot in accepted:
-            parts, found = self._parts(slot), self._provisional_sums.pop(slot)
-            parts.replicas_differ |= found.replicas_differ
-            self._share(parts)
-            if found.reduced is not None:
-                parts.reduced = found.reduced if parts.reduced is None else parts.reduced.add_(found.reduced)
-        self._contributed = 0
+    def _chosen(self, union: _Message) -> list[tuple[Bucket, bool]]:
+        """Return the buckets that are to be reduced, each with whether it is due."""
+        indices = () if union.flags & _HOOKED else reversed(range(union.buckets.bit_length()))
+        return [(self._buckets[index], bool(union.due >> index & 1)) for index in indices if union.buckets >> index & 1]
 
-    def _collect(self, slots: Sequence[Slot], what: str, agree: Callable[[int], int | None]) -> Pieces | None:
-        if self._backward is not None:  # A hook reads gradients during backward.
-            self._accept_provisional_sums(self.group.agree(what, self._contributed))
-        return super()._collect(slots, what, agree)
-
-    def _replay(self, union: int) -> None:
+    def _replay(self, packed: int) -> None:
         """Send zeros to reductions that the other ranks have started."""
-        for bucket in self._read(union)[0]:
-            self._reduce(bucket, {})
-        self._finish(0)
-
-    def _finish(self, left_in_flight: int) -> None:
-        with self._reductions.waiting(_WHAT):
-            super()._finish(left_in_flight)
+        for bucket, is_due in self._chosen(self._unpack(packed)):
+            self._reducer.send(bucket, 0, 0, is_due=is_due, scale=1.0)
+        self._reducer.finish_reductions()

@@ -1,4 +1,4 @@
-"""Stage 1: backward runs untouched, and a step reduces each of its player's buckets onto the ranks that own them."""
+"""Stages 1 to 3: each bucket is reduced onto the ranks that own it, in backward or when its gradients are needed."""
 
 import collections
 import itertools
@@ -13,9 +13,10 @@ from gan_zero.comm import collectives
 from gan_zero.comm.errors import CollectiveError
 from gan_zero.comm.group import Group
 from gan_zero.zero.gradients import fp32_sums
-from gan_zero.zero.gradients.all_reduce import Gradients, Pieces, require_dense, unscale
+from gan_zero.zero.gradients.all_reduce import Gradients, Pieces, players_to_overlap, require_dense, unscale
 from gan_zero.zero.gradients.bare_backward import Backward, has_users_hook
 from gan_zero.zero.gradients.clipping import Clipper
+from gan_zero.zero.gradients.overlapped import Overlap
 from gan_zero.zero.gradients.reading import ReadableGradients
 from gan_zero.zero.gradients.storage import Parts, PendingGradient, is_consumed, pending_storage
 from gan_zero.zero.layout import HALF, Bucket, Slot, mask_of, widened
@@ -53,6 +54,11 @@ class ShardedGradients(ReadableGradients):
         self._in_flight: collections.deque[Callable[[], None]] = collections.deque()
         self._shared_backwards = 0  # How many have ended with an agreement of all ranks.
         self._after_lone = 0  # The mask of the gradients that have not been collected since a lone backward.
+        self._provisional_sums: dict[Slot, Parts] = {}  # See `Gradients.send`.
+        self._overlap = Overlap(self, slots, buckets, always=settings.stage > 1)
+        self._has_replicas = group.replicas.size > 1
+        has_late_traffic = self._has_replicas or (settings.stage == 1 and group.size > 1)
+        self._overlapping = players_to_overlap(buckets) if has_late_traffic else {}
 
     def collect(self, slots: Sequence[Slot], what: str, options: Sequence[str] = ()) -> Pieces:
         def agree(message: int) -> int:
@@ -64,11 +70,14 @@ class ShardedGradients(ReadableGradients):
         return pieces
 
     def _collect(self, slots: Sequence[Slot], what: str, agree: Callable[[int], int | None]) -> Pieces | None:
+        if self._overlap.backward is not None:  # A hook reads gradients during backward.
+            self.accept_provisional_sums(self.group.agree(what, self._overlap.contributed))
+            self._finish(0)
         gradients = self._fresh(slots, what)
         present = mask_of(slot for slot, gradient in gradients.items() if gradient is not None)
         unreduced = mask_of(slot for slot in slots if self._local(slot) is not None)
         apart = 0  # The mask of those that have yet to be averaged over the replicas.
-        if self.group.replicas.size > 1:
+        if self._has_replicas:
             pending = ((slot, pending_storage(slot)) for slot in slots)
             apart = unreduced | mask_of(slot for slot, each in pending if each and each.parts.replicas_differ)
         width = len(self._slots)
@@ -92,7 +101,8 @@ class ShardedGradients(ReadableGradients):
         self._finish(0)
         if apart := union >> 2 * width:
             for bucket in self._buckets:
-                self._average_replicas(bucket, self._parts_in(bucket, apart))
+                parts = self._parts_in(bucket, apart)
+                self._average_replicas(bucket, list(parts), parts)
             self._finish(0)
         self.wait_for_copies()
         pieces = {slot: self._piece(slot) for slot in slots if slot.bit & union}
@@ -136,8 +146,6 @@ class ShardedGradients(ReadableGradients):
         self.host_rows.clear()
 
     def discard(self) -> None:
-        with self.stream.entered():
-            self._finish(0)
         self._norms.clear()
         super().discard()
 
@@ -154,14 +162,54 @@ class ShardedGradients(ReadableGradients):
     def _all_buckets(self) -> list[Bucket]:
         return self._whole_buckets + self._buckets
 
+    # The methods of `Reducer`, which the `Overlap` calls.
+
+    def has_unsent(self, slot: Slot) -> bool:
+        storage = pending_storage(slot)
+        return self._local(slot) is not None or (storage is not None and storage.parts.replicas_differ)
+
+    def send(self, bucket: Bucket, own: int, provisional: int, *, is_due: bool, scale: float) -> int:
+        parts = {}
+        for slot in bucket.slots:
+            if slot.bit & provisional and self._local(slot) is None and pending_storage(slot):
+                own |= slot.bit  # It has a gradient either way, so it needs no second sum.
+            if slot.bit & own:
+                parts[slot] = self._parts(slot)
+            elif slot.bit & provisional:
+                parts[slot] = self._provisional_sums.setdefault(slot, Parts())
+        self._reduce(bucket, parts, scale)
+        if is_due and self._has_replicas:
+            # The sum within the node comes soon. Earlier buckets may still be crossing between the nodes.
+            with self._overlap.waiting():
+                self._in_flight.pop()()
+            # All of the bucket travels, so that the order of a sum does not depend on what the trace has learnt.
+            self._average_replicas(bucket, bucket.slots, parts)
+        return own
+
+    def accept_provisional_sums(self, contributed: int) -> None:
+        if accepted := [slot for slot in self._provisional_sums if slot.bit & contributed]:
+            self._finish(0)
+            self.wait_for_copies()
+        for slot in accepted:
+            parts, found = self._parts(slot), self._provisional_sums[slot]
+            # Another replica may have sent its whole sum, where this one has kept a part back.
+            parts.replicas_differ |= found.replicas_differ or (parts.reduced is not None and self._has_replicas)
+            self._share(parts)
+            if found.reduced is not None:
+                parts.reduced = found.reduced if parts.reduced is None else parts.reduced.add_(found.reduced)
+        self._provisional_sums.clear()
+
+    def finish_reductions(self) -> None:
+        self._finish(0)
+
     # Backward.
 
-    def _run(self, run: Callable[[], None], backward: Backward) -> None:
-        self._norms.clear()
-        run()
+    def _is_sent_at_end(self, backward: Backward) -> bool:
+        return False
 
     def _prepare(self) -> None:
         self.stream.begin()
+        self._provisional_sums.clear()
         for slot in self._halves:
             if slot.param.requires_grad and not has_users_hook(slot) and self._local(slot) is not None:
                 self._widen(slot)  # A `PendingGradient` adds in fp32, and autograd would not.
@@ -174,6 +222,7 @@ class ShardedGradients(ReadableGradients):
                 and not self.is_unsynced(slot)
             ):
                 self.make_whole(slot)
+        self._norms.clear()
 
     def _note_end(self, backward: Backward) -> None:
         super()._note_end(backward)
@@ -188,25 +237,25 @@ class ShardedGradients(ReadableGradients):
         if parts.shared_since is None:
             parts.shared_since = self._shared_backwards
 
-    def _unscale_locals(self, scale: float) -> None:
-        for slot in self._halves:
-            if slot.param.dtype == torch.float16 and slot.param.requires_grad and self._local(slot) is not None:
-                self._widen(slot)
-        super()._unscale_locals(scale)
-
     def _widen(self, slot: Slot) -> None:
         if (local := (parts := self._parts(slot)).local) is not None and local.dtype == torch.float16:
             record_use([local], self.device)
             parts.local = local.float()
 
-    def _average_after_backward(self, backward: Backward) -> None:
-        """Hide the local gradients, which would pass for the true ones, and agree on who has one."""
-        local = mask_of(slot for slot in self._sharded if self._local(slot) is not None) & ~self.no_sync.unsynced
-        reached = self._agree(backward, "ending a backward", local | self._unaveraged_wholes())
-        for slot in self._sharded:
-            if slot.bit & reached:
+    def _unaveraged(self) -> int:
+        local = () if self._overlap.always else (slot for slot in self._sharded if self._local(slot) is not None)
+        return super()._unaveraged() | mask_of(local) & ~self.no_sync.unsynced
+
+    def _end_backward(self, backward: Backward, unaveraged: int) -> None:
+        """Unscale the local gradients. Hide those that a rank has and that would pass for the true ones."""
+        for slot in self._halves:
+            if slot.param.dtype == torch.float16 and slot.param.requires_grad and self._local(slot) is not None:
+                self._widen(slot)
+        self._unscale_locals(self._sharded, backward.scale)
+        for slot in self._sharded if unaveraged else ():
+            if slot.bit & unaveraged:
                 self._share(self._parts(slot))
-        self._all_reduce(reached)
+        super()._end_backward(backward, unaveraged)
 
     def _local(self, slot: Slot) -> Tensor | None:
         if (storage := pending_storage(slot)) is not None:
@@ -260,7 +309,7 @@ class ShardedGradients(ReadableGradients):
             if scale != 1 or self._has_fp16:
                 unscale([row], scale)
             for part in parts.values():
-                part.replicas_differ = self.group.replicas.size > 1
+                part.replicas_differ = self._has_replicas
                 self._share(part)
             self._add_row(bucket, row, parts)
 
@@ -273,9 +322,7 @@ class ShardedGradients(ReadableGradients):
             parts = self._take_back(bucket, row, parts)
             row = row[: _row_elements(bucket)]
             row = self._copies.to_host(row, self.host_rows.take(len(row), row.dtype))
-        for slot, part in parts.items():
-            piece = _piece_in(row, slot)
-            part.reduced = piece if part.reduced is None else part.reduced.add_(piece)
+        _add_pieces(parts, {slot: _piece_in(row, slot) for slot in parts})
 
     def _take_back(self, bucket: Bucket, row: Tensor, parts: dict[Slot, Parts]) -> dict[Slot, Parts]:
         """Move a bucket's offloaded sums into its new row, which frees their place. Returns all that the row now has.
@@ -291,26 +338,33 @@ class ShardedGradients(ReadableGradients):
         return {slot: part for slot, part in held.items() if slot in parts or slot in earlier}
 
     @torch.no_grad()
-    def _average_replicas(self, bucket: Bucket, parts: dict[Slot, Parts]) -> None:
-        """Begin the only traffic between replicas, which is put off until the gradients are needed."""
+    def _average_replicas(self, bucket: Bucket, slots: list[Slot], parts: dict[Slot, Parts]) -> None:
+        """Begin to average these reduced gradients over the replicas. The `slots` travel, as zeros if need be."""
         for part in parts.values():
             part.replicas_differ = False
-        if not (pieces := {slot: piece for slot in parts if (piece := self._piece(slot)) is not None}):
+        if not (slots := [slot for slot in slots if slot.size]):
             return
         self._finish(_BUCKETS_IN_FLIGHT - 1)
         replicas, dtype = self.group.replicas, widened(bucket.slots[0].param.dtype)
-        flat = torch.cat(self._on_device(list(pieces.values()))).to(bucket.sent_as)
-        work, sizes = collectives.start_all_reduce(replicas, flat), {slot: slot.size for slot in pieces}
+        held = {slot: part.reduced for slot, part in parts.items() if slot.size and part.reduced is not None}
+        pieces = dict(zip(held, self._on_device(list(held.values())), strict=True))
+        for slot in slots:
+            if slot in held:
+                parts[slot].reduced = None
+            else:
+                pieces[slot] = torch.zeros(slot.size, dtype=dtype, device=self.device)
+        flat = torch.cat([pieces[slot] for slot in slots]).to(bucket.sent_as)
+        work = collectives.start_all_reduce(replicas, flat)
 
         @torch.no_grad()
         def finish() -> None:
             work.wait()
-            means = flat.to(dtype).div_(replicas.size).split(list(sizes.values()))
-            for slot, mean in zip(sizes, means, strict=True):
-                parts[slot].reduced = mean if self._copies is None else None
-            if self._copies is not None:
+            means = flat.to(dtype).div_(replicas.size).split([slot.size for slot in slots])
+            if self._copies is None:
+                _add_pieces(parts, dict(zip(slots, means, strict=True)))
+            else:
                 row = means[0].new_zeros(_row_elements(bucket))
-                torch_private.foreach_copy_([_piece_in(row, slot) for slot in sizes], means)
+                torch_private.foreach_copy_([_piece_in(row, slot) for slot in slots], means)
                 self._add_row(bucket, row, parts)
 
         self._in_flight.append(finish)
@@ -324,10 +378,18 @@ class ShardedGradients(ReadableGradients):
         return [found[place] for place in range(len(pieces))]
 
     def _finish(self, left_in_flight: int) -> None:
-        while len(self._in_flight) > left_in_flight:
-            self._in_flight.popleft()()
+        if len(self._in_flight) > left_in_flight:
+            with self._overlap.waiting():
+                while len(self._in_flight) > left_in_flight:
+                    self._in_flight.popleft()()
         if self._copies is not None and not left_in_flight:
             self._copies.release()
+
+
+def _add_pieces(parts: dict[Slot, Parts], pieces: dict[Slot, Tensor]) -> None:
+    for slot, part in parts.items():
+        if (piece := pieces.get(slot)) is not None:
+            part.reduced = piece if part.reduced is None else part.reduced.add_(piece)
 
 
 def _piece_in(row: Tensor, slot: Slot) -> Tensor:

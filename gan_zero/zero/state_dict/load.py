@@ -253,8 +253,9 @@ def _load_player(player: Player, state_dict: Any, description: Mapping[str, Any]
 
 
 def _restore_counters(player: Player, description: Mapping[str, Any]) -> None:
-    """Restore a player's count of skipped updates, and its own loss scale."""
+    """Restore a player's counts of skipped updates and of backwards, and its own loss scale."""
     player.skips.restore(description)
+    player.runner.gradients.backward_counts[player.name].restore(description.get("backwards", {}))
     if player.own_scale is not None:
         player.own_scale.restore(description.get("loss_scale"))
 

@@ -116,6 +116,7 @@ def _add_players(state: ShardedState, contents: Contents, snapshot: Snapshot) ->
             **({"param_groups": outline(player), "state": {}} if entries is None else entries.fields),
             "loss_scale": player.own_scale.saved() if player.own_scale else None,
             **player.skips.saved(),
+            "backwards": state.gradients.backward_counts[player.name].saved(),
         }
     if state.shared_scale is not None:
         snapshot.state["loss_scale"] = state.shared_scale.saved()
