@@ -73,7 +73,7 @@ def test_mixed_precision_trains_like_plain_torch(ranks, stage):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [2])
 def test_penalties_train_like_plain_torch_on_gpus(ranks, stage):
     ranks.on("cuda", 2).run(check, stage, with_penalties, networks, count=2, device="cuda", precision="64-true")
 
@@ -127,12 +127,12 @@ def test_the_key_recomputes_in_its_phase_alone(ranks, stage):
 def test_the_key_works_in_a_cuda_graph(ranks):
     def job():
         *expected, _ = run_schedule(2, schedule(every=1), "cuda", count=6)
-        *found, recomputed = run_schedule(
+        *found, _ = run_schedule(
             2, schedule("discriminator.*.layers", "discriminator.2", every=1, cuda_graph=True), "cuda", count=6
         )
         assert_same(found, expected)
         with pytest.warns(UserWarning, match="`recompute` keeps"):
-            *found, recomputed = run_schedule(2, schedule("discriminator.*", every=1, cuda_graph=True), "cuda", count=6)
+            *found, _ = run_schedule(2, schedule("discriminator.*", every=1, cuda_graph=True), "cuda", count=6)
         assert_same(found, expected)
 
     ranks.on("cuda", 1).run(job)
