@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gan_zero.torch_private import schema_of
-from gan_zero.torch_private.recording import math_attention
+from gan_zero.torch_private.recording import is_plain_operator, math_attention
 
 # Batch norm and cuDNN's RNNs write these arguments, though their schemas don't say so.
 _WRITTEN_IN_SECRET = ("running_mean", "running_var", "dropout_state")
@@ -46,6 +46,8 @@ class Traits:
 @functools.cache
 def traits_of(operator: Any) -> Traits:
     """Return the traits of an operator, from its schema."""
+    if not is_plain_operator(operator):
+        raise RuntimeError(f"`recompute` can't replay `{operator}`. Leave the module that calls it out of `recompute`.")
     schema = schema_of(operator)
     namespace, _, name = schema.name.partition("::")
     names = tuple(argument.name for argument in schema.arguments)

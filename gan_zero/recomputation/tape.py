@@ -90,6 +90,7 @@ class Tape(recording.RecordingMode):
         self._backward = torch_private.current_backward()  # Torch's checkpointing runs forwards in one.
         self._is_paused = False
         self._function: Step | None = None  # The `autograd.Function` whose forward is running.
+        self._function_storages = set[int]()  # Those of its arguments, and of what it has made.
         self._is_custom_operator = False  # The next operator runs without a graph, which its own function then adds.
         self._entries: dict[Value, _Seen] = {}
         self.forget()
@@ -129,6 +130,7 @@ class Tape(recording.RecordingMode):
         if not self.is_recording():
             return operator(*args, **kwargs)
         traits = traits_of(operator)
+        written = traits.written_in(args, kwargs)
         is_grad_enabled, self._is_custom_operator = torch.is_grad_enabled() or self._is_custom_operator, False
         with torch_private.without_subclasses():
             step = self._function or self._begin(operator, traits, is_grad_enabled, args, kwargs)
@@ -137,11 +139,15 @@ class Tape(recording.RecordingMode):
                 is_repeatable = not traits.is_random
                 if traits.is_random and self._function:
                     self._keep_graph("a CUDA graph can't repeat its random draws")
-            self._before_writes(step, traits.written_in(args, kwargs), is_repeatable=is_repeatable)
+            if self._function and not _storages(written) <= self._function_storages:
+                self._keep_graph("an autograd function edits a tensor that is none of its arguments")
+            self._before_writes(step, written, is_repeatable=is_repeatable)
         result = operator(*args, **kwargs)
-        if not self._function:
-            with torch_private.without_subclasses():
+        with torch_private.without_subclasses():
+            if not self._function:
                 self._end(step, tensors_in(result) if is_repeatable else [])  # To later steps, they come from outside.
+            elif not traits.is_view:
+                self._function_storages |= _storages(tensors_in(result))
         return result
 
     def run_function(self, function: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -156,6 +162,7 @@ class Tape(recording.RecordingMode):
         tensors = tensors_in((inputs, kwargs))
         with self._paused():
             step = self._begin(function.apply, None, True, inputs, kwargs)
+            self._function_storages = _storages(tensors)
             _note_generators(step, tensors)  # A kernel of its own may draw.
             device_types = filter(torch.is_autocast_enabled, {each.device.type for each in tensors} - {"meta"})
             step.autocast = {each: torch.get_autocast_dtype(each) for each in device_types}
@@ -164,18 +171,20 @@ class Tape(recording.RecordingMode):
         with patched(self, _function=step):
             result = forward(*args, **kwargs)
         with self._paused():
-            if context is not None:
+            same = {id(tensor) for tensor in tensors}
+            dirty = [tensor for tensor in tensors_in(result) if id(tensor) in same]
+            if context is not None:  # Without one, it has yet to say which of them it has edited.
                 dirty = list(getattr(context, "dirty_tensors", None) or ())
-                self._before_writes(step, dirty, is_repeatable=True)
                 # Autograd would make these views too, but where they can't be told from any other.
-                same = {id(tensor) for tensor in tensors} - {id(tensor) for tensor in dirty}
+                same -= {id(tensor) for tensor in dirty}
                 result = map_leaves(Tensor, lambda x: x.view_as(x) if id(x) in same else x, result)
+            self._before_writes(step, dirty, is_repeatable=True)
             self._end(step, tensors_in(result))
         return result
 
     def before_hook(self, tensor: Tensor) -> None:
         """Keep the graph of a tensor that is given a hook, which only that graph would call."""
-        if self._is_ours(tensor.grad_fn):
+        if self._has_new_graph(tensor):
             self._keep_graph("it puts a hook on a gradient")
 
     def note_gathered(self, whole: Tensor, param: Tensor) -> None:
@@ -189,7 +198,7 @@ class Tape(recording.RecordingMode):
         def read(tensor: Tensor) -> Read:
             requires_grad = is_grad_enabled and tensor.requires_grad
             if (seen := self._find(tensor, differentiable=requires_grad)) is None:
-                if requires_grad and self._count and self._is_ours(tensor.grad_fn):
+                if self._count and self._has_new_graph(tensor):
                     self._keep_graph(_UNREPEATABLE)
                 seen = self._add_outside(tensor, tensor)
             step.reads.append(Read(seen.value, requires_grad))
@@ -243,7 +252,12 @@ class Tape(recording.RecordingMode):
             return None
         return None if differentiable and not (seen.is_differentiable or seen.memory.has_differentiable_write) else seen
 
-    def _is_ours(self, node: Any) -> bool:
+    def _has_new_graph(self, tensor: Tensor) -> bool:
+        """Whether a tensor's node was made since the tape began."""
+        try:
+            node = tensor.grad_fn
+        except RuntimeError:  # A view that autograd can't follow through an edit has none.
+            return False
         return node is not None and self._first_node <= recording.node_number(node) < recording.next_node_number()
 
     def _add(self, tensor: Tensor, step: Step | None, is_differentiable: bool) -> _Seen:
@@ -303,7 +317,7 @@ class Tape(recording.RecordingMode):
         """Return the recorded tensors that have a graph, and that somebody still holds."""
         alive = {}
         for seen in list(self._seen.values()):
-            if (tensor := seen.tensor()) is None or not self._is_ours(tensor.grad_fn):
+            if (tensor := seen.tensor()) is None or not self._has_new_graph(tensor):
                 continue
             if tensor.retains_grad or not self._find(tensor, differentiable=True):
                 self._keep_graph("a tensor retains its gradient" if tensor.retains_grad else _UNREPEATABLE)
@@ -329,10 +343,13 @@ def _may_change(outside: _Outside, buffers: set[int]) -> bool:
     tensor = outside.tensor
     if is_sharded(tensor) or not torch_private.has_storage(tensor):
         return False
-    is_buffer = id(tensor) in buffers or (
-        isinstance(tensor, nn.Parameter) and not tensor.requires_grad and tensor.ndim < 2
-    )
+    is_frozen_vector = isinstance(tensor, nn.Parameter) and not tensor.requires_grad and tensor.ndim < 2
+    is_buffer = id(tensor) in buffers or is_frozen_vector
     return (is_buffer and tensor.numel() <= _LARGEST_COPIED_BUFFER) or storage_id(tensor) != storage_id(outside.values)
+
+
+def _storages(tensors: Sequence[Tensor]) -> set[int]:
+    return {storage_id(tensor) for tensor in tensors if torch_private.has_storage(tensor)}
 
 
 def _note_generators(step: Step, arguments: Sequence[Any]) -> bool:

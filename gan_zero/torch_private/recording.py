@@ -27,14 +27,22 @@ _get_creation_meta = find("_C._autograd._get_creation_meta")
 _set_creation_meta = find("_C._autograd._set_creation_meta")
 without_autocast = find("_C._DisableAutocast")
 is_view: Callable[[Tensor], bool] = find("Tensor._is_view")
+_OPERATOR = find("_ops.OpOverload")
 _SelectiveMode: Any = find("_CachedTorchDispatchMode", root=_CHECKPOINT)
 
 
 class RecordingMode(_SelectiveMode):
     """A dispatch mode that, like selective checkpointing's, sees nothing in `outside_selective_checkpoint`."""
 
+    supports_higher_order_operators = True  # Otherwise torch refuses them, in words that name no fix.
+
     def __init__(self) -> None:
         super().__init__(None, None, False)
+
+
+def is_plain_operator(operator: object) -> bool:
+    """Whether an operator has a schema, as those that take functions, such as `torch.cond`, have not."""
+    return isinstance(operator, _OPERATOR)
 
 
 def node_number(node: torch.autograd.graph.Node) -> int:

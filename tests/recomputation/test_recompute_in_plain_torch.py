@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from gan_zero import recompute
+from gan_zero.recomputation.operators import unfused_attention
 
 pytestmark = pytest.mark.filterwarnings("error:`recompute`")
 
@@ -260,6 +261,34 @@ def test_a_forward_that_raises_leaves_torch_as_it_was():
     compare(r1)
 
 
+def test_what_no_replay_could_do_is_refused():
+    block = Block(lambda self, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (self.a(x),)))
+    with recompute([block]), pytest.raises(RuntimeError, match=r"can't replay `cond`\. Leave the module"):
+        block(torch.randn(2, WIDTH))
+
+    # Only a GPU's kernels take dropout.
+    fused, query = torch.ops.aten._scaled_dot_product_flash_attention.default, torch.randn(1, 1, 2, 2)
+    with pytest.raises(RuntimeError, match="Set the attention's dropout to 0"):
+        unfused_attention(fused, (query, query, query, 0.1), {}, query.stride())
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("flash", lambda mask: (0.0, True)),
+        ("efficient", lambda mask: (mask, True)),
+        ("cudnn", lambda mask: (mask, True, 0.0, False)),
+    ],
+)
+def test_the_arguments_of_the_gpus_attention_kernels_are_read_rightly(name, arguments):
+    operator, mask = getattr(torch.ops.aten, f"_scaled_dot_product_{name}_attention").default, torch.randn(5, 5)
+    inputs = tuple(torch.randn(3, 5, 2, 4).transpose(1, 2) for _ in range(3))
+    found = unfused_attention(operator, inputs + arguments(mask), {"scale": 0.3}, inputs[0].stride())
+    options = {"is_causal": True} if name == "flash" else {"attn_mask": mask}
+    assert_same(found, F.scaled_dot_product_attention(*inputs, scale=0.3, **options))
+    assert found.stride() == inputs[0].stride()
+
+
 def test_bad_arguments_are_refused():
     with pytest.raises(TypeError, match=r"one Block. Pass a list"):
         recompute(Block())
@@ -267,6 +296,7 @@ def test_bad_arguments_are_refused():
         recompute(Block().parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inside", [True, False])
 @pytest.mark.parametrize("first", [True, False])
 def test_a_recomputed_block_runs_eagerly_in_compiled_code_and_is_compiled_otherwise(inside, first):

@@ -127,6 +127,39 @@ def with_masked_weight(self, x):
     return self.a(x).tanh()
 
 
+def with_max_norm(self, x):
+    with torch.no_grad():
+        rows = self.a.weight.view(2, -1)
+        rows.mul_(0.9).div_(rows.norm().clamp(min=1))
+    return F.linear(x, self.a.weight * 2).tanh()
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        x.detach().numpy()[:] *= 2
+        return x
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.mark_dirty(*inputs)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+class Counted(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, block):
+        block.state.add_(1)
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
 def with_slices(self, x):
     y = torch.zeros_like(x)
     y[..., :2] = self.a(x)[..., 2:].sin()
@@ -188,6 +221,7 @@ BLOCKS = {
     "moving average": lambda: Block(with_moving_average),
     "new buffer": lambda: Block(with_new_buffer),
     "masked weight": lambda: Block(with_masked_weight),
+    "max norm": lambda: Block(with_max_norm),
     "edits its input": lambda: Block(lambda self, x: self.a(F.leaky_relu_(x, 0.2)).sin() + x),
     "edits its result": lambda: Block(lambda self, x: F.leaky_relu_(self.b(self.a(x).sin()).add_(x), 0.2).mul(2)),
     "edits a view": lambda: Block(lambda self, x: self.b(self.a(x).sin()).mul_(0.5)),
@@ -203,6 +237,7 @@ BLOCKS = {
     "sparse": lambda: Block(with_sparse),
     "custom function": lambda: Block(lambda self, x: self.b(cube(self.a(x).tanh()))),
     "custom identity": lambda: Block(lambda self, x: Reversed.apply(self.a(Reversed.apply(x)).tanh() + 1)),
+    "custom edit": lambda: Block(lambda self, x: self.b(Doubled.apply(x.sin()).sin())),
     "custom draw": lambda: Block(lambda self, x: Noisy.apply(self.a(x)).sin()),
     "custom operator": lambda: Block(lambda self, x: self.b(square(self.a(x).tanh()))),
     "foreign kernel": lambda: Block(with_foreign_kernel),
@@ -211,6 +246,8 @@ BLOCKS = {
     "causal attention": lambda: Block(lambda self, x: attention(self, x, is_causal=True, scale=0.3, enable_gqa=True)),
     "masked attention": lambda: Block(lambda self, x: attention(self, x, attn_mask=torch.rand(5, 5) > 0.5)),
     "attention with dropout": lambda: Block(lambda self, x: attention(self, x, dropout_p=0.3)),
+    "convolution": lambda: Block(lambda self, x: x + self.c(F.leaky_relu(self.c(x), 0.2)), c=nn.Conv1d(5, 5, 3, 1, 1)),
+    "recurrent": lambda: Block(lambda self, x: self.c(x)[0], c=nn.LSTM(WIDTH, WIDTH, 2, dropout=0.3)),
     "transformer": lambda: nn.TransformerEncoderLayer(WIDTH, 2, 8, dropout=0.0, activation="gelu", batch_first=True),
 }  # fmt: skip
 
@@ -243,6 +280,7 @@ KEPT = {
     "backward hook": lambda: Block(wrap=with_backward_hook),
     "assigns data": lambda: Block(with_straight_through),
     "retains a gradient": lambda: Block(with_retained_gradient),
+    "function with a side effect": lambda: Block(lambda self, x: Counted.apply(self.a(x).tanh(), self).sin()),
     "adds to its input": lambda: Block(lambda self, x: x.add_(self.a(x.sigmoid()))),
 }
 
