@@ -12,6 +12,8 @@ from reductions import assert_overlapped, elements, recording
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import gan_zero
+
 lazy_stages = pytest.mark.parametrize("stage", [0, 1])
 
 
@@ -224,8 +226,7 @@ def test_a_gradient_may_arrive_again_after_it_has_been_sent(ranks, device, stage
     def loop(run, model, index, real, z):
         with run.phase("discriminator") as optimizer:
             hidden = checkpoint(model.discriminator[:-1], real.clone().requires_grad_(), use_reentrant=True)
-            loss = model.discriminator(hidden[:, :WIDTH]).mean()
-            run.backward(loss)
+            run.backward(model.discriminator(hidden[:, :WIDTH]).mean())
             optimizer.step()
 
     ranks.on(device, 2).run(check, stage, loop, deep, device=device)
@@ -262,14 +263,37 @@ def test_an_edit_of_a_gradient_in_flight_counts(ranks, precision):
     ranks(2).run(job)
 
 
+def test_ranks_stay_alike_if_they_step_after_backwards_that_failed_at_different_places(ranks):
+    def fail(_):
+        raise ZeroDivisionError
+
+    def job():
+        zero, model = shard(0, deep)
+        train(zero, model, count=2)
+        with zero.phase("discriminator") as optimizer:
+            hidden = model.discriminator[: 2 + 4 * dist.get_rank()](batches()[0][0])
+            hidden.register_hook(fail)
+            with pytest.raises(ZeroDivisionError):
+                zero.backward(model.discriminator[2 + 4 * dist.get_rank() :](hidden).mean())
+            with contextlib.suppress(gan_zero.CollectiveError):  # They may have to find each other first.
+                gan_zero.barrier(model)
+            optimizer.step()
+        return [param.detach().clone() for param in model.parameters()]
+
+    assert_same(*ranks(2).run(job), rtol=0, atol=0)
+
+
 @lazy_stages
 def test_a_rank_whose_last_micro_batch_has_no_loss(ranks, stage):
     def job():
         (zero, model), (plain_model, optimizers) = shard(stage, deep), build(deep)
         schedule = {"phases": [{"name": "discriminator", "micro_batches": 2}]}
+
+        def loss(batch):
+            return model.discriminator(batch[0]).mean() if batch[1].all() else None
+
         for real, _ in batches(3):
             kept = torch.tensor([1, 1, 1, *[dist.get_rank()] * 3])
-            loss = lambda batch: model.discriminator(batch[0]).mean() if batch[1].all() else None  # noqa: E731
             zero.run(schedule, {"discriminator": loss}, (real, kept))
             scores = plain_model.discriminator(real)[:, 0] * kept
             update(Plain(plain_model, optimizers), "discriminator", scores.mean)

@@ -86,6 +86,8 @@ class Gradients:
                     unaveraged = overlap.close(self._unaveraged if averages else lambda: 0)
             self._end_backward(backward, unaveraged)
         except Exception as error:
+            for _, storage in self._sent:
+                storage.is_mean = False
             if self._averages(backward) or due or overlap.always:
                 self.group.count_failed_backward(error)
             raise
@@ -120,7 +122,7 @@ class Gradients:
             union = self.group.agree(what, union | mask_of(filter(self._is_unaveraged, slots)) << 1)
         if union & 1:
             self.lone.raise_on_all_ranks(self.group)
-        if union or self._sent:
+        if union:
             self._all_reduce(union >> 1)
             gradients = {slot: slot.param.grad for slot in slots}
         record_use(gradients.values(), self.device)  # The step frees them.
@@ -295,11 +297,11 @@ class Gradients:
         mean = storage.result()
         if storage_of(slot.param.grad) is storage:
             slot.param.grad = mean
-            if self._scale is None:
+            if self._scale is None and storage.is_mean:
                 self._averaged[slot] = weakref.ref(mean), version_of(mean)
-            else:  # Whatever autograd or a hook does with it, it is this rank's contribution again.
+            else:  # It is this rank's contribution again, whatever autograd or a hook does with it.
                 self._averaged.pop(slot, None)
-                self._scale_locals([slot], self._scale)
+                self._scale_locals([slot], self._scale or 1)
 
     # Backward.
 
@@ -417,8 +419,10 @@ class Gradients:
 
     def _is_unaveraged(self, slot: Slot) -> bool:
         gradient = slot.param.grad
-        if gradient is None or (type(gradient) is ShardedTensor and (is_consumed(gradient) or is_in_flight(gradient))):
+        if gradient is None or is_consumed(gradient):
             return False
+        if is_in_flight(gradient):
+            return not storage_of(gradient).is_mean
         reference, version = self._averaged.get(slot, (None, None))
         return reference is None or reference() is not gradient or version != version_of(gradient)
 

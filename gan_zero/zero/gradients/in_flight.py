@@ -8,11 +8,13 @@ from torch.autograd.graph import increment_version
 
 from gan_zero.zero.gradients.storage import GradientStorage
 from gan_zero.zero.layout import Slot
-from gan_zero.zero.tensor import storage_of
+from gan_zero.zero.tensor import ShardedTensor
 
 
 class GradientInFlight(GradientStorage):
     """A whole gradient that an all-reduce is writing to. Any use waits for that, and puts it back in `p.grad`."""
+
+    is_mean = True  # Unless its backward has failed, as other ranks may then have sent zeros and kept their own.
 
     def __init__(self, slot: Slot, owner: Any, gradient: Tensor, wait: Callable[[], None]) -> None:
         super().__init__(slot, owner)
@@ -40,4 +42,4 @@ class GradientInFlight(GradientStorage):
 
 
 def is_in_flight(gradient: Tensor | None) -> bool:
-    return type(storage_of(gradient)) is GradientInFlight
+    return type(gradient) is ShardedTensor and type(gradient.sharded_storage) is GradientInFlight
