@@ -1,8 +1,11 @@
-"""How much of its communication each contender hides behind computation, on two nodes joined by a slow link.
+"""How much of its communication each contender hides behind computation, on a slow link.
 
 A layer sleeps in place of computing, as a host waits for its GPU, so the figures hardly depend on the machine. By
 default, sending the gradients and weights once takes half as long as the computation. The figure is an iteration's time
-over DDP's on an unlimited link. The nodes are network namespaces, so this needs Linux and iproute2, but no root.
+over DDP's on an unlimited link. It runs in network namespaces, so it needs Linux and iproute2, but no root.
+
+Two ranks share a slow loopback, because gloo's exchanges, unlike NCCL's, often use only one way of a cable at a time.
+With `--shard-size`, two nodes are joined by a cable.
 """
 
 import argparse
@@ -160,7 +163,7 @@ def measure(job: Job, device: torch.device, *, micro_batches: int, iterations: i
     for _ in range(WARM_UP + iterations):
         iteration(torch.randn(ROWS * micro_batches, WIDTH))
         ends.append(time.perf_counter())
-        crossed.append(link.crossed_bytes() if job.nodes else 0)
+        crossed.append(link.crossed_bytes(link.NAME if job.nodes else "lo"))
     seconds = statistics.median(later - earlier for earlier, later in itertools.pairwise(ends[WARM_UP - 1 :]))
     dist.barrier()
     return {"seconds": seconds, "bytes": (crossed[-1] - crossed[WARM_UP - 1]) / iterations}
@@ -185,7 +188,7 @@ def main() -> None:
     job = Job(contender="ddp", model="sleeping", device="cpu", ranks=2 * size, shard_size=size, blocks=1)
     unlimited = launch.run(job, arguments.timeout, timed)[0]["seconds"]
     lines = [["Contender", "ms", "x DDP on an unlimited link", "MiB across"]]
-    with link.two_nodes(arguments.megabits) as nodes:
+    with (link.two_nodes if size > 1 else link.slow_loopback)(arguments.megabits) as nodes:
         for name in arguments.contenders:
             print(name, file=sys.stderr, flush=True)
             found = launch.run(dataclasses.replace(job, contender=name, nodes=nodes), arguments.timeout, timed)[0]

@@ -57,6 +57,14 @@ def two_nodes(megabits: int) -> Iterator[tuple[int, ...]]:
         yield tuple(ids)
 
 
+@contextlib.contextmanager
+def slow_loopback(megabits: int) -> Iterator[tuple[int, ...]]:
+    """Limit the loopback of this script's own namespace to twice this rate, as both ways share it. It has no nodes."""
+    command = f"tc qdisc add dev lo root tbf rate {2 * megabits}mbit burst 256kb limit 64mb"
+    _run(command.split(), "The kernel needs its sch_tbf module.")
+    yield ()
+
+
 def enter(holder_id: int) -> None:
     """Move this process, which must have no other thread yet, to that node."""
     with Path(f"/proc/{holder_id}/ns/net").open() as namespace:
@@ -64,11 +72,11 @@ def enter(holder_id: int) -> None:
             raise OSError(ctypes.get_errno(), "Can't enter the node's network namespace")
 
 
-def crossed_bytes() -> int:
+def crossed_bytes(name: str = NAME) -> int:
     """The kernel's count of what has crossed so far, both ways, with the packets' headers."""
     rows = dict(line.strip().split(":") for line in Path("/proc/self/net/dev").read_text().splitlines()[2:])
-    counts = rows[NAME].split()
-    return int(counts[0]) + int(counts[8])
+    counts = rows[name].split()
+    return int(counts[0]) + (0 if name == "lo" else int(counts[8]))  # A loopback receives all that it sends.
 
 
 def _run(command: list[str], fix: str) -> None:
