@@ -26,8 +26,9 @@ class Repeated:
         method = weakref.WeakMethod(replay)
         self._group = group
         self._replay: Callable[[Any], None] = lambda key: None if (found := method()) is None else found(key)
-        if group.size > 1:
-            group.connect().main.trace.resume()
+        self._trace = group.connect().main.trace if group.size > 1 else None
+        if self._trace is not None:
+            self._trace.resume()
 
     @contextlib.contextmanager
     def waiting(self, what: str) -> Iterator[None]:
@@ -54,8 +55,13 @@ class Gathers(Repeated):
         super().__init__(group, replay)
         self.reads = Reads(group, self._prepare, reconcile)
 
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether an agreement has shown that all ranks have started the gathers that this one has."""
+        return self._trace is None or self._trace.confirmed == self._trace.traced
+
     @contextlib.contextmanager
-    def announcing(self, what: str, key: tuple[int, ...], *, is_training: bool) -> Iterator[None]:
+    def announcing(self, what: str, key: Hashable, *, is_training: bool) -> Iterator[None]:
         """A context for starting the gather of this key, once all ranks are known to take part."""
         if self._group.size == 1:
             yield

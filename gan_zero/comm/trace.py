@@ -49,6 +49,7 @@ class Trace:
         self.failed_backwards: list[str] = []  # Their errors, since the last agreement.
         self.is_waiting = False  # For a traced collective.
         self.last_reduction = 0  # The value of `traced` after the latest.
+        self.confirmed = 0  # Its value at the latest agreement that all ranks have made.
         self._is_reducing = False  # Whether all ranks are known to be in this backward.
         self.history = 0  # A hash of the changes that `Reads.note` was given. Every agreement compares it.
         self._suspended_for = 0  # How many backwards must end before the trace is followed again.
@@ -128,7 +129,7 @@ class Trace:
 
     def confirm(self, *, ends_pass: bool) -> None:
         """Note that an agreement has found all ranks at the same place, after equally many failed backwards."""
-        self.failed_backwards = []
+        self.failed_backwards, self.confirmed = [], self.traced
         if ends_pass or self._has_failed:
             self._end_pass()
 

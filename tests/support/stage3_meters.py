@@ -20,15 +20,27 @@ def whole_names(model):
     return {name for name, param in model.named_parameters() if type(param) is not ShardedParameter}
 
 
+class Gathers(list):
+    """The name of each weight that is gathered in order to be used, as often as it is."""
+
+    def __init__(self):
+        super().__init__()
+        self.collectives, self.bytes, self.rounded = 0, 0, set()
+
+
 @contextlib.contextmanager
 def watching_gathers():
-    """Gives the name of each weight that is gathered in order to be used, as often as it is."""
-    names, request = [], GatheredWeights.request
+    """Gives the `Gathers` meanwhile."""
+    names, request = Gathers(), GatheredWeights.request
 
-    def note(self, shards):
-        shards = list(shards)
-        names.extend(shard.name for shard in shards if shard not in self.held)
-        request(self, shards)
+    def note(self, precisions):
+        before = dict(self.held)
+        request(self, precisions)
+        added = [shard for shard in precisions if self.held[shard] != before.get(shard)]
+        names.extend(shard.name for shard in added)
+        names.rounded.update(shard.name for shard in added if self.held[shard])
+        names.bytes += sum(shard.stub.nbytes // (2 if self.held[shard] else 1) for shard in added)
+        names.collectives += bool(added)
 
     with mock.patch.object(GatheredWeights, "request", note):
         yield names

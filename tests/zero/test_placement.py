@@ -137,47 +137,38 @@ def test_bad_names_are_refused_with_the_fix(ranks):
 
 
 @pytest.mark.parametrize(
-    ("width", "keys", "options", "stays"),
+    ("keys", "stays"),
     [
-        (9, {}, {}, True),
-        (200, {}, {}, False),
-        (200, {"max_live_parameters": 10**6}, {}, True),
-        (200, {"max_live_parameters": 3000, "max_reuse_distance": 10**6}, {}, False),
-        (9, {"max_reuse_distance": 0}, {}, False),
-        (9, {}, {"offload_parameters": ["teacher"]}, False),
+        ({"prefetch_bucket_size": 500}, False),
+        ({"max_live_parameters": 10**6}, True),
+        ({"max_reuse_distance": 10**6}, True),
+        ({"max_live_parameters": 3000, "max_reuse_distance": 10**6}, False),
+        ({"max_live_parameters": 10**6, "max_reuse_distance": 0}, False),
     ],
 )
-def test_a_frozen_network_stays_whole_if_the_budget_has_room(ranks, width, keys, options, stays):
-    def model():
-        pair = with_teacher(width)
-        pair.unused = mlp(WIDTH, 3).requires_grad_(False)
-        return pair
-
+def test_a_frozen_network_stays_whole_if_the_budget_has_room(ranks, keys, stays):
     def job():
-        plain_model, optimizers = build(model)
+        plain_model, optimizers = build(lambda: with_teacher(200))
         train(Plain(plain_model, optimizers), plain_model, distil, count=3)
-        zero, sharded = shard(3, model, deepspeed_config=sizes(0, **keys), **options)
+        zero, sharded = shard(3, lambda: with_teacher(200), deepspeed_config=sizes(0, **keys))
         for count in (1, 2):
             with watching_gathers() as gathers:
                 train(zero, sharded, lambda *args, count=count: (args[2] > 0) == (count > 1) and distil(*args), count=3)
-        assert whole_names(sharded) == (names_in(sharded, "teacher") if stays else set())
         assert names_in(sharded, "teacher").isdisjoint(gathers) == stays
         assert_same_weights(sharded, plain_model)
 
     ranks(2).run(job)
 
 
-def test_a_frozen_network_that_joins_an_optimizer_is_sharded_again(ranks):
+def test_a_frozen_network_that_was_kept_may_join_an_optimizer(ranks):
     def loop(run, model, index, real, z):
         distil(run, model, index, real, z)
         if index == 1:
             run.optimizers["teacher"] = sgd(model.teacher.requires_grad_().parameters())
         if index:
             update(run, "teacher", lambda: model.teacher(real).square().mean())
-        if not isinstance(run, Plain):
-            assert bool(whole_names(model)) == (index == 0)
 
-    ranks(2).run(check, 3, loop, with_teacher, count=3, deepspeed_config=sizes(0))
+    ranks(2).run(check, 3, loop, with_teacher, count=3, deepspeed_config=sizes(0, max_live_parameters=10**6))
 
 
 @pytest.mark.parametrize("shard_size", [1, 2])

@@ -150,8 +150,11 @@ def test_an_average_on_one_rank_leaves_the_weights_sharded(ranks):
         assert_same(*found)
 
     def whole_weights(model):
+        """How many are whole, beside those that were gathered for the next pass."""
         shards = (getattr(p, "_gan_zero_shard", None) for p in model.parameters())
-        return sum(each is not None and each.whole is not None for each in shards)
+        return sum(
+            each is not None and each.whole is not None and each.index not in each.owner._live for each in shards
+        )
 
     ranks(2).run(job)
 

@@ -27,7 +27,6 @@ from stage3_meters import sizes
 from torch import nn
 
 import gan_zero
-from gan_zero.zero.stage3.prefetch import Budget, Prefetcher, plan
 
 WIDE = 201
 LAYER_BYTES = 4 * WIDE * WIDE
@@ -49,6 +48,8 @@ def test_each_rank_holds_its_share(ranks, size, stage):
         whole = 4 * sum(p.numel() for p in model.parameters())
         weights = live_bytes()
         train(zero, model, count=2)
+        with gan_zero.gathered(model):  # It releases what stage 3 has gathered for the next pass.
+            pass
         states = [state for optimizer in zero.optimizers.values() for state in optimizer.state.values()]
         moments = sum(held(entry).nbytes for state in states for entry in state.values())
         return weights / whole, (live_bytes() - weights) / (2 * whole), moments / (2 * whole)
@@ -217,25 +218,3 @@ def test_building_into_shards_never_holds_the_model(ranks):
     for peak, left in ranks(3).run(job):
         assert peak < 12 / 3 + 3
         assert left == pytest.approx(12 / 3, rel=0.03)
-
-
-def test_the_plan_keeps_two_windows_and_what_is_reused_soon():
-    trace, counts = [(0,), (1,), (2,), (3,), (0,)], [10] * 4
-    assert plan(trace, counts, Budget(0, 0, 100)) == [{0}, {1}, {2}, {3}, {0}]
-    assert plan(trace, counts, Budget(20, 0, 100)) == [{0, 1, 2, 3}] * 2 + [{0, 2, 3}] * 2 + [{0}]
-    assert plan(trace, counts, Budget(0, 30, 100)) == [{0}, {0, 1}, {0, 2}, {0, 3}, {0}]
-    assert plan(trace, counts, Budget(0, 30, 10)) == [{0}, {1}, {2}, {3}, {0}]
-
-
-def test_each_kind_of_pass_is_prefetched_from_its_own_trace():
-    prefetcher = Prefetcher([10] * 3, Budget(10, 0, 100))
-
-    def run(*indices):
-        wanted = [prefetcher.request((index,)) for index in indices]
-        prefetcher.end_order()
-        return wanted
-
-    assert run(0, 1) == [set(), set()]
-    for _ in range(2):
-        run(0, 2), run(0, 1)
-    assert (run(0, 2), run(0, 1)) == ([{0, 2}, {2}], [{0, 1}, {1}])

@@ -3,7 +3,7 @@
 import contextlib
 import types
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -154,17 +154,22 @@ class Partitioner:
         return flat
 
 
-def start_gather(group: Ranks, partitions: list[Partition], device: torch.device) -> Callable[[], list[Tensor]]:
-    """Begin one all-gather for each dtype of these parameters. The returned function waits, and gives their values."""
+def start_gather(
+    group: Ranks, partitions: Mapping[Partition, torch.dtype | None], device: torch.device
+) -> Callable[[], list[Tensor]]:
+    """Begin to gather these parameters, with one all-gather for each dtype. The returned function waits for the values.
+
+    Each is rounded to the dtype that is given for it, if any.
+    """
     by_dtype: dict[torch.dtype, list[Partition]] = {}
-    for partition in partitions:
-        by_dtype.setdefault(partition.tensor.dtype, []).append(partition)
+    for partition, dtype in partitions.items():
+        by_dtype.setdefault(dtype or partition.tensor.dtype, []).append(partition)
     is_offloaded = device.type == "cuda" and any(partition.tensor.is_cpu for partition in partitions)
     with copy_stream(device).entered() if is_offloaded else contextlib.nullcontext(lambda: None) as join:
         if group.size == 1:  # DeepSpeed would synchronize the device here.
-            waits = [_start_copies(alike, device) for alike in by_dtype.values()]
+            waits = [_start_copies(alike, dtype, device) for dtype, alike in by_dtype.items()]
         else:
-            waits = [_start_all_gather(alike, group, device) for alike in by_dtype.values()]
+            waits = [_start_all_gather(alike, dtype, group, device) for dtype, alike in by_dtype.items()]
 
     def finish() -> list[Tensor]:
         join()
@@ -174,17 +179,17 @@ def start_gather(group: Ranks, partitions: list[Partition], device: torch.device
     return finish
 
 
-def _start_copies(partitions: list[Partition], device: torch.device) -> _Arrival:
-    wholes = [partition.tensor.to(device, copy=True, non_blocking=True) for partition in partitions]
+def _start_copies(partitions: list[Partition], dtype: torch.dtype, device: torch.device) -> _Arrival:
+    wholes = [partition.tensor.to(device, dtype, copy=True, non_blocking=True) for partition in partitions]
     return lambda: zip(partitions, wholes, strict=True)
 
 
-def _start_all_gather(partitions: list[Partition], group: Ranks, device: torch.device) -> _Arrival:
+def _start_all_gather(partitions: list[Partition], dtype: torch.dtype, group: Ranks, device: torch.device) -> _Arrival:
     """Begin to gather one row from each rank. `all_gather_coalesced` would unpack each part in Python."""
     pieces, lengths = [each.tensor for each in partitions], [each.length for each in partitions]
-    rows = torch.empty(group.size, sum(lengths), dtype=pieces[0].dtype, device=device)
+    rows = torch.empty(group.size, sum(lengths), dtype=dtype, device=device)
     row = rows[group.rank]
-    if device.type == "cpu" or not any(piece.is_cpu for piece in pieces):
+    if all(piece.is_cpu == rows.is_cpu and piece.dtype == dtype for piece in pieces):
         torch.cat(pieces, out=row)
     else:
         foreach_copy_(row.split(lengths), pieces, non_blocking=True)

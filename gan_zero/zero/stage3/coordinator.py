@@ -20,14 +20,14 @@ from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3.exporting import require_not_exporting, watch_torch_export
 from gan_zero.zero.stage3.gather import GatheredWeights, outside_autograd
 from gan_zero.zero.stage3.parameter import ShardedParameter, Stage3Parameter, new_stub, raw_data, set_data, set_values
-from gan_zero.zero.stage3.prefetch import Budget, Prefetcher, default_window
+from gan_zero.zero.stage3.prefetch import EXACT, Prefetcher, budget_for
+from gan_zero.zero.stage3.read_ahead import ReadAhead
 from gan_zero.zero.stage3.references import References
 from gan_zero.zero.stage3.shard import SHARD, Shard, State
 from gan_zero.zero.stage3.unsaved import UnsavedWeights
 from gan_zero.zero.storage import with_own_storage
 from gan_zero.zero.weights.drift import differing
 
-_MOST_LIVE = 10**9
 _WORTH_A_CHECK = 2**22  # Elements. Fewer take little memory, and no longer to gather than a message takes.
 
 
@@ -41,16 +41,21 @@ class Coordinator:
         self.unsaved = UnsavedWeights(group, self.gathered.note)
         self.names_to_keep_whole: tuple[str, ...] = ()  # From `init_sharded`, which can't tell what they name.
         self._references = References(self.shards, self.gathered, group)
+        self._read_ahead = ReadAhead(self.shards)
         self._partitioner = Partitioner(group, device)
         self._is_building = False
         self._is_check_due = False  # Whole networks may be `REFERENCED`, and must go before activations take memory.
-        self._in_use: set[Shard] = set()  # What the latest use and its prefetch asked for.
-        self._prefetched: frozenset[int] = frozenset()
+        self._live: set[int] = set()  # The indices of the weights that the latest plan has whole or on their way.
+        self._exact_on_some_rank: set[Shard] = set()  # Those with `needs_exact`, when the ranks last differed.
         self.reset_prefetcher()
         watch_torch_export()
 
     def before_gathers(self, hook: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
-        """A context in which `hook` is called before each gather, also one that only another rank needs."""
+        """A context in which `hook` is called before each gather, also one that only another rank needs.
+
+        It is for code that may write the partitions, so nothing that was gathered for a later use outlasts its start.
+        """
+        self.release_unused()
         return registered(self.gathered.hooks, hook)
 
     @contextlib.contextmanager
@@ -123,27 +128,26 @@ class Coordinator:
         self.keep_per_rank(list(itertools.compress(persistent, self._differing(persistent))))
         self.end_persistence(shards)
         self.end_pass()
+        self.release_unused()
         self._write_back(self._references.shards)
         if device != self.device:
             raise ValueError(f"These weights are sharded on {self.device}, so they can't be trained on {device}.")
         self.settings = settings
 
-    def reset_prefetcher(self, reserved: int = 0) -> None:
-        """Forget the recorded passes, and compute the budget anew, less `reserved` elements for frozen networks."""
-        settings = self.settings
+    def reset_prefetcher(self) -> None:
+        """Forget the recorded passes, and compute the budget anew."""
+        self.release_unused()
         sizes = [shard.stub.numel() if SHARD in vars(shard.param) else 0 for shard in self.shards]
-        window, reuse, live = settings.prefetch_elements, settings.reuse_elements or 0, settings.live_elements
-        if window is None:
-            window = default_window(sum(sizes), self.group.shards.size)
-        if live is None:  # Two compiled networks are not to be whole at once, merely to gather one of them ahead.
-            live = _MOST_LIVE if reuse else min(max(sum(sizes) // 2, 4 * window) + reserved, _MOST_LIVE)
-        self.budget = Budget(window, reuse, live - reserved)
-        self.prefetcher = Prefetcher(sizes, self.budget)
+        self.budget = budget_for(sum(sizes), self.settings, self.group.shards.size)
+        self._prefetcher = Prefetcher(sizes, self.budget)
 
     # A pass: the forwards and backwards between two calls of `end_pass`. All ranks normally run them alike.
 
-    def use(self, shards: Sequence[Shard]) -> None:
-        """Gather these weights for a forward or a backward, and move the prefetch window on. Collective."""
+    def use(self, shards: Sequence[Shard], precision: int = EXACT) -> None:
+        """Gather these weights for a forward or a backward, and move the prefetch window on. Collective.
+
+        With another `precision`, those that are not whole already may come as `rounded` values.
+        """
         if pinned := [shard for shard in shards if shard.is_pinned]:
             self.gathered.wait(pinned)
         if len(pinned) == len(shards):
@@ -155,17 +159,27 @@ class Coordinator:
         self.gathered.order.join()
         for shard in shards:
             shard.uses += 1
-        # The prefetcher knows only the weights of a finished model.
-        request = tuple([shard.index for shard in shards])
-        self.gathered.note(request)
-        wanted = frozenset() if self._is_building else self.prefetcher.request(request)
-        if wanted and wanted is self._prefetched:
-            self.gathered.obtain(shards)
-            return
-        self._prefetched, ahead = wanted, [self.shards[index] for index in sorted(wanted)]
-        self._release_all_but({*shards, *ahead})
-        self.gathered.obtain(shards)
-        self.gathered.request(ahead)
+        indices = tuple([shard.index for shard in shards])
+        self.gathered.note((*indices, precision))
+        if self._is_building:  # The prefetcher knows only the weights of a finished model.
+            self._keep_only(set(indices))
+        elif self._prefetcher.request((indices, precision), self._live):
+            live, (current, *ahead) = self._prefetcher.plan(self._live)
+            self._keep_only(live)
+            if len(current) > len(indices):  # One use alone may be too large for one gather.
+                self._prefetch([current])
+            self.gathered.obtain(shards, precision)  # First, so that its buffer is free before the next is made.
+            self._prefetch(ahead)
+        self._live.update(indices)
+        self.gathered.obtain(shards, precision)
+
+    def choose_precision(self, shards: Sequence[Shard], allowed: int) -> int:
+        """Return the precision for a forward under autocast, of which this rank's own code would allow that one.
+
+        It may allow less than the others', as with a hook on rank 0. Then all ranks come to use `EXACT`.
+        """
+        shards[0].needs_exact = allowed == EXACT
+        return EXACT if shards[0] in self._exact_on_some_rank else allowed
 
     def find(self, tensor: Tensor) -> Shard | None:
         """Return the shard whose gathered values this tensor is a view of."""
@@ -174,7 +188,11 @@ class Coordinator:
     def unshard(self, shards: Sequence[Shard], state: State = State.IN_FORWARD) -> None:
         """Enter a state, and put the whole values into the parameters. They must have been gathered."""
         for shard in shards:
-            if (before := shard.state) < State.IN_FORWARD:
+            if shard.rounded is not None:
+                # The parameter stays as it is for autograd. Autocast rounds these values back without loss.
+                with outside_autograd():
+                    set_values(shard.param, Stage3Parameter, shard.rounded.to(shard.stub.dtype))
+            elif (before := shard.state) < State.IN_FORWARD:
                 assert shard.whole is not None
                 set_values(shard.param, Stage3Parameter, shard.whole)
                 if before is State.SHARDED:
@@ -186,26 +204,46 @@ class Coordinator:
         for shard in shards:
             shard.states.remove(state)
             if not shard.is_unsharded:
-                if shard.may_be_edited:  # The values stay until the ranks have compared their edits.
+                # The values stay until the ranks have compared their edits.
+                if shard.rounded is None and shard.may_be_edited:
                     self._references.add(shard, announced=False)
                 set_values(shard.param, ShardedParameter, shard.stub)
                 self._release_if_unused(shard)
 
     def end_pass(self) -> None:
-        """Release all weights that are not in use. Collective."""
+        """Release the weights that are not worth keeping for the coming passes. Collective.
+
+        It starts no gather, since one rank may have made a backward alone.
+        """
         self.gathered.order.join()
-        self.prefetcher.end_order()
-        self._prefetched = frozenset()
         if self._references.shards:
             self._check_references("releasing weights that were read outside their module's forward")
-        self._release_all_but(set())
+        has_ended = self._prefetcher.end_order()
+        self._keep_only(self._live & self._prefetcher.plan(self._live).live if has_ended else self._live)
+
+    def release_unused(self, shards: Iterable[Shard] | None = None) -> None:
+        """Release these weights, or all, if they are whole only for a later use."""
+        self._keep_only(set() if shards is None else self._live - {shard.index for shard in shards})
+
+    def after_update(self, shards: Sequence[Shard]) -> None:
+        """Refresh the weights that stay whole, and begin the gathers that the next pass starts with. Collective."""
+        self._prefetcher.end_order()
+        self.release_unused(shards)
+        self.gathered.refresh(shards)
+        self._prefetcher.note_update(frozenset(shard.index for shard in shards))
+        live, gathers = self._prefetcher.plan(self._live)
+        self._keep_only(live)
+        self._prefetch(gathers)
 
     def _reconcile(self) -> None:
         """Make all ranks hold and expect the same weights again, after some have used others. Collective."""
-        self.prefetcher.restart()
+        self._prefetcher.restart()
+        if not self.group.all_same("comparing the passes that the ranks have made", self._prefetcher.digest):
+            self._prefetcher.forget_history()
         self.unsaved.forget_new()
-        self._prefetched = frozenset()
-        self._release_all_but(set())
+        what = "comparing which weights may be rounded"
+        self._exact_on_some_rank = set(self.group.select(what, self.shards, lambda each: each.needs_exact, on="any"))
+        self.release_unused()
         for shard in self.shards:
             shard.uses = 0
         self._drop_unused_references()
@@ -228,6 +266,7 @@ class Coordinator:
         self.gathered.write_back(ending)
         for shard in ending:
             shard.mark_unedited()
+        self.release_unused(shards)
         self.reshard(shards, state)
 
     def make_persistent(self, shards: Sequence[Shard]) -> None:
@@ -267,18 +306,25 @@ class Coordinator:
     def read(self, shard: Shard) -> Tensor:
         """Return a tensor on the whole values, which follows updates and keeps edits. One rank may call this alone."""
         require_not_exporting()
-        is_alone = False
-        if State.REFERENCED not in shard.states:
+        if State.REFERENCED in shard.states:
+            self.gathered.obtain_unpadded([shard])
+            return self._new_reference(shard, announced=True)
+        is_announced, is_alone = shard not in self._read_ahead.unread, False
+        if is_announced:
             what = f"reading {shard.name} outside its module's forward"
             if self._references.has_grown:
                 is_alone = not self._check_references(what, priority=Priority.READING)
             else:
                 is_alone = self.group.try_agree(what, priority=Priority.READING) is None
-            shard.uses += 1
+            if not (is_alone or self._is_building) and (run := self._read_ahead.extend(shard, self.budget.window)):
+                self.gathered.obtain([shard, *run])
+                self._is_check_due = True
+        shard.uses += 1
+        self._read_ahead.note_read(shard)
         self.gathered.obtain_unpadded([shard])
         if is_alone and shard.state is State.SHARDED:
             self._references.record_checksum(shard)
-        return self._new_reference(shard, announced=True)
+        return self._new_reference(shard, announced=is_announced)
 
     def read_in_pass(self, shard: Shard) -> Tensor:
         """Return what `read` does, but as part of a pass, so that it is prefetched and needs no message."""
@@ -401,13 +447,18 @@ class Coordinator:
         self.gathered.wait(shards)
         return differing(self.group, [cast(Tensor, shard.whole) for shard in shards], "comparing weights")
 
-    def _release_all_but(self, in_use: set[Shard]) -> None:
-        left, self._in_use = self._in_use - in_use, in_use
-        for shard in left:
-            self._release_if_unused(shard)
+    def _keep_only(self, live: set[int]) -> None:
+        """Release what is whole only for a later use, but for the weights of these indices."""
+        left, self._live = (self._live | {shard.index for shard in self._read_ahead.clear()}) - live, live
+        for index in left:
+            self._release_if_unused(self.shards[index])
+
+    def _prefetch(self, gathers: Iterable[Mapping[int, int]]) -> None:
+        for precisions in gathers:
+            self.gathered.request({self.shards[index]: precision for index, precision in precisions.items()})
 
     def _release_if_unused(self, shard: Shard) -> None:
-        if shard.state is State.SHARDED and shard.index not in self._prefetched:
+        if shard.index not in self._live and shard.state is State.SHARDED and shard not in self._read_ahead.unread:
             self.gathered.release(shard)
 
 

@@ -1,7 +1,7 @@
 """Stage 3: moving values between the partitions and whole tensors. The coordinator says when."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import cast
 
 import torch
@@ -12,10 +12,12 @@ from gan_zero.comm.group import Group
 from gan_zero.comm.repeated import Gathers
 from gan_zero.torch_private import storage_id
 from gan_zero.zero.deepspeed.stage3 import start_gather
-from gan_zero.zero.stage3.shard import Shard, State
+from gan_zero.zero.stage3.prefetch import EXACT
+from gan_zero.zero.stage3.shard import ROUNDED_TO, Shard, State
 from gan_zero.zero.streams import StreamOrder, current_stream
 
 _LARGEST_BATCH = 2**24  # Elements. A gather needs its size again as a buffer.
+_Key = tuple[tuple[int, int], ...]  # The index and the precision of each weight in a gather.
 
 
 def outside_autograd() -> contextlib.AbstractContextManager[object]:
@@ -44,26 +46,33 @@ class GatheredWeights:
         self.hooks: list[Callable[[], None]] = []  # Called before this rank's partitions are sent.
         # All work on partitions or gathered values is ordered by this. The model's own waits don't cover it.
         self.order = StreamOrder(device)
-        self.held: set[Shard] = set()  # Whole, or being gathered.
+        self.held: dict[Shard, int] = {}  # The precision of each that is whole, or being gathered.
         self._unfinished: dict[Shard, Callable[[], None]] = {}  # What finishes each one's gather.
         self._readers: dict[Shard, set[torch.Stream | None]] = {}  # The streams that may read each one's values.
         self._by_storage: dict[int, Shard] = {}  # Gathered values, each at the start of a storage of its own.
 
-    def request(self, shards: Iterable[Shard]) -> None:
-        """Begin one gather of those that are not held. Collective."""
-        if not (missing := [shard for shard in shards if shard not in self.held]):
+    def request(self, precisions: Mapping[Shard, int]) -> None:
+        """Begin one gather of those that are not held in these precisions, or exactly. Collective."""
+        held = self.held
+        if not (missing := {shard: each for shard, each in precisions.items() if held.get(shard) not in (EXACT, each)}):
             return
-        wait = self._start(missing, f"gathering {missing[0].name}")
+        for shard in missing.keys() & held.keys():
+            self.release(shard)
+        wait = self._start(missing, f"gathering {next(iter(missing)).name}")
 
         def finish() -> None:
             with outside_autograd():
-                for shard, whole in zip(missing, wait(), strict=True):
+                for (shard, precision), values in zip(missing.items(), wait(), strict=True):
                     del self._unfinished[shard]
-                    self.hold(shard, whole)
-                    self._by_storage[storage_id(whole)] = shard
+                    if precision == EXACT:
+                        self.hold(shard, values)
+                        self._by_storage[storage_id(values)] = shard
+                    else:
+                        shard.rounded = values
+                        self._reset_readers(shard)
 
         self._unfinished.update(dict.fromkeys(missing, finish))
-        self.held.update(missing)
+        held.update(missing)
 
     def wait(self, shards: Iterable[Shard]) -> None:
         """Let the current stream read those that are held, even if they are released before it gets to that."""
@@ -71,16 +80,16 @@ class GatheredWeights:
         for shard in shards:
             if finish := self._unfinished.get(shard):
                 finish()
-            if stream is not None and shard.whole is not None and stream not in self._readers[shard]:
+            if stream is not None and shard in self.held and stream not in self._readers[shard]:
                 self.order.join()
-                shard.whole.record_stream(stream)
+                shard.gathered.record_stream(stream)
                 self._readers[shard].add(stream)
 
-    def obtain(self, shards: Sequence[Shard]) -> None:
+    def obtain(self, shards: Sequence[Shard], precision: int = EXACT) -> None:
         """Gather any number of weights, and wait for them. Collective."""
-        if not self.held.issuperset(shards):
-            for batch in _batches([shard for shard in shards if shard not in self.held]):
-                self.request(batch)
+        if missing := [shard for shard in shards if self.held.get(shard) not in (EXACT, precision)]:
+            for batch in _batches(missing):
+                self.request(dict.fromkeys(batch, precision))
                 self.wait(batch)
         self.wait(shards)
 
@@ -95,6 +104,11 @@ class GatheredWeights:
                 storage.resize_(whole.nbytes)
                 self._reset_readers(shard)
 
+    @property
+    def can_finish(self) -> bool:
+        """Whether all ranks are known to have started the gathers that are on their way."""
+        return not self._unfinished or self._gathers.is_confirmed
+
     def find(self, tensor: Tensor) -> Shard | None:
         """Return the shard whose gathered values this tensor is a view of."""
         return self._by_storage.get(storage_id(tensor))
@@ -103,7 +117,7 @@ class GatheredWeights:
         """Take a tensor as the whole values of a shard that has none."""
         shard.whole = whole
         self._reset_readers(shard)
-        self.held.add(shard)
+        self.held[shard] = EXACT
 
     def release(self, shard: Shard) -> None:
         """Drop the reference to a shard's whole values, if it has any."""
@@ -113,20 +127,20 @@ class GatheredWeights:
             self._by_storage.pop(storage_id(shard.whole), None)
             if shard.has_aliases:
                 shard.released.add(shard.whole.untyped_storage())
-            shard.whole = None
-        self.held.discard(shard)
+        shard.whole = shard.rounded = None
+        self.held.pop(shard, None)
 
     def refill(self, shards: Sequence[Shard]) -> None:
         """Overwrite their whole values, in place, from the partitions. Collective."""
         for batch in _batches(shards):
-            finish = self._start(batch, "gathering updated weights")
+            finish = self._start(dict.fromkeys(batch, EXACT), "gathering updated weights")
             with outside_autograd():
                 torch_private.foreach_copy_([shard.whole for shard in batch], finish())
 
     def complete(self, shards: Sequence[Shard]) -> None:
         """Gather weights that some ranks hold already. Those keep their own values. Collective."""
         for batch in _batches(shards):
-            finish = self._start(batch, "gathering weights that other ranks hold")
+            finish = self._start(dict.fromkeys(batch, EXACT), "gathering weights that other ranks hold")
             with outside_autograd():
                 for shard, whole in zip(batch, finish(), strict=True):
                     if shard not in self.held:
@@ -158,7 +172,7 @@ class GatheredWeights:
             self.finish_copies()
 
     def finish_copies(self) -> None:
-        """Wait until the device neither reads nor writes offloaded partitions. No gather may be on its way."""
+        """Wait until the device neither reads nor writes the offloaded partitions of weights that have arrived."""
         if (stream := self.order.join()) is not None:
             stream.synchronize()
 
@@ -166,10 +180,10 @@ class GatheredWeights:
         # One stream alone needs no `record_stream`, which would delay the reuse of what an offloading copy has made.
         self._readers[shard] = set() if self.order.has_switched else {current_stream(self._device)}
 
-    def _start(self, shards: Sequence[Shard], what: str) -> Callable[[], list[Tensor]]:
-        stream, indices = self.order.join(), tuple(shard.index for shard in shards)
-        with self._gathers.announcing(what, indices, is_training=torch.is_grad_enabled()):
-            finish = self._send(indices)
+    def _start(self, precisions: Mapping[Shard, int], what: str) -> Callable[[], list[Tensor]]:
+        stream, key = self.order.join(), tuple([(shard.index, precision) for shard, precision in precisions.items()])
+        with self._gathers.announcing(what, key, is_training=torch.is_grad_enabled()):
+            finish = self._send(key)
 
         def wait() -> list[Tensor]:
             with self._gathers.waiting(what), self.order.resuming(stream):
@@ -177,19 +191,20 @@ class GatheredWeights:
 
         return wait
 
-    def _join_gather(self, indices: tuple[int, ...]) -> None:
+    def _join_gather(self, key: _Key) -> None:
         """Take part in a gather that only the other ranks need. Collective."""
-        stream, finish = self.order.join(), self._send(indices)
+        stream, finish = self.order.join(), self._send(key)
         with outside_autograd():
             finish()
         if stream is not None:  # This rank may be about to end.
             stream.synchronize()
 
-    def _send(self, indices: tuple[int, ...]) -> Callable[[], list[Tensor]]:
+    def _send(self, key: _Key) -> Callable[[], list[Tensor]]:
         for hook in self.hooks:
             hook()
+        dtypes = {self._shards[index].partition: ROUNDED_TO[precision] for index, precision in key}
         with outside_autograd():
-            return start_gather(self._group.shards, [self._shards[index].partition for index in indices], self._device)
+            return start_gather(self._group.shards, dtypes, self._device)
 
 
 def _batches(shards: Sequence[Shard]) -> Iterator[list[Shard]]:

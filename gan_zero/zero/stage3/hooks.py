@@ -18,10 +18,13 @@ from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.stage3.coordinator import holder_of
 from gan_zero.zero.stage3.exporting import HOW_TO_EXPORT, refuse_export
 from gan_zero.zero.stage3.parameter import forwards
+from gan_zero.zero.stage3.prefetch import EXACT
 from gan_zero.zero.stage3.saved_tensors import SavingByReference
-from gan_zero.zero.stage3.shard import SHARD, Shard
+from gan_zero.zero.stage3.shard import ROUNDED_TO, SHARD, Shard
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+# Torch's own layers whose weights autocast rounds, with their forwards, which a library may replace.
+_STOCK_FORWARDS = {layer: layer.forward for layer in (nn.Linear, *_CONVOLUTIONS)}
 _CONTAINER_FORWARDS = (nn.Module.forward, nn.Sequential.forward)
 _BEFORE_SCRIPTING = "__prepare_scriptable__"  # `torch.jit.script` calls it, before it fails to compile our hooks.
 # Torch counts its own keys up from 0. Compiled code may check the keys, so ours are the same each time.
@@ -81,13 +84,20 @@ def _enter(module: nn.Module, args: Any) -> None:
     shards, saving = own_shards([module]) if torch_private.allows_saved_tensors_hooks() else [], None
     if shards:
         coordinator = holder_of(shards[0])
-        cast = _autocast_weight(module, args) if torch.is_autocast_enabled(coordinator.device.type) else None
+        cast, precision = None, EXACT
+        if torch.is_autocast_enabled(coordinator.device.type):
+            if _runs_stock_code(module):
+                cast, precision = _autocast_weight(module, args), _autocast_precision(args, shards)
+            precision = coordinator.choose_precision(shards, precision)
         with torch_private.outside_selective_checkpoint():
-            coordinator.use(shards)
+            coordinator.use(shards, precision)
             coordinator.unshard(shards)
         is_layer = isinstance(module, (nn.Linear, *_CONVOLUTIONS))
-        saving = SavingByReference(coordinator, shards, type(module).__name__, saves_alike=is_layer, cast=cast)
-        saving.__enter__()
+        if torch.is_grad_enabled() or not _runs_stock_code(module):  # Other code may enable gradients.
+            saving = SavingByReference(
+                coordinator, shards, type(module).__name__, saves_alike=is_layer, cast=cast, precision=precision
+            )
+            saving.__enter__()
     _open.stack.append((module, shards, saving))
     forwards.depth += 1
 
@@ -100,8 +110,10 @@ def _leave(module: nn.Module, args: Any, output: Any) -> None:
         forwards.depth -= 1
         if saving is not None:
             saving.__exit__()
+        if shards:
             with torch_private.outside_selective_checkpoint():
                 holder_of(shards[0]).reshard(shards)
+        if saving is not None:
             saving.watch(output)
 
 
@@ -112,18 +124,33 @@ def own_shards(modules: Iterable[nn.Module]) -> list[Shard]:
 
 
 def _autocast_weight(module: nn.Module, args: Any) -> Shard | None:
-    """Return the shard of a layer's weight, if autograd's record tells autocast's copy of it from all else it saves.
+    """Return the shard of a stock layer's weight, if autograd's record tells autocast's copy from all else it saves.
 
     Saved copies would add up to half the model again. Torch's own layers save only that and their input. A frozen
     weight's copy has no record, so the input must have one.
     """
-    weight = own_parameters(module).get("weight")
-    is_stock = type(module) is nn.Linear or type(module) in _CONVOLUTIONS
-    if not is_stock or weight is None or "forward" in vars(module) or not _has_our_hooks_alone(module):
+    if (weight := own_parameters(module).get("weight")) is None:
         return None
     return weight.__dict__.get(SHARD) if weight.requires_grad or (args and args[0].requires_grad) else None
 
 
-def _has_our_hooks_alone(module: nn.Module) -> bool:
-    counts = len(forward_pre_hooks(module)), len(forward_hooks(module))
-    return counts == (1, 1) and not torch_private.has_global_forward_hooks()
+def _autocast_precision(args: Any, shards: list[Shard]) -> int:
+    """Return the precision in which a stock layer's weights may travel: autocast's, if only autocast will see them."""
+    coordinator = holder_of(shards[0])
+    dtype = torch.get_autocast_dtype(coordinator.device.type)
+    # A subclass or a mode could replace the layer's operator.
+    is_plain = args and not torch.overrides.has_torch_function(args) and not torch_private.in_func_transform()
+    if not is_plain or dtype not in ROUNDED_TO or coordinator.group.shards.size == 1:
+        return EXACT
+    # A weight that autocast leaves alone, or rounds from another dtype, travels as it is.
+    return ROUNDED_TO.index(dtype) if all(shard.stub.dtype == torch.float32 for shard in shards) else EXACT
+
+
+def _runs_stock_code(module: nn.Module) -> bool:
+    """Whether a module is one of torch's linear or convolutional layers, and nobody has added to its forward."""
+    return (
+        type(module).forward is _STOCK_FORWARDS.get(type(module))
+        and vars(module).keys().isdisjoint(("forward", "_conv_forward"))
+        and (len(forward_pre_hooks(module)), len(forward_hooks(module))) == (1, 1)
+        and not torch_private.has_global_forward_hooks()
+    )

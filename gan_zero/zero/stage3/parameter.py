@@ -98,7 +98,9 @@ class Stage3Parameter(nn.Parameter):
     @property
     def ds_tensor(self) -> Tensor:
         """This rank's partition. With `ds_numel`, it lets tools that know DeepSpeed size the parameter."""
-        return self.__dict__[SHARD].partition.tensor
+        shard = self.__dict__[SHARD]
+        shard.owner.release_unused([shard])  # Such a tool may write to it.
+        return shard.partition.tensor
 
     @property
     def ds_numel(self) -> int:
@@ -137,8 +139,25 @@ class Stage3Parameter(nn.Parameter):
         return nn.Parameter, (self.detach(), self.requires_grad)
 
 
+def _undispatched(name: str) -> Any:
+    """Return a property for an attribute of tensors. It is faster than going through `__torch_function__`."""
+    attribute, without_subclasses = getattr(Tensor, name), torch_private.without_subclasses
+
+    def read(param: Tensor) -> Any:
+        with without_subclasses():
+            return attribute.__get__(param)
+
+    def write(param: Tensor, value: Any) -> None:
+        with without_subclasses():
+            attribute.__set__(param, value)
+
+    return property(uncompiled(read), uncompiled(write), attribute.__delete__)
+
+
 class ShardedParameter(Stage3Parameter, ServedParameter):
     """The class of a parameter while it is resharded. It gathers the values for each operation that needs them."""
+
+    grad = _undispatched("grad")  # Each step uses it a dozen times.
 
     @staticmethod
     def call_with_values(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -176,12 +195,17 @@ def _call_on_gathered(func: Callable[..., Any], args: tuple[Any, ...], kwargs: d
         if _in_pass() and shard.state is State.SHARDED:
             temporary.append(shard)
         whole = _read(param)
-        with _without_func_levels():  # To `torch.func` it is then a captured tensor, as the parameter would be.
-            replaced.append((_Gathered.apply(param, whole) if param.requires_grad else whole, param))
-        return replaced[-1][0]
+        if param.requires_grad and torch.is_grad_enabled():
+            with _without_func_levels():  # To `torch.func` it is then a captured tensor, as the parameter would be.
+                whole = _Gathered.apply(param, whole)
+        replaced.append((whole, param))
+        return whole
 
     with torch_private.without_subclasses():
-        args, kwargs = tree_map_only(ShardedParameter, gather, (args, kwargs))
+        if not kwargs and all(isinstance(each, Tensor | float | int) for each in args):  # Pytrees are slow.
+            args = tuple([gather(each) if isinstance(each, ShardedParameter) else each for each in args])
+        else:
+            args, kwargs = tree_map_only(ShardedParameter, gather, (args, kwargs))
     if not replaced:  # The parameter is hidden in a container that pytrees don't open.
         raise RuntimeError(f"Call {func} on a sharded weight inside `with gan_zero.gathered(module):`.")
     name = getattr(func, "__name__", "")

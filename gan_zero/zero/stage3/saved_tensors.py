@@ -12,10 +12,9 @@ recomputation. Two rules keep that from mattering:
 - Enclosing hooks, such as checkpointing's, are shown every saved tensor, as in plain torch.
 """
 
-import collections
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +22,7 @@ from torch import Tensor
 from gan_zero import torch_private
 from gan_zero.torch_private import base_of, version_of
 from gan_zero.uncompiled import uncompiled
+from gan_zero.zero.stage3.prefetch import EXACT
 from gan_zero.zero.stage3.shard import SHARD, Shard, ShardAccess, State
 from gan_zero.zero.stage3.unsaved import Usage
 from gan_zero.zero.streams import current_stream
@@ -39,6 +39,7 @@ class SavingByReference:
         saves_alike: Whether the forward saves the same weights for any batch. If not, enclosing hooks get the weights:
             checkpointing recomputes when it is first asked for a tensor, which must be at one point on all ranks.
         cast: The weight of one of torch's own layers, whose copy by autocast is saved by reference too.
+        precision: That of autocast's copies, if backward needs no more of the weights than those.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class SavingByReference:
         *,
         saves_alike: bool = False,
         cast: Shard | None = None,
+        precision: int = EXACT,
     ) -> None:
         self._owner, self._cast = owner, cast
         self._is_open = False
@@ -57,7 +59,7 @@ class SavingByReference:
         self.outer: tuple[Any, Any] | None = parent.outer if parent else outer  # Never our own hooks.
         self._takes_references = saves_alike or self.outer is None
         self.weights: _BackwardWeights = _BackwardWeights(
-            owner, shards if self._takes_references else (), user, parent.weights if parent else None
+            owner, shards if self._takes_references else (), user, precision, parent.weights if parent else None
         )
 
     def __enter__(self) -> None:
@@ -109,6 +111,8 @@ class SavingByReference:
         weights = self.weights
         if not self._takes_references or shard.state is State.PER_RANK:
             return None
+        if weights.precision != EXACT and tensor.dtype == shard.stub.dtype:  # The layer's input is a view of a weight.
+            return None
         # A persistent weight needs no gather. A custom `autograd.Function` saves a resharded parameter on all ranks.
         is_alone = shard.state is State.PERSISTENT or (tensor is shard.param and not shard.is_unsharded)
         if not weights.add_reference(shard) and not is_alone:
@@ -120,7 +124,7 @@ class SavingByReference:
 
         def restore() -> Tensor:
             whole = weights.take(shard)
-            if cast_stride is not None:
+            if cast_stride is not None and (whole.dtype, whole.stride()) != (dtype, cast_stride):
                 whole = whole.new_empty_strided(whole.shape, cast_stride, dtype=dtype).copy_(whole)
             return whole.as_strided(shape, stride, whole.storage_offset() + offset)
 
@@ -131,18 +135,18 @@ class _BackwardWeights:
     """The weights that a backward gathers for one forward. `parent` has those of the forward that called this one."""
 
     def __init__(
-        self, owner: ShardAccess, shards: Sequence[Shard], user: str, parent: "_BackwardWeights | None"
+        self, owner: ShardAccess, shards: Sequence[Shard], user: str, precision: int, parent: "_BackwardWeights | None"
     ) -> None:
-        self._owner, self._parent = owner, parent
+        self._owner, self.precision, self._parent = owner, precision, parent
         is_autocast = torch.is_autocast_enabled(owner.device.type)
         self.shards: dict[Shard, Usage | None] = {}  # Each with its usage, if the ranks have yet to compare that.
         for shard in shards:
             usage = Usage(shard.index, user, shard.param.requires_grad, is_autocast)
             if (is_saved := owner.unsaved.agreed.get(usage)) is not False and shard.state < State.PERSISTENT:
                 # Views are recognised only in gathered values, and not in those that the user has supplied.
-                is_new = is_saved is None and owner.find(cast(Tensor, shard.whole)) is shard
+                is_new = is_saved is None and (shard.whole is None or owner.find(shard.whole) is shard)
                 self.shards[shard] = usage if is_new else None
-        self._references = collections.Counter[Shard]()
+        self._references = dict.fromkeys(self.shards, 0)
         self._backward = -1  # The latest one that has gathered them.
         self._held: dict[Shard, tuple[Tensor, int]] = {}  # The values, and how many references have yet to take them.
         self._stream: torch.Stream | None = None
@@ -164,14 +168,12 @@ class _BackwardWeights:
             self._parent.gather()
         if not (shards := [shard for shard in self.shards if not shard.is_pinned]):
             return
-        self._owner.use(shards)
+        self._owner.use(shards, self.precision)
         for shard in shards:
             if (usage := self.shards[shard]) is not None:
-                self._owner.unsaved.note(usage, is_saved=shard in self._references)
+                self._owner.unsaved.note(usage, is_saved=self._references[shard] > 0)
         # The coordinator may release them for a submodule's sake. Asking again would depend on what this rank saved.
-        self._held = {
-            shard: (cast(Tensor, shard.whole), count) for shard in shards if (count := self._references[shard])
-        }
+        self._held = {shard: (shard.gathered, count) for shard in shards if (count := self._references[shard])}
         if self._held:
             self._stream = current_stream(self._owner.device)
             torch_private.at_end_of_backward(self._held.clear)
@@ -181,8 +183,8 @@ class _BackwardWeights:
         if shard not in self.shards and self._parent is not None:
             return self._parent.take(shard)
         if shard not in self._held or self._backward != torch_private.current_backward():
-            self._owner.use([shard])
-            return cast(Tensor, shard.whole)
+            self._owner.use([shard], self.precision)
+            return shard.gathered
         whole, count = self._held.pop(shard)
         if count > 1:
             self._held[shard] = whole, count - 1

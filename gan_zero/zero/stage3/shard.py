@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import weakref
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,8 @@ from gan_zero.zero.deepspeed.stage3 import Partition
 from gan_zero.zero.stage3.unsaved import UnsavedWeights
 
 SHARD = "_gan_zero_shard"  # The attribute under which a parameter holds its record.
+# The dtypes in which a weight may travel. A *precision* is a place in this tuple, and 0 means the weight's own dtype.
+ROUNDED_TO = (None, torch.bfloat16, torch.float16)
 
 
 class State(enum.IntEnum):
@@ -35,7 +37,9 @@ class ShardAccess(Protocol):
     device: torch.device
     unsaved: UnsavedWeights
 
-    def use(self, shards: Sequence["Shard"]) -> None: ...
+    def use(self, shards: Sequence["Shard"], precision: int = 0) -> None: ...
+
+    def release_unused(self, shards: Sequence["Shard"]) -> None: ...
 
     def find(self, tensor: Tensor) -> "Shard | None": ...
 
@@ -64,12 +68,15 @@ class Shard:
     size: int
     states: list[State] = dataclasses.field(default_factory=lambda: [State.SHARDED])  # All that apply; blocks nest.
     whole: Tensor | None = None  # In row-major order, unless it is memory from before sharding that the user holds.
+    # In place of `whole`: its values in autocast's dtype. Only a layer that would round them anyway is given these.
+    rounded: Tensor | None = None
     # Earlier whole values, of which a forward has left a view behind.
     released: weakref.WeakSet[torch.UntypedStorage] = dataclasses.field(default_factory=weakref.WeakSet)
     updated_view: Tensor | None = None  # The view of the partition that its player updates.
     offloaded: bool = False  # Its partition is in host memory.
     is_laid_out: bool = False  # A `GANZero` has taken it, so it can no longer be converted or moved.
     may_be_cast: bool = False  # Its dtype may change all the same, since it will be laid out anew before training.
+    needs_exact: bool = False  # Its module's latest forward under autocast could not do with `rounded`.
     updates: int = 0  # How often its partition was written.
     uses: int = 0  # How often it was needed while it was not pinned.
     _unedited_version: int | None = None
@@ -85,6 +92,11 @@ class Shard:
     @property
     def is_pinned(self) -> bool:
         return max(self.states) >= State.GATHERED
+
+    @property
+    def gathered(self) -> Tensor:
+        """The whole values, or else the rounded ones."""
+        return cast(Tensor, self.rounded if self.whole is None else self.whole)
 
     @property
     def owned(self) -> Tensor:

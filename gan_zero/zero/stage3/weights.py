@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,6 @@ from gan_zero.zero.layout import Bucket, Slot
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3 import compiled, hooks, placement
 from gan_zero.zero.stage3.coordinator import Coordinator, holder_of
-from gan_zero.zero.stage3.frozen import FrozenNetworks
 from gan_zero.zero.stage3.parameter import name_stub, raw_data, shard_of
 from gan_zero.zero.stage3.shard import Shard, State
 from gan_zero.zero.storage import aliased
@@ -116,7 +115,7 @@ class PartitionedWeights(Weights):
         group.require_same("order of building", [f"{name} as number {shard.index}" for name, shard in built.items()])
         coordinator.names_to_keep_whole = ()
         coordinator.configure(settings, device, shards_of(model.parameters()))
-        self._model, self._settings, self._frozen = model, settings, FrozenNetworks(coordinator)
+        self._model, self._settings = model, settings
         self._shards: dict[Slot, Shard] = {}
         self._whole: set[Tensor] = set()
         self._whole_until_updated: set[Slot] = set()
@@ -125,6 +124,7 @@ class PartitionedWeights(Weights):
     def add(self, slots: Sequence[Slot]) -> None:
         _unite(self._model, self._coordinator)
         coordinator, is_training = self._coordinator, bool(self._shards)
+        coordinator.release_unused()  # The partitions may move.
         places = placement.place(self._model, self._settings, coordinator.group.shards.size)
         slots = [slot for slot in slots if is_shardable(slot.param)]
         gradients = [slot.param.grad if is_training else None for slot in slots]
@@ -162,9 +162,7 @@ class PartitionedWeights(Weights):
             self._shards[slot].updated_view = slot.weight
         whole = self._whole | self._scripted()
         self._coordinator.make_persistent(shards_of(slot.param for slot in self._shards if slot.param in whole))
-        trained = {shard: slot for slot, shard in self._shards.items() if slot.player is not None}
-        now_trained = self._frozen.find(self._model, {shard.param for shard in trained})
-        self._whole_until_updated.update(trained[shard] for shard in now_trained)
+        self._coordinator.reset_prefetcher()
         for module in self._model.modules():
             params = module.parameters(recurse=hooks.reads_weights(module))
             if any(param not in whole and shard_of(param) for param in params):
@@ -193,13 +191,11 @@ class PartitionedWeights(Weights):
         return params
 
     def announce(self, label: str) -> None:
-        self._coordinator.prefetcher.announce(label)
         self._wrap_compiled()
 
     def end_pass(self) -> None:
         self._coordinator.end_pass()
         self._coordinator.unsaved.compare()
-        self._frozen.keep_reused()
         self._wrap_compiled()
 
     def before_update(self, slots: Sequence[Slot]) -> None:
@@ -219,7 +215,7 @@ class PartitionedWeights(Weights):
         self._is_starting = False
         for slot in slots:
             self._shards[slot].refuse_stale_views()
-        self._coordinator.gathered.refresh(self._shards[slot] for slot in slots)
+        self._coordinator.after_update([self._shards[slot] for slot in slots])
         if self._whole_until_updated:
             self._coordinator.end_persistence(
                 [self._shards[slot] for slot in slots if slot in self._whole_until_updated]
@@ -238,17 +234,21 @@ class PartitionedWeights(Weights):
         self._prepare_to_write(self._shards)
         self._coordinator.gathered.write_back(self._shards.values())
 
-    def _prepare_to_write(self, slots: Iterable[Slot]) -> None:
-        """End the pass, and wait until the device no longer copies from offloaded partitions. Collective."""
+    def _prepare_to_write(self, slots: Collection[Slot]) -> None:
+        """End the pass, drop the copies that would go stale, and finish those from offloaded partitions. Collective."""
         self._coordinator.end_pass()
+        self._coordinator.release_unused(self._shards[slot] for slot in slots)
         if any(slot.offloaded for slot in slots):
             self._coordinator.gathered.finish_copies()
 
     def after_writes(self) -> None:
+        self._coordinator.release_unused()
         self._coordinator.gathered.refresh(self._shards.values())
 
     def release(self) -> None:
-        """Make the model plain again if there is one rank, which has nothing to gain from a sharded one."""
+        """Drop what was prefetched. One rank has nothing to gain from a sharded model, and gets a plain one again."""
+        if self._coordinator.gathered.can_finish:  # After an error, the other ranks may never join a gather.
+            self._coordinator.reset_prefetcher()
         if self._coordinator.group.size == 1 and not any(slot.offloaded for slot in self._shards):
             unshard_model(self._model)
             for slot in self._shards:
