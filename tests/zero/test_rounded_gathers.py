@@ -115,7 +115,9 @@ def test_a_hook_on_one_rank_sees_exact_values_and_soon_costs_no_message(ranks):
         zero, model = shard(3, Network, optimizers, deepspeed_config=sizes(0, prefetch_bucket_size=100))
         seen = {model: [], plain_model: []}
         for each, values in seen.items() if dist.get_rank() == 0 else ():
-            each.stock[-1].register_forward_hook(lambda layer, *_, to=values: to.append(layer.weight.detach().clone()))
+            each.stock[-1].register_forward_pre_hook(
+                lambda layer, *_, to=values: to.append(layer.weight.detach().clone())
+            )
         for _ in range(2):
             steps(Plain(plain_model, plain_optimizers), plain_model, torch.bfloat16, "cpu")
             with watching_agreements() as topics, watching_gathers() as gathers:

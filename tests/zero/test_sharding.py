@@ -73,7 +73,7 @@ def test_a_backward_leaves_a_share_of_the_active_players_gradients(ranks, stage)
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-@pytest.mark.parametrize(("window", "most"), [(2.25 * WIDE * WIDE, 6), ("auto", 11)])  # By default, two sevenths.
+@pytest.mark.parametrize(("window", "most"), [(2.25 * WIDE * WIDE, 7), ("auto", 16)])  # Three windows.
 def test_stage_3_holds_few_layers_at_a_time_also_of_a_frozen_network(ranks, precision, window, most):
     def job():
         zero, model = shard(

@@ -150,12 +150,13 @@ class Coordinator:
         """
         if pinned := [shard for shard in shards if shard.is_pinned]:
             self.gathered.wait(pinned)
-        if len(pinned) == len(shards):
+            shards = [shard for shard in shards if not shard.is_pinned]
+        if not shards:
             return
         require_not_exporting()
         if self._is_check_due and torch.is_grad_enabled():
             self._check_references("releasing weights that were kept whole", priority=Priority.READING)
-        shards = [shard for shard in shards if not shard.is_pinned]
+            shards = [shard for shard in shards if not shard.is_pinned]
         self.gathered.order.join()
         for shard in shards:
             shard.uses += 1
@@ -197,12 +198,12 @@ class Coordinator:
                 set_values(shard.param, Stage3Parameter, shard.whole)
                 if before is State.SHARDED:
                     shard.mark_unedited()
-            shard.states.append(state)
+            shard.enter(state)
 
     def reshard(self, shards: Sequence[Shard], state: State = State.IN_FORWARD) -> None:
         """Leave a state, and take the whole values out of the parameters that no other state keeps unsharded."""
         for shard in shards:
-            shard.states.remove(state)
+            shard.leave(state)
             if not shard.is_unsharded:
                 # The values stay until the ranks have compared their edits.
                 if shard.rounded is None and shard.may_be_edited:

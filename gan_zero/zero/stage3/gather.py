@@ -41,6 +41,7 @@ class GatheredWeights:
     ) -> None:
         """All ranks call the method `reconcile` after they have used different weights. See `Reads`."""
         self._shards, self._group, self._device = shards, group, device
+        self._has_streams = device.type != "cpu"
         self._gathers = Gathers(group, self._join_gather, reconcile)
         self.note = self._gathers.reads.note
         self.hooks: list[Callable[[], None]] = []  # Called before this rank's partitions are sent.
@@ -76,7 +77,7 @@ class GatheredWeights:
 
     def wait(self, shards: Iterable[Shard]) -> None:
         """Let the current stream read those that are held, even if they are released before it gets to that."""
-        stream = current_stream(self._device)
+        stream = current_stream(self._device) if self._has_streams else None
         for shard in shards:
             if finish := self._unfinished.get(shard):
                 finish()

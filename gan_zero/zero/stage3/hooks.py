@@ -83,17 +83,17 @@ def _enter(module: nn.Module, args: Any) -> None:
     # there it stays resharded, and each operation gathers the values.
     shards, saving = own_shards([module]) if torch_private.allows_saved_tensors_hooks() else [], None
     if shards:
-        coordinator = holder_of(shards[0])
+        coordinator, is_stock = holder_of(shards[0]), _runs_stock_code(module)
         cast, precision = None, EXACT
         if torch.is_autocast_enabled(coordinator.device.type):
-            if _runs_stock_code(module):
+            if is_stock:
                 cast, precision = _autocast_weight(module, args), _autocast_precision(args, shards)
             precision = coordinator.choose_precision(shards, precision)
         with torch_private.outside_selective_checkpoint():
             coordinator.use(shards, precision)
             coordinator.unshard(shards)
-        is_layer = isinstance(module, (nn.Linear, *_CONVOLUTIONS))
-        if torch.is_grad_enabled() or not _runs_stock_code(module):  # Other code may enable gradients.
+        if torch.is_grad_enabled() or not is_stock:  # Other code may enable gradients.
+            is_layer = is_stock or isinstance(module, (nn.Linear, *_CONVOLUTIONS))
             saving = SavingByReference(
                 coordinator, shards, type(module).__name__, saves_alike=is_layer, cast=cast, precision=precision
             )

@@ -40,7 +40,7 @@ class References:
         if shard in self.shards:
             return
         self.shards.add(shard)
-        shard.states.append(State.REFERENCED)
+        shard.enter(State.REFERENCED)
         self._gathered.note(shard.index)
         if not announced:
             self.unannounced.add(shard)
@@ -50,7 +50,7 @@ class References:
         """Take a shard out of the state, if it is in it."""
         if shard in self.shards:
             self.shards.remove(shard)
-            shard.states.remove(State.REFERENCED)
+            shard.leave(State.REFERENCED)
             self._gathered.note(shard.index)
             self._checksums.pop(shard, None)
             self._held_at_last_check = min(self._held_at_last_check, len(self.shards))

@@ -78,7 +78,7 @@ class SavingByReference:
         if self.weights.shards:
             for leaf in [output] if type(output) is Tensor else torch_private.tree_leaves(output):
                 if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
-                    leaf.grad_fn.register_prehook(self.weights.gather)
+                    leaf.grad_fn.register_prehook(self.weights.on_reaching)
 
     @uncompiled
     def _pack(self, tensor: Tensor) -> tuple["_BackwardWeights", Restore]:
@@ -159,13 +159,17 @@ class _BackwardWeights:
         return self._parent is not None and self._parent.add_reference(shard)
 
     @uncompiled
-    def gather(self, gradients: Any = None) -> None:
+    def on_reaching(self, gradients: Any) -> None:
+        """Do `gather_once`, as a hook of autograd."""
+        self.gather_once()
+
+    def gather_once(self) -> None:
         """Gather the weights, once in each backward, and after those of the enclosing forwards. Collective."""
         if (backward := torch_private.current_backward()) in (-1, self._backward):
             return
         self._backward = backward
         if self._parent is not None:
-            self._parent.gather()
+            self._parent.gather_once()
         if not (shards := [shard for shard in self.shards if not shard.is_pinned]):
             return
         self._owner.use(shards, self.precision)
@@ -198,7 +202,7 @@ class _BackwardWeights:
 @uncompiled
 def _unpack(packed: tuple[_BackwardWeights, Restore]) -> Tensor:
     weights, restore = packed
-    weights.gather()
+    weights.gather_once()
     return restore()
 
 

@@ -67,6 +67,10 @@ class Shard:
     start: int
     size: int
     states: list[State] = dataclasses.field(default_factory=lambda: [State.SHARDED])  # All that apply; blocks nest.
+    # These follow from `states`. Every forward reads them many times.
+    state: State = State.SHARDED
+    is_unsharded: bool = False
+    is_pinned: bool = False
     whole: Tensor | None = None  # In row-major order, unless it is memory from before sharding that the user holds.
     # In place of `whole`: its values in autocast's dtype. Only a layer that would round them anyway is given these.
     rounded: Tensor | None = None
@@ -81,17 +85,19 @@ class Shard:
     uses: int = 0  # How often it was needed while it was not pinned.
     _unedited_version: int | None = None
 
-    @property
-    def state(self) -> State:
-        return max(self.states)
+    def enter(self, state: State) -> None:
+        """Add a reason why it is whole."""
+        self.states.append(state)
+        self._settle()
 
-    @property
-    def is_unsharded(self) -> bool:
-        return max(self.states) >= State.IN_FORWARD
+    def leave(self, state: State) -> None:
+        """Undo `enter`."""
+        self.states.remove(state)
+        self._settle()
 
-    @property
-    def is_pinned(self) -> bool:
-        return max(self.states) >= State.GATHERED
+    def _settle(self) -> None:
+        state = self.state = max(self.states)
+        self.is_unsharded, self.is_pinned = state >= State.IN_FORWARD, state >= State.GATHERED
 
     @property
     def gathered(self) -> Tensor:
