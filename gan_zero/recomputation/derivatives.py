@@ -72,13 +72,12 @@ class _Gradients:
 
     def __call__(self, arguments: Sequence[Tensor], derivatives: int) -> Sequence[Tensor | None]:
         inputs, gradients = arguments[: -len(self.reached)], arguments[-len(self.reached) :]
-        results = self.function(inputs, derivatives + 1)
-        roots = [
-            (get_gradient_edge(result), gradient)
-            for index, gradient in zip(self.reached, gradients, strict=True)
-            if (result := results[index]) is not None and result.requires_grad
+        # Only the results' graph is kept, and not their values.
+        edges = [
+            get_gradient_edge(result) if result is not None and result.requires_grad else None
+            for result in self.function(inputs, derivatives + 1)
         ]
-        results = result = None  # Only their graph is needed.
+        roots = [(edges[i], gradient) for i, gradient in zip(self.reached, gradients, strict=True) if edges[i]]
         if not roots:
             return [None] * len(self.wanted)
         outputs, gradients = zip(*roots, strict=True)

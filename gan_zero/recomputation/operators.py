@@ -89,7 +89,7 @@ def default_generator(device: torch.device) -> torch.Generator | None:
         return torch.default_generator
     module = getattr(torch, device.type, None)
     generators = getattr(module, "default_generators", ())
-    return generators[module.current_device() if device.index is None else device.index] if generators else None  # type: ignore[union-attr]
+    return generators[module.current_device() if device.index is None else device.index] if generators else None
 
 
 def unfused_attention(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], strides: tuple[int, ...]) -> Tensor:

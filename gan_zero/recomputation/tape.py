@@ -354,7 +354,8 @@ def _storages(tensors: Sequence[Tensor]) -> set[int]:
 
 def _note_generators(step: Step, arguments: Sequence[Any]) -> bool:
     """Note the state of each generator from which a step may draw. Returns false while a CUDA graph is captured."""
-    devices = {getattr(each, "device", each) for each in arguments if isinstance(each, Tensor | torch.device)}
+    devices = {each.device for each in arguments if isinstance(each, Tensor)}
+    devices.update(each for each in arguments if isinstance(each, torch.device))
     on_gpu = torch.cuda.is_initialized() and any(device.type == "cuda" for device in devices)
     if on_gpu and torch.cuda.is_current_stream_capturing():
         return False

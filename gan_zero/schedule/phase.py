@@ -178,7 +178,7 @@ def _player(value: object) -> str | tuple[str, ...]:
 
 
 def _patterns(value: object) -> tuple[str, ...]:
-    items = [] if value is None else value if isinstance(value, list | tuple) else [value]
+    items = [] if values.is_unset(value) else value if isinstance(value, list | tuple) else [value]
     for item in items:
         if not isinstance(item, str) or not item.isprintable() or "," in item or not all(item.strip().split(".")):
             raise BadValue(
@@ -186,7 +186,7 @@ def _patterns(value: object) -> tuple[str, ...]:
                 'Write them like `recompute: ["discriminator.blocks.*", "discriminator.head"]`.',
                 "recompute",
             )
-    return tuple(item.strip() for item in items)
+    return tuple(values.text("recompute", item) for item in items)
 
 
 def _probability(value: object) -> float:

@@ -180,7 +180,9 @@ class _Loader(yaml.SafeLoader):
         problem = ", ".join(part for part in (error.context, error.problem) if part)
         fix = "Check the indentation, that each key has a colon and a space after it, and that comments begin with #."
         if "alias" in problem or "anchor" in problem:
-            fix = "Define each anchor once, as `&NAME`, before its first use as `*NAME`."
+            fix = (
+                "Define each anchor once, as `&NAME`, before its first use as `*NAME`. Quote a path that begins with *."
+            )
         elif "cannot start" in problem:
             fix = "Remove it, or put the value in quotes."
         elif error.context_mark is not None and ("flow" in problem or "quoted" in problem):

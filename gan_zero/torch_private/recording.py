@@ -107,7 +107,7 @@ class Interceptor:
             self._users += change
             if self._users == change == 1:
                 FunctionMeta.forward = self._forward  # type: ignore[attr-defined]
-                torch.Tensor.register_hook = self._note_and_register  # type: ignore[method-assign, assignment]
+                torch.Tensor.register_hook = self._note_and_register  # type: ignore[method-assign]
             elif self._users == 0:
                 del FunctionMeta.forward  # type: ignore[attr-defined]
                 torch.Tensor.register_hook = self._register_hook  # type: ignore[method-assign]

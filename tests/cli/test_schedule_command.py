@@ -45,6 +45,13 @@ def test_chart_shows_repeats_offsets_and_idle_iterations(draw):
     ) in output.out
 
 
+def test_the_recomputed_modules_are_shown(draw):
+    assert (
+        "recomputes generator.blocks.* and head\n"
+        in draw("{name: generator, recompute: [generator.blocks.*, head]}").out
+    )
+
+
 def test_tables_show_every_option(draw):
     phase = (
         "{name: r1, player: generator, every: 4, lazy: on, weight: 2, micro_batches: 2, compile: on, cuda_graph: on}"
