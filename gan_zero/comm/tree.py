@@ -19,6 +19,7 @@ from gan_zero.comm import backends
 
 FAN_OUT = 8
 _LENGTH_BYTES = 8
+_OPTIONS = dist.AllToAllOptions()
 T = TypeVar("T")
 Wait = Callable[[Any], None]
 
@@ -97,7 +98,8 @@ class Tree:
         return [received[start : start + len(message)] for start in range(0, len(received), len(message))]
 
     def _start(self, group: dist.ProcessGroup, message: bytes) -> tuple[Any, bytearray]:
-        sent, received = bytearray(message * group.size()), bytearray(len(message) * group.size())
-        output, input_ = (torch.frombuffer(each, dtype=torch.uint8) for each in (received, sent))
-        self._unfinished.append(work := dist.all_to_all_single(output, input_, group=group, async_op=True))
+        sent = bytearray(message * group.size())
+        received = bytearray(len(sent))
+        output, input_ = torch.frombuffer(received, dtype=torch.uint8), torch.frombuffer(sent, dtype=torch.uint8)
+        self._unfinished.append(work := group.alltoall_base(output, input_, [], [], _OPTIONS))
         return work, received

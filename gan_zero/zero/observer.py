@@ -55,25 +55,25 @@ class Observers(Observer):
     """Passes each moment on to two observers."""
 
     def __init__(self, outer: Observer, inner: Observer) -> None:
-        self._both = outer, inner
+        self._outer, self._inner = self._both = outer, inner
 
     def watching(self, phase: str) -> Watch:
-        return _nested(*(each.watching(phase) for each in self._both))
+        return _nested(self._outer.watching(phase), self._inner.watching(phase))
 
     def watching_late_update(self, phase: str) -> Watch:
-        return _nested(*(each.watching_late_update(phase) for each in self._both))
+        return _nested(self._outer.watching_late_update(phase), self._inner.watching_late_update(phase))
 
     def watching_batch(self) -> Watch:
-        return _nested(*(each.watching_batch() for each in self._both))
+        return _nested(self._outer.watching_batch(), self._inner.watching_batch())
 
     def watching_shared_forward(self) -> Watch:
-        return _nested(*(each.watching_shared_forward() for each in self._both))
+        return _nested(self._outer.watching_shared_forward(), self._inner.watching_shared_forward())
 
     def watching_backward(self, loss: Tensor) -> Watch:
-        return _nested(*(each.watching_backward(loss) for each in self._both))
+        return _nested(self._outer.watching_backward(loss), self._inner.watching_backward(loss))
 
     def watching_step(self, player: str) -> Watch:
-        return _nested(*(each.watching_step(player) for each in self._both))
+        return _nested(self._outer.watching_step(player), self._inner.watching_step(player))
 
     def note_gradients(self) -> None:
         for each in self._both:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from gan_zero import activity, torch_private
 from gan_zero.comm import collectives
 from gan_zero.patching import patched_items
 from gan_zero.schedule import PlayerRules
+from gan_zero.torch_private.step_hooks import without_hooks
 from gan_zero.zero.gradients.all_reduce import Gradients, Pieces
 from gan_zero.zero.gradients.clipping import Clipper
 from gan_zero.zero.gradients.reading import ReadableGradients
@@ -29,6 +30,8 @@ from gan_zero.zero.weights.drift import describe_options
 from gan_zero.zero.weights.replicated import Weights
 
 Closure = Callable[[], Any]
+_NO_RULES = PlayerRules()
+_NOTHING: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
 
 
 class Player:
@@ -165,7 +168,7 @@ class Player:
         return self._gradients.precise(self._gradients.collect(slots, f'clipping "{self.name}"'))
 
     def _parameter_ids(self) -> list[int]:
-        return [id(param) for param in parameters_of(self.optimizer)]
+        return list(map(id, parameters_of(self.optimizer)))
 
     def _users_clipper(self, pieces: Pieces) -> Clipper:
         """Return a clipper for a call before the step, after noting the gradients' norms for the log. Collective."""
@@ -235,10 +238,12 @@ class Player:
         self.had_gradients, self._norms, self.is_updating = bool(pieces), ([], None), True
         if not pieces:
             return pieces, False
-        clipper, rules = self._gradients.clipper(pieces), self.rules or PlayerRules()
+        clipper, rules = self._gradients.clipper(pieces), self.rules or _NO_RULES
         if runner.compares_ranks:
             terms = runner.drift_terms(list(pieces))
-            self.drift.submit(terms, clipper.measure(rules, terms.values))
+            sums = clipper.measure(rules, terms.values)
+            assert sums is not None
+            self.drift.submit(terms, sums)
         else:
             clipper.measure(rules)
         self.gradient_norm.note_update(pieces, clipper.each_norm(2))
@@ -277,26 +282,25 @@ class Player:
         self, pieces: Pieces, skip_flag: Tensor | None, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         # The hooks run around our own `step`, where they see the parameters.
-        with (
-            torch_private.without_step_hooks(self.optimizer),
-            self._scaler_flags(skip_flag),
-            self.runner.running_step(pieces),
-        ):
-            result = self._stepping_class.step(self.optimizer, *args, **kwargs)
+        step = self._stepping_class.step
+        if self.traits.is_known and (inner := without_hooks(step)) is not None:
+            step, no_hooks = inner, _NOTHING
+        else:  # It may call the `step` of a base class.
+            no_hooks = torch_private.without_step_hooks(self.optimizer)
+        with no_hooks, self._scaler_flags(skip_flag), self.runner.running_step(pieces):
+            result = step(self.optimizer, *args, **kwargs)
             self.observer.sample()
         return result
 
-    @contextlib.contextmanager
-    def _scaler_flags(self, skip_flag: Tensor | None) -> Iterator[None]:
-        """Set the attributes by which a `GradScaler` steers a fused optimizer, on the device of the masters."""
+    def _scaler_flags(self, skip_flag: Tensor | None) -> contextlib.AbstractContextManager[None]:
+        """Return a context with the flags by which a `GradScaler` steers a fused optimizer, on the masters' device."""
         attributes = vars(self.optimizer)
         flags = {name: attributes[name] for name in ("found_inf", "grad_scale") if attributes.get(name) is not None}
         if self._master_device.type == "cpu":  # The optimizer would copy them to the host without waiting.
             flags = {name: torch.as_tensor(value).cpu() for name, value in flags.items()}
         if skip_flag is not None:
             flags["found_inf"] = skip_flag
-        with patched_items(attributes, **flags):
-            yield
+        return patched_items(attributes, **flags) if flags else _NOTHING
 
 
 def _run_as_forward(closure: Closure) -> Any:

@@ -63,7 +63,8 @@ class SlicedStorage(ShardedStorage):
 
     def reshard(self) -> Tensor:
         """Keep only this rank's elements from now on, and return them."""
-        elements, self.whole, self.is_temporary = self.local(), None, False
+        elements = self.elements if self.whole is None else self.local()
+        self.whole, self.is_temporary = None, False
         return elements
 
     def gather(self, tensor: ShardedTensor, *, keep: bool = False) -> Tensor:
@@ -139,9 +140,9 @@ class SlicedStorage(ShardedStorage):
 
 def covers_storage(value: Any) -> bool:
     """Return whether this is a tensor of all the elements of a `SlicedStorage`, in their order."""
-    storage = storage_of(value)
     return (
-        type(storage) is SlicedStorage
+        type(value) is ShardedTensor
+        and type(storage := value.sharded_storage) is SlicedStorage
         and value.numel() == storage.slot.shape.numel()
         and value.dtype == storage.elements.dtype
         and value.is_contiguous()

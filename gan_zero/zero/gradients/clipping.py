@@ -34,12 +34,13 @@ class Clipper:
         combine: Combine = already_whole,
     ) -> None:
         self._pieces, self._device, self._combine = list(pieces), device, combine
-        self._held = [_dense(piece) for piece in self._pieces if piece is not None]
-        is_double = any(param.dtype in (torch.float64, torch.complex128) for param in params)
-        self._dtype = torch.float64 if is_double else torch.float32
+        self._held = [_dense(piece) if piece.is_sparse else piece for piece in self._pieces if piece is not None]
+        dtypes = {param.dtype for param in params}
+        self._dtype = torch.float32 if dtypes.isdisjoint((torch.float64, torch.complex128)) else torch.float64
+        self._has_complex = any(dtype.is_complex for dtype in dtypes)
         self.norms: Tensor | None = None  # Each whole gradient's Euclidean norm, while that is known.
 
-    def measure(self, rules: PlayerRules | None = None, extra: Tensor | None = None) -> Tensor:
+    def measure(self, rules: PlayerRules | None = None, extra: Tensor | None = None) -> Tensor | None:
         """Set `norms`, after cleaning the gradients if the rules say so. Collective: it is one all-reduce.
 
         Returns the sum over the ranks of `extra`, a vector of float64 that shares that all-reduce.
@@ -47,9 +48,13 @@ class Clipper:
         if rules is not None and rules.nonfinite == "zero":
             for tensor in self._held:
                 tensor.nan_to_num_(0.0, _CLEANED_INFINITY, -_CLEANED_INFINITY)
-        sums = self._combine(self._own_norms(2).double().square(), SUM, extra)
-        self.norms = sums[: len(self._pieces)].sqrt().to(self._dtype)
-        return sums[len(self._pieces) :]
+        norms, count = self._own_norms(2), len(self._pieces)
+        if self._combine is already_whole:
+            self.norms = norms
+            return extra
+        sums = self._combine(norms.double().square_(), SUM, extra)
+        self.norms = sums[:count].sqrt().to(self._dtype)
+        return None if extra is None else sums[count:]
 
     def each_norm(self, order: float) -> Tensor:
         """Return the norm of each whole gradient. Collective, unless `measure` has found them."""
@@ -106,10 +111,15 @@ class Clipper:
 
     def _own_norms(self, order: float) -> Tensor:
         """Return the norm of this rank's elements of each gradient."""
-        tensors = [(torch.view_as_real(t) if order == 2 else t.abs()) if t.is_complex() else t for t in self._held]
-        found = iter(torch_private.foreach_norm(tensors, order, dtype=self._dtype) if tensors else ())
-        zero = torch.zeros((), dtype=self._dtype, device=tensors[0].device if tensors else self._device)
-        return torch.stack([zero if piece is None else next(found) for piece in self._pieces])
+        tensors = self._held
+        if self._has_complex:
+            tensors = [(torch.view_as_real(t) if order == 2 else t.abs()) if t.is_complex() else t for t in tensors]
+        norms = torch_private.foreach_norm(tensors, order, dtype=self._dtype) if tensors else []
+        if len(norms) < len(self._pieces):
+            found = iter(norms)
+            zero = torch.zeros((), dtype=self._dtype, device=tensors[0].device if tensors else self._device)
+            norms = [zero if piece is None else next(found) for piece in self._pieces]
+        return torch.stack(norms)
 
 
 def _dense(gradient: Tensor) -> Tensor:

@@ -112,9 +112,9 @@ class OptimizerShards:
 
         It is collective if any was sharded in another way, which is then so on every rank.
         """
-        local = {}
+        local, swap = {}, self.step_swap if slot.shape.numel() else None
         for key, value in entries.items():
-            if (layout := self.layout_of(slot, key, value)) is None:
+            if swap is None or not isinstance(value, Tensor) or (layout := swap.layout_of(slot, key, value)) is None:
                 local[key] = value
             elif covers_storage(value) and value.sharded_storage.slot is layout:
                 local[key] = value.sharded_storage.reshard()
@@ -208,8 +208,9 @@ class Swap:
 
 def is_per_element(slot: Slot, key: str, value: Any) -> bool:
     """Return whether an entry of the state has a value for each element of its parameter."""
-    is_scalar = key == "step" or (not slot.shape and key in SCALAR_ENTRIES)
-    return isinstance(value, Tensor) and value.shape == slot.shape and not is_scalar
+    if key == "step" or (not slot.shape and key in SCALAR_ENTRIES):
+        return False
+    return isinstance(value, Tensor) and value.shape == slot.shape
 
 
 def as_gradient_of(master: Tensor, slot: Slot, piece: Tensor) -> Tensor:

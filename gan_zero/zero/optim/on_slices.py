@@ -102,5 +102,5 @@ class OnSlices(OnPlainTensors):
 
 def _only_counts_steps(entries: dict[str, Any]) -> bool:
     """Return whether a step would change nothing else on a rank with no elements, which spares Adam the dummy."""
-    others = (value for key, value in entries.items() if key != "step")
-    return type(entries.get("step")) is Tensor and all(isinstance(value, ShardedTensor) for value in others)
+    kinds = list(map(type, entries.values()))
+    return type(entries.get("step")) is Tensor and kinds.count(ShardedTensor) == len(kinds) - 1

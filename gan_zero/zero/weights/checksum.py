@@ -23,17 +23,17 @@ def checksums(tensors: Sequence[Tensor | None], device: torch.device) -> Tensor:
         return torch.tensor(on_host, device=device)
     found = _device_checksums([None if each is None or each.is_cpu else each for each in tensors], device)
     if any(on_host):
-        found += torch.tensor(on_host, device="cpu").pin_memory().to(device, non_blocking=True)
+        found += _on_device(on_host, device)
     return found
 
 
 def host_checksum(tensor: Tensor) -> int:
     """Return a hash of a dense tensor's bits. One on a GPU is first copied to the host."""
-    host = tensor.cpu().contiguous()
+    host = tensor if tensor.is_cpu and tensor.is_contiguous() else tensor.cpu().contiguous()
     if not (address := host.data_ptr()):
         return 0
     # `Tensor.numpy` would mark the storage as never to be resized.
-    return xxhash.xxh3_64_intdigest(memoryview((ctypes.c_char * host.nbytes).from_address(address)))
+    return xxhash.xxh3_64_intdigest((ctypes.c_char * host.nbytes).from_address(address))
 
 
 def _device_checksums(tensors: Sequence[Tensor | None], device: torch.device) -> Tensor:
@@ -48,7 +48,12 @@ def _device_checksums(tensors: Sequence[Tensor | None], device: torch.device) ->
     words = torch.cat(pieces).remainder_(PRIME)  # Otherwise two changes of the highest bit would cancel.
     factors = torch.arange(len(words), device=device).mul_(_MULTIPLIER)
     totals = words.mul_(factors.bitwise_xor_(factors >> 32)).cumsum(0)
-    return torch.stack([totals[end] for end in ends]).diff().remainder_(PRIME)
+    return totals.index_select(0, _on_device(ends, device)).diff().remainder_(PRIME)
+
+
+def _on_device(numbers: list[int], device: torch.device) -> Tensor:
+    """Copy numbers to a GPU without waiting for it."""
+    return torch.tensor(numbers, device="cpu").pin_memory().to(device, non_blocking=True)
 
 
 def _summary(tensor: Tensor) -> list[Tensor]:

@@ -165,8 +165,10 @@ def _options(optimizer: Optimizer) -> Iterator[tuple[str, Any]]:
     """Yield the name and value of each option of each group that is one number, or might be."""
     for number, group in enumerate(optimizer.param_groups):
         for key, option in group.items():
+            if option is None or key in ("params", "param_names"):
+                continue
             is_several = isinstance(option, Sequence) and not isinstance(option, str)  # As `betas` is.
-            for value in () if key in ("params", "param_names") else option if is_several else [option]:
+            for value in option if is_several else [option]:
                 if not isinstance(value, Tensor) or value.numel() == 1:
                     yield f"`{key}` of group {number}", value
 
