@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -30,6 +31,7 @@ from stylegan2.data import Batch
 from stylegan2.errors import exit_on_input_error
 from stylegan2.hardware import one_device
 from stylegan2.module import StyleGAN
+from stylegan2.ops import use_backend
 
 
 class FakePeak(TorchDispatchMode):
@@ -55,6 +57,14 @@ def _storages(values: Any) -> set[torch.UntypedStorage]:
     return {each.untyped_storage() for each in tree_leaves(values) if isinstance(each, torch.Tensor)}
 
 
+@contextlib.contextmanager
+def fake_kernels() -> Iterator[None]:
+    """Use a GPU's ops, which keep fewer activations. The Triton kernels only allocate their results."""
+    stand_ins = dict.fromkeys(("bias_act", "gate"), lambda x, *_: torch.empty_like(x))
+    with use_backend("fast"), mock.patch.multiple("stylegan2.ops.kernels", **stand_ins):
+        yield
+
+
 def state_bytes(module: StyleGAN) -> int:
     """The weights, Adam's two moments and the generator's moving average, on a rank that holds all of them."""
     return sum(each.nbytes for each in (*3 * list(module.parameters()), *module.generator.parameters()))
@@ -78,7 +88,10 @@ def now(device: torch.device) -> float:
 def measure(args: argparse.Namespace, recompute: int) -> Iterator[tuple[Phase, int, float]]:
     """Yield each phase with its peak bytes, model state included, and its seconds."""
     device = one_device(cpu=not args.real)
-    with contextlib.nullcontext() if args.real else FakeTensorMode():
+    with (
+        fake_kernels() if args.kernels else contextlib.nullcontext(),
+        contextlib.nullcontext() if args.real else FakeTensorMode(),
+    ):
         with exit_on_input_error(), device:
             module = BlankStyleGAN(args.cfg, args.resolution, recompute, batch=args.batch, precision=args.precision)
             batch = module.train_dataloader().dataset[0]
@@ -103,7 +116,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--batch", type=at_least(1), default=8, help="images at once (8, as in paper256)")
     add("--precision", type=precision, default="fp32")
     add("--recompute", type=at_least(1), nargs="+", default=[4], metavar="PARTS", help="the values to compare (4)")
+    add = parser.add_mutually_exclusive_group().add_argument
     add("--real", action="store_true", help="use real tensors, on a GPU if there is one")
+    add("--kernels", action="store_true", help="use the ops of a GPU on the fake tensors; needs Triton")
     return parser.parse_args(argv)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -97,10 +97,11 @@ class SynthesisBlock(nn.Module):
         self.conv1 = StyledConv(channels, resolution, architecture)
         self.torgb = ToImage(channels, architecture)
         self.size, self.dtype = (resolution, resolution), architecture.dtype(resolution)
+        self.is_last = resolution == architecture.resolution
 
     def forward(
         self, x: Tensor | None, image: Tensor | None, ws: Sequence[Tensor], noises: Sequence[Tensor]
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor | None, Tensor]:
         if x is None:
             x = as_block_input(self.const.repeat(len(ws[0]), 1, 1, 1), self.dtype)
         else:
@@ -109,7 +110,8 @@ class SynthesisBlock(nn.Module):
         detail = self.torgb(x, ws[-1])
         if image is None:
             return x, detail
-        return x, fir(image, self.resample_filter, up=(2, 2), pad=(2, 2), size=self.size, gain=4.0) + detail
+        image = fir(image, self.resample_filter, up=(2, 2), pad=(2, 2), size=self.size, gain=4.0) + detail
+        return None if self.is_last else x, image  # recomputation would keep an output, and this is the largest
 
 
 class Synthesis(nn.Module):
@@ -130,7 +132,7 @@ class Synthesis(nn.Module):
 
     def _run(
         self, resolutions: list[int], x: Tensor | None, image: Tensor | None, ws: Tensor, *noises: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Any, Any]:
         """Run the blocks of these resolutions. `ws` and `noises` are those of all layers."""
         styles = ws.unbind(1)
         for resolution in resolutions:
@@ -138,7 +140,6 @@ class Synthesis(nn.Module):
             first = max(last - 1, 0)
             # A block has one more style, for its image, which is also the next block's first.
             x, image = getattr(self, f"b{resolution}")(x, image, styles[first : last + 2], noises[first : last + 1])
-        assert x is not None and image is not None
         return x, image
 
 

@@ -37,7 +37,7 @@ def memory_advice(config: Config, hardware: Hardware) -> str:
     """Return the option to try after running out of memory. Those that keep the result come first."""
     images = config.images_at_once(hardware.ranks)
     if not hardware.recompute:
-        return "In this trainer, first add --recompute. It gives the same result in about half the memory."
+        return "In this trainer, first add --recompute. It gives the same result in much less memory."
     if hardware.recompute < images:
         return f"In this trainer, try --recompute {images}, which recomputes one image at a time."
     if images > 1:

@@ -157,7 +157,9 @@ def test_the_default_path_trains_like_the_plain_one_saves_resumes_and_generates(
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(("parts", "compiled"), [(0, 2), (2, 0)])
+@pytest.mark.parametrize(
+    ("parts", "compiled"), [(0, 2), pytest.param(2, 0, marks=pytest.mark.real_gpu("the interpreter takes a minute"))]
+)
 def test_in_fp32_the_fast_path_makes_the_plain_updates(ranks, inputs, plain, tmp_path, parts, compiled):
     options = *inputs, "--fp32", "--recompute", parts
     seen = ranks.on("cuda", 2).run(run_train, tmp_path / "runs", 5, *options, timeout=600)[0]

@@ -11,15 +11,17 @@ import torch
 import torch.distributed as dist
 from processes import ROOT
 from stylegan2.architecture import DTYPES
+from stylegan2.blank import BlankStyleGAN
 from stylegan2.config import read_preset, resolve
 from stylegan2.data import open_dataset
 from stylegan2.hardware import Hardware
-from stylegan2.module import StyleGAN
+from stylegan2.module import StyleGAN, large_blocks
+from stylegan2.ops import use_backend
 from stylegan2.runs import find_checkpoint
 from stylegan2.training import STAGE_3, build_module, build_trainer, fit
 from stylegan_runs import run_train, write_inputs
 
-from gan_zero import full_state_dict, load_weights
+from gan_zero import full_state_dict, load_weights, recompute
 
 pytestmark = pytest.mark.slow
 
@@ -30,9 +32,9 @@ RANDOM = {"aug": "ada", "augpipe": "bgcfnc", "p": 0.6, "ada_kimg": 0.32, "style_
 # These networks are so small that the example's own threshold would leave every tensor whole.
 @mock.patch.dict(STAGE_3["zero_optimization"], stage3_param_persistence_threshold=8)
 @mock.patch.dict(DTYPES, fp32=torch.float64)
-def train_in_fp64(stage, recompute, changes):
+def train_in_fp64(stage, parts, changes):
     """Weights, buffers and the generator's state after ADA's first step; and the batch sizes of D's first block."""
-    hardware = Hardware(devices=dist.get_world_size(), stage=stage, recompute=recompute)
+    hardware = Hardware(devices=dist.get_world_size(), stage=stage, recompute=parts)
     config = resolve(read_preset("tiny"), ranks=hardware.ranks, **NARROW | RANDOM | changes)
     dataset, sizes = open_dataset("digits", resolution=config.resolution, labels="file"), set()
     torch.set_default_dtype(torch.float64)
@@ -72,6 +74,23 @@ def test_a_run_resumes_with_it_as_without(ranks, tmp_path, capsys):
     ranks(1).run(run_train, tmp_path / "with", *resume, "--recompute", timeout=120)
     assert capsys.readouterr().out.count("with recomputation") == 1
     torch.testing.assert_close(*(load_weights(find_checkpoint(tmp_path / name)) for name in ("with", "without")))
+
+
+@pytest.mark.parametrize("phase", ["generator", "path_length", "r1"])
+def test_the_fast_ops_can_be_recomputed(kernel_device, phase):
+    def gradients(parts, backend):
+        torch.manual_seed(0)
+        module = BlankStyleGAN("tiny", 8, parts, batch=4, **NARROW)
+        batch = next(iter(module.train_dataloader()))
+        module, batch = module.to(kernel_device), batch._make(each.to(kernel_device) for each in batch)
+        with use_backend(backend), recompute(map(module.get_submodule, large_blocks(module.config))) as handle:
+            if not parts:
+                handle.remove()
+            getattr(module, f"{phase}_loss")(batch).backward()
+        return torch.cat([each.grad.flatten() for each in module.parameters() if each.grad is not None])
+
+    expected = gradients(0, "plain")
+    torch.testing.assert_close(gradients(2, "fast"), expected, rtol=0, atol=1e-5 * expected.abs().max().item())
 
 
 def test_every_phase_takes_less_than_half_the_memory(tmp_path):
