@@ -40,7 +40,9 @@ def bias_act_plain(
 
 
 def _rounded(value: float, dtype: torch.dtype) -> float:
-    return torch.tensor(value, dtype=dtype, device="cpu").item()
+    """Round to the dtype's precision. It makes no tensor, as a fake one has no value to read."""
+    step = torch.finfo(dtype).eps * 2 ** math.floor(math.log2(value))
+    return round(value / step) * step
 
 
 class _BiasAct(torch.autograd.Function):
