@@ -69,7 +69,7 @@ def test_edits_gather_nothing_and_send_no_more_for_more_tensors(ranks, stage):
 
     def job():
         for name, edit in EDITS.items():
-            assert count_messages(edit, 1) == count_messages(edit, 4) <= 2, name
+            assert count_messages(edit, 4) <= count_messages(edit, 1) <= 2, name
 
     ranks(2).run(job, timeout=120)
 

@@ -116,8 +116,8 @@ class OptimizerShards:
         for key, value in entries.items():
             if swap is None or not isinstance(value, Tensor) or (layout := swap.layout_of(slot, key, value)) is None:
                 local[key] = value
-            elif covers_storage(value) and value.sharded_storage.slot is layout:
-                local[key] = value.sharded_storage.reshard()
+            elif covers_storage(value) and (storage := storage_of(value)).slot is layout:
+                local[key] = storage.reshard()
             else:
                 whole = value.full_tensor() if isinstance(value, ShardedTensor) else value.detach()
                 local[key] = layout.own(whole).clone()
