@@ -238,7 +238,12 @@ def test_an_error_in_a_forward_leaves_the_sum_alone(ranks, stage):
 
 @pytest.mark.parametrize(
     ("stage", "precision", "keys"),
-    [(2, "32-true", {"accumulate": 3}), (0, "bf16-true", {"accumulate": 3}), (1, "32-true", {})],
+    [
+        (2, "32-true", {"accumulate": 3}),
+        (0, "bf16-true", {"accumulate": 3}),
+        (1, "32-true", {"accumulate": 2}),
+        (0, "32-true", {}),
+    ],
 )
 def test_the_plan_and_the_memory_report_count_the_gradients_that_wait(ranks, stage, precision, keys):
     schedule = {"phases": [{"name": "discriminator", **keys}, {"name": "generator", **keys}], "simultaneous": not keys}

@@ -111,7 +111,8 @@ class BareBackwards:
 
     def _hook(self, slot: Slot) -> RemovableHandle:
         """Have `_arrive` called whenever autograd has filled this `p.grad`."""
-        trainable, arrive = slot.param.requires_grad, weakref.WeakMethod(self._arrive)
+        arrive: weakref.WeakMethod[Callable[[int], None]] = weakref.WeakMethod(self._arrive)
+        trainable = slot.param.requires_grad
         slot.param.requires_grad_(True)  # Hooks stay when it is frozen, but can't be added then.
         hook = slot.param.register_post_accumulate_grad_hook(functools.partial(_call, arrive, slot.bit))
         slot.param.requires_grad_(trainable)
