@@ -26,7 +26,7 @@ from torch.nn.functional import softplus
 from torch.profiler import ProfilerActivity, profile
 from zero import launch
 from zero.job import Job
-from zero.memory import _replay
+from zero.memory import _MARK, _replay
 
 from gan_zero import GANZero, GANZeroModule, Schedule
 from gan_zero.memory.activations.batch import Batch
@@ -143,7 +143,7 @@ def planner_for(factory: str, batch: Any, precision: str, **arguments: Any) -> P
 def measure_peaks(
     module: Any, batch: Any, keys: dict[str, dict[str, Any]], everywhere: tuple[str, ...] = (), **settings: Any
 ) -> dict[str, int]:
-    """Return the most bytes of tensors in each phase's last run, from the profiler's record of every allocation.
+    """Return the most bytes of tensors in each phase after its first update, from the profiler's record of every allocation.
 
     `module` is a function that builds it. Every phase runs in every iteration, with these `keys`. The modules
     that match `everywhere` are recomputed outside the phases too.
@@ -165,15 +165,17 @@ def measure_peaks(
     zero.close()
     events = list(_events(profiler.profiler.kineto_results.experimental_event_tree()))
     allocations = [event for event in events if event.name == "[memory]"]
-    last = {
-        event.name.removeprefix("gan_zero.phase."): event for event in sorted(events, key=lambda e: e.start_time_ns)
-    }
     peaks = {}
-    for name in losses:
-        start = argparse.Namespace(name="steady state", start_time_ns=last[name].start_time_ns)
-        end = last[name].start_time_ns + last[name].duration_time_ns
-        peaks[name] = _replay([start, *(event for event in allocations if event.start_time_ns <= end)])
+    for phase in phases:
+        runs = sorted((e for e in events if e.name == f"gan_zero.phase.{phase.name}"), key=lambda e: e.start_time_ns)
+        peaks[phase.name] = max(_peak_in(run, allocations) for run in runs[len(runs) // 2 :])
     return peaks
+
+
+def _peak_in(run: Any, allocations: list[Any]) -> int:
+    start = argparse.Namespace(name=_MARK, start_time_ns=run.start_time_ns)
+    end = run.start_time_ns + run.duration_time_ns
+    return _replay([start, *(event for event in allocations if event.start_time_ns <= end)])
 
 
 def _events(events: Any) -> Iterator[Any]:

@@ -128,11 +128,15 @@ class Recorder(fake_tensors.FakeMode):
 
 
 def _workspace(func: Any, inputs: list[Tensor], outputs: list[Tensor]) -> int:
-    """Return the bytes that a kernel allocates and frees again. A convolution copies its operands to another layout."""
+    """Return the bytes that a kernel allocates and frees again.
+
+    A convolution copies an operand to put its channels last, and before that to make it contiguous.
+    """
     if func not in _CONVOLUTIONS:
         return 0
     operands = inputs if func is _aten.convolution_backward.default else (*inputs, *outputs)
-    return sum(tensor.numel() * tensor.element_size() for tensor in operands)
+    copied = (tensor for tensor in operands if not tensor.is_contiguous(memory_format=torch.channels_last))
+    return sum(tensor.numel() * tensor.element_size() * (1 if tensor.is_contiguous() else 2) for tensor in copied)
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
