@@ -105,9 +105,9 @@ class Estimator:
         shardable = set(filter(placement.is_shardable, self._parameters)) if settings.stage == 3 else set()
         if not (sharded := shardable - self.place(settings, ranks).whole):
             return 0
-        window = prefetch.default_window(_elements(shardable), shard_ranks(settings, ranks))
+        budget = prefetch.budget_for(_elements(shardable), settings, shard_ranks(settings, ranks))
         largest = max(sharded, key=Tensor.numel)
-        elements = max(2 * window, largest.numel())
+        elements = max(budget.kept, min(budget.live, 2 * largest.numel()), largest.numel())
         return min(elements, _elements(sharded)) * converted(largest.dtype, settings).itemsize
 
     def buckets(self, player: str, settings: Settings, ranks: int) -> list[Bucket]:
@@ -212,21 +212,10 @@ class Estimator:
         return param.elements * param.moments * param.trainable * widened(converted(param.dtype, settings)).itemsize
 
     def place(self, settings: Settings, ranks: int) -> placement.Placement:
-        """Return which weights stay whole or are offloaded.
-
-        As in training, a frozen network that has room stays whole.
-        """
+        """Return which weights stay whole or are offloaded."""
         if settings.stage < 3:
             return placement.Placement(set(), set())
-        places = placement.place(self.module, settings, shard_ranks(settings, ranks))
-        trained = {tensor for tensor, param in self._parameters.items() if param.player is not None}
-        sharded = set(filter(placement.is_shardable, self._parameters)) - places.whole - places.offloaded
-        frozen = [sharded.intersection(each.parameters()) for each in placement.frozen_networks(self.module, trained)]
-        room = placement.room_for_frozen(settings, _elements(self._parameters), window=0)
-        for params in sorted(frozen, key=_elements):
-            if (room := room - _elements(params)) >= 0:
-                places.whole.update(params)
-        return places
+        return placement.place(self.module, settings, shard_ranks(settings, ranks))
 
 
 def shard_ranks(settings: Settings, ranks: int) -> int:
