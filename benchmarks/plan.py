@@ -36,7 +36,7 @@ from gan_zero.memory.estimate import Estimator
 from gan_zero.memory.meta_model import build
 from gan_zero.memory.search import Keys, Planner
 from gan_zero.recomputation.modules import Recomputation
-from gan_zero.zero.settings import PRECISIONS, Settings
+from gan_zero.zero.settings import Settings
 
 RANKS, BATCH = 2, 8
 
@@ -194,7 +194,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--stages", nargs="+", type=int, choices=range(4), default=range(4))
-    parser.add_argument("--precision", choices=PRECISIONS, default="32-true")
+    parser.add_argument("--precision", choices=("32-true", "bf16-mixed"), default="32-true")
     parser.add_argument("--recompute", nargs="+", choices=("no", "yes"), default=("no", "yes"))
     parser.add_argument("--micro-batches", type=int, default=1, help="for the phases that can be split")
     args = parser.parse_args()

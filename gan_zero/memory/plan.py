@@ -155,6 +155,7 @@ def save_picture(planner: Planner, answers: Sequence[Answer], path: str) -> None
 def _verdict(planner: Planner, fixed: Settings, answer: Answer, room: float) -> Iterator[str]:
     """Yield the settings that fit as lines to paste, and the largest batches."""
     cards = f"{_gpus(answer.ranks)} of {readable_size(answer.card_bytes or 0)}"
+    unsized = f"The plan can't split or resize the batch. With another size: {planner.resizing_error}"
 
     def largest(choice: Choice) -> str:
         count = planner.largest_batch(choice, answer.ranks, room)
@@ -169,10 +170,15 @@ def _verdict(planner: Planner, fixed: Settings, answer: Answer, room: float) -> 
         )
         if changed := [label for label in split if planner.run.surveys[label].mixing]:
             yield f"This changes the result of {_quoted(changed)}. Nothing that keeps it fits."
+        if planner.resizing_error:
+            yield unsized
+            return
         yield f"The largest batch with these settings is {largest(answer.choice)}."
         lean = planner.leanest(fixed, answer.ranks, offloading=answer.choice.settings.offload_optimizer)
         recomputed = " and `recompute`" * (lean.keys != planner.given)
         yield f"With `{_arguments(lean.settings)}`{recomputed}, and no further splitting, it is {largest(lean)}."
+    elif planner.resizing_error:
+        yield from [f"Nothing fits {cards} with this batch.", unsized]
     elif planner.largest_batch(lean := planner.leanest(fixed, answer.ranks, offloading=True), answer.ranks, room):
         yield f"Nothing fits {cards} with this batch. The largest that does is {largest(lean)}, with:"
         yield from ["", *_to_paste(planner, lean)]

@@ -71,16 +71,25 @@ class Planner:
         """Return the cheapest choice whose peaks are at most `room`. It keeps what `fixed` names."""
         best: Choice | None = None
         for settings in sorted(self._candidates(fixed, ranks), key=lambda each: self._cost(each, ranks)):
-            if best is not None and self._cost(settings, ranks) >= best.cost:
-                break
-            if (choice := self._with_keys(settings, ranks, room)) and (best is None or choice.cost < best.cost):
-                best = choice
-        if best is not None and best.settings.stage == 3 and not best.settings.offload_parameters:
-            for name, _ in sorted(self._gathered.items(), key=lambda item: -item[1]):
-                settings = dataclasses.replace(best.settings, keep_whole=(*best.settings.keep_whole, name))
-                if (choice := self._with_keys(settings, ranks, room)) and choice.cost < best.cost:
-                    best = choice
+            networks = list(self._gathered) if settings.stage == 3 and not settings.offload_parameters else []
+            if best and self._cost(dataclasses.replace(settings, keep_whole=tuple(networks)), ranks) >= best.cost:
+                continue
+            if (choice := self._with_keys(settings, ranks, room)) is None:
+                continue
+            for name in sorted(networks, key=lambda name: -self._gathered[name]):
+                whole = dataclasses.replace(choice.settings, keep_whole=(*choice.settings.keep_whole, name))
+                choice = min(choice, self._with_keys(whole, ranks, room) or choice, key=lambda each: each.cost)
+            best = min(best or choice, choice, key=lambda each: each.cost)
         return best
+
+    @functools.cached_property
+    def resizing_error(self) -> str | None:
+        """Why the module runs on no other batch size, as when that is one of its hyperparameters."""
+        try:
+            self._record(self._second_size, Keys())
+        except ValueError as error:
+            return str(error).partition("\n")[0]
+        return None
 
     def leanest(self, fixed: Settings, ranks: int, *, offloading: bool) -> Choice:
         """Return the choice that holds the largest batch without splitting it any further."""
@@ -177,7 +186,9 @@ class Planner:
         counts = [given, *(n for n in range(2 * given, self.size + 1, given) if can_split and self.size % n == 0)]
         recomputed = (False, True) if self.run.patterns(label) else (False,)
         options = [Keys(recompute, count, everywhere) for recompute in recomputed for count in counts]
-        return filter(self._runs_with, sorted(options, key=functools.partial(self._cost_of_keys, label)))
+        for keys in sorted(options, key=functools.partial(self._cost_of_keys, label)):
+            if (keys.micro_batches == given or not self.resizing_error) and self._runs_with(keys):
+                yield keys
 
     def _cost_of_keys(self, label: str, keys: Keys) -> float:
         doublings = math.log2(keys.micro_batches / self.given[label].micro_batches)
@@ -215,7 +226,8 @@ class Planner:
         if not fixed.offload_parameters and (names := tuple((self._gathered.keys() & frozen) - kept)):
             listed["frozen networks offloaded"] = dataclasses.replace(listed["stage 3"], offload_parameters=names)
         nodes = [size for size in (NODE << power for power in range(ranks.bit_length())) if size < ranks]
-        for shard_size in [fixed.shard_size] if fixed.shard_size else [*(n for n in nodes if ranks % n == 0), None]:
+        given = [fixed.shard_size if shard_ranks(fixed, ranks) < ranks else None]
+        for shard_size in given if fixed.shard_size else [*(n for n in nodes if ranks % n == 0), None]:
             for settings in listed.values():
                 yield dataclasses.replace(settings, shard_size=shard_size if settings.stage else None)
 

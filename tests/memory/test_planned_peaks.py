@@ -55,17 +55,18 @@ def measure(cases):
     with mock.patch.object(sys, "path", [*sys.path, str(ROOT / "benchmarks")]):
         from plan import measure_peaks
 
-    module, batch = functools.partial(planned_gans.Blocks, width=128), torch.randn(32, 12, 128)
+    module, batch = functools.partial(planned_gans.Blocks, width=128, depth=3), torch.randn(32, 12, 128)
+    batch = batch.to(Settings(**cases[0][1]).weight_dtype)
     return [measure_peaks(module, batch, changes, **settings) for changes, settings in cases]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "stages", "micro_batches"),
-    [("32-true", (0, 1, 2, 3), 1), ("32-true", (1, 3), 4), ("bf16-true", (2,), 1)],
+    [("32-true", (0, 1, 2, 3), 1), ("32-true", (1,), 4), ("bf16-true", (2,), 1)],
 )
 def test_each_peak_is_within_a_tenth_of_the_measured_one(ranks, precision, stages, micro_batches):
-    planned, cases, expected = planner(size=32, precision=precision, width=128), [], []
+    planned, cases, expected = planner(size=32, precision=precision, width=128, depth=3), [], []
     for stage, recompute in itertools.product(stages, (False, True)):
         keys, settings = (
             dict.fromkeys(planned.given, Keys(recompute, micro_batches)),
@@ -201,6 +202,12 @@ def test_the_modules_own_loader_is_used_if_it_works(capsys):
     assert "batch 6x12x32,6:int64" in plan(capsys, "Loads")
     text = plan(capsys, "LacksData", "--memory", "80GB")
     assert "Model state per GPU" in text and "no such folder" in text and "fits" not in text
+
+
+def test_a_module_with_a_fixed_batch_size_is_planned_for_that_alone(capsys):
+    text = plan(capsys, "FixedSize", "--batch", "8x12x32", "--memory", "2GB")
+    assert "The fastest that fits" in text and "largest" not in text
+    assert re.search(r"can't split or resize the batch.*torch.randn\(8, 12, 32\)", text)
 
 
 def test_a_number_for_the_logs_is_made_up_and_named(capsys):

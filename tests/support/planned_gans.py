@@ -115,6 +115,11 @@ class Loops(Blocks):
         return sum(self.discriminator(sample[None]).square().mean() for sample in real)
 
 
+class FixedSize(Blocks):
+    def generator_loss(self, real):
+        return super().generator_loss(real + torch.randn(8, 12, 32))
+
+
 class Ordinary(pl.LightningModule):
     """The discriminator and the generator of `Blocks`, in a `training_step`."""
 

@@ -90,7 +90,8 @@ class DryRun:
             self.recorder.clear(self.recorder.index)
             batch = self.batch.resized(size, self._new_input)
             self.recorder.begin()
-            self.module.trainer.global_step = _LATE
+            trainer = self.module.trainer
+            trainer.global_step, trainer.current_epoch = _LATE, trainer.max_epochs - 1
             if self.schedule:
                 self._run_schedule(self.schedule, batch, in_phases)
             else:
