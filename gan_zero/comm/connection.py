@@ -6,7 +6,7 @@ import math
 import multiprocessing.util
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import torch.distributed as dist
@@ -26,6 +26,7 @@ class Connection:
     """The watcher, and the gloo groups that agreements run on. Collective to construct."""
 
     _all: ClassVar[list["Connection"]] = []
+    before_leaving: ClassVar[list[Callable[[], None]]] = []  # They finish the collectives that are still under way.
 
     @classmethod
     def existing(cls, world: dist.ProcessGroup | None) -> "Connection | None":
@@ -105,6 +106,8 @@ class Connection:
         """Serve the other ranks for the last time, before the process group or the script ends."""
         if not self._has_left:
             self._has_left = True
+            for hook in self.before_leaving:
+                hook()
             self.serve_readers("the end of the script", is_last=True)
 
     def close(self) -> None:

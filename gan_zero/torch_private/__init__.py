@@ -130,6 +130,18 @@ def count_sharers(tensor: Tensor) -> int:
     return _storage_use_count(storage_id(tensor)) - 1
 
 
+_use_count = find("Tensor._use_count")
+
+
+def is_held_in_cpp(param: Tensor) -> bool:
+    """Whether C++ code holds a leaf tensor, as a TorchScript module does, or a graph that has saved it."""
+    if (holders := _use_count(param) - 1) != 1 or not param.requires_grad:
+        return holders > 0
+    with torch.inference_mode(False):  # The one holder may be its `AccumulateGrad` node. Now there is such a node.
+        _edge = torch.autograd.graph.get_gradient_edge(param)
+        return _use_count(param) > 2
+
+
 # Autograd.
 will_engine_execute_node, current_backward = find("_C._will_engine_execute_node"), find("_C._current_graph_task_id")
 at_end_of_backward = find("autograd.Variable._execution_engine.queue_callback")
@@ -151,6 +163,13 @@ def outside_selective_checkpoint() -> contextlib.AbstractContextManager[Any]:
     """Return a context whose operators selective checkpointing doesn't see. It expects the same ones in both runs."""
     is_inside = _count_modes() and any(isinstance(mode, _SELECTIVE) for mode in _modes())
     return _without_modes() if is_inside else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def outside_modes() -> Iterator[None]:
+    """A context whose operators no dispatch mode and no `torch.func` transform sees."""
+    with _without_modes() if _count_modes() else contextlib.nullcontext(), outside_func_transforms():
+        yield
 
 
 def mark_as_internal(pack: Any, outer: tuple[Any, Any] | None) -> None:
@@ -432,6 +451,17 @@ def clear_cublas_workspaces() -> None:
 # The compiler takes seconds to import, so these too are looked up when they are called.
 def _compiler(module: str, name: str) -> Any:
     return find(name, root=importlib.import_module(f"torch.{module}"))
+
+
+def before_compiling(hook: Callable[..., None]) -> None:
+    """Have the compiler call `hook` before it looks at any code. That lasts until `torch.compiler.reset`."""
+    if hook not in (hooks := _compiler("_dynamo.callback", "callback_handler.start_callbacks")):
+        hooks.append(hook)
+
+
+def is_held_by_compiler(param: Tensor) -> bool:
+    """Whether the compiler has seen a parameter, or any module that holds it. It marks them all."""
+    return "_dynamo_static_input_type" in vars(param)
 
 
 def compiler_backend(name: Any) -> Callable[..., Any]:

@@ -76,8 +76,10 @@ def assemble(
     registry.close_overlapping_states(model, slots, settings)
     _place(model, settings, device)
     weights = Weights()
-    if settings.stage:
-        weights = PartitionedWeights(model, settings, group, device) if settings.stage == 3 else FlatWeights(group)
+    if settings.stage == 3:
+        weights = PartitionedWeights(model, settings, group, device)
+    elif settings.stage:
+        weights = FlatWeights(model, group, settings.overlap_comm)
     gradients = Gradients([], [], group, device)
     state = ShardedState(model, dict(optimizers), settings, group, device, weights, gradients, Writer(group), _follow)
     _extend(state, slots)

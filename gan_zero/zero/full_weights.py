@@ -25,6 +25,7 @@ from gan_zero.zero.stage3.weights import shards_of
 from gan_zero.zero.state_dict.detached import weight_behind, with_values
 from gan_zero.zero.state_dict.modules import map_tensors, state_dict_of
 from gan_zero.zero.state_dict.on_demand import serving_reads
+from gan_zero.zero.weights import arrival
 
 
 @uncompiled
@@ -102,6 +103,7 @@ def whole_weights(module: nn.Module, group: Group, what: str) -> Iterator[None]:
 @contextlib.contextmanager
 def _pinned(module: nn.Module, group: Group, what: str) -> Iterator[None]:
     group.meet(what)
+    arrival.wait_for(module.parameters())
     if not (shards := shards_of(module.parameters())):
         yield
         return

@@ -56,7 +56,7 @@ class BackwardStream:
         caller, hooked = self._caller, torch.accelerator.current_stream(self._device.index)
         for writer in self._writers:
             caller.wait_stream(writer)
-        with _on(caller):
+        with on_stream(caller):
             yield
         if wait and hooked != caller:
             hooked.wait_stream(caller)
@@ -87,14 +87,17 @@ class StreamOrder:
             yield
             return
         assert stream is not None and earlier is not None
-        with _on(earlier):
+        with on_stream(earlier):
             yield
         stream.wait_stream(earlier)
 
 
 @contextlib.contextmanager
-def _on(stream: torch.Stream) -> Iterator[None]:
-    """A context in which this stream is the current one."""
+def on_stream(stream: torch.Stream | None) -> Iterator[None]:
+    """A context in which this stream is the current one. On the CPU there is none."""
+    if stream is None:
+        yield
+        return
     before = torch.accelerator.current_stream(stream.device_index)
     torch.accelerator.set_stream(stream)
     try:

@@ -12,8 +12,8 @@ import gan_zero
 STAGES = (0, 1, 2, 3)
 every_stage = pytest.mark.parametrize("stage", STAGES)
 every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-# Several buckets per player and several windows per pass, as a large model has.
-SMALL = {"zero_optimization": {"reduce_bucket_size": 150, "stage3_prefetch_bucket_size": 150}}
+# Several buckets per player, several windows per pass, and gathers that outlast their step, as a large model has.
+SMALL = {"zero_optimization": {"reduce_bucket_size": 150, "stage3_prefetch_bucket_size": 150, "overlap_comm": True}}
 
 
 def state_elements(optimizer):

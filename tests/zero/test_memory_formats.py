@@ -81,3 +81,51 @@ def test_building_into_shards(ranks):
         assert_same_weights(model, plain_model)
 
     ranks(2).run(job)
+
+
+def strides(model):
+    return [p.stride() for p in model.parameters()]
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+@pytest.mark.parametrize(("size", "overlap"), [(1, False), (2, False), (2, True)])
+def test_weights_keep_their_memory_format(ranks, size, overlap, stage):
+    def loop(run, model, index, real, z):
+        before = strides(model)
+        alternate(run, model, index, real, z)
+        return before, strides(model)
+
+    config = {"zero_optimization": {"overlap_comm": overlap, "reduce_bucket_size": 50}}
+    ranks(size).run(check, stage, loop, channels_last, fused, deepspeed_config=config)
+
+
+def test_a_format_that_is_chosen_during_training_is_kept(ranks):
+    def loop(run, model, index, real, z):
+        if index in (1, 3):
+            model.to(memory_format=torch.channels_last if index == 1 else torch.contiguous_format)
+        alternate(run, model, index, real, z)
+        return strides(model)
+
+    ranks(2).run(check, 2, loop, convolutions)
+
+
+def test_a_state_dict_in_channels_last_follows_the_steps(ranks):
+    def loop(run, model, index, real, z):
+        state = model.state_dict() if index % 2 else {}
+        alternate(run, model, index, real, z)
+        return {key: value.clone() for key, value in state.items()}, strides(model)
+
+    ranks(2).run(check, 2, loop, channels_last)
+
+
+def test_weights_in_channels_last_take_no_memory_beside_their_buffers(ranks):
+    def job():
+        found = []
+        for make in (convolutions, channels_last):
+            model, optimizers = build(make)
+            train(zero := gan_zero.GANZero(model, optimizers), model, count=2)
+            found.append(gan_zero.memory_report(model).bytes(kind="weights"))
+            zero.close()
+        assert found[0] == found[1]
+
+    ranks(2).run(job)

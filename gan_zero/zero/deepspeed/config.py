@@ -171,11 +171,13 @@ def _zero_fields(config: Mapping[str, Any]) -> dict[str, Any]:
             values[name] = {option: options[option] for option in ("device", "pin_memory") if option in options}
         elif name == "stage" and _number(value) not in range(4):
             raise ValueError(f"`{_ZERO}.stage` must be 0, 1, 2 or 3, not {_shown(value)}.")
-        elif name == "stage" or (name in ("cpu_offload", "cpu_offload_param") and value):
+        elif name in ("stage", "overlap_comm") or (name in ("cpu_offload", "cpu_offload_param") and value):
             values[name] = value
     zero = _validated(DeepSpeedZeroConfig, _ZERO, values)
     names = {"stage": "stage", **_SIZES}
     fields: dict[str, Any] = {field: int(getattr(zero, name)) for name, field in names.items() if name in values}
+    if "overlap_comm" in values:
+        fields["overlap_comm"] = zero.overlap_comm
     for name, field in _OFFLOADS.items():
         if (offload := getattr(zero, name)) is None:
             continue

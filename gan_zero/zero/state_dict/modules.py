@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from gan_zero import torch_private
 from gan_zero.checkpoint import CheckpointError
-from gan_zero.zero.stage3.parameter import ShardedParameter, raw_data, shard_of
+from gan_zero.zero.stage3.parameter import ShardedParameter, shard_of
 from gan_zero.zero.state_dict.contents import is_dense
 from gan_zero.zero.state_dict.detached import detaching_lazily, is_lazy, weight_behind
+from gan_zero.zero.weights.arrival import wait_for
+from gan_zero.zero.weights.on_use import raw_data
 
 _LISTED = 20
 _LINE_CHARACTERS = 1000
@@ -106,6 +108,7 @@ def identity(value: Any) -> Hashable:
         return shard if shard.whole is None else identity(shard.whole)
     if not isinstance(value, Tensor) or is_lazy(value) or nn.parameter.is_lazy(value):
         return None
+    wait_for([value])
     data = raw_data(value)
     if type(data) is not Tensor or not is_dense(data) or not data.numel():
         return None

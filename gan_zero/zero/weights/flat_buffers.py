@@ -3,41 +3,62 @@
 A weight normally lies in its bucket's flat buffer, behind a storage of its own size. It lies *outside* the buffer if
 the user holds the memory that it had before sharding, or has assigned `p.data = new`. Torch would update that memory,
 so each step copies such a weight into the buffer and back. It moves into the buffer once nobody else holds its memory.
+
+Slices are in row-major order. A weight in another memory format, such as channels-last, is put in that order for its
+step alone, within its place in the buffer.
 """
 
+import collections
+import functools
+import time
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gan_zero.comm import collectives
 from gan_zero.comm.group import Group
 from gan_zero.torch_private import foreach_copy_
 from gan_zero.zero.layout import Bucket, Slot, mask_of, overlapping, sharing_memory
 from gan_zero.zero.storage import aliased, with_own_storage
+from gan_zero.zero.weights.arrival import Arrivals, ArrivingParameter, wait_for
 from gan_zero.zero.weights.replicated import Weights
+
+_Formats = dict[Tensor, tuple[Tensor, tuple[int, ...]]]  # For each weight: its place in its buffer, and its strides.
 
 
 class FlatWeights(Weights):
-    """The players' weights, in one flat buffer for each bucket."""
+    """The players' weights, in one flat buffer for each bucket. `overlap` is the setting `overlap_comm`."""
 
-    def __init__(self, group: Group) -> None:
-        self._group = group
-        self._buckets: list[Bucket] = []
+    def __init__(self, model: nn.Module, group: Group, overlap: bool | None) -> None:
+        self._group, self._arrivals = group, Arrivals(model, overlap)
+        self._buckets: list[Bucket] = []  # In the order in which they are gathered.
         self._views: dict[Slot, Tensor] = {}  # Each weight's place in its buffer.
         self._outside: set[Slot] = set()
+        self._strides: dict[Slot, tuple[int, ...]] = {}  # Of the weights that are not row-major between steps.
+        self._steps = collections.Counter[str | None]()  # By player: those whose gathers could overlap.
+        self._used_at: dict[Bucket, float] = {}  # When each was first needed after its last gather.
+
+    def add(self, slots: Sequence[Slot]) -> None:
+        self._arrivals.forget()
+        for slot in slots:
+            self._note_format(slot)
 
     def adopt(self, buckets: Sequence[Bucket]) -> None:
         self._buckets += buckets
         for bucket in buckets:
             assert bucket.flat is not None
             for slot, offset in zip(bucket.slots, bucket.offsets, strict=True):
-                if self._group.size == 1 and slot.master is slot.weight:
-                    slot.sliced, slot.weight, slot.master = False, slot.param, slot.param  # Its slice is all of it.
-                    continue
                 self._views[slot] = bucket.flat[offset : offset + slot.shape.numel()].view(slot.shape)
                 if not self._is_in_buffer(slot):
                     self._outside.add(slot)
+            for param, data in _in_own_formats(self._to_reorder(bucket)).items():
+                param.data = data
+            for slot in bucket.slots:
+                if self._group.size == 1 and slot.master is slot.weight:
+                    slot.sliced, slot.weight, slot.master = False, slot.param, slot.param  # Its slice is all of it.
+                    self._outside.discard(slot)
+                    del self._views[slot]
 
     def before_update(self, slots: Sequence[Slot]) -> None:
         if not self._views:
@@ -45,8 +66,14 @@ class FlatWeights(Weights):
         # The gather overwrites whole buckets, so it concerns the parameters that are not updated too.
         buckets = [bucket for bucket in self._buckets_of(slots) if bucket.slots[0].sliced]
         for bucket in buckets:
-            if not all(slot in self._outside or self._is_in_buffer(slot) for slot in bucket.slots):
+            wait_for(slot.param for slot in bucket.slots)
+            inside = [slot for slot in bucket.slots if slot not in self._outside]
+            reordered = [slot.param for slot in inside if slot in self._strides]
+            if not all(map(self._is_in_buffer, inside)) or aliased(p for p in reordered if not p.is_contiguous()):
                 self._reallocate(bucket)
+                continue
+            for param in reordered:
+                param.data = _reorder(param.data, torch.empty(param.shape, device="meta").stride())
         if outside := [slot for bucket in buckets for slot in bucket.slots if slot in self._outside]:
             self._copy_into_buffers(outside)
         super().before_update(slots)
@@ -55,21 +82,29 @@ class FlatWeights(Weights):
         if not self._views:
             return
         super().after_update(slots)
-        if (shards := self._group.shards).size > 1:
-            flats = [bucket.flat for bucket in self._buckets_of(slots) if bucket.flat is not None]
-            gathers = [work for flat in flats for work in collectives.start_all_gather(shards, flat)]
-            for gather in gathers:
-                gather.wait()
-        if outside := self._outside.intersection(slots):
-            foreach_copy_([slot.param.detach() for slot in outside], [self._views[slot] for slot in outside])
         # As after a plain step, a graph that saved the old weights must refuse to run backward.
         torch.autograd.graph.increment_version([slot.param for slot in slots])
+        shards, buckets = self._group.shards, [bucket for bucket in self._buckets_of(slots) if bucket.slots[0].sliced]
+        if overlaps := shards.size > 1 and self._arrivals.is_worthwhile([s for each in buckets for s in each.slots]):
+            buckets = self._in_order_of_use(buckets)
+        flats = [bucket.flat for bucket in buckets if bucket.flat is not None]
+        gathers = [collectives.start_all_gather(shards, flat) if shards.size > 1 else [] for flat in flats]
+        for bucket, gather in zip(buckets, gathers, strict=True):
+            finish = functools.partial(_finish_gather, gather, self._to_reorder(bucket), self._used_at, bucket)
+            if overlaps and self._outside.isdisjoint(bucket.slots):
+                self._arrivals.defer({slot: self._views[slot] for slot in bucket.slots}, finish)
+            else:
+                for param, data in finish().items():
+                    param.data = data
+        if outside := self._outside.intersection(slots):
+            foreach_copy_([slot.param.detach() for slot in outside], [self._views[slot] for slot in outside])
 
     def overwritten_with(self, slots: Sequence[Slot]) -> Sequence[Slot]:
         return [slot for bucket in self._buckets_of(slots) for slot in bucket.slots]
 
     def release(self) -> None:
         """Stop holding the flat buffers, so that moving the model off the device frees them."""
+        self._arrivals.forget()
         for slot in self._views:
             slot.master = None if slot.master is slot.weight else slot.master
             slot.weight = None
@@ -78,14 +113,44 @@ class FlatWeights(Weights):
             bucket.flat, bucket.shares = None, []
 
     def _owned(self, slot: Slot) -> Tensor:
-        if slot.weight is not None and slot in self._views and self._is_in_buffer(slot):
-            return slot.weight
+        if slot.weight is not None and slot in self._views:
+            # A gather leaves this rank's own elements alone.
+            is_arriving = type(slot.param) is ArrivingParameter and slot not in self._strides
+            if is_arriving or (self._is_in_buffer(slot) and slot.param.is_contiguous()):
+                return slot.weight
+        elif not slot.size:
+            return slot.param.new_empty(0)
         return super()._owned(slot)
 
     def _is_in_buffer(self, slot: Slot) -> bool:
         param, view = slot.param, self._views[slot]
-        is_alike = param.shape == view.shape and param.dtype == view.dtype and param.is_contiguous()
-        return is_alike and param.data_ptr() == view.data_ptr()
+        is_alike = param.shape == view.shape and param.dtype == view.dtype and param.data_ptr() == view.data_ptr()
+        return is_alike and (param.is_contiguous() or param.stride() == self._strides.get(slot))
+
+    def _in_order_of_use(self, buckets: list[Bucket]) -> list[Bucket]:
+        """Sort a player's buckets. At its steps 2, 4, 8 and so on, all ranks adopt rank 0's order. Collective."""
+        self._steps[player := buckets[0].player] += 1
+        if len(buckets) == 1 or self._steps[player] == 1 or self._steps[player].bit_count() > 1:
+            return buckets
+        order = sorted(range(len(buckets)), key=lambda place: self._used_at.get(buckets[place], -1))
+        buckets = [buckets[place] for place in self._group.from_rank_0(f'ordering the gathers of "{player}"', order)]
+        self._buckets = [bucket for bucket in self._buckets if bucket not in buckets] + buckets
+        return buckets
+
+    def _note_format(self, slot: Slot) -> None:
+        """Remember a weight's strides, as torch would give them to a copy, unless they are row-major."""
+        self._strides.pop(slot, None)
+        if type(slot.param) is nn.Parameter and slot.param.layout == torch.strided and slot.can_train:
+            strides = torch.empty_like(slot.param, device="meta").stride()
+            if strides != torch.empty(slot.param.shape, device="meta").stride():
+                self._strides[slot] = strides
+
+    def _to_reorder(self, bucket: Bucket) -> _Formats:
+        """Return the weights that are to go back to their own memory format. Those that somebody holds must stay."""
+        slots = [slot for slot in bucket.slots if slot in self._strides and slot not in self._outside]
+        held = aliased(slot.param for slot in slots)
+        free = (slot for slot in slots if slot.param not in held and slot.param.is_contiguous())
+        return {slot.param: (self._views[slot], self._strides[slot]) for slot in free}
 
     def _buckets_of(self, slots: Sequence[Slot]) -> list[Bucket]:
         mask = mask_of(slots)
@@ -99,6 +164,7 @@ class FlatWeights(Weights):
         for view in (*bucket.shares, *owned, *map(self._views.__getitem__, bucket.slots), bucket.flat):
             view.data = fresh.as_strided(view.shape, view.stride(), view.storage_offset() - first)
         self._outside.update(bucket.slots)
+        self._arrivals.forget()
 
     def _copy_into_buffers(self, slots: list[Slot]) -> None:
         """Copy these weights into their buffers, and move there those whose memory nobody else holds."""
@@ -118,5 +184,27 @@ class FlatWeights(Weights):
         foreach_copy_([self._views[slot] for slot in slots], [slot.param.data for slot in slots])
         for slot in slots:
             if slot not in tied and slot.param not in held:
+                self._note_format(slot)
                 slot.param.data = with_own_storage(self._views[slot])
                 self._outside.remove(slot)
+
+
+def _finish_gather(
+    gather: Sequence[collectives.Started], formats: _Formats, used_at: dict[Bucket, float], bucket: Bucket
+) -> dict[Tensor, Tensor]:
+    """Wait for a bucket's gather. This is no method, as parameters hold it, and must not keep the model alive."""
+    for work in gather:
+        work.wait()
+    used_at[bucket] = time.perf_counter()
+    return _in_own_formats(formats)
+
+
+def _in_own_formats(formats: _Formats) -> dict[Tensor, Tensor]:
+    """Put these row-major weights in their own order, in place, and return their new data."""
+    return {param: _reorder(with_own_storage(place), strides) for param, (place, strides) in formats.items()}
+
+
+def _reorder(data: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """Move a dense tensor's elements, within its memory, to where these strides put them. Returns that view."""
+    view = data.as_strided(data.shape, strides)
+    return view if view.is_contiguous() and data.is_contiguous() else view.copy_(data.clone())
