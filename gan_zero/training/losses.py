@@ -55,12 +55,10 @@ class Losses:
                 factor = phase.loss_factor * share / phase.accumulate
                 retain = graph == "needed later" or (graph == "last use" and several)
                 # A generator goes on after each backward, so nothing tells which of its losses is the last.
-                options = {"is_last": number == len(parts) and (None if several and not at_once else True)}
-                if phase.cuda_graph and self._loop.device.type == "cuda":  # It passes all gradients on together.
-                    options = {}
+                is_last = number == len(parts) and (None if several and not at_once else True)
                 for loss in losses:
                     with torch.autocast(loss.device.type, enabled=False):
-                        backward(loss if factor == 1 else loss * factor, retain_graph=retain, **options)
+                        backward(loss if factor == 1 else loss * factor, retain_graph=retain, is_last=is_last)
         if results:
             self._require_listed_terms(names)
         return results

@@ -166,7 +166,9 @@ def default_bucket_elements(player_elements: int, stage: int, ranks: int) -> int
     if stage < 3 and player_elements <= _SMALL_PLAYER:
         return _SMALL_PLAYER
     count, least = (parts_at_stage_3(ranks), 2**16) if stage == 3 else (8, 2**18)
-    return min(max(player_elements // count, least), _LARGEST_BUCKET)
+    # Beyond a size at which a collective's latency no longer matters, they shrink as stage 3's windows do.
+    most = min(max(player_elements // 32, 2**20), _LARGEST_BUCKET) if stage == 3 else _LARGEST_BUCKET
+    return min(max(player_elements // count, least), most)
 
 
 def fill_buckets(player: str | None, groups: list[list[Slot]], settings: Settings, ranks: int) -> list[Bucket]:

@@ -146,7 +146,7 @@ class GraphedPhase:
         versions = [version_of(tensor) for tensor in inputs]
         weighted: list[Tensor] = []
 
-        def backward(loss: Tensor, *, retain_graph: bool) -> None:
+        def backward(loss: Tensor, **_: object) -> None:
             weighted.append(loss.detach().reshape(()))
             with activity.Span("backward", activity.BACKWARD):
                 (loss if scale == 1 else loss.float() * scale).backward()

@@ -23,7 +23,7 @@ from gan_zero.zero.gradients.all_reduce import Gradients, Pieces
 from gan_zero.zero.gradients.bare_backward import Backward, BareBackwards
 from gan_zero.zero.gradients.storage import Parts, pending_storage
 from gan_zero.zero.layout import Bucket, Slot, mask_of
-from gan_zero.zero.streams import BackwardStream, record_use
+from gan_zero.zero.streams import record_use
 from gan_zero.zero.tensor import storage_of
 
 
@@ -39,7 +39,7 @@ class ReadableGradients(Gradients):
         buckets: list[Bucket],
     ) -> None:
         super().__init__(slots, whole_buckets, group, device)
-        self._buckets, self.stream = buckets, BackwardStream(device)
+        self._buckets = buckets
         self._sharded = [slot for bucket in buckets for slot in bucket.slots]
         self._norms: dict[Slot, dict[float, Tensor]] = {}  # By their order.
         self._reads = Reads(group, self._prepare_to_serve)
