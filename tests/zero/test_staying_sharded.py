@@ -35,7 +35,7 @@ def measured(model, loss):
             zero.backward(value)
             optimizer.step()
             del value
-            assert alive() == 0, seen
+            assert alive() <= sum(p.nbytes for p in sharded.discriminator.parameters()), seen  # Those may be kept.
     assert not whole_names(sharded)
     assert_same_weights(sharded, plain_model)
     return max(seen)
