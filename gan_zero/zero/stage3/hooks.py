@@ -24,7 +24,7 @@ from gan_zero.zero.stage3.shard import ROUNDED_TO, SHARD, Shard
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 # Torch's own layers whose weights autocast rounds, with their forwards, which a library may replace.
-_STOCK_FORWARDS = {layer: layer.forward for layer in (nn.Linear, *_CONVOLUTIONS)}
+_STOCK_FORWARDS: dict[type, Any] = {layer: layer.forward for layer in (nn.Linear, *_CONVOLUTIONS)}
 _CONTAINER_FORWARDS = (nn.Module.forward, nn.Sequential.forward)
 _BEFORE_SCRIPTING = "__prepare_scriptable__"  # `torch.jit.script` calls it, before it fails to compile our hooks.
 # Torch counts its own keys up from 0. Compiled code may check the keys, so ours are the same each time.
