@@ -3,7 +3,6 @@
 import dataclasses
 import difflib
 import itertools
-from collections.abc import Container, Iterator
 
 from torch import Tensor, nn
 
@@ -11,8 +10,6 @@ from gan_zero.zero.settings import Settings
 
 _LARGEST_TINY = 100_000  # DeepSpeed's own default.
 _TINY_PER_MODEL = 100
-_FROZEN_PER_MODEL = 8
-_MOST_FROZEN = 10**8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,23 +59,6 @@ def place(model: nn.Module, settings: Settings, shard_ranks: int) -> Placement:
     if shard_ranks == 1:  # A partition on the device is the whole weight.
         whole = {*params} - offloaded
     return Placement(whole, offloaded)
-
-
-def frozen_networks(model: nn.Module, trained: Container[Tensor]) -> Iterator[nn.Module]:
-    """Yield the outermost modules of which no parameter is in an optimizer."""
-    if not any(param in trained for param in model.parameters()):
-        yield model
-        return
-    for child in model.children():
-        yield from frozen_networks(child, trained)
-
-
-def room_for_frozen(settings: Settings, model_elements: int, window: int) -> int:
-    """Return how many elements of frozen networks may stay whole between their runs."""
-    limits = [] if settings.reuse_elements is None else [settings.reuse_elements]
-    if settings.live_elements is not None:
-        limits.append(settings.live_elements - 2 * window)
-    return min(limits, default=min(model_elements // _FROZEN_PER_MODEL, _MOST_FROZEN))
 
 
 def _tiny_threshold(sizes: list[int], model_elements: int) -> int:
