@@ -1,6 +1,7 @@
 """What a process sets up, once for each process group, to talk to the other hosts."""
 
 import atexit
+import contextlib
 import functools
 import math
 import multiprocessing.util
@@ -106,9 +107,10 @@ class Connection:
         """Serve the other ranks for the last time, before the process group or the script ends."""
         if not self._has_left:
             self._has_left = True
-            for hook in self.before_leaving:
-                hook()
             self.serve_readers("the end of the script", is_last=True)
+            for hook in self.before_leaving if os.getpid() == self._process else ():
+                with contextlib.suppress(RuntimeError):  # A rank is lost.
+                    hook()
 
     def close(self) -> None:
         """Stop the watcher, and drop the connections. It does nothing in a forked child."""

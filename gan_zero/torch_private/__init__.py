@@ -7,6 +7,7 @@ admits only versions that the tests have passed on.
 import contextlib
 import functools
 import importlib
+import operator
 import pickle
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
@@ -41,7 +42,7 @@ def find(path: str, *parameters: str, root: Any = torch) -> Any:
 def _getter(name: str, sample: Any) -> Callable[[Any], Any]:
     """Return a function that gets an attribute, after checking that `sample` has it."""
     find(name, root=sample)
-    return lambda owner: getattr(owner, name)
+    return operator.attrgetter(name)
 
 
 # Arithmetic on lists of tensors, in one kernel.
@@ -155,20 +156,26 @@ _count_modes, _modes = (
     find("utils._python_dispatch._get_current_dispatch_mode_stack"),
 )
 _without_modes = find("utils._python_dispatch._disable_current_modes", "")
+_without_top_mode = find("utils._python_dispatch._pop_mode_temporarily", "k")
 _CHECKPOINT = importlib.import_module("torch.utils.checkpoint")
 _SELECTIVE = find("_CachingTorchDispatchMode", root=_CHECKPOINT), find("_CachedTorchDispatchMode", root=_CHECKPOINT)
 
 
 def outside_selective_checkpoint() -> contextlib.AbstractContextManager[Any]:
-    """Return a context whose operators selective checkpointing doesn't see. It expects the same ones in both runs."""
-    is_inside = _count_modes() and any(isinstance(mode, _SELECTIVE) for mode in _modes())
-    return _without_modes() if is_inside else contextlib.nullcontext()
+    """Return a context whose operators neither selective checkpointing nor `recompute` sees. Both run them again."""
+    if not _count_modes():
+        return contextlib.nullcontext()
+    stack = contextlib.ExitStack()
+    while any(isinstance(mode, _SELECTIVE) for mode in _modes()):  # The modes below them must still see everything.
+        stack.enter_context(_without_top_mode())
+    return stack
 
 
 @contextlib.contextmanager
 def outside_modes() -> Iterator[None]:
-    """A context whose operators no dispatch mode and no `torch.func` transform sees."""
-    with _without_modes() if _count_modes() else contextlib.nullcontext(), outside_func_transforms():
+    """A context whose operators run on real tensors, and are neither traced nor recorded for a recomputation."""
+    is_traced = _count_modes() and any(mode.is_infra_mode() for mode in _modes())
+    with _without_modes() if is_traced else outside_selective_checkpoint(), outside_func_transforms():
         yield
 
 

@@ -1,5 +1,7 @@
 """`recompute` at each stage, as a phase key, and under torch's own wrappers."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +9,7 @@ import torch.nn.functional as F
 from lightning_support import PLAIN, Scheduled, loader, r1, trainer
 from parity import assert_same, assert_same_weights, check, every_stage, shard
 from plain_torch import LATENT, WIDTH, Pair, Plain, alternate, batches, d_loss, g_loss, mlp, update
+from stage3_meters import sizes, watching_memory
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrizations
@@ -36,7 +39,7 @@ class Transformer(nn.Module):
 
 
 def networks():
-    wraps = (parametrizations.weight_norm, parametrizations.spectral_norm, nn.utils.spectral_norm)
+    wraps = (parametrizations.weight_norm, parametrizations.spectral_norm, nn.utils.spectral_norm, Equalised)
     discriminator = nn.Sequential(*map(Residual, wraps), Transformer(), nn.Linear(WIDTH, 1))
     return Pair(nn.Sequential(nn.Linear(LATENT, WIDTH), Residual(), Residual()), discriminator).double()
 
@@ -73,9 +76,47 @@ def test_mixed_precision_trains_like_plain_torch(ranks, stage):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("stage", [2])
+@pytest.mark.parametrize("stage", [2, 3])
 def test_penalties_train_like_plain_torch_on_gpus(ranks, stage):
     ranks.on("cuda", 2).run(check, stage, with_penalties, networks, count=2, device="cuda", precision="64-true")
+
+
+class Equalised(nn.Module):
+    """It scales the weight of a layer that it never calls."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return F.linear(x, self.layer.weight * 0.3, self.layer.bias)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda layer: layer, parametrizations.weight_norm, parametrizations.spectral_norm, Equalised]
+)
+def test_stage_3_has_two_of_sixteen_blocks_gathered_beside_the_one_that_runs(ranks, wrap):
+    def deep():
+        return Pair(discriminator=nn.Sequential(*(Residual(wrap) for _ in range(16))))
+
+    def job():
+        zero, model = shard(3, deep, deepspeed_config=sizes(tiny=0))
+        block, seen = sum(param.nbytes for param in model.discriminator[0].parameters()), []
+
+        def loss(real):
+            x = real = real.detach().requires_grad_()
+            for each in model.discriminator:
+                (x := each(x)).register_hook(lambda _: seen.append(alive()))
+                seen.append(alive())
+            return torch.autograd.grad(x.sum(), real, create_graph=True)[0].square().mean()
+
+        with watching_memory() as alive, recompute(model.discriminator):
+            for real, _ in batches(3):
+                update(zero, "discriminator", functools.partial(loss, real))
+        zero.close()
+        assert 0 < max(seen) <= 2 * block
+
+    ranks(2).run(job)
 
 
 def schedule(*patterns, **keys):

@@ -15,6 +15,7 @@ from gan_zero.comm import collectives
 from gan_zero.comm.calls import Priority
 from gan_zero.comm.group import Group
 from gan_zero.patching import registered
+from gan_zero.recomputation.derivatives import block_elements
 from gan_zero.zero.deepspeed.stage3 import Partitioner
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3.exporting import require_not_exporting, watch_torch_export
@@ -161,10 +162,10 @@ class Coordinator:
         for shard in shards:
             shard.uses += 1
         indices = tuple([shard.index for shard in shards])
-        self.gathered.note((*indices, precision))
+        self.gathered.note((*indices, precision, block := block_elements()))
         if self._is_building:  # The prefetcher knows only the weights of a finished model.
             self._keep_only(set(indices))
-        elif self._prefetcher.request((indices, precision), self._live):
+        elif self._prefetcher.request((indices, precision), self._live, block):
             live, (current, *ahead) = self._prefetcher.plan(self._live)
             self._keep_only(live)
             if len(current) > len(indices):  # One use alone may be too large for one gather.

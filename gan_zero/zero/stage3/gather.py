@@ -1,6 +1,7 @@
 """Stage 3: moving values between the partitions and whole tensors. The coordinator says when."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import cast
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gan_zero import torch_private
+from gan_zero.comm.connection import Connection
 from gan_zero.comm.group import Group
 from gan_zero.comm.repeated import Gathers
 from gan_zero.torch_private import storage_id
@@ -51,6 +53,7 @@ class GatheredWeights:
         self._unfinished: dict[Shard, Callable[[], None]] = {}  # What finishes each one's gather.
         self._readers: dict[Shard, set[torch.Stream | None]] = {}  # The streams that may read each one's values.
         self._by_storage: dict[int, Shard] = {}  # Gathered values, each at the start of a storage of its own.
+        _all.add(self)
 
     def request(self, precisions: Mapping[Shard, int]) -> None:
         """Begin one gather of those that are not held in these precisions, or exactly. Collective."""
@@ -206,6 +209,19 @@ class GatheredWeights:
         dtypes = {self._shards[index].partition: ROUNDED_TO[precision] for index, precision in key}
         with outside_autograd():
             return start_gather(self._group.shards, dtypes, self._device)
+
+
+_all = weakref.WeakSet[GatheredWeights]()
+
+
+def _finish_all() -> None:
+    """Wait for the gathers that the last step has started, so that gloo's threads are idle when the process ends."""
+    for gathered in _all:
+        if gathered.can_finish:
+            gathered.wait(list(gathered.held))
+
+
+Connection.before_leaving.append(_finish_all)
 
 
 def _batches(shards: Sequence[Shard]) -> Iterator[list[Shard]]:

@@ -15,6 +15,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from gan_zero import torch_private
 from gan_zero.patching import registered
+from gan_zero.recomputation.tape import note_gathered
 from gan_zero.torch_private import tree_leaves, tree_map_only
 from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.stage3.saved_tensors import SavingByReference
@@ -198,6 +199,7 @@ def _call_on_gathered(func: Callable[..., Any], args: tuple[Any, ...], kwargs: d
         if param.requires_grad and torch.is_grad_enabled():
             with _without_func_levels():  # To `torch.func` it is then a captured tensor, as the parameter would be.
                 whole = _Gathered.apply(param, whole)
+        note_gathered(whole, param)
         replaced.append((whole, param))
         return whole
 

@@ -17,6 +17,7 @@ from gan_zero.zero.settings import Settings
 
 EXACT = 0  # The precision of a weight's own values. Any other number stands for a dtype that they are rounded to.
 Request = tuple[tuple[int, ...], int]  # The indices of parameters that are needed together, and their precision.
+_Use = tuple[tuple[int, ...], int, int]  # A request, and the size of the recomputed block that it is for, or 0.
 Update = frozenset[int]  # The indices of the parameters that a step overwrites.
 
 _SMALL_WINDOW, _AMPLE_WINDOW, _LARGEST_WINDOW = 2**16, 2**21, 5 * 10**7
@@ -36,6 +37,8 @@ class Budget:
     live: int  # The current and the next window together. They are larger than `window` if single uses are.
     kept: int  # Those two windows, and the weights that stay whole for a later use or are gathered further ahead.
     reuse: int | None = None  # Passed over while a weight is kept for its next use.
+    # Whether a recomputed block limits a window to its own size, and nothing is whole but that window and the next.
+    follows_blocks: bool = False
 
 
 def budget_for(model_elements: int, settings: Settings, ranks: int) -> Budget:
@@ -45,6 +48,7 @@ def budget_for(model_elements: int, settings: Settings, ranks: int) -> Budget:
     elements at most, or one use alone if that is more. A gather takes its size again while it is unpacked.
     """
     window, reuse, live = settings.prefetch_elements, settings.reuse_elements, settings.live_elements
+    is_default = (window, reuse, live) == (None, None, None)
     if window is None:
         window = default_window(model_elements, ranks)
     if live is None and not reuse:
@@ -52,7 +56,7 @@ def budget_for(model_elements: int, settings: Settings, ranks: int) -> Budget:
         live, kept = min(max(model_elements // 2, 4 * window), _MOST_LIVE), min(3 * window, _MOST_LIVE)
     else:
         live = kept = _MOST_LIVE if live is None else live
-    return Budget(window, live, 0 if reuse == 0 else kept, reuse)
+    return Budget(window, live, 0 if reuse == 0 else kept, reuse, is_default)
 
 
 def default_window(model_elements: int, ranks: int) -> int:
@@ -68,6 +72,7 @@ class Window:
 
     precisions: dict[int, int] = dataclasses.field(default_factory=dict)  # By each one's index.
     elements: int = 0
+    block: int = 0  # The size of the smallest recomputed block that uses it, if any does.
 
 
 class Plan(NamedTuple):
@@ -81,6 +86,8 @@ def choose(
     current: Window, future: Iterable[Window | Update], held: Set[int], sizes: Sequence[int], budget: Budget
 ) -> Plan:
     """Apply the rule: choose among the weights that are `held` and those of the coming windows."""
+    if current.block:
+        budget = dataclasses.replace(budget, kept=0)
     live, total = set(current.precisions), current.elements
     undecided, overwritten = set(held - live), set[int]()
     ahead: list[dict[int, int]] = []  # The next two windows, without what is overwritten first.
@@ -127,20 +134,22 @@ def choose(
 class _Order:
     """The requests of one pass, cut into windows."""
 
-    def __init__(self, requests: list[Request], sizes: Sequence[int], window_elements: int) -> None:
+    def __init__(self, requests: list[_Use], sizes: Sequence[int], window_elements: int) -> None:
         self.requests, self.windows, self.window_of = requests, list[Window](), list[int]()
         precisions: dict[int, int] = {}  # A weight that the pass needs in several is gathered as it is.
-        for indices, precision in requests:
+        for indices, precision, _ in requests:
             for index in indices:
                 precisions[index] = precision if precisions.get(index, precision) == precision else EXACT
         window = Window()
-        for indices, _ in requests:
+        for indices, _, block in requests:
             added = sum(sizes[index] for index in indices if index not in window.precisions)
-            if not self.windows or (added and window.elements + added > window_elements):
+            room = min(size for size in (window_elements, window.block, block) if size) if window_elements else 0
+            if not self.windows or (added and window.elements + added > room):
                 self.windows.append(window := Window())
                 added = sum(sizes[index] for index in indices)
             window.precisions.update((index, precisions[index]) for index in indices)
             window.elements += added
+            window.block = min(window.block or block, block or window.block)
             self.window_of.append(len(self.windows) - 1)
 
 
@@ -184,22 +193,26 @@ class Prefetcher:
 
     def restart(self) -> None:
         """Drop the order that is being recorded, and record the rest of it as a new one."""
-        self._requests: list[Request] = []
+        self._requests: list[_Use] = []
         self._order: _Order | None = None  # The one that those requests seem to begin.
         self._window: Window | None = None
         self._period = self._history.predict()  # What follows that order, or between two orders the latest event.
 
-    def request(self, request: Request, held: Set[int]) -> bool:
-        """Record a use, and return whether it is time for a new `plan`, given what the last one has whole."""
+    def request(self, request: Request, held: Set[int], block: int = 0) -> bool:
+        """Record a use, and return whether it is time for a new `plan`, given what the last one has whole.
+
+        `block` is the size of the recomputed block that it is for, if any.
+        """
+        use = indices, precision, block = *request, block if self._budget.follows_blocks else 0
         position, order = len(self._requests), self._order
         if position < _LONGEST_ORDER:
-            self._requests.append(request)
-        if not position or (order is not None and order.requests[position : position + 1] != [request]):
+            self._requests.append(use)
+        if not position or (order is not None and order.requests[position : position + 1] != [use]):
             order = self._order = self._find_order() if position < _LONGEST_ORDER else None
             self._period = [] if order is None else self._history.predict(order)
         if order is None:
-            indices, precision = request
-            self._window = Window(dict.fromkeys(indices, precision), sum(self._sizes[index] for index in indices))
+            elements = sum(self._sizes[index] for index in indices)
+            self._window = Window(dict.fromkeys(indices, precision), elements, block)
             return not all(index in held for index in indices)
         before, self._window = self._window, order.windows[order.window_of[position]]
         return self._window is not before
