@@ -143,7 +143,7 @@ def planner_for(factory: str, batch: Any, precision: str, **arguments: Any) -> P
 def measure_peaks(
     module: Any, batch: Any, keys: dict[str, dict[str, Any]], everywhere: tuple[str, ...] = (), **settings: Any
 ) -> dict[str, int]:
-    """Return the most bytes of tensors in each phase after its first update, from the profiler's record of every allocation.
+    """Return the most bytes of tensors in each phase after its first update, from the profiler's allocations.
 
     `module` is a function that builds it. Every phase runs in every iteration, with these `keys`. The modules
     that match `everywhere` are recomputed outside the phases too.
