@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import inspect
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -67,9 +68,14 @@ class Estimator:
         self.module, self.players = module, list(optimizers)
         self.held_at_once = [[player] for player in optimizers]  # Lists of players whose gradients coexist.
         self._accumulating: set[str] = set()
+        self._one_backward: set[str] = set()  # The players that are known to make just one for each update.
         if isinstance(schedule := getattr(module, "schedule", None), Schedule):
             self.held_at_once += schedule.gradients_at_once()
             self._accumulating = {name for phase in schedule.phases if phase.accumulate > 1 for name in phase.players}
+            self._one_backward = set(optimizers) - self._accumulating
+            for phase in schedule.phases:
+                if phase.micro_batches > 1 or inspect.isgeneratorfunction(getattr(module, f"{phase.name}_loss", None)):
+                    self._one_backward -= set(phase.players)
         self._parameters: dict[Tensor, _Parameter] = {}
         for param in module.parameters():
             owner, moments = owners.get(param, (None, 0.0))
@@ -85,6 +91,7 @@ class Estimator:
     def in_flight(self, settings: Settings, ranks: int) -> int:
         """What comes and goes on top of the model state: buckets being reduced, and at stage 3 gathered weights."""
         shards = shard_ranks(settings, ranks)
+        sliced = self._sliced_in_backward(settings, ranks)
         reducing, is_half = 0, settings.weight_dtype in HALF
         for player in self._groups if ranks > 1 or settings.offload_optimizer else ():
             sizes = [
@@ -93,10 +100,10 @@ class Estimator:
                 if b.slots[0].param.requires_grad
             ]
             largest, second = [*sorted(sizes, reverse=True), 0, 0][:2]
-            # A bucket is packed into a copy while the one before it is under way. Below stage 2, whole gradients are
-            # model state, and those of the earlier bucket have made room for it. Half ones are packed, then widened.
+            # A bucket is packed into a copy while the one before it is under way. If whole gradients are
+            # model state, those of the earlier bucket have made room for it. Half ones are packed, then widened.
             packed = largest + largest // shards + is_half * largest // 2
-            reducing = max(reducing, packed if settings.stage < 2 else 2 * largest + second)
+            reducing = max(reducing, 2 * largest + second if player in sliced else packed)
         reducing += self.gathered(settings, ranks)
         return max(reducing, *(self._gathered_to_step(player, settings, shards) for player in self._groups))
 
@@ -151,7 +158,7 @@ class Estimator:
         """Return the bytes that last, by place and kind; and those of the gradients, by place and player."""
         stage, shards, places = settings.stage, shard_ranks(settings, ranks), self.place(settings, ranks)
         optimizer_at = "host" if settings.offload_optimizer else "device"
-        reduces = shards_gradients(settings, ranks)
+        reduces, sliced = shards_gradients(settings, ranks), self._sliced_in_backward(settings, ranks)
         counts: _ByPlace = {place: collections.defaultdict(float) for place in ("device", "host")}
         gradients: _ByPlace = {place: collections.defaultdict(float) for place in counts}
         for tensor, param in self._parameters.items():
@@ -177,7 +184,9 @@ class Estimator:
             if not param.trainable:
                 continue
             held: dict[str, float] = {optimizer_at: stored * exact_size} if reduces else {}
-            if stage < 2 or not reduces:  # The whole gradient waits for the step, and at stage 0 its fp32 sum.
+            if (
+                param.player not in sliced or not reduces
+            ):  # The whole gradient waits for the step, and at stage 0 its fp32 sum.
                 summed = exact_size if has_master and stage == 0 and ranks > 1 else 0
                 # It is unscaled or added up in fp32, and at stage 1 only that is kept.
                 if dtype == torch.float16 or (has_master and param.player in self._accumulating):
@@ -191,6 +200,12 @@ class Estimator:
         for kind, elements, dtype in self._buffers:
             counts["device"][kind] += elements * converted(dtype, settings).itemsize
         return counts, gradients
+
+    def _sliced_in_backward(self, settings: Settings, ranks: int) -> set[str]:
+        """Return the players whose whole gradients never pile up. Stage 1 reduces only in an update's last backward."""
+        if settings.stage != 1 or ranks == 1:
+            return set(self.players) if settings.stage > 1 else set()
+        return {player for player in self._one_backward if len(self.buckets(player, settings, ranks)) > 1}
 
     def _owned(self, shards: int) -> dict[str, list[list[Tensor]]]:
         """For each player in `on_owners`, the parameters that each rank owns. Idle ranks may be left out."""

@@ -36,10 +36,8 @@ def measured_without_lightning(precision, device="cpu", **options):
     module.to(device)._trainer = types.SimpleNamespace(max_steps=1)
     optimizers = [entry["optimizer"] for entry in module.configure_optimizers()]
     zero = GANZero(module, dict(zip(module.players, optimizers, strict=True)), precision=precision, **options)
-    for player in module.players:
-        with zero.phase(player) as optimizer:
-            zero.backward(getattr(module, f"{player}_loss")(torch.randn(4, FEATURES, device=device)))
-            optimizer.step()
+    losses = {player: getattr(module, f"{player}_loss") for player in module.players}
+    zero.run(module.schedule, losses, torch.randn(4, FEATURES, device=device))
     return memory_report(module)
 
 
