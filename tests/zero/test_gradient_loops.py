@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from parity import check, every_device, shard
+from parity import assert_same_weights, build, check, every_device, shard
 from plain_torch import LATENT, WIDTH, Pair, Plain, batches, g_loss, mlp
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
@@ -134,5 +134,24 @@ def test_ranks_that_edit_by_different_numbers_are_refused(ranks, place, error):
         zero, model = shard(2)
         with pytest.raises(gan_zero.CollectiveError, match=error):
             stepping(action)(zero, model, 0, *batches()[0])
+
+    ranks(2).run(job)
+
+
+def test_the_edits_of_a_skipped_batch_are_forgotten(ranks):
+    def job():
+        def fail(run, params):
+            for index, p in enumerate(params):
+                p.grad.clamp_(max=0.01)
+                if index and dist.get_rank():
+                    raise ZeroDivisionError
+
+        (zero, model), (plain_model, optimizers) = shard(2), build()
+        with gan_zero.skip_on_error(model, ZeroDivisionError) as attempt:
+            stepping(fail)(zero, model, 0, *batches()[0])
+        assert attempt.skipped
+        for run, each in ((zero, model), (Plain(plain_model, optimizers), plain_model)):
+            stepping(lambda _, params: clip_grad_value_(params, 0.01))(run, each, 1, *batches()[1])
+        assert_same_weights(model, plain_model)
 
     ranks(2).run(job)

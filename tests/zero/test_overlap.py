@@ -263,6 +263,18 @@ def test_an_edit_of_a_gradient_in_flight_counts(ranks, precision):
     ranks(2).run(job)
 
 
+@pytest.mark.parametrize("stage", [1, 2])
+def test_scaling_a_gradient_that_is_being_scattered_counts(ranks, stage):
+    def loop(run, model, index, real, z):
+        with run.phase("discriminator") as optimizer:
+            hidden = model.discriminator[:4](real)
+            hidden.register_hook(lambda _: (model.discriminator[4].weight.grad.mul_(3), None)[1])
+            run.backward(model.discriminator[4:](hidden).mean())
+            optimizer.step()
+
+    ranks(2).run(check, stage, loop, deep, count=3)
+
+
 def test_ranks_stay_alike_if_they_step_after_backwards_that_failed_at_different_places(ranks):
     def fail(_):
         raise ZeroDivisionError

@@ -61,6 +61,12 @@ class ReadableGradients(Gradients):
             if not backward.is_lone:
                 self.forget_norms()
 
+    def discard(self) -> None:
+        self.forget_norms()
+        self._edits.clear()
+        self._histories.clear()
+        super().discard()
+
     def describe_edits(self, player: str) -> list[str]:
         """Return what the user has done to a player's gradients since the last call, as lines that ranks must share."""
         history = self._histories.pop(player, None)

@@ -145,10 +145,6 @@ class ShardedGradients(ReadableGradients):
         super().close()
         self.host_rows.clear()
 
-    def discard(self) -> None:
-        self._norms.clear()
-        super().discard()
-
     def set_to_zero(self, slot: Slot) -> None:
         if slot.sliced:
             slot.param.grad = PendingGradient(slot, self, None).tensor(slot)

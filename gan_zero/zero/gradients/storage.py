@@ -45,6 +45,8 @@ class GradientAccess(Protocol):
 
     def note_edit(self, slot: Slot) -> None: ...
 
+    def finish_reductions(self) -> None: ...
+
     def wait_for_copies(self) -> None: ...
 
 
@@ -212,8 +214,9 @@ def _edit_parts(edit: Edit, owner: GradientAccess, player: str | None) -> list[T
                 parts.append(storage.parts)
                 continue
         rest.append(tensor)
-    owner.wait_for_copies()
     with owner.stream.entered():
+        owner.finish_reductions()  # In a backward, a gradient that is being sent is in neither of its parts.
+        owner.wait_for_copies()
         if edit.is_scaling:
             held = [each for part in parts for each in (part.local, part.reduced) if each is not None]
         else:
