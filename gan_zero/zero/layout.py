@@ -47,8 +47,15 @@ class Slot:
         return self.param.is_floating_point() or self.param.is_complex()
 
     def own(self, whole: Tensor) -> Tensor:
-        """Return this rank's elements of a tensor that is shaped like the parameter."""
-        return whole.reshape(-1)[self.start : self.start + self.size]
+        """Return this rank's elements of a tensor that is shaped like the parameter.
+
+        If it is not in row-major order, that is a copy of the rows that they are in.
+        """
+        start = self.start
+        if not whole.is_contiguous():
+            row = whole.numel() // len(whole)
+            whole, start = whole[start // row : -(-(start + self.size) // row)], start % row
+        return whole.reshape(-1)[start : start + self.size]
 
     def share_evenly(self, rank: int, world_size: int) -> None:
         count = self.shape.numel()

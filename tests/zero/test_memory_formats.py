@@ -2,11 +2,13 @@
 
 import pytest
 import torch
-from parity import assert_same_weights, build, check, every_stage, train
-from plain_torch import LATENT, WIDTH, Pair, Plain, adam, alternate, mlp
+from parity import assert_same, assert_same_weights, both, build, check, every_stage, shard, train
+from plain_torch import LATENT, WIDTH, Pair, Plain, adam, alternate, d_loss, mlp, update
 from torch import nn
 
 import gan_zero
+from gan_zero.zero.layout import Slot
+from gan_zero.zero.weights import checksum
 
 
 def convolutions():
@@ -129,3 +131,87 @@ def test_weights_in_channels_last_take_no_memory_beside_their_buffers(ranks):
         assert found[0] == found[1]
 
     ranks(2).run(job)
+
+
+def step_critic(run, model, real, z):
+    update(run, "discriminator", lambda: d_loss(model, real, model.generator(z)))
+
+
+def test_noise_for_a_weight_that_is_still_gathered_is_drawn_in_its_format(ranks):
+    def loop(run, model, index, real, z):
+        step_critic(run, model, real, z)
+        torch.manual_seed(index)
+        noise = [torch.randn_like(p) for p in model.discriminator.parameters()]
+        return noise, [each.stride() for each in noise]
+
+    ranks(2).run(check, 2, loop, channels_last, count=2)
+
+
+class Measuring(torch.optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {})
+
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            p.sub_(p.grad, alpha=0.1)
+
+    def size(self):
+        return sum(p.detach().norm() for p in self.param_groups[0]["params"])
+
+
+def test_a_method_of_the_optimizer_that_only_reads_leaves_the_formats(ranks):
+    def loop(run, model, index, real, z):
+        step_critic(run, model, real, z)
+        return run.optimizers["discriminator"].size(), strides(model)
+
+    ranks(2).run(check, 2, loop, channels_last, both(Measuring), count=2)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
+def test_an_average_and_a_checkpoint_are_as_at_stage_0(ranks, tmp_path, precision):
+    def run(stage):
+        zero, model = shard(stage, channels_last, precision=precision)
+        average, dtype = zero.ema("discriminator", decay=0.5), next(model.parameters()).dtype
+
+        def loop(run, model, index, real, z):
+            step_critic(run, model, real.to(dtype), z.to(dtype))
+            average.update()
+            if index in (1, 2):
+                (zero.save if index == 1 else zero.load)(tmp_path / str(stage))
+
+        train(zero, model, loop, 4)
+        live = [p.detach().clone() for p in model.parameters()], strides(model)
+        with average.applied():
+            averaged = [p.detach().clone() for p in model.parameters()], strides(model)
+        zero.close()
+        return live, averaged
+
+    ranks(2).run(lambda: assert_same(run(2), run(0)))
+
+
+def test_a_slice_or_a_checksum_keeps_no_copy_of_the_whole_weight():
+    weight = torch.randn(64, 64, 3, 3).to(memory_format=torch.channels_last)
+    slot = Slot("weight", weight, 1, weight.shape, weight)
+    for rank in range(7):
+        slot.share_evenly(rank, 7)
+        assert torch.equal(own := slot.own(weight), weight.flatten()[slot.start : slot.start + slot.size])
+        assert own.untyped_storage().nbytes() < weight.nbytes / 5
+    summary = checksum._summary(weight)  # What a GPU holds for each weight until it has gone through all.
+    assert_same(summary, checksum._summary(weight.contiguous()))
+    assert sum(each.untyped_storage().nbytes() for each in summary) < weight.nbytes / 5
+
+
+@pytest.mark.gpu
+def test_weights_stay_where_a_graph_of_the_users_reads_them(ranks):
+    def loop(run, model, index, real, z):
+        before = [p.data_ptr() for p in model.parameters()]
+        if not index:
+            with torch.cuda.graph(torch.cuda.CUDAGraph()):
+                z + 1
+        state = model.state_dict() if index == 1 else {}
+        step_critic(run, model, real, z)
+        del state
+        assert [p.data_ptr() for p in model.parameters()] == before
+
+    ranks.on("cuda", 2).run(check, 2, loop, channels_last, count=3, device="cuda")

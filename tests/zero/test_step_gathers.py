@@ -12,7 +12,7 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from parity import assert_same, assert_same_weights, build, check, every_device, shard, train
+from parity import assert_same, assert_same_weights, both, build, check, every_device, shard, train
 from plain_torch import LATENT, WIDTH, Pair, Plain, alternate, batches, d_loss, g_loss, mlp, update
 from torch import nn
 
@@ -180,7 +180,7 @@ READS = {
     "torch.save": lambda network: list(saved_and_loaded(network).parameters()),
     "to": lambda network: list(copy.deepcopy(network.to("cpu")).parameters()),
     "undispatched": lambda network: [torch.tensor(layer.weight) for layer in network[::2]],
-    "new parameter": lambda network: nn.Parameter(network[0].weight).clone(),
+    "new parameter": lambda network: nn.Parameter(next(network.parameters())).clone(),
     "forward": lambda network: network[0].forward(torch.ones(LATENT)),
     "torch.func": with_func_grad,
     "inference_mode": in_inference_mode,
@@ -353,6 +353,55 @@ def test_code_that_is_compiled_late_is_compiled_once(ranks):
         assert len(graphs) == 1
 
     ranks(2).run(job)
+
+
+class Residual(nn.Linear):
+    def forward(self, x):
+        return x + nn.functional.linear(x, self.weight, self.bias).tanh()
+
+
+@pytest.mark.slow
+def test_repeated_blocks_are_compiled_once(ranks):
+    def job():
+        graphs = []
+
+        def backend(graph, inputs):
+            graphs.append(graph)
+            return graph
+
+        def make():
+            blocks = [Residual(WIDTH, WIDTH) for _ in range(4)]
+            for block in blocks:
+                block.compile(backend=backend, fullgraph=True)
+            return Pair(nn.Sequential(nn.Linear(LATENT, WIDTH), *blocks))
+
+        torch.compiler.reset()
+        check_late(2, lambda run, model, index, real, z: step_generator(run, model, z), model=make, count=3)
+        assert len(graphs) == 1
+
+    ranks(2).run(job)
+
+
+class NeedsWholes(torch.optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params := list(params), {})
+        self.kept = params
+
+    @torch.no_grad()
+    def step(self):
+        for p in self.kept:
+            if p.grad is not None:
+                p.sub_(p.grad, alpha=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:.*needs whole tensors")
+def test_a_step_that_writes_nothing(ranks):
+    def loop(run, model, index, real, z):
+        model.zero_grad()
+        run.optimizers["generator"].step()
+        alternate(run, model, index, real, z)
+
+    ranks(2).run(check_late, 2, loop, optimizers=both(NeedsWholes), count=2)
 
 
 @pytest.mark.gpu

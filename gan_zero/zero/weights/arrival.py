@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -80,6 +81,12 @@ class ArrivingParameter(ServedParameter):
             wait_for_all()
         return func(*args, **kwargs)
 
+    def detach(self) -> Tensor:
+        """Do as in torch. `nn.Parameter(p)` calls this for any subclass, and then wants the class that `p` has now."""
+        wait_for([self])
+        is_wrapped = sys._getframe(1).f_code.co_qualname == "Parameter.__new__"  # noqa: SLF001
+        return nn.Parameter(self) if is_wrapped else self.detach()
+
     def set_(self, *args: Any, **kwargs: Any) -> Tensor:
         """Do as in torch, which does not dispatch this."""
         wait_for([self])
@@ -119,19 +126,14 @@ class Arrivals:
             return self._overlap
         return sum(slot.shape.numel() * slot.param.itemsize for slot in slots) >= _WORTH_OVERLAPPING * len(slots)
 
-    def defer(self, places: Mapping[Slot, Tensor], finish: Finish) -> None:
-        """Call `finish` at the first use of one of these weights, or now if that could go unnoticed.
+    def defer(self, places: Mapping[Slot, tuple[Tensor, tuple[int, ...]]], finish: Finish) -> None:
+        """Call `finish` at the first use of one of these weights. See `can_arrive_late` for which they may be.
 
-        `places` are the views of the gathered buffer that the weights lie in.
+        `places` are the views of the gathered buffer that the weights lie in, each with the strides that it will have.
         """
-        params = [slot.param for slot in places]
-        if _has_graphs or not all(map(_is_read_in_python, params)) or aliased(params):
-            for param, data in finish().items():
-                set_data(param, data)
-            return
-        for slot, place in places.items():
+        for slot, (place, strides) in places.items():
             if slot not in self._stubs:
-                self._prepare(slot, place)
+                self._prepare(slot, with_own_storage(place).as_strided(slot.shape, strides))
             for module in self._holders.get(slot.param, ()):
                 if type(own_parameters(module)) is not _Watching:
                     set_own_parameters(module, _Watching(own_parameters(module)))
@@ -145,9 +147,8 @@ class Arrivals:
         self._stubs.clear()
         self._holders.clear()
 
-    def _prepare(self, slot: Slot, place: Tensor) -> None:
-        # It has the weight's strides, because `torch.func` copies those before the first use.
-        self._stubs[slot] = stub = with_own_storage(place)
+    def _prepare(self, slot: Slot, stub: Tensor) -> None:
+        self._stubs[slot] = stub  # `torch.func`, `zeros_like` and `randn_like` go by its strides.
         torch_private.refuse_access(
             stub,
             f"The last step is still gathering {slot.name}, which went from `parameters()` straight to code that "
@@ -161,10 +162,23 @@ class Arrivals:
                     self._holders.setdefault(param, []).append(module)
 
 
-def _is_read_in_python(param: Tensor) -> bool:
-    """Whether neither compiled code nor TorchScript has a parameter, and its class is ours to swap."""
-    is_held = torch_private.is_held_by_compiler(param) or torch_private.is_held_in_cpp(param)
-    return type(param) is nn.Parameter and not is_held
+def may_be_captured() -> bool:
+    """Whether a CUDA graph may read any weight, by its address."""
+    return _has_graphs
+
+
+def may_be_compiled(slots: Iterable[Slot]) -> bool:
+    """Whether compiled code may read any of a player's weights.
+
+    If the compiler has seen one, it may not have seen all: repeated blocks run the code of the first.
+    """
+    return any(torch_private.is_held_by_compiler(slot.param) for slot in slots)
+
+
+def can_arrive_late(slots: Sequence[Slot]) -> bool:
+    """Whether these parameters' classes are ours to swap, and neither C++ code nor another tensor holds them."""
+    params = [slot.param for slot in slots]
+    return all(type(p) is nn.Parameter and not torch_private.is_held_in_cpp(p) for p in params) and not aliased(params)
 
 
 def _unwatch(modules: Iterable[nn.Module]) -> None:
@@ -182,8 +196,9 @@ def wait_for(params: Iterable[Tensor]) -> None:
 
 def wait_for_all() -> None:
     """Wait for the arriving parameters of all models."""
-    for arrival in list(_pending):
-        arrival.wait()
+    with _lock:  # A loader's thread gets here too, by `wait_stream`.
+        for arrival in list(_pending):
+            arrival.wait()
 
 
 def _follow_waits() -> None:

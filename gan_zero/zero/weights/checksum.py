@@ -72,4 +72,7 @@ def _summary(tensor: Tensor) -> list[Tensor]:
     if (rows := words.numel() // _ROW) < 4:
         return [words, *rest]
     table = words.as_strided((rows, _ROW), (_ROW, 1))
-    return [table.sum(0), table.sum(1), words[rows * _ROW :], *rest]
+    end = words[rows * _ROW :]
+    if flat.data_ptr() != tensor.data_ptr():  # A view would keep the whole copy alive.
+        end = end.clone()
+    return [table.sum(0), table.sum(1), end, *rest]

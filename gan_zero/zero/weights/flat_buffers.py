@@ -2,7 +2,8 @@
 
 A weight normally lies in its bucket's flat buffer, behind a storage of its own size. It lies *outside* the buffer if
 the user holds the memory that it had before sharding, or has assigned `p.data = new`. Torch would update that memory,
-so each step copies such a weight into the buffer and back. It moves into the buffer once nobody else holds its memory.
+so each step copies such a weight into the buffer and back. It moves into the buffer once nobody else holds its memory,
+unless a CUDA graph may have its address.
 
 Slices are in row-major order. A weight in another memory format, such as channels-last, is put in that order for its
 step alone, within its place in the buffer.
@@ -21,6 +22,7 @@ from gan_zero.comm.group import Group
 from gan_zero.torch_private import foreach_copy_
 from gan_zero.zero.layout import Bucket, Slot, mask_of, overlapping, sharing_memory
 from gan_zero.zero.storage import aliased, with_own_storage
+from gan_zero.zero.weights import arrival
 from gan_zero.zero.weights.arrival import Arrivals, ArrivingParameter, wait_for
 from gan_zero.zero.weights.replicated import Weights
 
@@ -36,6 +38,7 @@ class FlatWeights(Weights):
         self._views: dict[Slot, Tensor] = {}  # Each weight's place in its buffer.
         self._outside: set[Slot] = set()
         self._strides: dict[Slot, tuple[int, ...]] = {}  # Of the weights that are not row-major between steps.
+        self._in_update: set[Bucket] = set()  # Those that `before_update` has put in row-major order.
         self._steps = collections.Counter[str | None]()  # By player: those whose gathers could overlap.
         self._used_at: dict[Bucket, float] = {}  # When each was first needed after its last gather.
 
@@ -52,8 +55,7 @@ class FlatWeights(Weights):
                 self._views[slot] = bucket.flat[offset : offset + slot.shape.numel()].view(slot.shape)
                 if not self._is_in_buffer(slot):
                     self._outside.add(slot)
-            for param, data in _in_own_formats(self._to_reorder(bucket)).items():
-                param.data = data
+            _assign(_in_own_formats(self._to_reorder(bucket)))
             for slot in bucket.slots:
                 if self._group.size == 1 and slot.master is slot.weight:
                     slot.sliced, slot.weight, slot.master = False, slot.param, slot.param  # Its slice is all of it.
@@ -65,6 +67,7 @@ class FlatWeights(Weights):
             return
         # The gather overwrites whole buckets, so it concerns the parameters that are not updated too.
         buckets = [bucket for bucket in self._buckets_of(slots) if bucket.slots[0].sliced]
+        self._in_update.update(buckets)
         for bucket in buckets:
             wait_for(slot.param for slot in bucket.slots)
             inside = [slot for slot in bucket.slots if slot not in self._outside]
@@ -85,19 +88,26 @@ class FlatWeights(Weights):
         # As after a plain step, a graph that saved the old weights must refuse to run backward.
         torch.autograd.graph.increment_version([slot.param for slot in slots])
         shards, buckets = self._group.shards, [bucket for bucket in self._buckets_of(slots) if bucket.slots[0].sliced]
-        if overlaps := shards.size > 1 and self._arrivals.is_worthwhile([s for each in buckets for s in each.slots]):
+        self._in_update.difference_update(buckets)
+        gathered = [slot for bucket in buckets for slot in bucket.slots] if shards.size > 1 else []
+        if overlaps := bool(gathered) and self._arrivals.is_worthwhile(gathered):
             buckets = self._in_order_of_use(buckets)
+            overlaps = not (arrival.may_be_captured() or arrival.may_be_compiled(gathered))
         flats = [bucket.flat for bucket in buckets if bucket.flat is not None]
         gathers = [collectives.start_all_gather(shards, flat) if shards.size > 1 else [] for flat in flats]
         for bucket, gather in zip(buckets, gathers, strict=True):
             finish = functools.partial(_finish_gather, gather, self._to_reorder(bucket), self._used_at, bucket)
-            if overlaps and self._outside.isdisjoint(bucket.slots):
-                self._arrivals.defer({slot: self._views[slot] for slot in bucket.slots}, finish)
+            if overlaps and self._outside.isdisjoint(bucket.slots) and arrival.can_arrive_late(bucket.slots):
+                self._arrivals.defer({slot: self._place(slot) for slot in bucket.slots}, finish)
             else:
-                for param, data in finish().items():
-                    param.data = data
+                _assign(finish())
         if outside := self._outside.intersection(slots):
             foreach_copy_([slot.param.detach() for slot in outside], [self._views[slot] for slot in outside])
+
+    def restore_formats(self) -> None:
+        """Give their formats back to the weights that the optimizer's code has used, and has not updated."""
+        while self._in_update:
+            _assign(_in_own_formats(self._to_reorder(self._in_update.pop())))
 
     def overwritten_with(self, slots: Sequence[Slot]) -> Sequence[Slot]:
         return [slot for bucket in self._buckets_of(slots) for slot in bucket.slots]
@@ -109,6 +119,7 @@ class FlatWeights(Weights):
             slot.master = None if slot.master is slot.weight else slot.master
             slot.weight = None
         self._views.clear()
+        self._in_update.clear()
         for bucket in self._buckets:
             bucket.flat, bucket.shares = None, []
 
@@ -150,7 +161,11 @@ class FlatWeights(Weights):
         slots = [slot for slot in bucket.slots if slot in self._strides and slot not in self._outside]
         held = aliased(slot.param for slot in slots)
         free = (slot for slot in slots if slot.param not in held and slot.param.is_contiguous())
-        return {slot.param: (self._views[slot], self._strides[slot]) for slot in free}
+        return {slot.param: self._place(slot) for slot in free}
+
+    def _place(self, slot: Slot) -> tuple[Tensor, tuple[int, ...]]:
+        """Return a weight's place in its buffer, and its strides between steps."""
+        return self._views[slot], self._strides.get(slot) or self._views[slot].stride()
 
     def _buckets_of(self, slots: Sequence[Slot]) -> list[Bucket]:
         mask = mask_of(slots)
@@ -182,7 +197,7 @@ class FlatWeights(Weights):
             tied |= {first, second}
         held = aliased(slot.param for slot in self._outside - tied)
         foreach_copy_([self._views[slot] for slot in slots], [slot.param.data for slot in slots])
-        for slot in slots:
+        for slot in () if arrival.may_be_captured() else slots:
             if slot not in tied and slot.param not in held:
                 self._note_format(slot)
                 slot.param.data = with_own_storage(self._views[slot])
@@ -202,6 +217,11 @@ def _finish_gather(
 def _in_own_formats(formats: _Formats) -> dict[Tensor, Tensor]:
     """Put these row-major weights in their own order, in place, and return their new data."""
     return {param: _reorder(with_own_storage(place), strides) for param, (place, strides) in formats.items()}
+
+
+def _assign(changed: dict[Tensor, Tensor]) -> None:
+    for param, data in changed.items():
+        param.data = data
 
 
 def _reorder(data: Tensor, strides: tuple[int, ...]) -> Tensor:
