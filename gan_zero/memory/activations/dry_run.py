@@ -26,7 +26,7 @@ from gan_zero.memory.activations.timeline import Event, Timeline
 from gan_zero.patching import patched
 from gan_zero.recomputation.modules import Recomputation
 from gan_zero.schedule import Phase, Schedule, ScheduleError
-from gan_zero.torch_private import fake_tensors, in_backward, tree_leaves
+from gan_zero.torch_private import fake_tensors, in_backward, is_scripted, tree_leaves
 from gan_zero.training.loop import Loop
 from gan_zero.training.micro_batches import Splitter
 from gan_zero.training.nested import LOOK_INSIDE, replace
@@ -233,7 +233,7 @@ class DryRun:
         mixing.rows = {size}
         with contextlib.ExitStack() as stack, patched(self.recorder, mixing=mixing):
             for module in self.module.modules():
-                if module is not self.module and not isinstance(module, torch.jit.ScriptModule):
+                if module is not self.module and not is_scripted(module):
                     stack.enter_context(module.register_forward_pre_hook(enter))
                     stack.enter_context(module.register_forward_hook(leave, always_call=True))
             yield
