@@ -15,6 +15,7 @@ from gan_zero.zero.optimizer import player_of
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3.parameter import shard_of
 from gan_zero.zero.stage3.weights import coordinator_of, is_shardable
+from gan_zero.zero.weights.arrival import wait_for
 from gan_zero.zero.weights.drift import checksums_in
 
 
@@ -27,6 +28,7 @@ def checked_slots(model: nn.Module, optimizers: Mapping[str, Optimizer], setting
             '`optimizers` must map names to torch optimizers: {"generator": opt_g, "discriminator": opt_d}.'
         )
     _check_no_ddp(model)
+    wait_for(model.parameters())  # An earlier engine may have just stepped.
     slots = assign_slots(model, optimizers)
     _check_parameters(slots, settings)
     if settings.stage:

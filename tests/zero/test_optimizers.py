@@ -3,7 +3,7 @@ import functools
 import warnings
 
 import pytest
-from parity import assert_same_optimizer, assert_same_weights, build, check, every_stage, train
+from parity import SMALL, assert_same_optimizer, assert_same_weights, build, check, every_stage, train
 from plain_torch import Plain, adam, alternate, batches, sgd
 from torch import optim
 from torch.optim import lr_scheduler
@@ -128,7 +128,7 @@ def test_the_same_optimizers_go_on_at_another_stage(ranks):
         model, optimizers = build()
         for stage in (2, 3, 3, 0, 1):
             train(Plain(plain_model, plain_optimizers), plain_model, count=1)
-            train(gan_zero.GANZero(model, optimizers, stage=stage), model, count=1)
+            train(gan_zero.GANZero(model, optimizers, stage=stage, deepspeed_config=SMALL), model, count=1)
         assert_same_weights(model, plain_model)
         assert_same_optimizer(optimizers["generator"], plain_optimizers["generator"])
 
