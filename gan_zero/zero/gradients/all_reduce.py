@@ -3,9 +3,7 @@
 That is stage 0, any stage on one rank, and at every stage the parameters that are in no optimizer.
 """
 
-import collections
 import functools
-import math
 import weakref
 import zlib
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -13,7 +11,6 @@ from collections.abc import Callable, Container, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from gan_zero import torch_private
 from gan_zero.comm import collectives
 from gan_zero.comm.calls import Priority
 from gan_zero.comm.errors import CollectiveError
@@ -27,7 +24,9 @@ from gan_zero.zero.gradients.in_flight import GradientInFlight, is_in_flight
 from gan_zero.zero.gradients.lone import ALONE, SCALED, LoneGradients
 from gan_zero.zero.gradients.no_sync import NoSync
 from gan_zero.zero.gradients.overlapped import Overlap
-from gan_zero.zero.gradients.prediction import BackwardCount
+from gan_zero.zero.gradients.packing import pack_flat, unpack_flat
+from gan_zero.zero.gradients.prediction import BackwardCount, DueGradients
+from gan_zero.zero.gradients.scaling import apply_scale, unscale
 from gan_zero.zero.gradients.storage import ConsumedGradient, GradientStorage, is_consumed
 from gan_zero.zero.layout import HALF, Bucket, Slot, mask_of
 from gan_zero.zero.observer import Observer
@@ -48,7 +47,6 @@ class Gradients:
         self.backwards = 0  # How many have begun.
         self.no_sync, self.lone = NoSync(), LoneGradients()
         self.stream = BackwardStream(device)
-        self.backward_counts: dict[str, BackwardCount] = collections.defaultdict(BackwardCount)  # By player.
         self._whole = [slot for bucket in whole_buckets for slot in bucket.slots]
         self._summed = {slot: None for slot in self._whole if slot.player is not None and slot.param.dtype in HALF}
         self._has_fp16 = any(slot.player is not None and slot.param.dtype == torch.float16 for slot in slots)
@@ -61,7 +59,11 @@ class Gradients:
         # The means that traced reductions gave for gradients that this rank did not send. See `send`.
         self._provisional_means: dict[Slot, GradientInFlight] = {}
         self._overlap = Overlap(self, slots, whole_buckets, always=False)
-        self._overlapping = players_to_overlap(whole_buckets) if group.size > 1 else {}
+        self._due = DueGradients(whole_buckets if group.size > 1 else [])
+
+    @property
+    def backward_counts(self) -> dict[str, BackwardCount]:
+        return self._due.counts
 
     def backward(self, run: Callable[[], None], backward: Backward) -> None:
         """Run a backward, and average. Afterwards gradients are in true units again. Collective.
@@ -75,7 +77,8 @@ class Gradients:
         self.backwards += 1
         self.lone.forget_cleared(except_for=backward.reached)
         self._prepare()
-        due, guessed = self._due(backward)
+        is_last = True if self._is_sent_at_end(backward) else backward.is_last
+        due, guessed = self._due.find(backward, is_last, self.no_sync)
         unaveraged = 0
         try:
             with overlap.watching(backward, due):
@@ -169,8 +172,8 @@ class Gradients:
     def consume(self, slots: Sequence[Slot], measured: Sequence[Slot], norms: Tensor | None) -> None:
         """Free these gradients after their step, and keep the `norms` of the `measured` ones for `p.grad.norm()`."""
         self.no_sync.note_step(slots)
-        if slots and slots[0].player in self._overlapping:
-            self.backward_counts[slots[0].player].note_update()
+        if slots:
+            self._due.note_update(slots[0].player)
         places = {slot: place for place, slot in enumerate(measured)}
         for slot in slots:
             slot.param.grad = gradient = self.consumed(slot)
@@ -194,6 +197,7 @@ class Gradients:
         with self.stream.entered():
             self.finish_reductions()
         self.lone.forget_all()
+        self._due.forget_backwards()
         for slot in self._slots:
             slot.param.grad = None
 
@@ -204,7 +208,7 @@ class Gradients:
     def take_over(self, earlier: "Gradients") -> None:
         """Become the owner of the sharded gradients that are in `p.grad`."""
         earlier.drop_accumulators()
-        self.no_sync, self.lone, self.backward_counts = earlier.no_sync, earlier.lone, earlier.backward_counts
+        self.no_sync, self.lone, self._due.counts = earlier.no_sync, earlier.lone, earlier.backward_counts
         for slot in self._slots:
             if isinstance(storage := storage_of(slot.param.grad), GradientStorage):
                 storage.owner = weakref.ref(self)
@@ -308,23 +312,8 @@ class Gradients:
     def _prepare(self) -> None:
         """Get the gradients so far ready for a backward that adds to them."""
         self._provisional_means.clear()
-        if self._overlapping:
+        if self._due.players:
             self.stream.begin()
-
-    def _due(self, backward: Backward) -> tuple[int, list[BackwardCount]]:
-        """Return the mask of the gradients that are complete after this backward, and the counts that guessed at it."""
-        due, guessed = 0, []
-        is_last = True if self._is_sent_at_end(backward) else backward.is_last
-        blocked = self.no_sync.blocked if self._overlapping else 0
-        for player, (mask, slots) in self._overlapping.items() if is_last is not False else ():
-            is_idle = bool(backward.players) and player not in backward.players
-            if is_idle or not mask & ~blocked or not any(s.param.requires_grad for s in slots if not s.bit & blocked):
-                continue
-            if is_last is None:
-                guessed.append(self.backward_counts[player])
-            if is_last or guessed[-1].expects_update:
-                due |= mask
-        return 0 if backward.is_bare else due & ~blocked, guessed
 
     def _is_sent_at_end(self, backward: Backward) -> bool:
         """Return whether the players' gradients travel when this backward ends, even if another follows."""
@@ -382,17 +371,8 @@ class Gradients:
         return {slot: gradient for slot, gradient in found if gradient is not None}
 
     def _scale_locals(self, slots: Iterable[Slot], scale: float) -> None:
-        if scale == 1:
-            return
-        others = []
-        with torch.no_grad():
-            for gradient in self._locals(slots).values():
-                if gradient.dtype == torch.float16:
-                    fp32_sums.fold_in(gradient, scale)
-                else:
-                    others.append(_stored(gradient.detach()))
-            if others:
-                torch_private.foreach_mul_(others, scale)
+        if scale != 1:
+            apply_scale(self._locals(slots).values(), scale)
 
     def _unscale_locals(self, slots: Iterable[Slot], scale: float) -> None:
         """Divide by the loss scale. An fp16 gradient is widened first, or its small elements would underflow."""
@@ -442,47 +422,15 @@ class Gradients:
 
     def _start_all_reduce(self, ranks: Ranks, gradients: dict[Slot, Tensor], dtype: torch.dtype) -> Callable[[], None]:
         """Begin to average these gradients in place. The returned function waits for that."""
-        flat = self._pack(gradients, dtype)
+        flat = pack_flat(gradients, summed := self._summed, dtype, self.device).div_(self.group.size)
         work = collectives.start_all_reduce(ranks, flat)
 
         @functools.cache
         def wait() -> None:
             work.wait()
-            if flat.dtype != (own := next(iter(gradients)).param.dtype):
-                self._unpack(gradients, flat, own)
+            unpack_flat(gradients, summed, flat)
 
         return wait
-
-    @torch.no_grad()
-    def _pack(self, gradients: dict[Slot, Tensor], dtype: torch.dtype) -> Tensor:
-        """Copy them into one buffer, divided by the number of ranks. If it is of their dtype, they move into it."""
-        flat = torch.empty(sum(slot.shape.numel() for slot in gradients), dtype=dtype, device=self.device)
-        views = _views(flat, gradients)
-        values = [fp32_sums.precise(each) if slot in self._summed else each for slot, each in gradients.items()]
-        torch_private.foreach_copy_(views, values)
-        record_use(gradients.values(), self.device)
-        for gradient, view in zip(gradients.values(), views, strict=True):
-            if gradient.dtype == dtype:
-                gradient.data = view
-        return flat.div_(self.group.size)
-
-    @torch.no_grad()
-    def _unpack(self, gradients: dict[Slot, Tensor], flat: Tensor, dtype: torch.dtype) -> None:
-        converted = _views(flat.to(dtype), gradients)
-        for (slot, gradient), view, total in zip(gradients.items(), converted, _views(flat, gradients), strict=True):
-            gradient.data = view
-            if slot in self._summed:
-                fp32_sums.attach(gradient, total.float())
-
-
-def players_to_overlap(buckets: list[Bucket]) -> dict[str, tuple[int, list[Slot]]]:
-    """Return the mask and the slots of each player that has several buckets. One alone fills only as backward ends."""
-    slots: dict[str, list[Slot]] = collections.defaultdict(list)
-    for slot in (slot for bucket in buckets for slot in bucket.slots):
-        if slot.player is not None:
-            slots[slot.player].append(slot)
-    masks = {player: mask_of(each) for player, each in slots.items()}
-    return {name: (mask, slots[name]) for name, mask in masks.items() if sum(bool(b.mask & mask) for b in buckets) > 1}
 
 
 def _dense_gradient(slot: Slot) -> Tensor:
@@ -493,30 +441,6 @@ def _dense_gradient(slot: Slot) -> Tensor:
     return gradient
 
 
-def _views(flat: Tensor, gradients: dict[Slot, Tensor]) -> list[Tensor]:
-    """Cut a buffer into a view for each gradient, in that one's memory format, which fused optimizers need."""
-    spans = flat.split([slot.shape.numel() for slot in gradients])
-    return [
-        span.view(slot.shape)
-        if gradient.is_contiguous()
-        else span.as_strided(slot.shape, torch.empty_like(gradient, device="meta").stride())
-        for (slot, gradient), span in zip(gradients.items(), spans, strict=True)
-    ]
-
-
 def require_dense(slot: Slot, gradient: Tensor) -> None:
     if gradient.layout != torch.strided:
         raise RuntimeError(f"{slot.name} has a sparse gradient, which can't be sharded. Build it with `sparse=False`.")
-
-
-def _stored(gradient: Tensor) -> Tensor:
-    return torch_private.sparse_values(gradient) if gradient.is_sparse else gradient
-
-
-def unscale(gradients: list[Tensor], scale: float) -> None:
-    """Divide by the loss scale, in place."""
-    if gradients := [_stored(gradient) for gradient in gradients]:
-        torch_private.foreach_mul_(gradients, 1 / scale)
-        # An overflow becomes NaN, which survives clipping by value where infinity would not.
-        for gradient in gradients:
-            gradient.nan_to_num_(math.nan, math.nan, math.nan)

@@ -1,7 +1,6 @@
 """Stages 1 to 3: each bucket is reduced onto the ranks that own it, in backward or when its gradients are needed."""
 
 import collections
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,11 +12,14 @@ from gan_zero.comm import collectives
 from gan_zero.comm.errors import CollectiveError
 from gan_zero.comm.group import Group
 from gan_zero.zero.gradients import fp32_sums
-from gan_zero.zero.gradients.all_reduce import Gradients, Pieces, players_to_overlap, require_dense, unscale
+from gan_zero.zero.gradients.all_reduce import Gradients, Pieces, require_dense
 from gan_zero.zero.gradients.bare_backward import Backward, has_users_hook
 from gan_zero.zero.gradients.clipping import Clipper
 from gan_zero.zero.gradients.overlapped import Overlap
+from gan_zero.zero.gradients.packing import pack_rows
+from gan_zero.zero.gradients.prediction import DueGradients
 from gan_zero.zero.gradients.reading import ReadableGradients
+from gan_zero.zero.gradients.scaling import unscale
 from gan_zero.zero.gradients.storage import Parts, PendingGradient, is_consumed, pending_storage
 from gan_zero.zero.layout import HALF, Bucket, Slot, mask_of, widened
 from gan_zero.zero.offload import copy_stream, spans_of
@@ -58,7 +60,7 @@ class ShardedGradients(ReadableGradients):
         self._overlap = Overlap(self, slots, buckets, always=settings.stage > 1)
         self._has_replicas = group.replicas.size > 1
         has_late_traffic = self._has_replicas or (settings.stage == 1 and group.size > 1)
-        self._overlapping = players_to_overlap(buckets) if has_late_traffic else {}
+        self._due = DueGradients(buckets if has_late_traffic else [])
 
     def collect(self, slots: Sequence[Slot], what: str, options: Sequence[str] = ()) -> Pieces:
         def agree(message: int) -> int:
@@ -293,7 +295,7 @@ class ShardedGradients(ReadableGradients):
         record_use(gradients, self.device)
         shards = self.group.shards
         with torch.no_grad():
-            rows = _pack(bucket, gradients, shards.size, self.device)
+            rows = pack_rows(bucket, gradients, shards.size, self.device)
             if shards.size > 1:
                 rows = rows.to(bucket.sent_as)
             wait = collectives.start_reduce_scatter(shards, rows, widened(bucket.slots[0].param.dtype))
@@ -404,38 +406,3 @@ def _largest_player_bytes(buckets: list[Bucket]) -> int:
         if any(slot.param.requires_grad for slot in bucket.slots):
             sizes[bucket.player] += aligned(_row_elements(bucket) * widened(bucket.slots[0].param.dtype).itemsize)
     return max(sizes.values(), default=0)
-
-
-def _pack(bucket: Bucket, gradients: list[Tensor | None], ranks: int, device: torch.device) -> Tensor:
-    """Make one row for each rank, laid out like its partition of the bucket. Missing gradients count as zeros."""
-    flat = [None if gradient is None else gradient.reshape(-1) for gradient in gradients]
-    dtype = bucket.slots[0].param.dtype
-    if any(gradient is not None and gradient.dtype != dtype for gradient in flat):  # Some are fp32 sums.
-        dtype = widened(dtype)
-    if bucket.flat is None:
-        return _pack_partitions(bucket, flat, ranks, torch.empty(0, dtype=dtype, device=device))
-    lengths = [end - offset for offset, end in itertools.pairwise([*bucket.offsets, len(bucket.flat)])]
-    gaps = [length - (0 if each is None else len(each)) for each, length in zip(flat, lengths, strict=True)]
-    zeros, spans = torch.zeros(max(gaps), dtype=dtype, device=device), []
-    for gradient, gap in zip(flat, gaps, strict=True):
-        if gradient is not None:
-            spans.append(gradient)
-        if gap:
-            spans.append(zeros[:gap])
-    return torch.cat(spans).view(ranks, -1)
-
-
-def _pack_partitions(bucket: Bucket, gradients: list[Tensor | None], ranks: int, like: Tensor) -> Tensor:
-    """Do `_pack` for stage 3. Torch cuts each tensor into equal chunks, so one with longer partitions is padded."""
-    shares = [len(slot.deepspeed_param.ds_tensor) for slot in bucket.slots]
-    lengths = {
-        place: share * ranks
-        for place, (gradient, share) in enumerate(zip(gradients, shares, strict=True))
-        if gradient is None or gradient.dtype != like.dtype or -(-len(gradient) // ranks) != share
-    }
-    padded = dict(zip(lengths, like.new_zeros(sum(lengths.values())).split(list(lengths.values())), strict=True))
-    if present := {place: gradient for place in padded if (gradient := gradients[place]) is not None}:
-        torch_private.foreach_copy_(
-            [padded[place][: len(each)] for place, each in present.items()], [*present.values()]
-        )
-    return torch_private.chunk_cat([padded.get(place, each) for place, each in enumerate(gradients)], 0, ranks)
