@@ -181,7 +181,9 @@ def _gradients(state: ShardedState) -> Gradients:
     unowned = fill_buckets(None, [unplaced], settings, state.group.shards.size)
     offloads = settings.offload_optimizer or settings.offload_parameters
     if settings.stage == 0 or (state.group.size == 1 and not offloads):
-        return Gradients(slots, buckets + unowned, state.group, state.device)
+        return Gradients(
+            slots, buckets + unowned, state.group, state.device, overlaps=settings.overlap_comm is not False
+        )
     return ShardedGradients(slots, unowned, state.group, state.device, buckets, settings)
 
 

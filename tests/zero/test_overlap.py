@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gan_zero
+from gan_zero.comm.agreement import Agreement
 
 lazy_stages = pytest.mark.parametrize("stage", [0, 1])
 
@@ -127,6 +129,18 @@ def test_a_loop_of_the_users_overlaps_once_it_repeats(ranks, stage, backwards):
     ranks(2).run(job)
 
 
+@lazy_stages
+def test_an_update_that_repeats_takes_three_agreements(ranks, stage):
+    def job():
+        zero, model = shard(stage, deep)
+        train(zero, model, count=4)
+        with mock.patch.object(Agreement, "reach", autospec=True, side_effect=Agreement.reach) as reach:
+            train(zero, model, count=2)
+        assert reach.call_count == 3 * 4
+
+    ranks(2).run(job)
+
+
 def test_a_stray_gradient_is_never_sent(ranks):
     def loop(zero, model, index, real, z):
         for player, optimizer in zero.optimizers.items():
@@ -180,6 +194,13 @@ class Branching(nn.ModuleList):
         return x.square().mean()
 
 
+SMALLEST = {"deepspeed_config": {"zero_optimization": {"reduce_bucket_size": 90}}}
+
+
+def branching():
+    return Pair(discriminator=Branching())
+
+
 @pytest.mark.parametrize(
     ("size", "stage", "options"), [(3, 0, {}), (3, 1, {}), (4, 1, {"shard_size": 2}), (4, 2, {"shard_size": 2})]
 )
@@ -195,8 +216,67 @@ def test_ranks_that_depart_from_the_trace_and_from_each_other(ranks, size, stage
             optimizer.step()
         return reached
 
-    small = {"deepspeed_config": {"zero_optimization": {"reduce_bucket_size": 90}}}
-    ranks(size).run(check, stage, loop, lambda: Pair(discriminator=Branching()), count=28, **small, **options)
+    ranks(size).run(check, stage, loop, branching, count=28, **SMALLEST, **options)
+
+
+@every_device
+@lazy_stages
+def test_ranks_may_use_different_heads_above_a_collective_of_the_users(ranks, device, stage):
+    def summed(gradient):
+        dist.all_reduce(gradient := gradient.clone())
+        return gradient
+
+    def loop(run, model, index, real, z):
+        with run.phase("discriminator") as optimizer:
+            hidden = real
+            for layer in list(model.discriminator)[:4]:
+                (hidden := layer(hidden).tanh()).register_hook(summed)  # As in `SyncBatchNorm`.
+            with recording() as sent:
+                run.backward(model.discriminator(hidden, [4, 5] if (index + dist.get_rank()) % 2 else []))
+            optimizer.step()
+        assert isinstance(run, Plain) or not index or sum(each.in_backward for each in sent) >= 3
+
+    ranks.on(device, 2).run(check, stage, loop, branching, device=device, **SMALLEST)
+
+
+@lazy_stages
+def test_ranks_that_skip_different_layers_resume_bit_for_bit(ranks, tmp_path, stage):
+    def loop(run, model, index, real, z):
+        skipped = random.Random(1000 * dist.get_rank() + index).randrange(5) if index > 2 else None
+        update(run, "discriminator", lambda: model.discriminator(real, [n for n in range(6) if n != skipped]))
+
+    def job():
+        zero, model = shard(stage, branching, **SMALLEST)
+        train(zero, model, loop, 3)
+        zero.save(tmp_path / "saved")
+        results = []
+        for is_resumed in (False, True):
+            if is_resumed:
+                zero, model = shard(stage, branching, **SMALLEST)
+                zero.load(tmp_path / "saved")
+            for index, batch in list(enumerate(batches(8)))[3:]:
+                loop(zero, model, index, *batch)
+            results.append([param.detach().clone() for param in model.parameters()])
+            zero.close()
+        assert_same(*results, rtol=0, atol=0)
+
+    ranks(3).run(job)
+
+
+@lazy_stages
+def test_without_overlap_comm_any_hook_finds_this_ranks_own_gradients(ranks, stage):
+    def loop(run, model, index, real, z):
+        seen = []
+        with run.phase("discriminator") as optimizer:
+            hidden = model.discriminator[:2](real)
+            if dist.get_rank() == 0:
+                hidden.register_hook(lambda _: seen.append(model.discriminator[4].weight.grad.norm()))
+            run.backward(model.discriminator[2:](hidden).mean())
+            optimizer.step()
+        return seen
+
+    config = {"zero_optimization": {"overlap_comm": False, "reduce_bucket_size": 150}}
+    ranks(2).run(check, stage, loop, deep, count=3, deepspeed_config=config)
 
 
 @lazy_stages

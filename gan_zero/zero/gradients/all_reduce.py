@@ -41,7 +41,15 @@ _TORCH_CLIPPING = Priority.TRAINING + 4  # Above that of any backward.
 class Gradients:
     """Averages whole gradients over the ranks, by an all-reduce for each bucket."""
 
-    def __init__(self, slots: Sequence[Slot], whole_buckets: list[Bucket], group: Group, device: torch.device) -> None:
+    def __init__(
+        self,
+        slots: Sequence[Slot],
+        whole_buckets: list[Bucket],
+        group: Group,
+        device: torch.device,
+        *,
+        overlaps: bool = True,
+    ) -> None:
         self._slots, self.group, self.device, self.observer = slots, group, device, Observer()
         self._whole_buckets = whole_buckets
         self.backwards = 0  # How many have begun.
@@ -59,7 +67,7 @@ class Gradients:
         # The means that traced reductions gave for gradients that this rank did not send. See `send`.
         self._provisional_means: dict[Slot, GradientInFlight] = {}
         self._overlap = Overlap(self, slots, whole_buckets, always=False)
-        self._due = DueGradients(whole_buckets if group.size > 1 else [])
+        self._due = DueGradients(whole_buckets if overlaps and group.size > 1 else [])
 
     @property
     def backward_counts(self) -> dict[str, BackwardCount]:

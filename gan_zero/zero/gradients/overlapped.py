@@ -7,6 +7,9 @@ Before each reduction the ranks exchange which buckets they want reduced, and al
 finished goes on answering until all have. So ranks may reach different parameters, in any order, and a parameter may
 receive its gradient several times, as it does under reentrant checkpointing.
 
+At stages 0 and 1 the ranks first compare which parameters they will reach, and a bucket in which they differ is not
+due. Then all exchange at the same places, whatever collectives of the user's lie between, and no sum is split in two.
+
 A backward that repeats an earlier one makes that one's reductions instead, with no exchange. Each rank sends what it
 has. The closing exchange then says which parameters any rank has reached, and which buckets are still to be reduced.
 """
@@ -23,6 +26,7 @@ from torch.autograd.graph import get_gradient_edge
 from gan_zero import torch_private
 from gan_zero.comm.group import Group
 from gan_zero.comm.repeated import RUNNING, Reductions
+from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.gradients.bare_backward import Backward, has_users_hook
 from gan_zero.zero.gradients.no_sync import NoSync
 from gan_zero.zero.gradients.storage import is_consumed
@@ -62,6 +66,8 @@ class _Message(NamedTuple):
     unreduced: int  # The gradients that it has yet to send.
     contributed: int = 0  # At the end: those that it has sent to a traced reduction.
     unaveraged: int = 0  # At the end: those that the backward must average, whether or not they are due.
+    expected: int = 0  # At the start: the due gradients that its backward will produce,
+    unexpected: int = 0  # and the other due ones.
 
 
 class Overlap:
@@ -71,7 +77,7 @@ class Overlap:
         self._reducer: Reducer = weakref.proxy(reducer)
         self._buckets, self.always = buckets, always
         self._places = {slot.bit: (slot, index) for index, bucket in enumerate(buckets) for slot in bucket.slots}
-        self._widths = (_FLAGS, len(buckets), len(buckets), len(slots), len(slots), len(slots))  # Of a message's parts.
+        self._widths = (_FLAGS, len(buckets), len(buckets), *[len(slots)] * 5)  # Of a message's parts.
         self._reductions = Reductions(reducer.group, self._replay)
         self._accumulators: dict[Slot, Any] = {}
         self._refilled: set[int] = set()  # The buckets that any backward has filled more than once.
@@ -105,7 +111,7 @@ class Overlap:
         if due and not self.always and any(has_users_hook(s) for s, _ in self._places.values() if s.bit & due):
             self._flags = _HOOKED
         if due and backward.loss is not None and backward.loss.requires_grad:
-            handle = backward.loss.register_hook(self._note_task)
+            handle = backward.loss.register_hook(self._open)
         try:
             yield
         finally:
@@ -119,7 +125,7 @@ class Overlap:
             self._last_buckets = self._last_buckets - self._filled | {self._latest}
         while True:
             left = [index for index, bucket in enumerate(self._buckets) if bucket.mask & self._unreduced]
-            if (rest := self._negotiate(left, unaveraged)) is not None:
+            if (rest := self._negotiate(self._message(left, unaveraged))) is not None:
                 self._reducer.finish_reductions()
                 return rest
 
@@ -130,9 +136,17 @@ class Overlap:
     def drop_accumulators(self) -> None:
         self._accumulators.clear()
 
-    def _note_task(self, _: Tensor) -> None:
-        if self._task is None:
-            self._task = torch_private.current_backward()
+    @uncompiled
+    def _open(self, _: Tensor) -> None:
+        """Note that autograd has started, and at stages 0 and 1 compare the ranks' graphs."""
+        if self._task is not None:
+            return
+        self._task = torch_private.current_backward()
+        if not self.always:
+            with contextlib.suppress(RuntimeError):  # Torch refuses to tell in `autograd.grad`, which fills nothing.
+                self._awaited = {i: self._expected(i) for i, each in enumerate(self._buckets) if each.mask & self._due}
+            expected = sum(self._awaited.values())
+            self._negotiate(_Message(self._flags | RUNNING, 0, 0, 0, 0, 0, expected, self._due & ~expected))
 
     def _arrive(self, bit: int) -> None:
         """Note that autograd has filled a parameter's gradient, and reduce its bucket if that is now complete."""
@@ -150,7 +164,7 @@ class Overlap:
         if index not in self._awaited:
             if index in self._filled:
                 self._refilled.add(index)
-            self._awaited[index] = mask_of(s for s in self._buckets[index].slots if self._is_expected(s, index))
+            self._awaited[index] = self._expected(index)
         self._awaited[index] &= ~bit
         if not self._awaited[index]:
             del self._awaited[index]
@@ -158,7 +172,10 @@ class Overlap:
             self._latest = index
             if index not in self._last_buckets:
                 with self._reducer.stream.entered(wait=False):
-                    self._negotiate([index], None)
+                    self._negotiate(self._message([index], None))
+
+    def _expected(self, index: int) -> int:
+        return mask_of(slot for slot in self._buckets[index].slots if self._is_expected(slot, index))
 
     def _is_expected(self, slot: Slot, index: int) -> bool:
         """Return whether the running backward may yet give this parameter a gradient."""
@@ -171,16 +188,12 @@ class Overlap:
                 self._accumulators[slot] = get_gradient_edge(slot.param).node
         return torch_private.will_engine_execute_node(self._accumulators[slot])
 
-    def _negotiate(self, indices: list[int], unaveraged: Callable[[], int] | None) -> int | None:
-        """Reduce the buckets that any rank asks for. A rank whose backward has ended gives `unaveraged`.
-
-        Returns what `close` does once all have, and until then `None`.
-        """
+    def _negotiate(self, own: _Message) -> int | None:
+        """Reduce the buckets that any rank asks for. Returns what `close` does once all have ended, or else `None`."""
         backward, reducer = self.backward, self._reducer
         assert backward is not None
         if backward.is_lone:
             return 0
-        own = self._message(indices, backward.reached, unaveraged)
         packed = self._pack(own)
         agree = functools.partial(reducer.agree, backward, _WHAT, packed, in_pass=True)
         with self._reductions.negotiating(_WHAT, packed, agree) as (found, is_agreed):
@@ -197,6 +210,8 @@ class Overlap:
         self._unreduced &= ~sent
         if union.flags & _HOOKED:
             self._due = self._unreduced = 0
+        if differing := union.expected & union.unexpected:
+            self._due &= ~sum(bucket.mask for bucket in self._buckets if bucket.mask & differing)
         if not is_agreed and (union.buckets != own.buckets or union.due != own.due or chosen & self._unreduced):
             self._flags |= _MISPREDICTED
         if not is_last:
@@ -205,9 +220,13 @@ class Overlap:
             self._reductions.end_backward(was_mispredicted=bool(union.flags & _MISPREDICTED))
         return union.unaveraged & ~sent
 
-    def _message(self, indices: list[int], reached: int, unaveraged: Callable[[], int] | None) -> _Message:
-        """Ask for these buckets. One that is due takes along what earlier backwards have left in it."""
-        due = 0
+    def _message(self, indices: list[int], unaveraged: Callable[[], int] | None) -> _Message:
+        """Ask for these buckets. One that is due takes along what earlier backwards have left in it.
+
+        A rank whose backward has ended gives `unaveraged`.
+        """
+        assert self.backward is not None
+        due, reached = 0, self.backward.reached
         for index in indices if unaveraged or not self._is_nested else ():
             if (bucket := self._buckets[index]).mask & self._due:
                 due |= 1 << index

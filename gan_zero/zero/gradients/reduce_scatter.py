@@ -60,7 +60,7 @@ class ShardedGradients(ReadableGradients):
         self._overlap = Overlap(self, slots, buckets, always=settings.stage > 1)
         self._has_replicas = group.replicas.size > 1
         has_late_traffic = self._has_replicas or (settings.stage == 1 and group.size > 1)
-        self._due = DueGradients(buckets if has_late_traffic else [])
+        self._due = DueGradients(buckets if has_late_traffic and settings.overlap_comm is not False else [])
 
     def collect(self, slots: Sequence[Slot], what: str, options: Sequence[str] = ()) -> Pieces:
         def agree(message: int) -> int:
