@@ -25,7 +25,7 @@ class Traits:
     is_random: bool
     is_view: bool
     is_collective: bool  # It works in place, and perhaps later.
-    is_uninitialised: bool
+    is_blank: bool  # It allocates a tensor for others to fill.
     is_fused_attention: bool
 
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -60,7 +60,7 @@ def traits_of(operator: Any) -> Traits:
         is_random=torch.Tag.nondeterministic_seeded in operator.tags,
         is_view=operator.is_view,
         is_collective=is_collective,
-        is_uninitialised=namespace == "aten" and name.removeprefix("new_").startswith("empty"),
+        is_blank=namespace == "aten" and name.removeprefix("new_").startswith(("empty", "zeros")),
         is_fused_attention=name.startswith("_scaled_dot_product_") and "math" not in name,
     )
 

@@ -138,13 +138,19 @@ class Program:
             if is_unread and step.function in _PRODUCTS:
                 unread.add(step)
             passes_on = is_unread and (step.function in _SUMS or bool(step.traits and step.traits.is_view))
-            is_scaling = is_unread and step.function in _SCALINGS and not any(r.requires_grad for r in step.reads[1:])
+            is_scaling = is_unread and _scales_its_first_argument(step)
             if not passes_on:
                 depended_on.update(id(read.value.writes) for read in step.reads[is_scaling:])
         return unread
 
     def _skipping(self, step: Step) -> contextlib.AbstractContextManager[Any]:
         return _Skipping(step) if step in self._unread else contextlib.nullcontext()
+
+
+def _scales_its_first_argument(step: Step) -> bool:
+    """Whether a step multiplies a tensor by something that needs no gradient. `torch.div(1, x)` does not."""
+    args, _ = step.arguments
+    return step.function in _SCALINGS and isinstance(args[0], Read) and not any(r.requires_grad for r in step.reads[1:])
 
 
 def _steps_behind(value: Value, before: float) -> Iterator[Step]:

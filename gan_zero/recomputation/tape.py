@@ -19,13 +19,14 @@ from torch.autograd.function import FunctionCtx
 
 from gan_zero import torch_private
 from gan_zero.patching import patched
-from gan_zero.recomputation.derivatives import Replay, is_sharded, running_block, set_history, take_history
+from gan_zero.recomputation.derivatives import Originals, Replay, is_sharded, running_block, set_history, take_history
 from gan_zero.recomputation.operators import Traits, default_generator, map_leaves, tensors_in, traits_of
 from gan_zero.recomputation.program import Program, Read, Step, Value
 from gan_zero.torch_private import recording, storage_id, version_of
 from gan_zero.uncompiled import uncompiled
 
-_DETACH = torch.ops.aten.detach.default
+_CLONE, _DETACH = torch.ops.aten.clone.default, torch.ops.aten.detach.default
+_NEW_CONSTANT = torch.ops.aten.lift_fresh.default  # `torch.tensor` has made its argument where no mode sees.
 _UNREPEATABLE = "a replay can't repeat one of its operations"
 _LARGEST_COPIED_BUFFER = 2**20  # Elements. A larger one is copied only if the forward writes to it.
 
@@ -45,8 +46,8 @@ class _Outside:
     """A tensor that the forward has read and no step has made: an argument, a parameter, a buffer or any other."""
 
     tensor: Tensor
-    values: Tensor  # An alias, which `tensor.data = ...` leaves alone, or else a copy from before a write.
-    is_copy: bool = False
+    alias: Tensor  # `tensor.data = ...` leaves it alone.
+    copy: Tensor | None = None  # From before the forward wrote to it.
 
 
 @dataclasses.dataclass(eq=False)
@@ -58,6 +59,8 @@ class _Seen:
     memory: _Memory
     is_differentiable: bool
     outside: _Outside | None = None
+    # Below autograd, torch swaps a lazily conjugated or negated argument for a copy, which shows no need of a gradient.
+    hides_gradient: bool = False
 
 
 class _Saved:
@@ -103,7 +106,7 @@ class Tape(recording.RecordingMode):
         self._seen: dict[int, _Seen] = {}  # The latest entry for each tensor's `id`.
         self._memories = weakref.WeakKeyDictionary[torch.UntypedStorage, _Memory]()
         self._saved = weakref.WeakSet[_Saved]()
-        # What `empty` has made and no step has written. A kernel that is no operator may have filled it.
+        # What `empty` or `zeros` has made and no step has written. A kernel that is no operator may have filled it.
         self._unfilled: dict[_Memory, tuple[Value, Tensor]] = {}
         self._count = 0  # Of the steps.
         self._open: Step | None = None  # The one that has begun and not ended.
@@ -127,7 +130,7 @@ class Tape(recording.RecordingMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not self.is_recording():
+        if operator is _NEW_CONSTANT or not self.is_recording():
             return operator(*args, **kwargs)
         traits = traits_of(operator)
         written = traits.written_in(args, kwargs)
@@ -201,7 +204,7 @@ class Tape(recording.RecordingMode):
                 if self._count and self._has_new_graph(tensor):
                     self._keep_graph(_UNREPEATABLE)
                 seen = self._add_outside(tensor, tensor)
-            step.reads.append(Read(seen.value, requires_grad))
+            step.reads.append(Read(seen.value, requires_grad or (is_grad_enabled and seen.hides_gradient)))
             return step.reads[-1]
 
         step.arguments = map_leaves(Tensor, read, (args, kwargs))
@@ -212,15 +215,17 @@ class Tape(recording.RecordingMode):
             self.forget()
             return
         self._count += 1
-        arguments = {id(self._entries[read.value].tensor()) for read in step.reads}
+        arguments = [self._entries[read.value].tensor() for read in step.reads]
         is_differentiable = step.function is not _DETACH and step.is_differentiable
         for tensor in results:
-            if id(tensor) in arguments:
+            if any(tensor is argument for argument in arguments):
                 step.results.append(None)
                 continue
             seen = self._add(tensor, step, is_differentiable)
             seen.memory.is_changing |= not seen.memory.outside
-            if step.traits and step.traits.is_uninitialised:
+            if step.function is _CLONE and is_differentiable and (source := arguments[0]) is not None:
+                seen.hides_gradient = source.is_conj() or source.is_neg()
+            if step.traits and step.traits.is_blank:
                 self._unfilled[seen.memory] = seen.value, tensor
             step.results.append(seen.value)
         if results and torch_private.has_storage(results[0]):
@@ -240,7 +245,7 @@ class Tape(recording.RecordingMode):
             else:
                 while memory.outside:
                     outside = memory.outside.pop()
-                    outside.values, outside.is_copy = outside.values.clone(), True
+                    outside.copy = outside.alias.clone()
                 self._memories[tensor.untyped_storage()] = _Memory(is_changing=True)
 
     def _find(self, tensor: Tensor, *, differentiable: bool) -> _Seen | None:
@@ -304,9 +309,10 @@ class Tape(recording.RecordingMode):
                 for source, has_gradient in program.inputs.items():
                     if (outside := entries[source].outside) is None:
                         inputs.append(kept[source])
-                    elif outside.is_copy or entries[source].memory.is_changing or _may_change(outside, buffers):
-                        originals[len(inputs)] = outside.tensor
-                        copy = outside.values.detach() if outside.is_copy else outside.values.clone()
+                    elif entries[source].memory.is_changing or _may_change(outside, buffers):
+                        if not is_sharded(outside.tensor):
+                            originals[len(inputs)] = outside.tensor, outside.alias
+                        copy = outside.alias.clone() if outside.copy is None else outside.copy.detach()
                         inputs.append(take_history(copy, outside.tensor) if has_gradient else copy)
                     else:
                         inputs.append(outside.tensor)
@@ -327,7 +333,7 @@ class Tape(recording.RecordingMode):
         return alive
 
 
-def _replace_graph(tensor: Tensor, program: Program, inputs: list[Tensor], originals: dict[int, Tensor]) -> None:
+def _replace_graph(tensor: Tensor, program: Program, inputs: list[Tensor], originals: Originals) -> None:
     if program.only_takes_views:  # They save nothing, so the tensor may later be edited in place.
         take_history(tensor, program.run(inputs))
     else:
@@ -336,16 +342,18 @@ def _replace_graph(tensor: Tensor, program: Program, inputs: list[Tensor], origi
 
 
 def _may_change(outside: _Outside, buffers: set[int]) -> bool:
-    """Whether a tensor that the forward has not written may yet have other values in the backward.
+    """Whether a tensor may have other values in the backward than the forward has read.
 
     DDP's broadcast or a forward in another mode may write a buffer. Older code keeps its buffers as frozen parameters.
     """
+    if outside.copy is not None:
+        return True
     tensor = outside.tensor
     if is_sharded(tensor) or not torch_private.has_storage(tensor):
         return False
     is_frozen_vector = isinstance(tensor, nn.Parameter) and not tensor.requires_grad and tensor.ndim < 2
     is_buffer = id(tensor) in buffers or is_frozen_vector
-    return (is_buffer and tensor.numel() <= _LARGEST_COPIED_BUFFER) or storage_id(tensor) != storage_id(outside.values)
+    return (is_buffer and tensor.numel() <= _LARGEST_COPIED_BUFFER) or storage_id(tensor) != storage_id(outside.alias)
 
 
 def _storages(tensors: Sequence[Tensor]) -> set[int]:
@@ -406,7 +414,6 @@ def record(module: nn.Module, forward: Callable[[], Any]) -> Any:
     with contextlib.ExitStack() as stack:
         if (tape := _current.tape) is None:
             stack.enter_context(patched(_current, tape=(tape := Tape())))
-            stack.enter_context(torch.compiler.set_stance("force_eager"))  # Compiled kernels are no operators.
             stack.enter_context(_interceptor.installed())
             stack.enter_context(tape)
             stack.callback(tape.forget)

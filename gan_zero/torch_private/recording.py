@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionMeta
 
+from gan_zero.patching import patched
 from gan_zero.torch_private import find
 
 for _name in ("_backward_hooks", "_backward_pre_hooks"):
@@ -79,35 +80,37 @@ class Interceptor:
     """
 
     def __init__(self, wrap_forward: Callable[[Any, Any], Any], before_hook: Callable[[Tensor], None]) -> None:
-        self._lock, self._users = threading.Lock(), 0
-        self._register_hook = register_hook = Tensor.register_hook
-
-        def get_forward(function: Any) -> Any:
-            found = next(vars(base)["forward"] for base in function.__mro__ if "forward" in vars(base))
-            return wrap_forward(function, found.__get__(None, function) if inspect.ismethoddescriptor(found) else found)
-
-        def note_and_register(tensor: Tensor, hook: Any) -> Any:
-            before_hook(tensor)
-            return register_hook(tensor, hook)
-
-        # Patching `apply` would miss the usual alias, `f = Function.apply`. That still looks `forward` up each time.
-        self._forward, self._note_and_register = property(get_forward), note_and_register
+        self._wrap_forward, self._before_hook = wrap_forward, before_hook
+        self._lock, self._users, self._patches = threading.Lock(), 0, contextlib.ExitStack()
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        """A context in which the calls are shown."""
-        self._count(+1)
+        """A context in which the calls are shown, and compiled code runs eagerly: its kernels are no operators."""
+        with self._lock:
+            if not self._users:
+                self._install()
+            self._users += 1
         try:
             yield
         finally:
-            self._count(-1)
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._patches.close()
 
-    def _count(self, change: int) -> None:
-        with self._lock:
-            self._users += change
-            if self._users == change == 1:
-                FunctionMeta.forward = self._forward  # type: ignore[attr-defined]
-                torch.Tensor.register_hook = self._note_and_register  # type: ignore[method-assign]
-            elif self._users == 0:
-                del FunctionMeta.forward  # type: ignore[attr-defined]
-                torch.Tensor.register_hook = self._register_hook  # type: ignore[method-assign]
+    def _install(self) -> None:
+        register_hook = Tensor.register_hook
+
+        def get_forward(function: Any) -> Any:
+            found = next(vars(base)["forward"] for base in function.__mro__ if "forward" in vars(base))
+            forward = found.__get__(None, function) if inspect.ismethoddescriptor(found) else found
+            return self._wrap_forward(function, forward)
+
+        def note_and_register(tensor: Tensor, hook: Any) -> Any:
+            self._before_hook(tensor)
+            return register_hook(tensor, hook)
+
+        self._patches.enter_context(torch.compiler.set_stance("force_eager"))
+        # Patching `apply` would miss the usual alias, `f = Function.apply`. That still looks `forward` up each time.
+        self._patches.enter_context(patched(FunctionMeta, forward=property(get_forward)))
+        self._patches.enter_context(patched(Tensor, register_hook=note_and_register))
