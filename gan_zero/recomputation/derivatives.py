@@ -24,8 +24,8 @@ from gan_zero.uncompiled import uncompiled
 
 # Takes the inputs and how often its results will be differentiated. A result that is zero may be `None`.
 Evaluate = Callable[[Sequence[Tensor], int], Sequence[Tensor | None]]
-# By the position of an input that is a copy: the tensor, and an alias of the memory that the forward read.
-Originals = Mapping[int, tuple[Tensor, Tensor]]
+# By the position of an input that is a copy: the tensor and an alias of what the forward read, unless it is sharded.
+Originals = Mapping[int, tuple[Tensor, Tensor] | None]
 _MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
 
 
@@ -58,10 +58,12 @@ class Replay:
         inputs = [tensor.clone() if index in self.originals else tensor for index, tensor in enumerate(inputs)]
         result = self.program.run(inputs, differentiable_twice=derivatives > 1)
         # Torch's backward reads a saved buffer as it is now. Hand-written spectral norm has changed its vectors since.
-        for index, (original, alias) in self.originals.items():
-            inputs[index].data.copy_(alias)  # A saved view sees the edits in place, but no assignment to `data`.
-            if original.shape == alias.shape:
-                inputs[index].data = original.detach()
+        for index, pair in self.originals.items():
+            if pair is not None:
+                original, alias = pair
+                inputs[index].data.copy_(alias)  # A saved view sees the edits in place, but no assignment to `data`.
+                if original.shape == alias.shape:
+                    inputs[index].data = original.detach()
         return [result]
 
 

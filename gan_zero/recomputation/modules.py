@@ -2,6 +2,8 @@
 
 import functools
 import re
+import warnings
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
@@ -17,6 +19,7 @@ from gan_zero.torch_private import recording
 from gan_zero.uncompiled import uncompiled
 
 _WRAPPERS = re.compile(r"(^|\.)(_orig_mod|_checkpoint_wrapped_module)(?=\.|$)")
+_have_run = weakref.WeakSet[nn.Module]()  # Under any handle: a CUDA graph calls no forward once it is captured.
 
 
 class _Forward:
@@ -34,6 +37,7 @@ class _Forward:
 
     @uncompiled
     def _record(self, args: Any, kwargs: Any) -> Any:
+        _have_run.add(self.module)
         forward = functools.partial(self.forward, *args, **kwargs)
         if torch_private.in_func_transform() or torch_private.is_exporting():
             return forward()
@@ -51,7 +55,7 @@ class Recomputation:
     """The handle that `recompute` returns. As a context manager, it calls `remove` at its end."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._forwards = []
+        self._forwards, self._first_node = [], recording.next_node_number()
         for module in _with_forwards(modules):
             if not isinstance(forward := vars(module).get("forward"), _Forward):
                 forward = vars(module)["forward"] = _Forward(module)
@@ -72,8 +76,18 @@ class Recomputation:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
+    @uncompiled
+    def __exit__(self, kind: object, *error: object) -> None:
+        modules = [forward.module for forward in self._forwards]
         self.remove()
+        has_built_graph = kind is None and recording.next_node_number() > self._first_node
+        if modules and has_built_graph and not any(module in _have_run for module in modules):
+            warnings.warn(
+                f"`recompute` has saved nothing, because no forward of {type(modules[0]).__name__} or of its other "
+                "modules ran with gradients. It doesn't see other methods, such as `decode`, or a `shared_forward`. "
+                "Name the blocks that the loss calls.",
+                stacklevel=1,
+            )
 
 
 @uncompiled

@@ -310,8 +310,7 @@ class Tape(recording.RecordingMode):
                     if (outside := entries[source].outside) is None:
                         inputs.append(kept[source])
                     elif entries[source].memory.is_changing or _may_change(outside, buffers):
-                        if not is_sharded(outside.tensor):
-                            originals[len(inputs)] = outside.tensor, outside.alias
+                        originals[len(inputs)] = None if is_sharded(outside.tensor) else (outside.tensor, outside.alias)
                         copy = outside.alias.clone() if outside.copy is None else outside.copy.detach()
                         inputs.append(take_history(copy, outside.tensor) if has_gradient else copy)
                     else:

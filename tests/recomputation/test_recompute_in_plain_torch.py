@@ -5,6 +5,7 @@ import copy
 import gc
 import inspect
 import pickle
+import threading
 import weakref
 
 import pytest
@@ -117,6 +118,16 @@ def test_modes_and_flags_may_change_before_the_backward():
         return value
 
     compare(loss, lambda: Block(lambda self, x: self.b(F.dropout(self.a(x), 0.5, self.training) + self.state).tanh()))
+
+
+@pytest.mark.parametrize("loss", [first_order, r1])
+def test_a_saved_view_of_a_buffer_sees_a_later_edit_as_it_does_without(loss):
+    def forward(self, x):
+        y = (self.a(x) * self.state.view(1, 1, -1)).tanh()
+        self.state.data.mul_(0.9)
+        return y
+
+    compare(loss, lambda: Block(forward))
 
 
 def test_a_result_may_be_edited_in_place():
@@ -234,6 +245,7 @@ def test_the_handle_leaves_no_trace_and_copies_are_plain():
     keys, attributes, x = list(network.state_dict()), set(vars(network[1])), torch.randn(2, WIDTH)
     outer = recompute(network)
     with recompute([network[1]]):
+        network(x)
         assert list(network.state_dict()) == keys
         assert list(inspect.signature(network[1].forward).parameters) == ["input"]
         pickled = pickle.dumps(network)
@@ -259,6 +271,46 @@ def test_a_forward_that_raises_leaves_torch_as_it_was():
         block(torch.randn(2, WIDTH))
     assert torch._C._len_torch_dispatch_stack() == 0
     compare(r1)
+
+
+def test_a_block_may_make_a_constant_among_fake_tensors():
+    with FakeTensorMode():
+        block, x = BLOCKS["constant"](), torch.randn(2, WIDTH, requires_grad=True)
+        with recompute([block]):
+            r1(block, x).backward()
+    assert block.a.weight.grad.shape == (WIDTH, WIDTH)
+
+
+def test_forwards_on_two_threads_may_overlap_and_leave_the_compiler_on():
+    both_inside, first_has_left, inputs = threading.Barrier(2, timeout=30), threading.Event(), []
+
+    def forward(self, x):
+        hidden = self.a(x).tanh()
+        both_inside.wait()
+        assert x is inputs[0] or first_has_left.wait(30)
+        return self.b(hidden)
+
+    block, reference = Block(forward), Block(lambda self, x: self.b(self.a(x).tanh()))
+    reference.load_state_dict(block.state_dict())
+    inputs += [torch.randn(2, WIDTH, requires_grad=True) for _ in range(2)]
+    second = threading.Thread(target=lambda: block(inputs[1]).sum().backward())
+    with (
+        recompute([block]),
+        block.a.register_forward_pre_hook(lambda _, x: second.start() if x[0] is inputs[0] else None),
+    ):
+        block(inputs[0]).sum().backward()
+        first_has_left.set()
+        second.join(30)
+    assert_same([x.grad for x in inputs], [torch.autograd.grad(reference(x).sum(), x)[0] for x in inputs])
+    assert torch._dynamo.eval_frame._stance.stance == "default"
+
+
+def test_a_module_that_is_only_used_through_other_methods_is_reported():
+    block, x = Block(), torch.randn(2, WIDTH)
+    with pytest.warns(UserWarning, match="saved nothing, because no forward of Block"), recompute([block]):
+        block.function(block, x)
+    with recompute([block]):  # As a phase that is skipped.
+        pass
 
 
 def test_what_no_replay_could_do_is_refused():

@@ -81,6 +81,19 @@ def test_penalties_train_like_plain_torch_on_gpus(ranks, stage):
     ranks.on("cuda", 2).run(check, stage, with_penalties, networks, count=2, device="cuda", precision="64-true")
 
 
+@pytest.mark.gpu
+def test_sync_batch_norm_trains_like_plain_torch_on_gpus(ranks):
+    def normalised():
+        blocks = (nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.SyncBatchNorm(WIDTH), nn.Tanh()) for _ in range(2))
+        return Pair(discriminator=nn.Sequential(*blocks, nn.Linear(WIDTH, 1))).double()
+
+    def loop(run, model, index, real, z):
+        with recompute([] if type(run) is Plain else model.discriminator):
+            alternate(run, model, index, real.double(), z.double())
+
+    ranks.on("cuda", 2).run(check, 3, loop, normalised, count=2, device="cuda", precision="64-true")
+
+
 class Equalised(nn.Module):
     """It scales the weight of a layer that it never calls."""
 

@@ -116,6 +116,11 @@ def with_moving_average(self, x):
     return self.b(y.tanh() + self.state.cos())
 
 
+def with_spectrum(self, x):
+    spectrum = torch.fft.rfft(self.a(x))
+    return torch.fft.irfft(spectrum * spectrum.conj() + spectrum.conj().imag.sin()).tanh()
+
+
 def with_new_buffer(self, x):
     y = (self.a(x) + self.state).tanh()
     self.state = y.detach().flatten(0, -2).mean(0)
@@ -173,9 +178,9 @@ def with_cache(self, x):
 
 
 def with_foreign_kernel(self, x):
-    scale = torch.empty(WIDTH)
-    torch.from_dlpack(scale).numpy()[:] = random.random()
-    return (self.a(x) * scale).tanh()
+    scale, shift = torch.empty(WIDTH), torch.zeros(WIDTH)
+    torch.from_dlpack(scale).numpy()[:] = shift.numpy()[:2] = random.random()
+    return (self.a(x) * scale + shift).tanh()
 
 
 def with_clipping_in_place(self, x):
@@ -191,6 +196,11 @@ def with_sparse(self, x):
 
 def normalised(self, x):
     return self.b(self.norm(self.a(x).transpose(1, 2)).transpose(1, 2).tanh())
+
+
+def with_masks(self, x):
+    padding, future = torch.arange(5) > torch.arange(3)[:, None], torch.ones(5, 5, dtype=torch.bool).triu(1)
+    return x + self.c(x, x, x, key_padding_mask=padding, attn_mask=future, need_weights=False)[0]
 
 
 def attention(self, x, **options):
@@ -219,6 +229,8 @@ BLOCKS = {
     "hooks": lambda: Block(wrap=hooked),
     "features": lambda: Block(with_features),
     "moving average": lambda: Block(with_moving_average),
+    "conjugates": lambda: Block(with_spectrum),
+    "reciprocal": lambda: Block(lambda self, x: torch.div(2, self.b(x.tanh()) + 5)),
     "new buffer": lambda: Block(with_new_buffer),
     "masked weight": lambda: Block(with_masked_weight),
     "max norm": lambda: Block(with_max_norm),
@@ -246,6 +258,7 @@ BLOCKS = {
     "causal attention": lambda: Block(lambda self, x: attention(self, x, is_causal=True, scale=0.3, enable_gqa=True)),
     "masked attention": lambda: Block(lambda self, x: attention(self, x, attn_mask=torch.rand(5, 5) > 0.5)),
     "attention with dropout": lambda: Block(lambda self, x: attention(self, x, dropout_p=0.3)),
+    "multi-head attention": lambda: Block(with_masks, c=nn.MultiheadAttention(WIDTH, 2, batch_first=True)),
     "convolution": lambda: Block(lambda self, x: x + self.c(F.leaky_relu(self.c(x), 0.2)), c=nn.Conv1d(5, 5, 3, 1, 1)),
     "recurrent": lambda: Block(lambda self, x: self.c(x)[0], c=nn.LSTM(WIDTH, WIDTH, 2, dropout=0.3)),
     "transformer": lambda: nn.TransformerEncoderLayer(WIDTH, 2, 8, dropout=0.0, activation="gelu", batch_first=True),
