@@ -39,7 +39,8 @@ class Settings:
     batch_sizes: tuple[int, int] | None = None  # Of a step and of a rank, if DeepSpeed would infer accumulation.
     async_save: bool = False
     collective_timeout: float | None = None
-    overlap_comm: bool | None = None  # Whether a step returns before its gather ends. By default, for large weights.
+    # Whether a step returns before its gather ends; by default, for large weights. `False` also stops early reductions.
+    overlap_comm: bool | None = None
     bucket_elements: int | None = None
     prefetch_elements: int | None = None
     reuse_elements: int | None = None

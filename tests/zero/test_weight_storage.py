@@ -10,9 +10,13 @@ import torch
 import torch.distributed as dist
 from parity import assert_same, assert_same_weights, build, check, every_device, every_stage, shard, train
 from plain_torch import LATENT, WIDTH, Pair, Plain, alternate, mlp, two_optimizers
+from stage3_meters import sizes
 from torch import nn
 
 import gan_zero
+
+# Then stage 3 holds no weight for its next use, and any that is whole has leaked.
+NOTHING_AHEAD = sizes(prefetch_bucket_size=0, max_reuse_distance=0)
 
 
 class Published(nn.Sequential, pytest.importorskip("huggingface_hub").PyTorchModelHubMixin):
@@ -109,8 +113,8 @@ def test_one_rank_alone_may_hold_references_and_they_cost_nothing_once_dropped(r
     def job():
         (plain_model, optimizers), (zero, sharded), (other_zero, other) = (
             build(model),
-            shard(stage, model),
-            shard(stage),
+            shard(stage, model, deepspeed_config=NOTHING_AHEAD),
+            shard(stage, deepspeed_config=NOTHING_AHEAD),
         )
         train(Plain(plain_model, optimizers), plain_model, count=2)
         train(zero, sharded, count=2)
@@ -208,7 +212,7 @@ def test_references_from_inside_gathered_follow_and_cost_nothing_once_dropped(ra
         alternate(run, model, index, real, z)
         return copy.deepcopy(model.live)
 
-    ranks(2).run(check, 3, loop, count=3)
+    ranks(2).run(check, 3, loop, count=3, deepspeed_config=NOTHING_AHEAD)
 
 
 class Remembering(nn.Linear):

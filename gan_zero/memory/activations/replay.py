@@ -8,7 +8,7 @@ import numpy as np
 
 from gan_zero.memory.activations.timeline import Event, Mark, Timeline
 from gan_zero.memory.estimate import Estimator, converted, shard_ranks, shards_gradients
-from gan_zero.zero.gradients.reduce_scatter import _BUCKETS_IN_FLIGHT
+from gan_zero.zero.gradients.reduce_scatter import BUCKETS_IN_FLIGHT
 from gan_zero.zero.layout import widened
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3 import placement
@@ -73,7 +73,7 @@ class Replay:
             nonlocal total, most
             size = sum(self._wide[index] for index in bucket)
             if is_sharded:
-                finish(_BUCKETS_IN_FLIGHT - 1)
+                finish(BUCKETS_IN_FLIGHT - 1)
                 # The packed bucket, and what receives the sum: a slice under NCCL, and every rank's part under gloo.
                 in_flight.append((size + size * (self._shards > 1) / (self._shards if self._on_gpu else 1), bucket))
                 most = max(most, total := total + in_flight[-1][0])

@@ -80,7 +80,7 @@ def of_module(module: nn.Module) -> Facts:
         for group in (own_parameters(part), own_buffers(part), attributes):
             for name, tensor in group.items():
                 if isinstance(tensor, Tensor):
-                    address = tensor.data_ptr() if tensor.layout == torch.strided else id(tensor)
+                    address = (tensor.data_ptr(), tensor.stride()) if tensor.layout == torch.strided else id(tensor)
                     facts[f"{prefix}.{name}"] = address, tensor.shape, tensor.dtype, tensor.requires_grad
     return facts
 

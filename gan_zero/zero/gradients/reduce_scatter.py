@@ -29,7 +29,7 @@ from gan_zero.zero.streams import record_use
 from gan_zero.zero.tensor import ShardedTensor
 from gan_zero.zero.weights.drift import SAME_OPTIONS
 
-_BUCKETS_IN_FLIGHT = 2
+BUCKETS_IN_FLIGHT = 2
 # The message of `collect` begins with two flags: an uncleared lone gradient, and a lone backward since the last one.
 _UNCLEARED, _AFTER_LONE, _FLAGS = 1, 2, 2
 
@@ -285,7 +285,7 @@ class ShardedGradients(ReadableGradients):
 
     def _reduce(self, bucket: Bucket, parts: dict[Slot, Parts], scale: float = 1.0) -> None:
         """Begin to move these local gradients into their owners' reduced ones."""
-        self._finish(_BUCKETS_IN_FLIGHT - 1)
+        self._finish(BUCKETS_IN_FLIGHT - 1)
         gradients: list[Tensor | None] = []
         for slot in bucket.slots:
             gradients.append(local := parts[slot].local if slot in parts else None)
@@ -342,7 +342,7 @@ class ShardedGradients(ReadableGradients):
             part.replicas_differ = False
         if not (slots := [slot for slot in slots if slot.size]):
             return
-        self._finish(_BUCKETS_IN_FLIGHT - 1)
+        self._finish(BUCKETS_IN_FLIGHT - 1)
         replicas, dtype = self.group.replicas, widened(bucket.slots[0].param.dtype)
         held = {slot: part.reduced for slot, part in parts.items() if slot.size and part.reduced is not None}
         pieces = dict(zip(held, self._on_device(list(held.values())), strict=True))

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from gan_zero.zero.gradients.all_reduce import Pieces
 from gan_zero.zero.layout import HALF, Slot, mask_of
 from gan_zero.zero.optim.base import Swap
-from gan_zero.zero.stage3.parameter import raw_data, set_data, shard_of
+from gan_zero.zero.stage3.parameter import shard_of
+from gan_zero.zero.weights.on_use import raw_data, set_data
 
 
 class OnWholes(Swap):

@@ -27,7 +27,6 @@ from gan_zero.zero.optim.on_slices import OnParameters, OnSlices
 from gan_zero.zero.optim.on_wholes import OnWholes
 from gan_zero.zero.optim.traits import OptimizerTraits
 from gan_zero.zero.settings import Settings
-from gan_zero.zero.weights.flat_buffers import FlatWeights
 from gan_zero.zero.weights.replicated import Weights
 
 
@@ -128,8 +127,7 @@ class OptimizerRunner(OptimizerShards):
         written, self.loads = swap.swap_out(), 0
         if publish:
             swap.publish(written)
-        if isinstance(self.weights, FlatWeights):
-            self.weights.restore_formats()
+        self.weights.restore_formats()
 
     def _warn_of_whole_state(self) -> None:
         if self.group.shards.size > 1 and self.group.rank == 0:

@@ -20,7 +20,7 @@ from gan_zero.zero.deepspeed.stage3 import Partitioner
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3.exporting import require_not_exporting, watch_torch_export
 from gan_zero.zero.stage3.gather import GatheredWeights, outside_autograd
-from gan_zero.zero.stage3.parameter import ShardedParameter, Stage3Parameter, new_stub, raw_data, set_data, set_values
+from gan_zero.zero.stage3.parameter import ShardedParameter, Stage3Parameter, new_stub, set_values
 from gan_zero.zero.stage3.prefetch import EXACT, Prefetcher, budget_for
 from gan_zero.zero.stage3.read_ahead import ReadAhead
 from gan_zero.zero.stage3.references import References
@@ -28,6 +28,7 @@ from gan_zero.zero.stage3.shard import SHARD, Shard, State
 from gan_zero.zero.stage3.unsaved import UnsavedWeights
 from gan_zero.zero.storage import with_own_storage
 from gan_zero.zero.weights.drift import differing
+from gan_zero.zero.weights.on_use import raw_data, set_data
 
 _WORTH_A_CHECK = 2**22  # Elements. Fewer take little memory, and no longer to gather than a message takes.
 

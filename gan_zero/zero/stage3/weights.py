@@ -15,10 +15,11 @@ from gan_zero.zero.layout import Bucket, Slot
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3 import compiled, hooks, placement
 from gan_zero.zero.stage3.coordinator import Coordinator, holder_of
-from gan_zero.zero.stage3.parameter import name_stub, raw_data, shard_of
+from gan_zero.zero.stage3.parameter import name_stub, shard_of
 from gan_zero.zero.stage3.shard import Shard, State
 from gan_zero.zero.storage import aliased
 from gan_zero.zero.weights.drift import drifted
+from gan_zero.zero.weights.on_use import raw_data
 from gan_zero.zero.weights.replicated import Source, Weights
 
 _SHARDED_AT_ONCE = 2**22  # Elements.

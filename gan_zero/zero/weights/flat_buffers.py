@@ -105,7 +105,6 @@ class FlatWeights(Weights):
             foreach_copy_([slot.param.detach() for slot in outside], [self._views[slot] for slot in outside])
 
     def restore_formats(self) -> None:
-        """Give their formats back to the weights that the optimizer's code has used, and has not updated."""
         while self._in_update:
             _assign(_in_own_formats(self._to_reorder(self._in_update.pop())))
 

@@ -45,6 +45,9 @@ class Weights:
         """Give every rank the new values of these weights."""
         give_updates(slots)
 
+    def restore_formats(self) -> None:
+        """Give their memory formats back to the weights that the optimizer's code has used, and has not updated."""
+
     def read(self, slot: Slot, *, copy_freely: bool = False) -> Tensor:
         """Return this rank's flat elements of a parameter, in the best precision held. Nothing is changed or sent.
 
