@@ -182,9 +182,9 @@ def test_references_follow_into_the_next_engines(ranks, size, stages):
 def test_references_follow_from_inside_and_after_the_blocks_that_build_into_shards(ranks):
     def model(block=contextlib.nullcontext):
         networks, live = {}, []
-        for name, sizes in {"generator": (LATENT, 7, WIDTH), "discriminator": (WIDTH, 7, 1), "teacher": ()}.items():
+        for name, widths in {"generator": (LATENT, 7, WIDTH), "discriminator": (WIDTH, 7, 1), "teacher": ()}.items():
             with block():
-                networks[name] = mlp(*sizes)
+                networks[name] = mlp(*widths)
                 live += [layer.weight.detach() for layer in networks[name][:1]]
             live += [layer.bias.detach() for layer in networks[name][:1]]
         return Pair(**networks, live=live)
