@@ -55,7 +55,12 @@ def test_an_ordinary_deepspeed_file_is_read(tmp_path):
     path = tmp_path / "config.json"
     path.write_text(json.dumps({"gradient_clipping": 0.0, "fp16": {"enabled": False}, "zero_optimization": zero}))
     assert Settings.parse(path, stage=3) == Settings(
-        stage=3, offload_parameters=True, pin_memory=False, bucket_elements=500_000, persistent_elements=10
+        stage=3,
+        offload_parameters=True,
+        pin_memory=False,
+        overlap_comm=True,
+        bucket_elements=500_000,
+        persistent_elements=10,
     )
 
 
