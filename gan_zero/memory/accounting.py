@@ -95,6 +95,8 @@ def _weights(state: ShardedState) -> Iterator[_Holding]:
         yield _Holding(shard.partition.tensor, slot.player, "weights", slot.offloaded)
         if shard.whole is not None and shard.is_copy:
             yield _Holding(shard.whole, slot.player, "weights")
+        if shard.rounded is not None:
+            yield _Holding(shard.rounded, slot.player, "weights")
 
 
 def _gradients(state: ShardedState) -> Iterator[_Holding]:

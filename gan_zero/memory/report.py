@@ -62,6 +62,7 @@ def memory_report(module: nn.Module) -> MemoryReport:
 
 def collect_report(state: ShardedState, exchange: Exchange) -> MemoryReport:
     """Build the report. Collective."""
+    state.weights.finish_gathers()
     counts, peaks = count_state(state), peaks_of(state)
     at_once = {
         place: max(

@@ -55,16 +55,19 @@ def test_messages_do_not_grow_with_depth(ranks, stage, device):
     assert counts == [[{2: 6, 3: 8}[stage]] * 2] * 2
 
 
-def test_a_loop_without_a_step_is_foreseen(ranks):
+@pytest.mark.parametrize(("reuse", "expected"), [(0, [7, 8, 8, 8, 8]), (None, [7, 12, 13, 13, 13])])
+def test_a_loop_without_a_step_is_foreseen(ranks, reuse, expected):
+    """Weights that are kept from the first round make the second one differ from it."""
+
     def count():
-        zero, model = shard(3, deep(6), deepspeed_config=CONFIG)
+        config = {"zero_optimization": TIGHT | {"stage3_max_reuse_distance": reuse}}
+        zero, model = shard(3, deep(6), deepspeed_config=config)
         with torch.no_grad(), counting_exchanges() as exchanges:
             counts = [(model.generator(torch.ones(LATENT)), exchanges.call_count)[1] for _ in range(5)]
         zero.close()
         return counts
 
-    for counts in ranks(2).run(count):
-        assert counts[0] == 7 and counts[1:] == [8] * 4
+    assert ranks(2).run(count) == [expected] * 2
 
 
 class Branches(nn.Module):

@@ -113,6 +113,10 @@ class GatheredWeights:
         """Whether all ranks are known to have started the gathers that are on their way."""
         return not self._unfinished or self._gathers.is_confirmed
 
+    def finish(self) -> None:
+        """Wait for all that are on their way."""
+        self.wait(list(self._unfinished))
+
     def find(self, tensor: Tensor) -> Shard | None:
         """Return the shard whose gathered values this tensor is a view of."""
         return self._by_storage.get(storage_id(tensor))
@@ -218,7 +222,7 @@ def _finish_all() -> None:
     """Wait for the gathers that the last step has started, so that gloo's threads are idle when the process ends."""
     for gathered in _all:
         if gathered.can_finish:
-            gathered.wait(list(gathered.held))
+            gathered.finish()
 
 
 Connection.before_leaving.append(_finish_all)

@@ -223,6 +223,9 @@ class PartitionedWeights(Weights):
             )
             self._whole_until_updated.difference_update(slots)
 
+    def finish_gathers(self) -> None:
+        self._coordinator.gathered.finish()
+
     def copy_on_rank(self, slot: Slot) -> Tensor | None:
         shard = shard_of(slot.param)
         return super().copy_on_rank(slot) if shard is None else shard.whole if shard.is_pinned else None

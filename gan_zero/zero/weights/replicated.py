@@ -45,6 +45,9 @@ class Weights:
         """Give every rank the new values of these weights."""
         give_updates(slots)
 
+    def finish_gathers(self) -> None:
+        """Wait for the weights that are being gathered into memory of their own. Collective."""
+
     def restore_formats(self) -> None:
         """Give their memory formats back to the weights that the optimizer's code has used, and has not updated."""
 
