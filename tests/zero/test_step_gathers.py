@@ -26,7 +26,7 @@ both_stages = pytest.mark.parametrize("stage", [1, 2])
 
 @contextlib.contextmanager
 def late_gathers():
-    """Yields the unfinished gathers. As over a very slow link, the others' elements are NaN until one is waited for."""
+    """Yields the unfinished gathers. As over a very slow link, their buffers are NaN until they are waited for."""
     unfinished, start = [], collectives.start_all_gather
 
     class Late:
@@ -34,9 +34,7 @@ def late_gathers():
             for work in start(group, flat):
                 work.wait()
             self.flat, self.values = flat, flat.clone()
-            for rank, row in enumerate(flat.view(group.size, -1)):
-                if rank != group.rank:
-                    row.fill_(torch.nan)
+            flat.fill_(torch.nan)
             unfinished.append(self)
 
         def wait(self):
@@ -273,16 +271,19 @@ def test_a_read_that_bypasses_both_the_module_and_the_class_is_refused(ranks):
     ranks(2).run(job)
 
 
-def test_the_average_is_updated_without_a_wait(ranks):
+def test_the_average_waits_only_for_its_first_update(ranks):
     def job():
         zero, model = shard(2, deepspeed_config=OVERLAP)
         average, (plain_model, optimizers) = zero.ema("generator", decay=0.0), build()
         with late_gathers() as unfinished:
-            train(zero, model, count=2)
+            train(zero, model, count=1)
+            average.update()
+            train(zero, model, count=1)
             before = list(unfinished)
             average.update()
             assert unfinished == before != []
-            train(Plain(plain_model, optimizers), plain_model, count=2)
+            for _ in range(2):
+                train(Plain(plain_model, optimizers), plain_model, count=1)
             with average.applied():
                 assert_same(list(model.generator.parameters()), list(plain_model.generator.parameters()))
             assert_same_weights(model, plain_model)

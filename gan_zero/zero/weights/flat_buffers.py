@@ -41,6 +41,8 @@ class FlatWeights(Weights):
         self._in_update: set[Bucket] = set()  # Those that `before_update` has put in row-major order.
         self._steps = collections.Counter[str | None]()  # By player: those whose gathers could overlap.
         self._used_at: dict[Bucket, float] = {}  # When each was first needed after its last gather.
+        self._read_early: set[Slot] = set()  # Those whose slices were read during their last gather, as by an EMA.
+        self._slice_copies: dict[Slot, Tensor] = {}  # For such reads, as a gather may write all of its buffer.
 
     def add(self, slots: Sequence[Slot]) -> None:
         self._arrivals.forget()
@@ -93,11 +95,15 @@ class FlatWeights(Weights):
         if overlaps := bool(gathered) and self._arrivals.is_worthwhile(gathered):
             buckets = self._in_order_of_use(buckets)
             overlaps = not (arrival.may_be_captured() or arrival.may_be_compiled(gathered))
+        late = {bucket for bucket in buckets if overlaps and self._can_arrive_late(bucket)}
+        for bucket in late:
+            self._copy_slices_if_read(bucket)
         flats = [bucket.flat for bucket in buckets if bucket.flat is not None]
         gathers = [collectives.start_all_gather(shards, flat) if shards.size > 1 else [] for flat in flats]
         for bucket, gather in zip(buckets, gathers, strict=True):
-            finish = functools.partial(_finish_gather, gather, self._to_reorder(bucket), self._used_at, bucket)
-            if overlaps and self._outside.isdisjoint(bucket.slots) and arrival.can_arrive_late(bucket.slots):
+            formats = self._to_reorder(bucket)
+            finish = functools.partial(_finish_gather, bucket, gather, formats, self._used_at, self._slice_copies)
+            if bucket in late:
                 self._arrivals.defer({slot: self._place(slot) for slot in bucket.slots}, finish)
             else:
                 _assign(finish())
@@ -124,9 +130,11 @@ class FlatWeights(Weights):
 
     def _owned(self, slot: Slot) -> Tensor:
         if slot.weight is not None and slot in self._views:
-            # A gather leaves this rank's own elements alone.
-            is_arriving = type(slot.param) is ArrivingParameter and slot not in self._strides
-            if is_arriving or (self._is_in_buffer(slot) and slot.param.is_contiguous()):
+            if type(slot.param) is ArrivingParameter:
+                self._read_early.add(slot)
+                if slot in self._slice_copies:
+                    return self._slice_copies[slot]
+            if self._is_in_buffer(slot) and slot.param.is_contiguous():
                 return slot.weight
         elif not slot.size:
             return slot.param.new_empty(0)
@@ -136,6 +144,16 @@ class FlatWeights(Weights):
         param, view = slot.param, self._views[slot]
         is_alike = param.shape == view.shape and param.dtype == view.dtype and param.data_ptr() == view.data_ptr()
         return is_alike and (param.is_contiguous() or param.stride() == self._strides.get(slot))
+
+    def _can_arrive_late(self, bucket: Bucket) -> bool:
+        return self._outside.isdisjoint(bucket.slots) and arrival.can_arrive_late(bucket.slots)
+
+    def _copy_slices_if_read(self, bucket: Bucket) -> None:
+        """Copy this rank's share of a bucket before its gather, if that was read during the last one."""
+        if not self._read_early.isdisjoint(bucket.slots):
+            self._read_early.difference_update(bucket.slots)
+            share = bucket.shares[self._group.shards.rank].clone()
+            self._slice_copies.update((s, share[s.row_offset : s.row_offset + s.size]) for s in bucket.slots)
 
     def _in_order_of_use(self, buckets: list[Bucket]) -> list[Bucket]:
         """Sort a player's buckets. At its steps 2, 4, 8 and so on, all ranks adopt rank 0's order. Collective."""
@@ -204,12 +222,18 @@ class FlatWeights(Weights):
 
 
 def _finish_gather(
-    gather: Sequence[collectives.Started], formats: _Formats, used_at: dict[Bucket, float], bucket: Bucket
+    bucket: Bucket,
+    gather: Sequence[collectives.Started],
+    formats: _Formats,
+    used_at: dict[Bucket, float],
+    slice_copies: dict[Slot, Tensor],
 ) -> dict[Tensor, Tensor]:
     """Wait for a bucket's gather. This is no method, as parameters hold it, and must not keep the model alive."""
     for work in gather:
         work.wait()
     used_at[bucket] = time.perf_counter()
+    for slot in bucket.slots if slice_copies else ():
+        slice_copies.pop(slot, None)
     return _in_own_formats(formats)
 
 
