@@ -37,10 +37,10 @@ def stack(device=CPU):
     return workload
 
 
-def sharded(workload, stage):
+def sharded(workload, stage, **keys):
     from gan_zero import GANZero
 
-    config = {"zero_optimization": {"reduce_bucket_size": BUCKET}}
+    config = {"zero_optimization": {"reduce_bucket_size": BUCKET, **keys}}
     optimizers = {player: workload.optimizer(player) for player in PLAYERS}
     return contextlib.closing(GANZero(workload, optimizers, stage=stage, deepspeed_config=config))
 
@@ -92,13 +92,15 @@ def test_model_state_follows_the_formula_of_zero(ranks, size):
             workload = stack()
             sizes, real = weight_bytes(workload), workload.real(CPU, dist.get_rank())
             weights = sum(sizes.values())
-            with sharded(workload, stage) as zero:
+            # Stage 3's weights for the next pass would come on top.
+            with sharded(workload, stage, stage3_prefetch_bucket_size=0, stage3_max_reuse_distance=0) as zero:
                 for index, step in enumerate(workload.steps * 2):
                     with zero.phase(step.player) as optimizer:
                         zero.backward(workload.loss(step, real))
                         if index >= len(workload.steps):  # Adam's two moments exist by now.
-                            parts = 2 * weights, sizes[step.player], weights
-                            formula = sum(part / (size if stage > order else 1) for order, part in enumerate(parts))
+                            # Each with the first stage that shards it. This backward is the last before its update.
+                            parts = (2 * weights, 1), (sizes[step.player], 1), (weights, 3)
+                            formula = sum(part / (size if stage >= first else 1) for part, first in parts)
                             # No bucket is in flight after a backward, so none is allowed for.
                             assert 0.9 * formula <= live_bytes() <= 1.1 * formula, (stage, live_bytes(), formula)
                         optimizer.step()
