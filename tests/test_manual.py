@@ -92,7 +92,8 @@ def test_every_idiom_has_a_test_at_every_stage():
     rows = re.findall(r"^\| [^*|-].*\| (.*) \|$", section, re.MULTILINE)
     at_every_stage = {
         f"`{node.name}`"
-        for path in (ROOT / "tests/zero").glob("test_*.py")
+        for folder in ("zero", "recomputation")
+        for path in (ROOT / "tests" / folder).glob("test_*.py")
         for node in ast.parse(path.read_text()).body
         if isinstance(node, ast.FunctionDef) and "every_stage" in map(ast.unparse, node.decorator_list)
     }
