@@ -76,14 +76,16 @@ def test_a_backward_that_fails_unevenly_is_refused_before_any_update(ranks, stag
     ranks(2).run(work, timeout=60)
 
 
-@pytest.mark.parametrize("stage", [0, 2])
-def test_two_failures_on_one_rank_are_not_taken_for_one_on_each(ranks, stage):
+@pytest.mark.parametrize(("stage", "cause"), [(0, "on some ranks only.* failed on rank 1"), (2, "at different points")])
+def test_two_failures_on_one_rank_are_not_taken_for_one_on_each(ranks, stage, cause):
+    """At stage 0 the second backward opens with an agreement, which settles that both ranks had the first failure."""
+
     def work():
         zero, model = shard(stage, deep, deepspeed_config=CONFIG)
         real = batches(1)[0][0]
         for _ in range(1 + dist.get_rank()):
             attempt(zero, model, real, fails_at=12)
-        with pytest.raises(gan_zero.CollectiveError, match="a backward failed at different points"):
+        with pytest.raises(gan_zero.CollectiveError, match=f"(?s)a backward failed {cause}"):
             attempt(zero, model, real)
         zero.close()
 
