@@ -292,6 +292,30 @@ def test_the_average_waits_only_for_its_first_update(ranks):
     ranks(2).run(job)
 
 
+def test_an_average_of_weights_in_another_memory_format(ranks):
+    def transposed():
+        pair = Pair()
+        for layer in pair.generator[::2]:
+            layer.weight = nn.Parameter(layer.weight.detach().T.contiguous().T)
+        return pair
+
+    def job():
+        (zero, model), (plain_model, optimizers) = shard(2, transposed, deepspeed_config=OVERLAP), build(transposed)
+        average = zero.ema("generator", decay=0.5)
+        expected = [p.detach().clone() for p in plain_model.generator.parameters()]
+        with late_gathers():
+            for _ in range(3):
+                train(zero, model, count=1)
+                average.update()
+                train(Plain(plain_model, optimizers), plain_model, count=1)
+                torch._foreach_lerp_(expected, [p.detach() for p in plain_model.generator.parameters()], 0.5)
+            with average.applied():
+                assert_same([p.detach() for p in model.generator.parameters()], expected)
+            zero.close()
+
+    ranks(2).run(job)
+
+
 def test_saving_and_loading_right_after_a_step(ranks, tmp_path):
     def job():
         (zero, model), (plain_model, optimizers) = shard(2, deepspeed_config=OVERLAP), build()
