@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from live_memory import live_bytes
 from memory_models import FEATURES, Manual, Scheduled, fit, networks
+from stage3_meters import sizes
 from torch import nn
 
 import gan_zero
@@ -38,7 +39,8 @@ def train(model, zero, iterations=2, rows=(4, 4)):
 
 
 def trained_report(**options):
-    model, zero = build(**options)
+    """Stage 3 gathers nothing ahead here, as those weights would come on top of a rank's share."""
+    model, zero = build(deepspeed_config=sizes(prefetch_bucket_size=0, max_reuse_distance=0), **options)
     train(model, zero)
     return memory_report(model)
 
