@@ -103,6 +103,7 @@ class _Loader(yaml.SafeLoader):
             raise fault(self._line(self.line), "found an escape that is out of range.", "Remove it.") from None
         # To YAML a no-break space is a letter, so it would become part of a key or a value.
         token = self.tokens[-1]
+        assert token.start_mark is not None  # Only a token that is made by hand has none.
         for character in token.value if isinstance(token, yaml.ScalarToken) else "":
             if not character.isprintable() and character not in "\t\n":
                 problem = f"found the invisible character U+{ord(character):04X}."
