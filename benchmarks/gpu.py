@@ -26,6 +26,7 @@ _PEERS += " fsdp2 fsdp2-by-4 fsdp2-whole"
 _COMPARE = "benchmarks/compare.py --device cuda --rounds 1 --blocks 5 --timeout 90 --budget 360 --out {folder}"
 _TESTS = f"-m pytest -v -rfEs -m gpu -n {min((os.cpu_count() or 1) // 3 + 1, 6)}"
 _TINY_STYLEGAN = "--cfg benchmarks/rehearsal.yaml --resolution 8 --batch 4 --warm-up 0 --cycles 1 --workers 0"
+_TINY_PENALTY = "--models transformer --contenders fsdp2 3 --batch 1 --rounds 1 --timeout 300"
 
 
 class Part(NamedTuple):
@@ -43,6 +44,7 @@ PARTS = {
     "stylegan-ada": Part("benchmarks/stylegan.py --ada", _TINY_STYLEGAN),
     "compare-small": Part(f"{_COMPARE} --models small --contenders {_PEERS}", "--models tiny --blocks 1", 40),
     "compare-large": Part(f"{_COMPARE} --models large --contenders {_PEERS}", "--models tiny --blocks 1", 40),
+    "penalty": Part("benchmarks/penalty.py --device cuda --ranks 1 --batch 64 --timeout 60", _TINY_PENALTY, 20),
     "checkpoint": Part("benchmarks/checkpoint.py --cuda --ranks 1 --millions 50 --rounds 1", "--millions 1"),
 }
 

@@ -4,7 +4,7 @@
     python benchmarks/penalty.py --device cuda --ranks 8 --batch 64
 
 The first table has each contender's peak on one rank, with the weights and Adam's state, and its time for one phase.
-The second has the most weights that stage 3 holds whole at once, counted in blocks.
+On several ranks, the second has the most weights that stage 3 holds whole at once, counted in blocks.
 """
 
 import argparse
@@ -273,6 +273,8 @@ def main() -> None:
             )
             print(f"| {model} | {' | '.join(cells)} | {slower} |", flush=True)
 
+    if options.ranks == 1:  # Nothing is sharded.
+        return
     print("\n| Convolutions | Whole blocks of 16, at stage 3 | With `recompute` |\n|---|---:|---:|")
     whole = run(measure_whole_blocks)[0]
     for name in CONVOLUTIONS:
