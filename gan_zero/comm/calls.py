@@ -24,7 +24,8 @@ _ADVICE = {
     r"gathering \S+|.* outside its module's forward": (
         "At stage 3, a rank that uses weights alone needs the others, which can't serve it from a collective of their "
         "own, or in the middle of a backward. Let them wait in `gan_zero.barrier(module)`, or enter "
-        "`with gan_zero.gathered(module):` on every rank."
+        "`with gan_zero.gathered(module):` on every rank. If they run different layers beside `SyncBatchNorm`, use "
+        "stage 1."
     ),
     r"gathering a tensor of .*": (
         "A rank may read an optimizer's state alone, but not a tensor that it has computed from that, and not while "

@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gan_zero
+from gan_zero.comm import watcher
 from gan_zero.comm.agreement import Agreement
 
 lazy_stages = pytest.mark.parametrize("stage", [0, 1])
@@ -219,24 +220,38 @@ def test_ranks_that_depart_from_the_trace_and_from_each_other(ranks, size, stage
     ranks(size).run(check, stage, loop, branching, count=28, **SMALLEST, **options)
 
 
-@every_device
-@lazy_stages
-def test_ranks_may_use_different_heads_above_a_collective_of_the_users(ranks, device, stage):
+def different_heads(run, model, index, real, z):
     def summed(gradient):
         dist.all_reduce(gradient := gradient.clone())
         return gradient
 
-    def loop(run, model, index, real, z):
-        with run.phase("discriminator") as optimizer:
-            hidden = real
-            for layer in list(model.discriminator)[:4]:
-                (hidden := layer(hidden).tanh()).register_hook(summed)  # As in `SyncBatchNorm`.
-            with recording() as sent:
-                run.backward(model.discriminator(hidden, [4, 5] if (index + dist.get_rank()) % 2 else []))
-            optimizer.step()
-        assert isinstance(run, Plain) or not index or sum(each.in_backward for each in sent) >= 3
+    with run.phase("discriminator") as optimizer:
+        hidden = real
+        for layer in list(model.discriminator)[:4]:
+            (hidden := layer(hidden).tanh()).register_hook(summed)  # As in `SyncBatchNorm`.
+        with recording() as sent:
+            run.backward(model.discriminator(hidden, [4, 5] if (index + dist.get_rank()) % 2 else []))
+        optimizer.step()
+    assert isinstance(run, Plain) or not index or sum(each.in_backward for each in sent) >= 3
 
-    ranks.on(device, 2).run(check, stage, loop, branching, device=device, **SMALLEST)
+
+@every_device
+@lazy_stages
+def test_ranks_may_use_different_heads_above_a_collective_of_the_users(ranks, device, stage):
+    ranks.on(device, 2).run(check, stage, different_heads, branching, device=device, **SMALLEST)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("stage", "device"), [(2, "cpu"), (3, "cpu"), pytest.param(2, "cuda", marks=pytest.mark.gpu)])
+def test_higher_stages_refuse_different_heads_above_a_collective_of_the_users(ranks, device, stage):
+    def job():
+        zero, model = shard(stage, branching, device=device, **SMALLEST)
+        with mock.patch.object(watcher, "_STALL_SECONDS", 0.4):
+            train(zero, model, different_heads, 1, device)
+
+    # The first error ends the job, as under a launcher: at stage 3 the other rank is in its own collective.
+    with pytest.raises(pytest.fail.Exception, match=r"CollectiveError: .*`SyncBatchNorm`.* use stage 1"):
+        ranks.on(device, 2).run(job)
 
 
 @lazy_stages

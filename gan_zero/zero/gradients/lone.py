@@ -15,7 +15,8 @@ from gan_zero.zero.layout import Slot
 ALONE = (
     "made a backward that other ranks did not, and did not clear the gradient of {} after it. Every rank must make the "
     "same calls to backward, step and clipping. If that backward was not for training, call `zero_grad()` right after "
-    "it, or use `torch.autograd.grad`."
+    "it, or use `torch.autograd.grad`. If all ranks made it, they reached different parameters around a collective of "
+    "your own, such as `SyncBatchNorm`'s: use stage 1."
 )
 SCALED = (
     "has a gradient of {} from the backward of another `GANZero`, `Accelerator` or `Fabric`, which carries that one's "
