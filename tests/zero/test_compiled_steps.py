@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import torch
 from lightning_support import PLAIN, Manual, Scheduled, loader, trainer
-from parity import assert_same_weights, build, every_stage, shard, train
-from plain_torch import Plain, alternate, average_gradients, batches, d_loss, g_loss
+from parity import assert_same_weights, build, check, every_stage, shard, train
+from plain_torch import Plain, alternate, average_gradients, batches, d_loss, g_loss, update
 from torch._dynamo import convert_frame
 
 import gan_zero
@@ -60,6 +60,23 @@ def test_a_compiled_step(ranks, stage, loop):
             train(zero, model, step, count=3)
         assert seen
         assert_same_weights(model, plain_model)
+
+    ranks(2).run(job, timeout=120)
+
+
+def test_a_compiled_loss_may_use_sharded_weights_and_autocast(ranks):
+    def job():
+        @torch.compile(backend="aot_eager")
+        def loss(generator, z):
+            first = generator[0]
+            hidden = torch.nn.functional.linear(z.sin(), first.weight, first.bias)
+            return generator[2](hidden).float().square().mean() + first.weight.square().mean()
+
+        def loop(run, model, index, real, z):
+            update(run, "generator", lambda: loss(model.generator, z))
+
+        with noting_frames():
+            check(3, loop, count=3, autocast=torch.bfloat16, precision="bf16-mixed")
 
     ranks(2).run(job, timeout=120)
 

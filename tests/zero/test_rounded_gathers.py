@@ -1,5 +1,8 @@
 """Stage 3 under autocast: weights that only autocast's layers use travel in half precision, and change no bit."""
 
+import sys
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -155,5 +158,54 @@ def test_rounded_values_are_never_shown_or_written_back(ranks, tmp_path):
         zero.load(tmp_path / "saved")
         assert torch.equal(forward(model), forward(plain_model))
         assert_same_weights(model, plain_model, **EXACTLY)
+
+    ranks(2).run(job)
+
+
+def test_ctrl_c_inside_a_layer_leaves_no_rounded_weight_behind(ranks, tmp_path):
+    def interrupt(frame, event, _):
+        if event == "call" and frame.f_code is nn.Linear.forward.__code__:
+            sys.setprofile(None)
+            raise KeyboardInterrupt
+
+    def job():
+        plain_model, _ = build(Network, optimizers)
+        zero, model = shard(3, Network, optimizers, deepspeed_config=sizes(0))
+        sys.setprofile(interrupt)
+        with pytest.raises(KeyboardInterrupt), torch.autocast("cpu", torch.bfloat16):
+            model(torch.ones(2, 4, 8))
+        assert_same(dict(model.state_dict()), dict(plain_model.state_dict()), **EXACTLY)
+        zero.save(tmp_path / "saved")
+        zero.load(tmp_path / "saved")
+        assert_same_weights(model, plain_model, **EXACTLY)
+
+    ranks(2).run(job, disposable=True)
+
+
+def test_a_library_that_patches_torchs_layers_gets_exact_values(ranks):
+    def job():
+        linear = F.linear
+        plain_model, plain_optimizers = build(Network, optimizers)
+        zero, model = shard(3, Network, optimizers, deepspeed_config=sizes(0, prefetch_bucket_size=100))
+        with (
+            mock.patch.object(F, "linear", lambda x, weight, bias: linear(x, weight * 1.7, bias)),
+            mock.patch.object(nn.Conv2d, "_conv_forward", lambda _, x, w, b: F.conv2d(x, w * 1.7, b, padding="same")),
+        ):
+            expected = steps(Plain(plain_model, plain_optimizers), plain_model, torch.bfloat16, "cpu")
+            assert_same(steps(zero, model, torch.bfloat16, "cpu"), expected, **EXACTLY)
+        assert_same_weights(model, plain_model, **EXACTLY)
+
+    ranks(2).run(job)
+
+
+def test_a_slice_of_a_batch_is_not_taken_for_a_frozen_layers_weight(ranks):
+    def gradient(model):
+        x = torch.linspace(-1, 1, 128).view(4, 4, 2, 4).bfloat16()[:2].requires_grad_()
+        with torch.autocast("cpu", torch.bfloat16):
+            return torch.autograd.grad(model.stock[3](x).float().square().sum(), x)
+
+    def job():
+        _, model = shard(3, Network, optimizers, deepspeed_config=sizes(0))
+        assert_same(gradient(model), gradient(build(Network, optimizers)[0]), **EXACTLY)
 
     ranks(2).run(job)

@@ -191,11 +191,7 @@ class Coordinator:
     def unshard(self, shards: Sequence[Shard], state: State = State.IN_FORWARD) -> None:
         """Enter a state, and put the whole values into the parameters. They must have been gathered."""
         for shard in shards:
-            if shard.rounded is not None:
-                # The parameter stays as it is for autograd. Autocast rounds these values back without loss.
-                with outside_autograd():
-                    set_values(shard.param, Stage3Parameter, shard.rounded.to(shard.stub.dtype))
-            elif (before := shard.state) < State.IN_FORWARD:
+            if (before := shard.state) < State.IN_FORWARD:
                 assert shard.whole is not None
                 set_values(shard.param, Stage3Parameter, shard.whole)
                 if before is State.SHARDED:
@@ -207,8 +203,7 @@ class Coordinator:
         for shard in shards:
             shard.leave(state)
             if not shard.is_unsharded:
-                # The values stay until the ranks have compared their edits.
-                if shard.rounded is None and shard.may_be_edited:
+                if shard.may_be_edited:  # The values stay until the ranks have compared their edits.
                     self._references.add(shard, announced=False)
                 set_values(shard.param, ShardedParameter, shard.stub)
                 self._release_if_unused(shard)

@@ -78,27 +78,32 @@ def removed(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 @torch.compiler.disable(reason=HOW_TO_EXPORT)  # The compiler quotes this if it may not break its graph.
 def _enter(module: nn.Module, args: Any) -> None:
-    """Unshard a module's own weights, and have autograd save them by reference. Collective."""
+    """Unshard a module's own weights, and have autograd save them by reference. Collective.
+
+    Those that may be rounded are gathered but stay resharded, so that only autocast's operator gets those values.
+    """
     # `torch.func.grad` and `vjp` allow no such saving, and would keep the parameter itself for their backward. So
     # there it stays resharded, and each operation gathers the values.
     shards, saving = own_shards([module]) if torch_private.allows_saved_tensors_hooks() else [], None
+    cast, precision = None, EXACT
     if shards:
         coordinator, is_stock = holder_of(shards[0]), _runs_stock_code(module)
-        cast, precision = None, EXACT
         if torch.is_autocast_enabled(coordinator.device.type):
             if is_stock:
                 cast, precision = _autocast_weight(module, args), _autocast_precision(args, shards)
             precision = coordinator.choose_precision(shards, precision)
         with torch_private.outside_selective_checkpoint():
             coordinator.use(shards, precision)
-            coordinator.unshard(shards)
+            if precision == EXACT:
+                coordinator.unshard(shards)
         if torch.is_grad_enabled() or not is_stock:  # Other code may enable gradients.
             is_layer = is_stock or isinstance(module, (nn.Linear, *_CONVOLUTIONS))
             saving = SavingByReference(
                 coordinator, shards, type(module).__name__, saves_alike=is_layer, cast=cast, precision=precision
             )
             saving.__enter__()
-    _open.stack.append((module, shards, saving))
+    unsharded, forwards.autocast_shards = (shards, ()) if precision == EXACT else ([], shards)
+    _open.stack.append((module, unsharded, saving))
     forwards.depth += 1
 
 
@@ -107,7 +112,7 @@ def _leave(module: nn.Module, args: Any, output: Any) -> None:
     """Undo `_enter`. Torch also calls this if that hook or the forward has raised."""
     if _open.stack and _open.stack[-1][0] is module:
         _, shards, saving = _open.stack.pop()
-        forwards.depth -= 1
+        forwards.depth, forwards.autocast_shards = forwards.depth - 1, ()
         if saving is not None:
             saving.__exit__()
         if shards:

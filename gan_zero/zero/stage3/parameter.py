@@ -6,10 +6,11 @@ Its class is `ShardedParameter`, which gathers the values for any operation that
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
@@ -17,17 +18,25 @@ from gan_zero import torch_private
 from gan_zero.patching import registered
 from gan_zero.recomputation.tape import note_gathered
 from gan_zero.torch_private import tree_leaves, tree_map_only
+from gan_zero.torch_private.compiler import in_compiler
 from gan_zero.uncompiled import uncompiled
+from gan_zero.zero.stage3.gather import outside_autograd
 from gan_zero.zero.stage3.saved_tensors import SavingByReference
 from gan_zero.zero.stage3.shard import SHARD, Shard, State
 from gan_zero.zero.tensor import ShardedTensor
 from gan_zero.zero.weights.on_use import CONVERSIONS, ServedParameter, raw_data, set_data
 
 _DATA: Any = torch_private.data_property
+# The operators of torch's own layers. Each takes its input, its weight and its bias first.
+_AUTOCAST_OPERATORS = {
+    F.linear, torch.conv1d, torch.conv2d, torch.conv3d,
+    torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d,
+}  # fmt: skip
 
 
 class _Forwards(threading.local):
     depth = 0  # How many forwards of hooked modules and compiled regions this thread is inside.
+    autocast_shards: Sequence[Shard] = ()  # Gathered for the innermost one's operator, and perhaps `rounded`.
 
 
 forwards = _Forwards()
@@ -162,6 +171,11 @@ class ShardedParameter(Stage3Parameter, ServedParameter):
 
     @staticmethod
     def call_with_values(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if in_compiler():  # It asks for the layout, and its guards will see the stub's.
+            with torch_private.without_subclasses():
+                return func(*args, **kwargs)
+        if func in _AUTOCAST_OPERATORS and (shards := _gathered_for_autocast(args[1:3])):
+            return _call_under_autocast(func, args, kwargs, shards)
         if func is torch.autograd.grad or func is torch.autograd.backward:
             return _differentiate(func, args, kwargs)
         if func in CONVERSIONS and isinstance(args[0], ShardedParameter) and "memory_format" not in kwargs:
@@ -184,6 +198,29 @@ class ShardedParameter(Stage3Parameter, ServedParameter):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Sharded parameter of shape {tuple(self.shape)}; see its values inside `gan_zero.gathered(module)`"
+
+
+def _gathered_for_autocast(weights: tuple[Any, ...]) -> list[Shard]:
+    """Return the shards of those resharded weights whose layer has gathered all that autocast will keep of them."""
+    found = [each.__dict__[SHARD] for each in weights if isinstance(each, ShardedParameter)]
+    if not found or not torch.is_autocast_enabled(kind := found[0].owner.device.type):
+        return []
+    dtypes = torch.float32, torch.get_autocast_dtype(kind)
+    return [each for each in found if each in forwards.autocast_shards and getattr(each.gathered, "dtype", 0) in dtypes]
+
+
+def _call_under_autocast(
+    func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], shards: list[Shard]
+) -> Any:
+    """Call an operator with the gathered values in these parameters. Autocast rounds `rounded` ones without loss."""
+    try:
+        with torch_private.outside_selective_checkpoint(), outside_autograd():
+            for shard in shards:  # Autocast's cache and autograd need the parameter itself, in its own dtype.
+                set_values(shard.param, Stage3Parameter, shard.gathered.to(shard.stub.dtype))
+        return func(*args, **kwargs)
+    finally:
+        for shard in shards:
+            set_values(shard.param, ShardedParameter, shard.stub)
 
 
 def _call_on_gathered(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

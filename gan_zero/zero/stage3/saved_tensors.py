@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from gan_zero import torch_private
+from gan_zero.recomputation.derivatives import is_sharded
 from gan_zero.torch_private import base_of, version_of
 from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.stage3.prefetch import EXACT
@@ -104,7 +105,7 @@ class SavingByReference:
             return None
         if (shard := self._owner.find(tensor)) is not None:
             return shard if tensor.dtype == shard.stub.dtype else None
-        return self._cast if self._cast and _is_cast_of(base_of(tensor), self._cast.param) else None
+        return self._cast if self._cast and _is_cast_of(tensor, self._cast.param) else None
 
     def _by_reference(self, shard: Shard, tensor: Tensor) -> Restore | None:
         """Return what rebuilds a weight, or this view or cast of it, or `None` if its values must be kept."""
@@ -211,9 +212,9 @@ def _is_cast_of(tensor: Tensor, weight: Tensor) -> bool:
 
     If the weight is frozen, the input must require a gradient.
     """
-    if tensor.dtype == weight.dtype:
+    if is_sharded(weight) or tensor.dtype == weight.dtype:  # No operator that is running has a resharded one.
         return False
-    if (node := tensor.grad_fn) is None:
+    if (node := base_of(tensor).grad_fn) is None:
         return not (weight.requires_grad or tensor.requires_grad)
     return node.name() == "ToCopyBackward0" and getattr(node.next_functions[0][0], "variable", None) is weight
 
