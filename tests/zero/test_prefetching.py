@@ -236,6 +236,17 @@ def test_a_loop_over_the_weights_is_served_in_a_few_gathers(ranks, is_inside):
     ranks(2).run(job)
 
 
+def test_a_loop_keeps_the_edits_that_no_version_counter_sees(ranks):
+    def loop(run, model, index, real, z):
+        alternate(run, model, index, real, z)
+        for p in model.teacher.parameters():
+            dist.all_reduce(p.detach())
+        with torch.no_grad():
+            return model.discriminator(real) if dist.get_rank() == 0 else None
+
+    ranks(2).run(check, 3, loop, deep, count=2, deepspeed_config=sizes(0, prefetch_bucket_size=LAYER))
+
+
 def test_one_rank_may_go_on_with_a_loop_that_all_have_begun(ranks):
     def loop(run, model, index, real, z):
         alternate(run, model, index, real, z)

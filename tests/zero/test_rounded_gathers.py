@@ -1,5 +1,6 @@
 """Stage 3 under autocast: weights that only autocast's layers use travel in half precision, and change no bit."""
 
+import contextlib
 import sys
 from unittest import mock
 
@@ -209,3 +210,31 @@ def test_a_slice_of_a_batch_is_not_taken_for_a_frozen_layers_weight(ranks):
         assert_same(gradient(model), gradient(build(Network, optimizers)[0]), **EXACTLY)
 
     ranks(2).run(job)
+
+
+@every_device
+def test_an_edit_between_forward_and_backward_reaches_the_gradients_as_in_torch(ranks, device):
+    def gradients(model, autocast):
+        found, network = [], nn.Sequential(model.stock[3], model.stock[4], nn.Flatten(2), model.stock[-1])
+        for way in ("in place", "assigned", "gathered", "held", "checkpoint"):
+            held = [p.data for p in network.parameters()] if way == "held" else None
+            x = torch.linspace(-1, 1, 64, device=device).view(2, 4, 2, 4).requires_grad_()
+            with torch.autocast(device, torch.bfloat16, enabled=autocast):
+                y = checkpoint(network, x, use_reentrant=False) if way == "checkpoint" else network(x)
+            with gan_zero.gathered(model) if way == "gathered" else contextlib.nullcontext():
+                for place, p in enumerate(network.parameters()):
+                    if way == "assigned":
+                        p.data = p.data * 0.9
+                    else:
+                        (held[place] if held else p.data).mul_(0.9)
+            found += torch.autograd.grad(y.float().square().sum(), x)
+        return found
+
+    def job():
+        for autocast in (True, False):
+            zero, model = shard(3, Network, optimizers, device, deepspeed_config=sizes(0))
+            expected = gradients(build(Network, optimizers, device)[0], autocast)
+            assert_same(gradients(model, autocast), expected, **EXACTLY)
+            zero.close()
+
+    ranks.on(device, 2).run(job, timeout=120)

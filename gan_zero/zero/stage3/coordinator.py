@@ -256,6 +256,8 @@ class Coordinator:
                 with outside_autograd():
                     self.gathered.hold(shard, with_own_storage(shard.owned.view(shard.stub.shape)))
         self.gathered.obtain_unpadded(shards)
+        for shard in shards:
+            _keep_saved(shard)
         self.unshard(shards, state)
 
     def unpin(self, shards: Sequence[Shard], state: State = State.GATHERED) -> None:
@@ -307,8 +309,8 @@ class Coordinator:
         if State.REFERENCED in shard.states:
             self.gathered.obtain_unpadded([shard])
             return self._new_reference(shard, announced=True)
-        is_announced, is_alone = shard not in self._read_ahead.unread, False
-        if is_announced:
+        is_alone = False
+        if shard not in self._read_ahead.unread:
             what = f"reading {shard.name} outside its module's forward"
             if self._references.has_grown:
                 is_alone = not self._check_references(what, priority=Priority.READING)
@@ -322,7 +324,7 @@ class Coordinator:
         self.gathered.obtain_unpadded([shard])
         if is_alone and shard.state is State.SHARDED:
             self._references.record_checksum(shard)
-        return self._new_reference(shard, announced=is_announced)
+        return self._new_reference(shard, announced=True)
 
     def read_in_pass(self, shard: Shard) -> Tensor:
         """Return what `read` does, but as part of a pass, so that it is prefetched and needs no message."""
@@ -377,6 +379,7 @@ class Coordinator:
             return
         if not shard.is_unsharded:
             self.read(shard)
+        _keep_saved(shard, views=True)
         if not shard.is_copy:  # The old tensor is the partition itself, and whoever holds it must see no update.
             shard.partition.tensor.data = shard.partition.tensor.clone()
             if shard.updated_view is not None:
@@ -404,6 +407,7 @@ class Coordinator:
     def _new_reference(self, shard: Shard, *, announced: bool) -> Tensor:
         if shard.state is State.SHARDED:
             shard.mark_unedited()
+        _keep_saved(shard)
         self._references.add(shard, announced=announced)
         return cast(Tensor, shard.whole).detach()
 
@@ -458,6 +462,17 @@ class Coordinator:
     def _release_if_unused(self, shard: Shard) -> None:
         if shard.index not in self._live and shard.state is State.SHARDED and shard not in self._read_ahead.unread:
             self.gathered.release(shard)
+
+
+def _keep_saved(shard: Shard, *, views: bool = False) -> None:
+    """Give values to the casts that autograd has saved of a whole weight, before the user may edit it.
+
+    In torch they are copies, which no edit reaches. Saved `views` see edits in place, but no assignment to `data`.
+    """
+    for saved in shard.saved:
+        if saved.values is None and (views or saved.dtype != shard.stub.dtype):
+            with outside_autograd():
+                saved.values = cast(Tensor, shard.whole).to(saved.dtype)
 
 
 def holder_of(shard: Shard) -> Coordinator:

@@ -161,6 +161,7 @@ class GatheredWeights:
         stale = []
         for shard in shards:
             shard.updates += 1
+            shard.saved.clear()  # A backward would now refuse them.
             if shard.whole is not None and shard.state is not State.PER_RANK:
                 torch.autograd.graph.increment_version([shard.whole, shard.param])
                 if shard.is_copy:

@@ -202,11 +202,12 @@ class ShardedParameter(Stage3Parameter, ServedParameter):
 
 def _gathered_for_autocast(weights: tuple[Any, ...]) -> list[Shard]:
     """Return the shards of those resharded weights whose layer has gathered all that autocast will keep of them."""
-    found = [each.__dict__[SHARD] for each in weights if isinstance(each, ShardedParameter)]
-    if not found or not torch.is_autocast_enabled(kind := found[0].owner.device.type):
+    shards = [each.__dict__[SHARD] for each in weights if isinstance(each, ShardedParameter)]
+    shards = [shard for shard in shards if shard in forwards.autocast_shards]
+    if not shards or not torch.is_autocast_enabled(device_type := shards[0].owner.device.type):
         return []
-    dtypes = torch.float32, torch.get_autocast_dtype(kind)
-    return [each for each in found if each in forwards.autocast_shards and getattr(each.gathered, "dtype", 0) in dtypes]
+    dtypes = torch.float32, torch.get_autocast_dtype(device_type)
+    return [shard for shard in shards if shard.gathered is not None and shard.gathered.dtype in dtypes]
 
 
 def _call_under_autocast(

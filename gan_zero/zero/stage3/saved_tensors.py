@@ -24,9 +24,9 @@ from gan_zero.recomputation.derivatives import is_sharded
 from gan_zero.torch_private import base_of, version_of
 from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.stage3.prefetch import EXACT
-from gan_zero.zero.stage3.shard import SHARD, Shard, ShardAccess, State
+from gan_zero.zero.stage3.shard import SHARD, SavedReference, Shard, ShardAccess, State
 from gan_zero.zero.stage3.unsaved import Usage
-from gan_zero.zero.streams import current_stream
+from gan_zero.zero.streams import current_stream, record_use
 
 Restore = Callable[[], Tensor]
 _MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
@@ -121,10 +121,18 @@ class SavingByReference:
         if tensor is shard.param:
             return lambda: weights.take(shard).detach()
         dtype, shape, stride, offset = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
-        cast_stride = None if dtype == shard.stub.dtype else base_of(tensor).stride()
+        base, saved = base_of(tensor), SavedReference(dtype)
+        cast_stride = None if dtype == shard.stub.dtype else base.stride()
+        # Checkpointing would recompute with the edited weight. A tensor that is no view stands for the parameter.
+        if self.outer is None and (cast_stride is not None or base is not tensor):
+            shard.saved.add(saved)
+            if cast_stride is not None and (shard.is_pinned or State.REFERENCED in shard.states):
+                saved.values = base.detach()  # An edit could come unseen.
 
         def restore() -> Tensor:
-            whole = weights.take(shard)
+            whole = weights.take(shard)  # Even if it is not needed, as the other ranks may need theirs.
+            if saved.values is not None:
+                record_use([whole := saved.values], whole.device)
             if cast_stride is not None and (whole.dtype, whole.stride()) != (dtype, cast_stride):
                 whole = whole.new_empty_strided(whole.shape, cast_stride, dtype=dtype).copy_(whole)
             return whole.as_strided(shape, stride, whole.storage_offset() + offset)
@@ -212,7 +220,7 @@ def _is_cast_of(tensor: Tensor, weight: Tensor) -> bool:
 
     If the weight is frozen, the input must require a gradient.
     """
-    if is_sharded(weight) or tensor.dtype == weight.dtype:  # No operator that is running has a resharded one.
+    if is_sharded(weight) or tensor.dtype == weight.dtype:  # Only the layer's own operator unshards it.
         return False
     if (node := base_of(tensor).grad_fn) is None:
         return not (weight.requires_grad or tensor.requires_grad)

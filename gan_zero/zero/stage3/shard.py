@@ -54,6 +54,14 @@ class ShardAccess(Protocol):
     def copy(self, shard: "Shard") -> nn.Parameter: ...
 
 
+@dataclasses.dataclass(eq=False)
+class SavedReference:
+    """A view or a cast of a weight, which autograd has saved by reference."""
+
+    dtype: torch.dtype
+    values: Tensor | None = None  # The weight as the forward saw it, once a backward might gather other values.
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class Shard:
     """One sharded parameter. This rank owns `size` of its elements, from `start`, in row-major order."""
@@ -76,6 +84,8 @@ class Shard:
     rounded: Tensor | None = None
     # Earlier whole values, of which a forward has left a view behind.
     released: weakref.WeakSet[torch.UntypedStorage] = dataclasses.field(default_factory=weakref.WeakSet)
+    # Those of the graphs that are alive, and whose values an edit must not change.
+    saved: weakref.WeakSet[SavedReference] = dataclasses.field(default_factory=weakref.WeakSet)
     updated_view: Tensor | None = None  # The view of the partition that its player updates.
     offloaded: bool = False  # Its partition is in host memory.
     is_laid_out: bool = False  # A `GANZero` has taken it, so it can no longer be converted or moved.
