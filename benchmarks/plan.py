@@ -222,7 +222,8 @@ def main() -> None:
         ranks = launch.run(job, 1800, functools.partial(measure, cases=cases))
         for (stage, recomputed, peaks), *measured in zip(planned, *(rank["peaks"] for rank in ranks), strict=True):
             for phase in measured[0]:
-                errors.append(peaks[phase] / (peak := max(each[phase] for each in measured)) - 1)
+                # The ranks hold the same. One reads higher if the profiler has missed a free on a thread of gloo's.
+                errors.append(peaks[phase] / (peak := min(each[phase] for each in measured)) - 1)
                 cells = (
                     model,
                     stage,

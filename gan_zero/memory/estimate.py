@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gan_zero.schedule import Schedule
-from gan_zero.torch_private import persistent_buffers
+from gan_zero.torch_private import own_parameters, persistent_buffers
 from gan_zero.training.average import find_submodule
 from gan_zero.zero.deepspeed.stage3 import partition_elements
 from gan_zero.zero.layout import HALF, Bucket, Slot, assign_owners, fill_buckets, widened
@@ -21,6 +21,7 @@ from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3 import placement, prefetch
 
 _PROBE_SHAPE = (2, 64, 96)  # One step on a matrix.
+_STOCK = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _ByPlace = dict[str, dict[str, float]]
 
 
@@ -115,7 +116,14 @@ class Estimator:
         budget = prefetch.budget_for(_elements(shardable), settings, shard_ranks(settings, ranks))
         largest = max(sharded, key=Tensor.numel)
         elements = max(budget.kept, min(budget.live, 2 * largest.numel()), largest.numel())
-        return min(elements, _elements(sharded)) * converted(largest.dtype, settings).itemsize
+        halved = _elements(sharded & self.rounded(settings)) / _elements(sharded)
+        return int(min(elements, _elements(sharded)) * converted(largest.dtype, settings).itemsize * (1 - halved / 2))
+
+    def rounded(self, settings: Settings) -> set[Tensor]:
+        """Return the weights that stage 3 gathers in autocast's dtype, and of which it saves no copy for backward."""
+        layers = (layer for layer in self.module.modules() if settings.autocast_dtype and type(layer) in _STOCK)
+        weights = (own_parameters(layer).get("weight") for layer in layers)
+        return {weight for weight in weights if weight is not None and weight.dtype == torch.float32}
 
     def buckets(self, player: str, settings: Settings, ranks: int) -> list[Bucket]:
         return fill_buckets(player, self._groups[player], settings, shard_ranks(settings, ranks))

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from gan_zero.memory.activations.timeline import Event
 from gan_zero.memory.estimate import Estimator, shard_ranks
 from gan_zero.memory.remedies import listed_settings
-from gan_zero.memory.search import MOST_SAMPLES, Choice, Planner
+from gan_zero.memory.search import Choice, Planner
 from gan_zero.reports.common import needing_matplotlib, save_figure
 from gan_zero.schedule import Phase, Schedule
 from gan_zero.text import align, readable_size
@@ -116,14 +116,17 @@ def peaks(planner: Planner, fixed: Settings, answers: Sequence[Answer]) -> Itera
     else:
         yield "It assumes a GPU's attention, dropout and autocast. With no GPU here, the fake tensors were on the CPU."
     yield from _reserve(answers[0].card_bytes)
-    for mixing in dict.fromkeys(survey.mixing for survey in run.surveys.values() if survey.mixing and survey.can_split):
-        labels = [label for label, survey in run.surveys.items() if survey.mixing == mixing and survey.can_split]
-        yield from [f"Splitting the batch would change the result of {_quoted(labels)}:", f"  {mixing}"]
+    reasons = {label: survey.mixing.reason for label, survey in run.surveys.items() if survey.can_split}
+    for reason in filter(None, dict.fromkeys(reasons.values())):
+        labels = [label for label in reasons if reasons[label] == reason]
+        yield from [f"Splitting the batch would change the result of {_quoted(labels)}:", f"  {reason}"]
     for label in planner.run.phases:
         if not any(event is Event.GRADIENT for event, _ in planner.timelines[label].marks):
             yield f'Phase "{label}" gave no loss here, so its peak is too low.'
     if any(phase.compile or phase.cuda_graph for phase in planner.run.phases.values()):
         yield "The phases ran eagerly. `compile` often lowers a peak, and a `cuda_graph` keeps its memory between runs."
+    if any(phase.cuda_graph for phase in planner.run.phases.values()):
+        yield "Stage 3 can't run a `cuda_graph`, so the plan doesn't choose it."
     if planner.refusal:
         yield f"The plan leaves out `recompute`, which raised: {planner.refusal}"
     yield from (f"Fake tensors have no values, so 1.0 was read at {line}" for line in run.recorder.guesses)
@@ -159,7 +162,7 @@ def _verdict(planner: Planner, fixed: Settings, answer: Answer, room: float) -> 
 
     def largest(choice: Choice) -> str:
         count = planner.largest_batch(choice, answer.ranks, room)
-        return f"{count:,}{' or more' * (count == MOST_SAMPLES)} per GPU"
+        return f"{count:,}{' or more' * (count == planner.most_samples)} per GPU"
 
     if answer.choice is not None:
         yield from [f"The fastest that fits {cards}:", "", *_to_paste(planner, answer.choice), ""]
@@ -168,7 +171,7 @@ def _verdict(planner: Planner, fixed: Settings, answer: Answer, room: float) -> 
             for label, keys in answer.choice.keys.items()
             if keys.micro_batches > planner.given[label].micro_batches
         )
-        if changed := [label for label in split if planner.run.surveys[label].mixing]:
+        if changed := [label for label in split if planner.run.surveys[label].mixing.reason]:
             yield f"This changes the result of {_quoted(changed)}. Nothing that keeps it fits."
         if planner.resizing_error:
             yield unsized
@@ -183,7 +186,7 @@ def _verdict(planner: Planner, fixed: Settings, answer: Answer, room: float) -> 
         yield f"Nothing fits {cards} with this batch. The largest that does is {largest(lean)}, with:"
         yield from ["", *_to_paste(planner, lean)]
     else:
-        yield f"Nothing fits {cards}, not even one sample. Use {_more(fixed, answer.ranks)} or a smaller model."
+        yield f"Nothing fits {cards}, not even the smallest batch. Use {_more(fixed, answer.ranks)} or a smaller model."
 
 
 def _to_paste(planner: Planner, choice: Choice) -> Iterator[str]:
@@ -191,6 +194,7 @@ def _to_paste(planner: Planner, choice: Choice) -> Iterator[str]:
     yield f"    strategy = GANZeroStrategy({_arguments(choice.settings)})"
     if any(keys.everywhere for keys in choice.keys.values()):
         either = "|".join(re.escape(pattern).replace(r"\*", "[^.]*") for pattern in planner.run.loose_patterns())
+        yield from ["", "    import re  # These two lines go where the networks have been built."]
         yield f'    gan_zero.recompute(m for path, m in module.named_modules() if re.fullmatch(r"{either}", path))'
     if not (changes := planner.changes(choice.keys)):
         return

@@ -16,7 +16,7 @@ from gan_zero.memory.estimate import Estimator, shard_ranks
 from gan_zero.zero.settings import Settings
 
 NODE = 8  # GPUs.
-MOST_SAMPLES = 2**20
+_MOST_SAMPLES = 2**20
 _CHANGES_THE_RESULT = 10**4  # A cost above that of all exact remedies together.
 
 
@@ -44,14 +44,21 @@ class Planner:
     def __init__(self, estimator: Estimator, run: DryRun) -> None:
         self.estimator, self.run, self.size = estimator, run, run.batch.size
         self.refusal: str | None = None  # Why the blocks can't be recomputed.
-        self._records: dict[tuple[int, bool, bool], dict[str, Timeline]] = {}
+        self._records: dict[tuple[int, bool, bool], dict[str, Timeline] | ValueError] = {}
         self._replay = functools.cache(functools.partial(Replay, estimator, on_gpu=run.on_gpu))
-        self._is_linear = functools.cache(self._has_same_marks)
+        self._is_linear = functools.cache(self._can_interpolate)
         self.timelines = self._record(self.size, Keys())
         self.given = {  # The keys as the schedule has them.
             label: Keys(micro_batches=run.phases[label].micro_batches if label in run.phases else 1)
             for label in self.timelines
         }
+        self.resizing_error: str | None = None  # Why no other size runs, as when it is a hyperparameter.
+        self.second_size = self.size
+        try:
+            self.second_size, timelines = run.record_mixing()
+            self._records[self.second_size, False, False] = timelines
+        except ValueError as error:
+            self.resizing_error = str(error).partition("\n")[0]
 
     def peaks(self, settings: Settings, ranks: int, keys: Mapping[str, Keys], size: int = 0) -> dict[str, float]:
         """Return the most bytes on a GPU in each phase."""
@@ -82,14 +89,10 @@ class Planner:
             best = min(best or choice, choice, key=lambda each: each.cost)
         return best
 
-    @functools.cached_property
-    def resizing_error(self) -> str | None:
-        """Why the module runs on no other batch size, as when that is one of its hyperparameters."""
-        try:
-            self._record(self._second_size, Keys())
-        except ValueError as error:
-            return str(error).partition("\n")[0]
-        return None
+    @property
+    def most_samples(self) -> int:
+        """The largest batch that the plan can judge. A phase that isn't linear in it is known only up to the runs."""
+        return _MOST_SAMPLES if all(self._is_linear(label, Keys()) for label in self.given) else self.second_size
 
     def leanest(self, fixed: Settings, ranks: int, *, offloading: bool) -> Choice:
         """Return the choice that holds the largest batch without splitting it any further."""
@@ -102,19 +105,33 @@ class Planner:
         return Choice(settings, keys, self._cost(settings, ranks))
 
     def largest_batch(self, choice: Choice, ranks: int, room: float) -> int:
-        """Return the most samples on each GPU for which a choice fits, which may be 0."""
+        """Return the most samples on each GPU for which a choice fits, in equal parts of whole groups. It may be 0."""
+        surveys = self.run.surveys
+        step = math.lcm(*(surveys[label].mixing.group * keys.micro_batches for label, keys in choice.keys.items()))
 
         def overflows(size: int) -> bool:
-            return max(self.peaks(choice.settings, ranks, choice.keys, size).values()) > room
+            return not all(
+                self._fits(label, choice.settings, ranks, keys, size, room) for label, keys in choice.keys.items()
+            )
 
         limit = self.size
-        while limit < MOST_SAMPLES and not overflows(limit):
+        while limit < self.most_samples and not overflows(limit):
             limit *= 2
-        return bisect.bisect(range(1, min(limit, MOST_SAMPLES) + 1), False, key=overflows)
+        return step * bisect.bisect(range(step, min(limit, self.most_samples) + 1, step), False, key=overflows)
+
+    def _fits(self, label: str, settings: Settings, ranks: int, keys: Keys, size: int, room: float) -> bool:
+        """Return whether a phase runs within `room`. One sample alone is tried, as BatchNorm or `squeeze` may fail."""
+        is_given = (size, keys.micro_batches) == (self.size, self.given[label].micro_batches)
+        try:
+            if self._peak(label, settings, ranks, keys, size) > room:
+                return False
+            return is_given or size >= 2 * keys.micro_batches or bool(self._record(1, Keys()))
+        except ValueError:
+            return False
 
     def _peak(self, label: str, settings: Settings, ranks: int, keys: Keys, size: int) -> float:
         if size > self.size and not self._is_linear(label, keys):  # Only its peak can be extrapolated.
-            sizes = self.size, self._second_size
+            sizes = self.size, self.second_size
             first, second = (self._replayed(label, settings, ranks, keys, each) for each in sizes)
             return first + max((second - first) / (sizes[1] - sizes[0]), 0) * (size - self.size)
         return self._replayed(label, settings, ranks, keys, size)
@@ -134,22 +151,24 @@ class Planner:
     def _timeline(self, label: str, size: int, keys: Keys) -> Timeline:
         if size == self.size or not self._is_linear(label, keys):
             return self._record(size, keys)[label]
-        first, second = (self._record(each, keys)[label] for each in (self.size, self._second_size))
-        return first.towards(second, (size - self.size) / (self._second_size - self.size))
+        first, second = (self._record(each, keys)[label] for each in (self.size, self.second_size))
+        return first.towards(second, (size - self.size) / (self.second_size - self.size))
 
     def _record(self, size: int, keys: Keys) -> dict[str, Timeline]:
         if (key := (size, keys.recompute, keys.everywhere)) not in self._records:
-            self._records[key] = self.run.record(size, in_phases=keys.recompute, everywhere=keys.everywhere)
-        return self._records[key]
+            try:
+                self._records[key] = self.run.record(size, in_phases=keys.recompute, everywhere=keys.everywhere)
+            except ValueError as error:
+                self._records[key] = error
+        if isinstance(found := self._records[key], ValueError):
+            raise found
+        return found
 
-    @property
-    def _second_size(self) -> int:
-        """One that keeps any groups whole: a half or a quarter if that leaves a multiple of 4, and else the double."""
-        return next((self.size // parts for parts in (4, 2) if self.size % (4 * parts) == 0), 2 * self.size)
-
-    def _has_same_marks(self, label: str, keys: Keys) -> bool:
-        """Return whether a phase takes the same steps for both sizes, as it doesn't with a loop over the samples."""
-        first, second = (self._record(each, keys)[label] for each in (self.size, self._second_size))
+    def _can_interpolate(self, label: str, keys: Keys) -> bool:
+        """Return whether a phase is linear in the batch's size. It isn't with pairs of samples, or a loop over them."""
+        if self.resizing_error or self.run.surveys[label].mixing.has_pairs:
+            return False
+        first, second = (self._record(each, keys)[label] for each in (self.size, self.second_size))
         return first.marks == second.marks
 
     def _runs_with(self, keys: Keys) -> bool:
@@ -169,7 +188,7 @@ class Planner:
             keys = {}
             for label in self.given:
                 options = self._options(label, everywhere)
-                fitting = (each for each in options if self._peak(label, settings, ranks, each, self.size) <= room)
+                fitting = (each for each in options if self._fits(label, settings, ranks, each, self.size, room))
                 if (found := next(fitting, None)) is None:
                     break
                 keys[label] = found
@@ -181,14 +200,13 @@ class Planner:
         return min(choices, key=lambda choice: choice.cost, default=None)
 
     def _options(self, label: str, everywhere: bool) -> Iterator[Keys]:
-        """Yield a phase's keys, the cheapest first. Micro-batches are of one size, and no fewer than it has."""
-        given, can_split = self.given[label].micro_batches, self.run.surveys[label].can_split
-        counts = [given, *(n for n in range(2 * given, self.size + 1, given) if can_split and self.size % n == 0)]
+        """Return a phase's keys, the cheapest first. Micro-batches are equal, hold whole groups, and are no fewer."""
+        given, survey = self.given[label].micro_batches, self.run.surveys[label]
+        groups = self.size // survey.mixing.group if survey.can_split and not self.resizing_error else 0
+        counts = [given, *(n for n in range(2 * given, groups + 1, given) if groups % n == 0)]
         recomputed = (False, True) if self.run.patterns(label) else (False,)
         options = [Keys(recompute, count, everywhere) for recompute in recomputed for count in counts]
-        for keys in sorted(options, key=functools.partial(self._cost_of_keys, label)):
-            if (keys.micro_batches == given or not self.resizing_error) and self._runs_with(keys):
-                yield keys
+        return filter(self._runs_with, sorted(options, key=functools.partial(self._cost_of_keys, label)))
 
     def _cost_of_keys(self, label: str, keys: Keys) -> float:
         doublings = math.log2(keys.micro_batches / self.given[label].micro_batches)
@@ -196,7 +214,7 @@ class Planner:
             doublings * remedies.MICRO_BATCHES.cost + max(keys.recompute, keys.everywhere / 2) * remedies.RECOMPUTE.cost
         )
         share = self._runs(label) / sum(map(self._runs, self.given))
-        return cost * share + _CHANGES_THE_RESULT * bool(doublings and self.run.surveys[label].mixing)
+        return cost * share + _CHANGES_THE_RESULT * bool(doublings and self.run.surveys[label].mixing.reason)
 
     def _runs(self, label: str) -> float:
         """Return how often a phase runs in an iteration."""
@@ -227,8 +245,9 @@ class Planner:
             listed["frozen networks offloaded"] = dataclasses.replace(listed["stage 3"], offload_parameters=names)
         nodes = [size for size in (NODE << power for power in range(ranks.bit_length())) if size < ranks]
         given = [fixed.shard_size if shard_ranks(fixed, ranks) < ranks else None]
+        is_graphed = any(phase.cuda_graph for phase in self.run.phases.values())  # Stage 3 refuses that.
         for shard_size in given if fixed.shard_size else [*(n for n in nodes if ranks % n == 0), None]:
-            for settings in listed.values():
+            for settings in (each for each in listed.values() if each.stage < 3 or not is_graphed):
                 yield dataclasses.replace(settings, shard_size=shard_size if settings.stage else None)
 
     @functools.cached_property

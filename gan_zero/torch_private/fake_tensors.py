@@ -16,7 +16,9 @@ NEEDS_VALUES = (
 )
 _READ_SCALAR, _DEVICE = find("ops.aten._local_scalar_dense.default"), find("ops.prim.device.default")
 cast = find("ops.aten._to_copy.default")
+FUSED_RNNS = (find("ops.aten.mkldnn_rnn_layer.default"), find("ops.aten._cudnn_rnn.default"))
 _FakeTensor = find("_subclasses.fake_tensor.FakeTensor")
+_swap_values = find("_C._swap_tensor_impl")
 _scoped_library = find("library._scoped_library")
 _has_kernel = find("_C._dispatch_has_kernel_for_dispatch_key")
 
@@ -105,7 +107,11 @@ def make_fake(tensor: Tensor, mode: Any, device: torch.device, dtype: torch.dtyp
     """Turn a parameter or a buffer into a fake one, in place, so that its optimizer still has it."""
     fake = _FakeTensor(mode, torch.empty_like(tensor, device="meta", dtype=dtype), device)
     vars(fake).update(vars(tensor), _is_param=isinstance(tensor, torch.nn.Parameter))
-    torch.utils.swap_tensors(tensor, fake.requires_grad_(tensor.requires_grad))
+    fake.requires_grad_(tensor.requires_grad)
+    # `swap_tensors` refuses a tensor that anything refers to, as an RNN does, or the graph of `weight_norm`'s weight.
+    tensor.__class__, fake.__class__ = type(fake), type(tensor)
+    tensor.__dict__, fake.__dict__ = vars(fake), vars(tensor)
+    _swap_values(tensor, fake)
 
 
 @contextlib.contextmanager

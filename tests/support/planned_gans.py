@@ -2,6 +2,7 @@
 
 import pytorch_lightning as pl
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -24,6 +25,21 @@ class Stddev(nn.Module):
         return x + spread.repeat(2, 1, 1)
 
 
+class Flat(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x.flatten(1)).view_as(x)
+
+
+class Attention(nn.Module):
+    def forward(self, x):
+        return F.scaled_dot_product_attention(*[x[:, None]] * 3)[:, 0]
+
+
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
 class Centred(nn.Module):
     def forward(self, x):
         x = x.transpose(0, 1)
@@ -37,6 +53,35 @@ LAYERS = {
     "frozen": lambda: nn.BatchNorm1d(12).eval(),
     "stddev": Stddev,
     "centred": Centred,
+    "flat": lambda: Flat(12 * 32),
+    "attention": Attention,
+    "recurrent": lambda: Recurrent(32, 32, batch_first=True),
+    "weight_norm": lambda: nn.utils.weight_norm(nn.Linear(32, 32)),
+}
+
+# Of the features [N, 32] of the samples, and those of other views of them.
+LOSSES = {
+    "mean": lambda x, y: x.tanh().mean() - 0.5 * y.mean(),
+    "stock": lambda x, y: F.mse_loss(x, y) + F.cross_entropy(x, y.argmax(1)) + F.l1_loss(x, y.detach()),
+    "sum by size": lambda x, y: x.square().sum() / len(x) + F.kl_div(x, y.softmax(1), reduction="batchmean"),
+    "own label": lambda x, y: x[torch.arange(len(x)), y.argmax(1)].mean(),
+    "only logged": lambda x, y: ((x - x.mean(0)).std(), x.mean())[1],
+    "whole groups": lambda x, y: x.unflatten(0, (-1, 2)).std(1).mean(),
+    "penalty": lambda x, y: torch.autograd.grad(x.sin().sum(), x, create_graph=True)[0].square().mean(),
+    "contrastive": lambda x, y: F.cross_entropy(x @ y.T, torch.arange(len(x))),
+    "distances": lambda x, y: (x[:, None] - y).abs().mean(),
+    "covariance": lambda x, y: (x.T @ x / len(x)).square().mean(),
+    "feature matching": lambda x, y: F.mse_loss(x.mean(0), y.mean(0)),
+    "relativistic": lambda x, y: F.softplus(x - y.mean()).mean(),
+    "spectral convergence": lambda x, y: (x - y).norm() / y.norm(),
+    "masked": lambda x, y: (x * (y > 0)).sum() / (y > 0).sum(),
+    "sum": lambda x, y: F.mse_loss(x, y, reduction="sum"),
+    "rolled": lambda x, y: (x * y.roll(1, 0)).mean(),
+    "shifted": lambda x, y: (x * torch.cat([y[1:], y[:1]])).mean(),
+    "shuffled": lambda x, y: (x * y[torch.randperm(len(y))]).mean(),
+    "softmax": lambda x, y: (x * y.softmax(0)).mean(),
+    "hardest": lambda x, y: x.mean(1).topk(len(x) // 2).values.mean(),
+    "penalty of a mean": lambda x, y: torch.autograd.grad(x.sin().mean(), x, create_graph=True)[0].square().mean(),
 }
 
 
@@ -64,6 +109,28 @@ class Blocks(GANZeroModule):
     def r1_loss(self, real):
         scores = self.discriminator(real := real.detach().requires_grad_())
         return self.grad(scores, real)[0].square().mean()
+
+
+class Compares(Blocks):
+    """The discriminator has one of the `LOSSES`."""
+
+    def __init__(self, loss):
+        super().__init__(depth=0)
+        self.schedule, self.loss = {"phases": [{"name": "discriminator"}, {"name": "generator"}]}, LOSSES[loss]
+
+    def discriminator_loss(self, real):
+        return self.loss(self.discriminator(real[:, 0]), self.discriminator(real[:, 1]))
+
+
+class Graphed(Blocks):
+    def __init__(self, **sizes):
+        super().__init__(**sizes)
+        self.schedule = {"phases": [{"name": "discriminator", "cuda_graph": True}, {"name": "generator"}]}
+
+
+class Gathers(Blocks):
+    def generator_loss(self, real):
+        return super().generator_loss(self.all_gather(real))
 
 
 class Shares(Blocks):

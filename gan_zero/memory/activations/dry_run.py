@@ -7,6 +7,8 @@ import gc
 import inspect
 import itertools
 import logging
+import math
+import re
 import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,7 +22,7 @@ from gan_zero.memory.activations.batch import Batch
 from gan_zero.memory.activations.blocks import find_blocks, matching
 from gan_zero.memory.activations.kernels import gpu_kernels
 from gan_zero.memory.activations.lines import users_line
-from gan_zero.memory.activations.mixing import Mixing
+from gan_zero.memory.activations.mixing import Findings, Mixing
 from gan_zero.memory.activations.recorder import Recorder
 from gan_zero.memory.activations.timeline import Event, Timeline
 from gan_zero.patching import patched
@@ -44,8 +46,8 @@ class Survey:
     """What a run shows of a phase, besides its bytes."""
 
     blocks: tuple[str, ...] = ()  # What its `recompute` could name.
-    mixing: str | None = None  # Why splitting its batch would change the result.
     can_split: bool = False
+    mixing: Findings = dataclasses.field(default_factory=Findings)
 
 
 class DryRun:
@@ -74,8 +76,8 @@ class DryRun:
         self.surveys: dict[str, Survey] = {}
         self.phase: str | None = None  # The running one, for messages.
         self._timelines: dict[str, Timeline] = {}
-        self._survey = Survey()
-        self._kept: dict[nn.Module, int] = {}
+        self._can_split = False
+        self._kept: dict[nn.Module, int] | None = None  # In the first run, the bytes that each forward has left.
 
     def record(self, size: int, *, in_phases: bool = False, everywhere: bool = False) -> dict[str, Timeline]:
         """Return the timelines for a batch of this size, unsplit. The first call also fills `surveys`.
@@ -86,7 +88,7 @@ class DryRun:
         """
         self._timelines, self.phase = {}, None
         loose = matching(self.module, self.loose_patterns()) if everywhere else []
-        with self._explaining_errors(), self._faking(), self._surveying(size), Recomputation(loose):
+        with self._explaining_errors(), self._faking(), self._surveying(), Recomputation(loose):
             self.recorder.clear(self.recorder.index)
             batch = self.batch.resized(size, self._new_input)
             self.recorder.begin()
@@ -100,6 +102,14 @@ class DryRun:
             raise ValueError("No loss gave a gradient on this batch, so there is no peak to plan for.")
         return self._timelines
 
+    def record_mixing(self) -> tuple[int, dict[str, Timeline]]:
+        """Add `mixing` to the `surveys`, from a run on a larger batch. Returns its size and its timelines."""
+        primes = (n for n in itertools.count(3, 2) if all(n % factor for factor in range(3, math.isqrt(n) + 1)))
+        lengths = {self.batch.size, *self.recorder.lengths} - {0}
+        prime = next(prime for prime in primes if all(length % prime for length in lengths))
+        with patched(self.recorder, mixing=Mixing(size := prime * self.batch.size, prime)):
+            return size, self.record(size)
+
     def patterns(self, label: str) -> tuple[str, ...]:
         """Return what a phase's `recompute` could be: what it has already, and the blocks that were found."""
         phase = self.phases.get(label)
@@ -111,6 +121,8 @@ class DryRun:
         return tuple(dict.fromkeys(itertools.chain(*found)))
 
     def backward(self, loss: Tensor, *args: Any, **options: Any) -> None:
+        if self.recorder.mixing is not None:
+            self.recorder.mixing.check(loss)
         with torch.autocast(self.device.type, enabled=False):
             loss.backward(*args, **options)
         self.recorder.mark(Event.END)
@@ -118,19 +130,20 @@ class DryRun:
     def end_phase(self, label: str) -> None:
         """Keep the timeline that has been recorded since the last one."""
         self._timelines[label] = self.recorder.end()
-        if (mixing := self.recorder.mixing) is not None:
-            blocks = find_blocks(self.module, self._kept)
-            self.surveys[label] = dataclasses.replace(self._survey, blocks=blocks, mixing=mixing.found)
-            self._survey, self._kept, mixing.found = Survey(), {}, None
+        if self._kept is not None:
+            self.surveys[label] = Survey(find_blocks(self.module, self._kept), self._can_split)
+            self._kept, self._can_split = {}, False
+        elif self.recorder.mixing is not None:
+            self.surveys[label].mixing = self.recorder.mixing.end_phase()
 
     def offer(self, phase: Phase, batch: Any) -> None:
         """Note whether the batch that a phase gets could be split."""
         graphs: list[Any] = []
         replace(batch, lambda value: graphs.append(value.grad_fn) if isinstance(value, Tensor) else LOOK_INSIDE)
         shares_graph = any(graphs) or (self.schedule and self.schedule.simultaneous and SHARED in self._timelines)
-        if self.recorder.mixing is not None and not shares_graph:
+        if self._kept is not None and not shares_graph:
             with contextlib.suppress(ScheduleError):
-                self._survey.can_split = any(Splitter(dataclasses.replace(phase, micro_batches=2)).split(batch))
+                self._can_split = any(Splitter(dataclasses.replace(phase, micro_batches=2)).split(batch))
 
     def _run_schedule(self, schedule: Schedule, batch: Any, in_phases: bool) -> None:
         """Run each phase once, eagerly and unsplit, whenever it would be due."""
@@ -183,10 +196,7 @@ class DryRun:
 
     def _new_input(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         converted = self.settings.weight_dtype if dtype.is_floating_point else None
-        tensor = torch.empty(shape, dtype=converted or dtype, device=self.device)
-        if self.recorder.mixing is not None:
-            self.recorder.mixing.add(tensor)
-        return tensor
+        return torch.empty(shape, dtype=converted or dtype, device=self.device)
 
     @contextlib.contextmanager
     def _faking(self) -> Iterator[None]:
@@ -213,25 +223,24 @@ class DryRun:
                 yield
 
     @contextlib.contextmanager
-    def _surveying(self, size: int) -> Iterator[None]:
-        """In the first run, watch each module's forward for its bytes and its samples."""
-        if self.surveys:
+    def _surveying(self) -> Iterator[None]:
+        """Watch each module's forward: in the first run for its bytes, and in that of `Mixing` for its samples."""
+        if (mixing := self.recorder.mixing) is None and self.surveys:
             yield
             return
-        mixing, starts = Mixing(), list[int | None]()  # `None` inside a module that is recomputed already.
+        starts: list[int | None] = []  # `None` inside a module that is recomputed already.
 
         def enter(module: nn.Module, args: Any) -> None:
-            if not starts and args and isinstance(args[0], Tensor):
-                mixing.rows = {size, *args[0].shape[:1]} - {1}
+            if mixing and not starts and args and isinstance(args[0], Tensor):
+                mixing.rows.update(args[0].shape[:1])
             starts.append(None if None in starts or "forward" in vars(module) else self.recorder.live)
 
         def leave(module: nn.Module, args: Any, output: Any) -> None:
             has_graph = not in_backward() and any(getattr(leaf, "grad_fn", None) for leaf in tree_leaves(output))
-            if (start := starts.pop()) is not None and has_graph:
+            if (start := starts.pop()) is not None and has_graph and self._kept is not None:
                 self._kept[module] = max(self.recorder.live - start, self._kept.get(module, 1))
 
-        mixing.rows = {size}
-        with contextlib.ExitStack() as stack, patched(self.recorder, mixing=mixing):
+        with contextlib.ExitStack() as stack, patched(self, _kept=None if mixing else {}):
             for module in self.module.modules():
                 if module is not self.module and not is_scripted(module):
                     stack.enter_context(module.register_forward_pre_hook(enter))
@@ -249,6 +258,11 @@ class DryRun:
             if isinstance(error, fake_tensors.NEEDS_VALUES) or ".numpy()" in problem:
                 problem = "It needs a tensor's values, and fake tensors have none."
                 fix = "Use `torch.where` for a branch or a mask, or plan a subclass that leaves the line out."
+            elif re.search(r"derivative for .*attention.* not implemented", problem):
+                problem = "Fused attention has no second derivative, so training would fail here too."
+                fix = "Name the attention blocks in the phase's `recompute`, or use `sdpa_kernel(SDPBackend.MATH)`."
+            elif isinstance(error, AttributeError) and (error.obj is None or error.obj is self.module.trainer):
+                fix = "If it needs a trainer, a logger or what a hook sets, plan a subclass that leaves the line out."
             else:
                 fix = f"Check that the batch, {self.batch}, is what the loss expects."
             raise ValueError(

@@ -19,6 +19,7 @@ from gan_zero.torch_private import current_backward, fake_tensors, has_storage, 
 
 _aten = torch.ops.aten
 _CONVOLUTIONS = (_aten.convolution.default, _aten.convolution_backward.default)
+_RNN_VALUES = 6  # An LSTM's four gates and two states.
 
 
 class Recorder(fake_tensors.FakeMode):
@@ -32,6 +33,7 @@ class Recorder(fake_tensors.FakeMode):
         super().__init__()
         self.device, self.live = device, 0
         self.mixing: Mixing | None = None
+        self.lengths: set[int] = set()  # Of every dimension so far.
         self.guesses: dict[str | None, None] = {}  # The lines that have read a number, and were given 1.0.
         self._backward = -1  # The one that ran the latest operator.
         self._storages: dict[int, tuple[Any, int]] = {}  # By id: a weak reference, and the bytes.
@@ -98,23 +100,21 @@ class Recorder(fake_tensors.FakeMode):
             if index is not None and self._marks[-1:] != [(event, index)]:
                 self.mark(event, index)
         outputs = list(_tensors([result]))
+        self.lengths.update(*(tensor.shape for tensor in outputs))
         new = [tensor for tensor in outputs if (key := storage_id(tensor)) not in read and key not in self._storages]
         for tensor in new:
             if self.device.type == "cpu" or tensor.device.type == self.device.type:
                 storage, key = tensor.untyped_storage(), storage_id(tensor)
-                self._storages[key] = weakref.ref(storage, functools.partial(self._free, key)), storage.nbytes()
-                self.live += storage.nbytes()
+                is_reserve = func in fake_tensors.FUSED_RNNS and tensor is outputs[3]
+                size = _reserve(func, args, outputs[0]) if is_reserve else storage.nbytes()
+                self._storages[key] = weakref.ref(storage, functools.partial(self._free, key)), size
+                self.live += size
         self._highest = max(self._highest, self.live + _workspace(func, inputs, outputs))
-        if (
-            func is fake_tensors.cast
-            and new
-            and read[0] in self._weights
-            and torch.is_autocast_enabled(self.device.type)
-        ):
+        if func is fake_tensors.cast and new and read[0] in self._weights and backward < 0:
             self._casts[storage_id(result)] = self._weights[read[0]]
             self.mark(Event.CAST, self._weights[read[0]])
         if self.mixing is not None:
-            self.mixing.follow(func, args, kwargs, inputs, new)
+            self.mixing.follow(func, args, kwargs, inputs, outputs)
 
     def _free(self, key: int, _: Any) -> None:
         self.live -= self._storages.pop(key)[1]
@@ -137,6 +137,12 @@ def _workspace(func: Any, inputs: list[Tensor], outputs: list[Tensor]) -> int:
     operands = inputs if func is _aten.convolution_backward.default else (*inputs, *outputs)
     copied = (tensor for tensor in operands if not tensor.is_contiguous(memory_format=torch.channels_last))
     return sum(tensor.numel() * tensor.element_size() * (1 if tensor.is_contiguous() else 2) for tensor in copied)
+
+
+def _reserve(func: Any, args: Any, output: Tensor) -> int:
+    """Return the bytes that a fused RNN saves for backward. On fake tensors, torch leaves that result empty."""
+    layers = 1 if func is _aten.mkldnn_rnn_layer.default else args[9]
+    return _RNN_VALUES * layers * output.numel() * output.element_size()
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:

@@ -34,6 +34,7 @@ class Replay:
         whole = estimator.place(settings, ranks).whole
         gathered = (param for param in params if settings.stage == 3 and placement.is_shardable(param))
         self._sharded = {index[param] for param in gathered if param not in whole}
+        self._rounded = {index[param] for param in estimator.rounded(settings)}
         self._budget = estimator.gathered(settings, ranks)
         self._added: dict[tuple[int, bool], tuple[Timeline, np.ndarray, np.ndarray]] = {}
 
@@ -122,10 +123,11 @@ class Replay:
                 total -= sum(in_graphs.values())
                 in_graphs.clear()
             elif index in self._sharded:
-                if event in (Event.CAST, Event.UNCAST):
-                    total += self._bytes[index] // (-2 if event is Event.CAST else 2)
+                size = self._bytes[index] // (2 if index in self._rounded else 1)
+                if event in (Event.CAST, Event.UNCAST) and index in self._rounded:
+                    total += -size if event is Event.CAST else size
                 elif event is Event.KEEP and index not in in_graphs:
-                    total += in_graphs.setdefault(index, self._bytes[index])
+                    total += in_graphs.setdefault(index, size)
                 elif event in (Event.READ, Event.GRADIENT):
                     total -= in_graphs.pop(index, 0)
             yield before, total

@@ -12,7 +12,7 @@ class Event(enum.Enum):
     READ = enum.auto()  # An operator reads the weight.
     KEEP = enum.auto()  # A backward reads it, and builds a graph that holds it until the next `READ`.
     RELEASE = enum.auto()  # A backward inside a backward has ended, and with it the graph of a recomputed block.
-    CAST = enum.auto()  # Autocast has copied the weight.
+    CAST = enum.auto()  # A forward has copied the weight, as autocast does.
     UNCAST = enum.auto()  # That copy is freed.
     GRADIENT = enum.auto()  # Its gradient has arrived, and is model state from here on.
     CLEAR = enum.auto()  # Its gradient is dropped.
