@@ -34,7 +34,8 @@ class Replay:
         whole = estimator.place(settings, ranks).whole
         gathered = (param for param in params if settings.stage == 3 and placement.is_shardable(param))
         self._sharded = {index[param] for param in gathered if param not in whole}
-        self._rounded = {index[param] for param in estimator.rounded(settings)}
+        rounded = estimator.rounded(settings)
+        self._rounded = {place for place, param in enumerate(params) if param in rounded}
         self._budget = estimator.gathered(settings, ranks)
         self._added: dict[tuple[int, bool], tuple[Timeline, np.ndarray, np.ndarray]] = {}
 
@@ -117,6 +118,7 @@ class Replay:
     def _weights(self, marks: Sequence[Mark]) -> Iterator[tuple[float, float]]:
         """Yield what stage 3 adds before each mark and during it: gathered weights, less the casts that it drops."""
         total, in_graphs = self._budget, dict[int, int]()
+        copies: collections.Counter[int] = collections.Counter()  # Casts that backward reads in place of the weight.
         for event, index in marks:
             before = total
             if event in (Event.RELEASE, Event.END):
@@ -126,7 +128,9 @@ class Replay:
                 size = self._bytes[index] // (2 if index in self._rounded else 1)
                 if event in (Event.CAST, Event.UNCAST) and index in self._rounded:
                     total += -size if event is Event.CAST else size
-                elif event is Event.KEEP and index not in in_graphs:
+                elif event in (Event.CAST, Event.UNCAST):
+                    copies[index] += 1 if event is Event.CAST else -1
+                elif event is Event.KEEP and index not in in_graphs and not copies[index]:
                     total += in_graphs.setdefault(index, size)
                 elif event in (Event.READ, Event.GRADIENT):
                     total -= in_graphs.pop(index, 0)
