@@ -60,6 +60,10 @@ class Gathers(Repeated):
         """Whether an agreement has shown that all ranks have started the gathers that this one has."""
         return self._trace is None or self._trace.confirmed == self._trace.traced
 
+    def common_pass(self, key: Hashable) -> contextlib.AbstractContextManager[None]:
+        """Return `Trace.common_pass`. What follows it is another pass, which one rank may make alone."""
+        return contextlib.nullcontext() if self._trace is None else self._trace.common_pass(key)
+
     @contextlib.contextmanager
     def announcing(self, what: str, key: Hashable, *, is_training: bool) -> Iterator[None]:
         """A context for starting the gather of this key, once all ranks are known to take part."""

@@ -110,6 +110,14 @@ class Trace:
             raise
         self._path, self._last = hash((self._path, collective)), collective
 
+    @contextlib.contextmanager
+    def common_pass(self, key: Hashable) -> Iterator[None]:
+        """A context for a pass that all ranks are known to make, which therefore opens with no agreement."""
+        self._end_pass()
+        self._path = hash((key,))
+        yield
+        self._end_pass()
+
     def note(self, change: int | tuple[int, ...]) -> None:
         """Add a change to the `history`."""
         self.history = hash((self.history, change))

@@ -2,7 +2,9 @@
 
 import collections
 import copy
+import math
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from plain_torch import LATENT, WIDTH, Pair, Plain, alternate, d_loss, g_loss, m
 from stage3_meters import sizes, watching_gathers, watching_memory
 
 import gan_zero
+from gan_zero.comm import watcher
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3.prefetch import EXACT, Budget, Prefetcher, budget_for
 
@@ -144,6 +147,26 @@ def test_no_phase_starts_by_gathering_what_it_needs_first(ranks):
             assert ("generator.0.weight" in gathers[before_step:]) == (player == "generator")
 
     ranks(2).run(job)
+
+
+@every_device
+@pytest.mark.parametrize("threshold", [0, WIDE], ids=["all sharded", "biases whole"])
+def test_a_rank_that_samples_after_a_step_is_served_at_once(ranks, device, threshold):
+    def loop(run, model, index, real, z):
+        alternate(run, model, index, real, z)
+        with torch.no_grad():
+            sample = model.generator(z) if index % 3 == 2 and dist.get_rank() == 0 else None
+        if index % 3 == 2 and not isinstance(run, Plain):
+            gan_zero.barrier(model)
+        return sample
+
+    def job():
+        # No watcher steps in, so a rank that followed the trace alone would wait for ever.
+        with mock.patch.object(watcher, "_STALL_SECONDS", math.inf):
+            config = sizes(threshold, prefetch_bucket_size=LAYER)
+            check(3, loop, deep, count=7, device=device, deepspeed_config=config)
+
+    ranks.on(device, 2).run(job)
 
 
 @torch.no_grad()

@@ -227,11 +227,12 @@ class Coordinator:
         """Refresh the weights that stay whole, and begin the gathers that the next pass starts with. Collective."""
         self._prefetcher.end_order()
         self.release_unused(shards)
-        self.gathered.refresh(shards)
-        self._prefetcher.note_update(frozenset(shard.index for shard in shards))
-        live, gathers = self._prefetcher.plan(self._live)
-        self._keep_only(live)
-        self._prefetch(gathers)
+        with self.gathered.common_pass(update := frozenset(shard.index for shard in shards)):
+            self.gathered.refresh(shards)
+            self._prefetcher.note_update(update)
+            live, gathers = self._prefetcher.plan(self._live)
+            self._keep_only(live)
+            self._prefetch(gathers)
 
     def _reconcile(self) -> None:
         """Make all ranks hold and expect the same weights again, after some have used others. Collective."""

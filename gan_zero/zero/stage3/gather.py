@@ -45,7 +45,7 @@ class GatheredWeights:
         self._shards, self._group, self._device = shards, group, device
         self._has_streams = device.type != "cpu"
         self._gathers = Gathers(group, self._join_gather, reconcile)
-        self.note = self._gathers.reads.note
+        self.note, self.common_pass = self._gathers.reads.note, self._gathers.common_pass
         self.hooks: list[Callable[[], None]] = []  # Called before this rank's partitions are sent.
         # All work on partitions or gathered values is ordered by this. The model's own waits don't cover it.
         self.order = StreamOrder(device)
