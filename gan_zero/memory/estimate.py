@@ -19,9 +19,9 @@ from gan_zero.zero.optim.exchange import round_elements
 from gan_zero.zero.optim.traits import FUSED_ADAM, examine, is_a, step_copy
 from gan_zero.zero.settings import Settings
 from gan_zero.zero.stage3 import placement, prefetch
+from gan_zero.zero.stage3.hooks import STOCK_LAYERS
 
 _PROBE_SHAPE = (2, 64, 96)  # One step on a matrix.
-_STOCK = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _ByPlace = dict[str, dict[str, float]]
 
 
@@ -121,7 +121,7 @@ class Estimator:
 
     def rounded(self, settings: Settings) -> set[Tensor]:
         """Return the weights that stage 3 gathers in autocast's dtype, and of which it saves no copy for backward."""
-        layers = (layer for layer in self.module.modules() if settings.autocast_dtype and type(layer) in _STOCK)
+        layers = (each for each in self.module.modules() if settings.autocast_dtype and type(each) in STOCK_LAYERS)
         weights = (own_parameters(layer).get("weight") for layer in layers)
         return {weight for weight in weights if weight is not None and weight.dtype == torch.float32}
 

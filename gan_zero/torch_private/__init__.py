@@ -64,9 +64,14 @@ _ABOVE_PYTHON_DISPATCH = find("_C.DispatchKey.PythonTLSSnapshot")  # It is exclu
 _compile_context = find("_guards.CompileContext.try_get", "")
 
 
+def in_compiler() -> bool:
+    """Whether the compiler is building a graph or its guards on this thread, and not running one."""
+    return _compile_context() is not None
+
+
 def is_inspecting() -> bool:
     """Whether this thread is in the compiler, or in a `__torch_dispatch__`, as on a compiled graph's first run."""
-    return _compile_context() is not None or _is_key_excluded(_ABOVE_PYTHON_DISPATCH)
+    return in_compiler() or _is_key_excluded(_ABOVE_PYTHON_DISPATCH)
 
 
 _profiler = find("autograd.profiler")

@@ -22,9 +22,9 @@ from gan_zero.zero.stage3.prefetch import EXACT
 from gan_zero.zero.stage3.saved_tensors import SavingByReference
 from gan_zero.zero.stage3.shard import ROUNDED_TO, SHARD, Shard
 
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-# Torch's own layers whose weights autocast rounds, with their forwards, which a library may replace.
-_STOCK_FORWARDS: dict[type, Any] = {layer: layer.forward for layer in (nn.Linear, *_CONVOLUTIONS)}
+# Torch's own layers whose weights autocast rounds, and their forwards, which a library may replace.
+STOCK_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_STOCK_FORWARDS: dict[type, Any] = {layer: layer.forward for layer in STOCK_LAYERS}
 _CONTAINER_FORWARDS = (nn.Module.forward, nn.Sequential.forward)
 _BEFORE_SCRIPTING = "__prepare_scriptable__"  # `torch.jit.script` calls it, before it fails to compile our hooks.
 # Torch counts its own keys up from 0. Compiled code may check the keys, so ours are the same each time.
@@ -97,7 +97,7 @@ def _enter(module: nn.Module, args: Any) -> None:
             if precision == EXACT:
                 coordinator.unshard(shards)
         if torch.is_grad_enabled() or not is_stock:  # Other code may enable gradients.
-            is_layer = is_stock or isinstance(module, (nn.Linear, *_CONVOLUTIONS))
+            is_layer = is_stock or isinstance(module, STOCK_LAYERS)
             saving = SavingByReference(
                 coordinator, shards, type(module).__name__, saves_alike=is_layer, cast=cast, precision=precision
             )

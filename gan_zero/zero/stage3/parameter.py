@@ -18,7 +18,6 @@ from gan_zero import torch_private
 from gan_zero.patching import registered
 from gan_zero.recomputation.tape import note_gathered
 from gan_zero.torch_private import tree_leaves, tree_map_only
-from gan_zero.torch_private.compiler import in_compiler
 from gan_zero.uncompiled import uncompiled
 from gan_zero.zero.stage3.gather import outside_autograd
 from gan_zero.zero.stage3.saved_tensors import SavingByReference
@@ -171,7 +170,7 @@ class ShardedParameter(Stage3Parameter, ServedParameter):
 
     @staticmethod
     def call_with_values(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if in_compiler():  # It asks for the layout, and its guards will see the stub's.
+        if torch_private.in_compiler():  # It asks for the layout, and its guards will see the stub's.
             with torch_private.without_subclasses():
                 return func(*args, **kwargs)
         if func in _AUTOCAST_OPERATORS and (shards := _gathered_for_autocast(args[1:3])):
