@@ -12,6 +12,7 @@ from parity import assert_same, assert_same_weights, build, every_device, shard
 from plain_torch import Plain, sgd
 from stage3_meters import sizes, watching_agreements, watching_gathers
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import gan_zero
@@ -195,6 +196,29 @@ def test_a_library_that_patches_torchs_layers_gets_exact_values(ranks):
             expected = steps(Plain(plain_model, plain_optimizers), plain_model, torch.bfloat16, "cpu")
             assert_same(steps(zero, model, torch.bfloat16, "cpu"), expected, **EXACTLY)
         assert_same_weights(model, plain_model, **EXACTLY)
+
+    ranks(2).run(job)
+
+
+class Rescaling(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*((args[0], args[1] * 1.7, *args[2:]) if func is torch.conv2d else args), **kwargs or {})
+
+
+def test_what_a_mode_makes_of_a_frozen_weight_is_not_taken_for_that_weight(ranks):
+    def gradients(model):
+        def layer(x):
+            with Rescaling(), torch.autocast("cpu", torch.bfloat16):
+                return model.stock[3](x).float().square().sum()
+
+        x = torch.linspace(-1, 1, 64).view(2, 4, 2, 4).requires_grad_()
+        return [torch.autograd.grad(loss, x) for loss in (layer(x), checkpoint(layer, x, use_reentrant=False))]
+
+    def job():
+        _, model = shard(3, Network, optimizers, deepspeed_config=sizes(0))
+        assert_same(gradients(model), expected := gradients(build(Network, optimizers)[0]), **EXACTLY)
+        with gan_zero.gathered(model):
+            assert_same(gradients(model), expected, **EXACTLY)
 
     ranks(2).run(job)
 

@@ -80,29 +80,31 @@ def removed(modules: Iterable[nn.Module]) -> Iterator[None]:
 def _enter(module: nn.Module, args: Any) -> None:
     """Unshard a module's own weights, and have autograd save them by reference. Collective.
 
-    Those that may be rounded are gathered but stay resharded, so that only autocast's operator gets those values.
+    Under autocast, a stock layer's may be gathered but stay resharded until its operator. Then nothing else gets
+    rounded values, and nothing else is taken for the cast of a frozen weight.
     """
     # `torch.func.grad` and `vjp` allow no such saving, and would keep the parameter itself for their backward. So
     # there it stays resharded, and each operation gathers the values.
     shards, saving = own_shards([module]) if torch_private.allows_saved_tensors_hooks() else [], None
-    cast, precision = None, EXACT
+    unsharded: list[Shard] = []
     if shards:
         coordinator, is_stock = holder_of(shards[0]), _runs_stock_code(module)
+        cast, precision = None, EXACT
         if torch.is_autocast_enabled(coordinator.device.type):
             if is_stock:
                 cast, precision = _autocast_weight(module, args), _autocast_precision(args, shards)
             precision = coordinator.choose_precision(shards, precision)
         with torch_private.outside_selective_checkpoint():
             coordinator.use(shards, precision)
-            if precision == EXACT:
-                coordinator.unshard(shards)
+            if precision == EXACT and (cast is None or cast.param.requires_grad):
+                coordinator.unshard(unsharded := shards)
         if torch.is_grad_enabled() or not is_stock:  # Other code may enable gradients.
             is_layer = is_stock or isinstance(module, STOCK_LAYERS)
             saving = SavingByReference(
                 coordinator, shards, type(module).__name__, saves_alike=is_layer, cast=cast, precision=precision
             )
             saving.__enter__()
-    unsharded, forwards.autocast_shards = (shards, ()) if precision == EXACT else ([], shards)
+    forwards.autocast_shards = () if unsharded else shards
     _open.stack.append((module, unsharded, saving))
     forwards.depth += 1
 
@@ -132,11 +134,12 @@ def _autocast_weight(module: nn.Module, args: Any) -> Shard | None:
     """Return the shard of a stock layer's weight, if autograd's record tells autocast's copy from all else it saves.
 
     Saved copies would add up to half the model again. Torch's own layers save only that and their input. A frozen
-    weight's copy has no record, so the input must have one.
+    weight's copy has no record, so the input must be a plain tensor that has one.
     """
     if (weight := own_parameters(module).get("weight")) is None:
         return None
-    return weight.__dict__.get(SHARD) if weight.requires_grad or (args and args[0].requires_grad) else None
+    has_record = args and type(args[0]) is torch.Tensor and args[0].requires_grad
+    return weight.__dict__.get(SHARD) if weight.requires_grad or has_record else None
 
 
 def _autocast_precision(args: Any, shards: list[Shard]) -> int:

@@ -105,7 +105,8 @@ class SavingByReference:
             return None
         if (shard := self._owner.find(tensor)) is not None:
             return shard if tensor.dtype == shard.stub.dtype else None
-        return self._cast if self._cast and _is_cast_of(tensor, self._cast.param) else None
+        cast = self._cast
+        return cast if cast and not cast.is_pinned and _is_cast_of(tensor, cast.param) else None
 
     def _by_reference(self, shard: Shard, tensor: Tensor) -> Restore | None:
         """Return what rebuilds a weight, or this view or cast of it, or `None` if its values must be kept."""
@@ -126,7 +127,7 @@ class SavingByReference:
         # Checkpointing would recompute with the edited weight. A tensor that is no view stands for the parameter.
         if self.outer is None and (cast_stride is not None or base is not tensor):
             shard.saved.add(saved)
-            if cast_stride is not None and (shard.is_pinned or State.REFERENCED in shard.states):
+            if cast_stride is not None and State.REFERENCED in shard.states:
                 saved.values = base.detach()  # An edit could come unseen.
 
         def restore() -> Tensor:
