@@ -7,11 +7,13 @@ gan-zero plan benchmarks/plan.py:sdxl_sized --batch 4x4x128x128 --precision bf16
 
 import argparse
 import collections
+import contextlib
 import dataclasses
 import functools
 import gc
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -29,12 +31,14 @@ from zero.job import Job
 from zero.memory import _MARK, _replay
 
 from gan_zero import GANZero, GANZeroModule, Schedule
+from gan_zero.comm.collectives import Started
 from gan_zero.memory.activations.batch import Batch
 from gan_zero.memory.activations.blocks import matching
 from gan_zero.memory.activations.dry_run import SHARED, DryRun
 from gan_zero.memory.estimate import Estimator
 from gan_zero.memory.meta_model import build
 from gan_zero.memory.search import Keys, Planner
+from gan_zero.patching import patched
 from gan_zero.recomputation.modules import Recomputation
 from gan_zero.zero.settings import Settings
 
@@ -148,7 +152,7 @@ def measure_peaks(
     `module` is a function that builds it. Every phase runs in every iteration, with these `keys`. The modules
     that match `everywhere` are recomputed outside the phases too.
     """
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler, _freeing_on_this_thread():
         (module := module()).configure_model()
         module.log = lambda *args, **kwargs: None
         Recomputation(matching(module, everywhere))
@@ -172,6 +176,12 @@ def measure_peaks(
     return peaks
 
 
+def _freeing_on_this_thread() -> contextlib.AbstractContextManager[None]:
+    """Return a context in which gloo's thread drops a collective's buffers first: the profiler misses its frees."""
+    wait = Started.wait
+    return patched(Started, wait=lambda started: (wait(started), time.sleep(0.005))[0])
+
+
 def _peak_in(run: Any, allocations: list[Any]) -> int:
     start = argparse.Namespace(name=_MARK, start_time_ns=run.start_time_ns)
     end = run.start_time_ns + run.duration_time_ns
@@ -182,7 +192,8 @@ def _events(events: Any) -> Iterator[Any]:
     for event in events:
         if event.name == "[memory]" or event.name.startswith("gan_zero.phase."):
             yield event
-        yield from _events(event.children)
+        if event.name != "gan_zero.broadcast":  # Its buffers are brief, and gloo's thread may free them unseen.
+            yield from _events(event.children)
 
 
 def measure(job: Job, device: torch.device, cases: list[tuple[dict[str, Any], dict[str, Any]]]) -> dict[str, Any]:
@@ -222,8 +233,7 @@ def main() -> None:
         ranks = launch.run(job, 1800, functools.partial(measure, cases=cases))
         for (stage, recomputed, peaks), *measured in zip(planned, *(rank["peaks"] for rank in ranks), strict=True):
             for phase in measured[0]:
-                # The ranks hold the same. One reads higher if the profiler has missed a free on a thread of gloo's.
-                errors.append(peaks[phase] / (peak := min(each[phase] for each in measured)) - 1)
+                errors.append(peaks[phase] / (peak := max(each[phase] for each in measured)) - 1)
                 cells = (
                     model,
                     stage,
