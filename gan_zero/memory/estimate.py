@@ -108,14 +108,19 @@ class Estimator:
         reducing += self.gathered(settings, ranks)
         return max(reducing, *(self._gathered_to_step(player, settings, shards) for player in self._groups))
 
-    def gathered(self, settings: Settings, ranks: int) -> int:
-        """Return the bytes of the weights that stage 3 has gathered for now and ahead, beside those that stay whole."""
+    def gathered(self, settings: Settings, ranks: int, block: int = 0) -> int:
+        """Return the bytes of the weights that stage 3 has gathered for now and ahead, beside those that stay whole.
+
+        `block` is the size of the recomputed block that is running, if any.
+        """
         shardable = set(filter(placement.is_shardable, self._parameters)) if settings.stage == 3 else set()
         if not (sharded := shardable - self.place(settings, ranks).whole):
             return 0
         budget = prefetch.budget_for(_elements(shardable), settings, shard_ranks(settings, ranks))
         largest = max(sharded, key=Tensor.numel)
         elements = max(budget.kept, min(budget.live, 2 * largest.numel()), largest.numel())
+        if block and budget.follows_blocks:
+            elements = min(elements, 2 * block, max(2 * budget.window, block))
         halved = _elements(sharded & self.rounded(settings)) / _elements(sharded)
         return int(min(elements, _elements(sharded)) * converted(largest.dtype, settings).itemsize * (1 - halved / 2))
 

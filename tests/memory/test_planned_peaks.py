@@ -52,11 +52,11 @@ def highest(planner, stage=0, ranks=8):
     return planner.peaks(Settings(stage=stage), ranks, planner.given)
 
 
-def measure(cases):
+def measure(cases, size=32, depth=3):
     with mock.patch.object(sys, "path", [*sys.path, str(ROOT / "benchmarks")]):
         from plan import measure_peaks
 
-    module, batch = functools.partial(planned_gans.Blocks, width=128, depth=3), torch.randn(32, 12, 128)
+    module, batch = functools.partial(planned_gans.Blocks, width=128, depth=depth), torch.randn(size, 12, 128)
     batch = batch.to(Settings(**cases[0][1]).weight_dtype)
     return [measure_peaks(module, batch, changes, **settings) for changes, settings in cases]
 
@@ -76,9 +76,17 @@ def test_each_peak_is_within_a_tenth_of_the_measured_one(ranks, precision, stage
         cases.append((planned.changes(keys), settings))
         expected.append(planned.peaks(Settings(**settings), 2, keys))
     by_rank = ranks(2).run(measure, cases, timeout=240)
-    # The ranks hold the same. One reads higher if the profiler has missed a free on a thread of gloo's.
     for case, peaks, *measured in zip(cases, expected, *by_rank, strict=True):
-        assert peaks == pytest.approx({phase: min(each[phase] for each in measured) for phase in peaks}, rel=0.1), case
+        assert peaks == pytest.approx({phase: max(each[phase] for each in measured) for phase in peaks}, rel=0.1), case
+
+
+@pytest.mark.slow
+def test_stage_3_gathers_less_ahead_in_recomputed_blocks(ranks):
+    """The weights outweigh the activations here, and a block is smaller than a window."""
+    planned = planner(size=4, width=128, depth=24)
+    keys = dict.fromkeys(planned.given, Keys(recompute=True))
+    for (measured,) in ranks(2).run(measure, [(planned.changes(keys), {"stage": 3})], size=4, depth=24, timeout=240):
+        assert planned.peaks(FIXED, 2, keys) == pytest.approx(measured, rel=0.05)
 
 
 def test_other_batch_sizes_follow_from_two():

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from gan_zero.memory.activations.lines import users_line
 from gan_zero.memory.activations.mixing import Mixing
 from gan_zero.memory.activations.timeline import Event, Mark, Timeline
+from gan_zero.recomputation.derivatives import block_elements
 from gan_zero.torch_private import current_backward, fake_tensors, has_storage, storage_id
 
 _aten = torch.ops.aten
@@ -38,6 +39,7 @@ class Recorder(fake_tensors.FakeMode):
         self._backward = -1  # The one that ran the latest operator.
         self._storages: dict[int, tuple[Any, int]] = {}  # By id: a weak reference, and the bytes.
         self._casts: dict[int, int] = {}  # From the storages of autocast's copies to their parameters.
+        self._blocks: dict[int, int] = {}  # For each parameter, the size of its recomputed block in the latest forward.
         self._gradients: set[int] = set()
         for tensor in (*module.parameters(), *module.buffers()):
             fake_tensors.make_fake(
@@ -55,6 +57,7 @@ class Recorder(fake_tensors.FakeMode):
         self._marks: list[Mark] = []
         self._readings: list[tuple[int, int]] = []
         self._highest = self._start = self.live
+        self._block = 0
         self._held = frozenset(self._gradients)
 
     def end(self) -> Timeline:
@@ -98,6 +101,7 @@ class Recorder(fake_tensors.FakeMode):
         for key in () if func.is_view else read:
             index = self._weights.get(key, self._casts.get(key))
             if index is not None and self._marks[-1:] != [(event, index)]:
+                self._note_block(index, in_backward=backward >= 0)
                 self.mark(event, index)
         outputs = list(_tensors([result]))
         self.lengths.update(*(tensor.shape for tensor in outputs))
@@ -115,6 +119,14 @@ class Recorder(fake_tensors.FakeMode):
             self.mark(Event.CAST, self._weights[read[0]])
         if self.mixing is not None:
             self.mixing.follow(func, args, kwargs, inputs, outputs)
+
+    def _note_block(self, index: int, *, in_backward: bool) -> None:
+        """Mark where the weights enter or leave recomputed blocks. A backward meets those that its forward did."""
+        if not in_backward:
+            self._blocks[index] = block_elements()
+        if (block := self._blocks.get(index, 0)) != self._block:
+            self._block = block
+            self.mark(Event.BLOCK, block)
 
     def _free(self, key: int, _: Any) -> None:
         self.live -= self._storages.pop(key)[1]

@@ -1,6 +1,7 @@
 """What a rank holds at each mark of a timeline under some settings: the model state, and what is on its way."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -36,7 +37,7 @@ class Replay:
         self._sharded = {index[param] for param in gathered if param not in whole}
         rounded = estimator.rounded(settings)
         self._rounded = {place for place, param in enumerate(params) if param in rounded}
-        self._budget = estimator.gathered(settings, ranks)
+        self._gathered = functools.cache(functools.partial(estimator.gathered, settings, ranks))
         self._added: dict[tuple[int, bool], tuple[Timeline, np.ndarray, np.ndarray]] = {}
 
     def peak(self, timeline: Timeline, *, resumed: bool = False, waiting: Sequence[str] = ()) -> float:
@@ -117,13 +118,17 @@ class Replay:
 
     def _weights(self, marks: Sequence[Mark]) -> Iterator[tuple[float, float]]:
         """Yield what stage 3 adds before each mark and during it: gathered weights, less the casts that it drops."""
-        total, in_graphs = self._budget, dict[int, int]()
+        total = gathered = outside = self._gathered_outside_blocks(marks)
+        in_graphs: dict[int, int] = {}
         copies: collections.Counter[int] = collections.Counter()  # Casts that backward reads in place of the weight.
         for event, index in marks:
             before = total
             if event in (Event.RELEASE, Event.END):
                 total -= sum(in_graphs.values())
                 in_graphs.clear()
+            elif event is Event.BLOCK:
+                total -= gathered
+                total += (gathered := self._gathered(index) if index else outside)
             elif index in self._sharded:
                 size = self._bytes[index] // (2 if index in self._rounded else 1)
                 if event in (Event.CAST, Event.UNCAST) and index in self._rounded:
@@ -135,6 +140,16 @@ class Replay:
                 elif event in (Event.READ, Event.GRADIENT):
                     total -= in_graphs.pop(index, 0)
             yield before, total
+
+    def _gathered_outside_blocks(self, marks: Sequence[Mark]) -> int:
+        """Return the most that is gathered between recomputed blocks: the other weights, and the blocks beside them."""
+        block, largest, others = 0, 0, set()
+        for event, index in marks:
+            if event is Event.BLOCK:
+                block, largest = index, max(largest, index)
+            elif event is Event.READ and not block:
+                others.add(index)
+        return min(self._gathered(0), self._gathered(largest) + sum(self._bytes[i] for i in others & self._sharded))
 
 
 def _backwards(marks: Sequence[Mark]) -> Iterator[Sequence[Mark]]:

@@ -12,6 +12,7 @@ class Event(enum.Enum):
     READ = enum.auto()  # An operator reads the weight.
     KEEP = enum.auto()  # A backward reads it, and builds a graph that holds it until the next `READ`.
     RELEASE = enum.auto()  # A backward inside a backward has ended, and with it the graph of a recomputed block.
+    BLOCK = enum.auto()  # The next weights lie in a recomputed block of this many elements, or for 0 in none.
     CAST = enum.auto()  # A forward has copied the weight, as autocast does.
     UNCAST = enum.auto()  # That copy is freed.
     GRADIENT = enum.auto()  # Its gradient has arrived, and is model state from here on.
@@ -20,7 +21,7 @@ class Event(enum.Enum):
     END = enum.auto()  # A backward has ended, or the phase.
 
 
-Mark = tuple[Event, int]  # With the parameter's place in `module.parameters()`, or -1.
+Mark = tuple[Event, int]  # With the parameter's place in `module.parameters()`, a `BLOCK`'s size, or -1.
 
 
 @dataclasses.dataclass(frozen=True)
