@@ -39,13 +39,11 @@ from gan_zero import GANZeroStrategy, ShardedTensor, full_state_dict, memory_rep
 COUNTED, TIMED = 6, 5
 LORA = 16
 PRELOAD = ["diffusers.models.unets.unet_2d", "diffusers.pipelines.ddim.pipeline_ddim", "peft"]
-SMALL_WINDOWS = {"stage3_prefetch_bucket_size": 2**22, "reduce_bucket_size": 2**21}
 PLAIN, PLAIN_LORA, FSDP2 = "Plain PyTorch", "Plain PyTorch, LoRA", "FSDP2"
 OURS: dict[str, dict[str, Any]] = {
     "Stage 0": {"stage": 0},
     "Stage 2": {"stage": 2},
     "Stage 3": {"stage": 3},
-    "Stage 3, small windows": {"stage": 3, "deepspeed_config": {"zero_optimization": SMALL_WINDOWS}},
     "Stage 3, teacher offloaded": {"stage": 3, "offload_parameters": ["teacher"]},
     "Stage 3, teacher and Adam offloaded": {"stage": 3, "offload_parameters": ["teacher"], "offload_optimizer": True},
     "Stage 3, LoRA": {"stage": 3},
