@@ -160,25 +160,30 @@ def test_a_stray_gradient_is_never_sent(ranks):
     ranks(2).run(job)
 
 
+def check_resume(folder, stage, loop, make, saved_at, count, **options):
+    """Compares a run that is resumed with the one that went on, bit for bit."""
+    zero, model = shard(stage, make, **options)
+    train(zero, model, loop, saved_at)
+    zero.save(folder / "saved")
+    results = []
+    for is_resumed in (False, True):
+        if is_resumed:
+            zero, model = shard(stage, make, **options)
+            zero.load(folder / "saved")
+        for index, batch in list(enumerate(batches(count)))[saved_at:]:
+            loop(zero, model, index, *batch)
+        results.append([param.detach().clone() for param in model.parameters()])
+        zero.close()
+    assert_same(*results, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(("size", "stage", "options"), [(2, 1, {}), (3, 2, {"shard_size": 1})])
 def test_a_wrong_guess_changes_neither_the_result_nor_a_resumed_run(ranks, tmp_path, size, stage, options):
     loop = in_parts([1, 1, 3, 2, 1].__getitem__)
 
     def job():
         check(stage, loop, deep, **options)
-        zero, model = shard(stage, deep, **options)
-        train(zero, model, loop, 2)
-        zero.save(tmp_path / "saved")
-        results = []
-        for is_resumed in (False, True):
-            if is_resumed:
-                zero, model = shard(stage, deep, **options)
-                zero.load(tmp_path / "saved")
-            for index, batch in list(enumerate(batches(5)))[2:]:
-                loop(zero, model, index, *batch)
-            results.append([param.detach().clone() for param in model.parameters()])
-            zero.close()
-        assert_same(*results, rtol=0, atol=0)
+        check_resume(tmp_path, stage, loop, deep, saved_at=2, count=5, **options)
 
     ranks(size).run(job)
 
@@ -260,22 +265,7 @@ def test_ranks_that_skip_different_layers_resume_bit_for_bit(ranks, tmp_path, st
         skipped = random.Random(1000 * dist.get_rank() + index).randrange(5) if index > 2 else None
         update(run, "discriminator", lambda: model.discriminator(real, [n for n in range(6) if n != skipped]))
 
-    def job():
-        zero, model = shard(stage, branching, **SMALLEST)
-        train(zero, model, loop, 3)
-        zero.save(tmp_path / "saved")
-        results = []
-        for is_resumed in (False, True):
-            if is_resumed:
-                zero, model = shard(stage, branching, **SMALLEST)
-                zero.load(tmp_path / "saved")
-            for index, batch in list(enumerate(batches(8)))[3:]:
-                loop(zero, model, index, *batch)
-            results.append([param.detach().clone() for param in model.parameters()])
-            zero.close()
-        assert_same(*results, rtol=0, atol=0)
-
-    ranks(3).run(job)
+    ranks(3).run(check_resume, tmp_path, stage, loop, branching, saved_at=3, count=8, **SMALLEST)
 
 
 @lazy_stages
