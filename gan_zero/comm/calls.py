@@ -13,7 +13,10 @@ from gan_zero.comm.errors import CollectiveError, by_text, did_not_reach, name_r
 STUCK = "waiting in a collective of its own, such as a barrier"
 IN_A_PASS = "gathering weights or reducing gradients"
 
-_ON_OWN_COLLECTIVES = "Enter a barrier or other collective, or log with `sync_dist=True`, on every rank or on none."
+_ON_OWN_COLLECTIVES = (
+    "Enter a barrier or other collective, or log with `sync_dist=True`, on every rank or on none. If the ranks reach "
+    "one such as `SyncBatchNorm`'s through different layers, use stage 1."
+)
 _ON_STEPS = "Every rank must make the same calls to backward, step and clipping."
 _ON_FAILED_BACKWARDS = (
     "To skip a batch after an error, run its forward and backward inside `with gan_zero.skip_on_error(module):` on "
@@ -24,8 +27,7 @@ _ADVICE = {
     r"gathering \S+|.* outside its module's forward": (
         "At stage 3, a rank that uses weights alone needs the others, which can't serve it from a collective of their "
         "own, or in the middle of a backward. Let them wait in `gan_zero.barrier(module)`, or enter "
-        "`with gan_zero.gathered(module):` on every rank. If they run different layers beside `SyncBatchNorm`, use "
-        "stage 1."
+        "`with gan_zero.gathered(module):` on every rank."
     ),
     r"gathering a tensor of .*": (
         "A rank may read an optimizer's state alone, but not a tensor that it has computed from that, and not while "

@@ -225,11 +225,12 @@ def test_ranks_that_depart_from_the_trace_and_from_each_other(ranks, size, stage
     ranks(size).run(check, stage, loop, branching, count=28, **SMALLEST, **options)
 
 
-def different_heads(run, model, index, real, z):
-    def summed(gradient):
-        dist.all_reduce(gradient := gradient.clone())
-        return gradient
+def summed(gradient):
+    dist.all_reduce(gradient := gradient.clone())
+    return gradient
 
+
+def different_heads(run, model, index, real, z):
     with run.phase("discriminator") as optimizer:
         hidden = real
         for layer in list(model.discriminator)[:4]:
@@ -257,6 +258,28 @@ def test_higher_stages_refuse_different_heads_above_a_collective_of_the_users(ra
     # The first error ends the job, as under a launcher: at stage 3 the other rank is in its own collective.
     with pytest.raises(pytest.fail.Exception, match=r"CollectiveError: .*`SyncBatchNorm`.* use stage 1"):
         ranks.on(device, 2).run(job)
+
+
+@pytest.mark.slow
+def test_a_layer_that_one_rank_skips_between_collectives_of_the_users_needs_stage_1(ranks):
+    def loop(run, model, index, real, z):
+        def loss():
+            hidden = real
+            for place, layer in enumerate(model.discriminator):
+                hidden = hidden if (place, dist.get_rank()) == (3, 1) else layer(hidden).tanh()
+                if place in (1, 2, 4):
+                    hidden.register_hook(summed)
+            return hidden.square().mean()
+
+        update(run, "discriminator", loss)
+
+    def job(stage):
+        with mock.patch.object(watcher, "_STALL_SECONDS", 0.4):
+            check(stage, loop, branching, **SMALLEST)
+
+    ranks(3).run(check, 1, loop, branching, **SMALLEST)
+    with pytest.raises(pytest.fail.Exception, match=r"CollectiveError: .*`SyncBatchNorm`.* use stage 1"):
+        ranks(3).run(job, 2)
 
 
 @lazy_stages
